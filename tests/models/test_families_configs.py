@@ -12,8 +12,15 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from engine import EngineError
-from engine.models.families import DECODERS, architecture, decoder_spec
-from engine.models.mappings import gemma, gpt, llama, qwen
+from engine.models.decoder_families import (
+    DECODERS,
+    architecture,
+    decoder_spec,
+    gemma,
+    gpt,
+    llama,
+    qwen,
+)
 from tests.support.families import (
     TINY_FAMILIES,
     assert_parity,

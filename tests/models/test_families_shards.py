@@ -10,12 +10,12 @@ import pytest
 import torch
 
 from engine import EngineError
-from engine.models.checkpoint import Checkpoint
-from engine.models.formats import Formats
-from engine.models.loading import load_weights
+from engine.models.checkpoints.checkpoint import Checkpoint
+from engine.models.checkpoints.reader import stored_tensors
 from engine.models.parts import Parts
 from engine.models.shard import Shard, Share
-from engine.models.tensors import stored_tensors
+from engine.models.weights.formats import Formats
+from engine.models.weights.loading import load_weights
 from engine.plugin import Batch, BatchArrays, Bucket, Ops
 from engine_attention.reference_attention import ReferenceAttention
 from engine_attention.reference_recurrence import ReferenceRecurrence

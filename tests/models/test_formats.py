@@ -1,7 +1,7 @@
 import torch
 
-from engine.models.formats import Formats
 from engine.models.parts import Matrix
+from engine.models.weights.formats import Formats
 
 
 def test_int4_spares_the_last_layer_and_a_few_outputs_with_outliers():

@@ -11,8 +11,8 @@ import torch
 
 from engine import LLM, EngineError
 from engine.frontend.tokenizer import Tokenizer
-from engine.models.checkpoint import find_checkpoint
-from engine.models.tensors import Reader
+from engine.models.checkpoints.finding import find_checkpoint
+from engine.models.checkpoints.reader import Reader
 from engine.plugin import Config
 from tests.support.families import save_tiny
 from tests.support.gguf_files import write_gguf

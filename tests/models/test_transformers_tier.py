@@ -6,8 +6,8 @@ from safetensors.torch import save_file
 
 from engine import EngineError, SamplingParams
 from engine.executor.inspection import describe_setup
-from engine.models.architectures import is_native
-from engine.models.checkpoint import Checkpoint
+from engine.models.checkpoints.checkpoint import Checkpoint
+from engine.models.decoder_families import is_native
 from engine.models.parts import Parts
 from engine.models.shard import Shard, Share
 from engine.models.transformers_tier.model import _skeleton

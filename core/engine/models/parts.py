@@ -7,16 +7,16 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
-from engine.models.cache import Cache
 from engine.models.shard import Shard
-from engine.models.stored import Stored, read_stacked
+from engine.models.step.layer_cache import Cache
+from engine.models.weights.stored import Stored, read_stacked
 from engine.plugin import AttentionSpec, DType, Weight
 
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from engine.models.rows import Rows
-    from engine.models.tensors import ReadTensor
+    from engine.models.checkpoints.reader import ReadTensor
+    from engine.models.step.rows import Rows
     from engine.plugin import Communicator
 
 T = TypeVar("T")

@@ -5,8 +5,8 @@ from __future__ import annotations
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Literal
+from dataclasses import dataclass, fields
+from typing import TYPE_CHECKING, Any, Literal
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -43,6 +43,10 @@ class ModelSpec(ABC):
         for pattern, replacement in self.renames:
             stored = re.sub(pattern, replacement, stored)
         return stored
+
+    def shared_fields(self, **changes: Any) -> dict[str, Any]:
+        """What the spec of a model that is built around this one takes over from it."""
+        return {field.name: getattr(self, field.name) for field in fields(ModelSpec)} | changes
 
     def constrain(self, limits: Limits) -> Limits:
         """Fit the steps to what the model cannot take in pieces."""

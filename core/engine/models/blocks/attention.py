@@ -10,11 +10,11 @@ from typing import TYPE_CHECKING
 from engine.models.blocks.block import Block, Function
 from engine.models.blocks.norm import Norm
 from engine.models.blocks.projection import elements, projection
-from engine.models.cache import Cache
+from engine.models.blocks.rope import Rope
 from engine.models.parts import Linear, Parts
-from engine.models.rope import Rope
-from engine.models.rows import Rows
-from engine.models.stored import Stored
+from engine.models.step.layer_cache import Cache
+from engine.models.step.rows import Rows
+from engine.models.weights.stored import Stored
 
 if TYPE_CHECKING:
     from torch import Tensor

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import TYPE_CHECKING, NamedTuple, Protocol
 
-from engine.models.rows import Rows
+from engine.models.step.rows import Rows
 
 if TYPE_CHECKING:
     from engine.models.parts import Parts

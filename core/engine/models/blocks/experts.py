@@ -22,8 +22,8 @@ from engine.models.blocks.projection import (
 )
 from engine.models.blocks.router import Router
 from engine.models.parts import Constant, Parts
-from engine.models.rows import Rows
-from engine.models.stored import Stored
+from engine.models.step.rows import Rows
+from engine.models.weights.stored import Stored
 
 if TYPE_CHECKING:
     from torch import Tensor

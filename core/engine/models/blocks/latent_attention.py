@@ -23,9 +23,9 @@ from engine.models.blocks.projection import (
     split,
     trim,
 )
+from engine.models.blocks.rope import Rope
 from engine.models.parts import Parts
-from engine.models.rope import Rope
-from engine.models.rows import Rows
+from engine.models.step.rows import Rows
 
 if TYPE_CHECKING:
     from torch import Tensor

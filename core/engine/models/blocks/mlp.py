@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from engine.models.blocks.block import Block
 from engine.models.blocks.projection import GROUP, projection, split
 from engine.models.parts import Parts
-from engine.models.rows import Rows
+from engine.models.step.rows import Rows
 
 if TYPE_CHECKING:
     from torch import Tensor

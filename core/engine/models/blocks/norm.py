@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 from engine.models.parts import Constant, Parts
-from engine.models.rows import Rows
-from engine.models.stored import Stored
+from engine.models.step.rows import Rows
+from engine.models.weights.stored import Stored
 
 if TYPE_CHECKING:
     from torch import Tensor

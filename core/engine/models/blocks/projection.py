@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from itertools import accumulate, pairwise
 from typing import TYPE_CHECKING
 
-from engine.models.stored import Stored
+from engine.models.weights.stored import Stored
 
 if TYPE_CHECKING:
     from torch import Tensor

@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING
 from engine.models.blocks.block import Block, Function
 from engine.models.blocks.projection import GROUP, elements, projection, run, split
 from engine.models.parts import Parts
-from engine.models.rows import Rows
-from engine.models.stored import Stored
+from engine.models.step.rows import Rows
+from engine.models.weights.stored import Stored
 
 if TYPE_CHECKING:
     from torch import Tensor

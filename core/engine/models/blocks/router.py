@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Literal
 
 from engine.models.blocks.projection import projection
 from engine.models.parts import Parts
-from engine.models.rows import Rows
-from engine.models.stored import Stored
+from engine.models.step.rows import Rows
+from engine.models.weights.stored import Stored
 
 if TYPE_CHECKING:
     from torch import Tensor

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Protocol
 
 from engine.models.blocks.block import Function
 from engine.models.parts import Matrix, Parts
-from engine.models.rows import Rows
-from engine.models.stored import Stored
+from engine.models.step.rows import Rows
+from engine.models.weights.stored import Stored
 
 if TYPE_CHECKING:
     from torch import Tensor

@@ -3,34 +3,32 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from engine.models.architectures import is_native
 from engine.models.blocks.block import Function
+from engine.models.decoder_families import inner_decoder, is_native
 from engine.models.hf_config import HfConfig
 from engine.models.parts import Parts
 from engine.models.pooling import bert
-from engine.models.pooling.head import Dense, Pooling, PoolingSpec, Squash
 from engine.models.pooling.sentence_files import longest_text, read_modules, with_settings
+from engine.models.pooling.spec import Dense, Pooling, PoolingSpec, Squash
 from engine.models.spec import ModelSpec
-from engine.models.wrapping import native_decoder, shared_fields
 from engine.plugin import EngineError
 
 if TYPE_CHECKING:
-    from engine.models.checkpoint import Checkpoint
+    from engine.models.checkpoints.checkpoint import Checkpoint
 
 _HEADLESS = re.compile(r"(Text)?(?<!LMHead)(Model|ForSequenceClassification)$")
 _ENCODER_HEADS = ("Model", "ForMaskedLM", "ForPreTraining", "ForSequenceClassification")
 
 
-def pooling_spec(
-    checkpoint: Checkpoint, name: str, decoder: Callable[[Mapping[str, Any]], ModelSpec]
-) -> PoolingSpec | None:
-    """None for a model that generates. `name` is its architecture."""
+def pooling_spec(checkpoint: Checkpoint) -> PoolingSpec | None:
+    """None for a model that generates."""
     values, has_modules = checkpoint.hf_config, (checkpoint.folder / "modules.json").exists()
-    kind = values.get("model_type")
+    kind, names = values.get("model_type"), values.get("architectures")
+    name = str(names[0]) if isinstance(names, list) and names else ""
     causal = kind not in bert.MODEL_TYPES
     if causal and not (has_modules or _HEADLESS.search(name)):
         return None
@@ -38,7 +36,7 @@ def pooling_spec(
         HfConfig(values).refuse("architectures", "engine embeds and classifies whole texts only")
     if not causal and checkpoint.config.model_impl == "transformers":
         raise EngineError("Encoders run on engine's own code only. Leave out --model-impl.")
-    body = _headless_decoder(checkpoint, name, decoder) if causal else bert.bert_spec(values)
+    body = _headless_decoder(checkpoint, name) if causal else bert.bert_spec(values)
     hidden, pooling = body.hidden_size, None
     if name.endswith("ForSequenceClassification"):
         labels, squash = _classes(values)
@@ -53,11 +51,12 @@ def pooling_spec(
         pooling = read_modules(checkpoint, hidden, pooling)
     # With no files, sentence-transformers takes the mean.
     pooling = with_settings(checkpoint, pooling or Pooling(("mean",)))
-    own: dict[str, Any] = {
-        "task": "classify" if pooling.labels else "embed",
-        "context": longest_text(checkpoint, body.context),
-    }
-    return PoolingSpec(**shared_fields(body) | own, body=body, causal=causal, pooling=pooling)
+    task, context = (
+        "classify" if pooling.labels else "embed",
+        longest_text(checkpoint, body.context),
+    )
+    shared = body.shared_fields(task=task, context=context)
+    return PoolingSpec(**shared, body=body, causal=causal, pooling=pooling)
 
 
 class _States:
@@ -67,9 +66,7 @@ class _States:
         return lambda rows, x: x
 
 
-def _headless_decoder(
-    checkpoint: Checkpoint, name: str, decoder: Callable[[Mapping[str, Any]], ModelSpec]
-) -> ModelSpec:
+def _headless_decoder(checkpoint: Checkpoint, name: str) -> ModelSpec:
     values = checkpoint.hf_config
     head = "LMHeadModel" if values.get("model_type") == "gpt2" else "ForCausalLM"
     inner = _HEADLESS.sub(head, name)
@@ -82,7 +79,7 @@ def _headless_decoder(
     HfConfig(values).require("use_bidirectional_attention", False)
     if "AutoModel" in HfConfig(values).section("auto_map"):
         HfConfig(values).refuse("auto_map", "the model's own code may attend both ways")
-    spec = native_decoder(decoder, values, inner, name)
+    spec = inner_decoder(values, inner, name, checkpoint.config)
     unprefixed = (r"^(?=(embed_tokens|layers|norm)\.)", "model.")  # As a bare model saves them.
     renames, ignored = (unprefixed, *spec.renames), (*spec.ignored, "lm_head.*")
     return replace(spec, head=_States(), renames=renames, ignored=ignored)

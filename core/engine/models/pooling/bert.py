@@ -6,14 +6,14 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from engine.models.encoder import EncoderLayers, LayerNames
 from engine.models.hf_config import HfConfig
 from engine.models.parts import Parts
-from engine.models.pooling.head import Dense
-from engine.models.rows import Rows
+from engine.models.pooling.spec import Dense
 from engine.models.shard import Shard
 from engine.models.spec import Model, ModelSpec
-from engine.models.stored import Stored
+from engine.models.step.encoder import EncoderLayers, LayerNames
+from engine.models.step.rows import Rows
+from engine.models.weights.stored import Stored
 from engine.plugin import EngineError
 
 if TYPE_CHECKING:

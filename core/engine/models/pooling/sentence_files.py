@@ -8,11 +8,11 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn, get_args
 
-from engine.models.pooling.head import Dense, Mode, Pooling
+from engine.models.pooling.spec import Dense, Mode, Pooling
 from engine.plugin import EngineError
 
 if TYPE_CHECKING:
-    from engine.models.checkpoint import Checkpoint
+    from engine.models.checkpoints.checkpoint import Checkpoint
     from engine.plugin.ops import Unary
 
 _SETTINGS = "config_sentence_transformers.json"

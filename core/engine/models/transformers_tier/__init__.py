@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from importlib.util import find_spec
 from typing import Any
 
-from engine.models.architectures import architecture
+from engine.models.decoder_families import architecture
 from engine.models.spec import ModelSpec
 from engine.models.transformers_tier.verified import VERIFIED
 from engine.plugin import EngineError

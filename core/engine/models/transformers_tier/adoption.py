@@ -13,9 +13,8 @@ from torch import Tensor, nn
 from torch.func import functional_call
 from transformers.core_model_loading import revert_weight_conversion
 
+from engine.models.checkpoints.reader import ReadTensor
 from engine.models.parts import Constant, Linear, Parts
-from engine.models.stored import Stored, read_stacked
-from engine.models.tensors import ReadTensor
 from engine.models.transformers_tier.layers import (
     Link,
     PackedEmbedding,
@@ -23,6 +22,7 @@ from engine.models.transformers_tier.layers import (
     PackedLinear,
 )
 from engine.models.transformers_tier.survey import UnservableError, stand_in
+from engine.models.weights.stored import Stored, read_stacked
 
 _ROLES = {"down_proj": "down", "o_proj": "out"}
 _EXPERTS = ("gate_up_proj", "down_proj")

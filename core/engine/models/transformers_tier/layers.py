@@ -8,9 +8,9 @@ from typing import Any
 from torch import Tensor, nn
 from transformers import AttentionInterface
 
-from engine.models.cache import Cache
 from engine.models.parts import Linear, Matrix
-from engine.models.rows import Rows
+from engine.models.step.layer_cache import Cache
+from engine.models.step.rows import Rows
 
 IMPLEMENTATION = "engine"
 """No mask function has this name, so transformers makes no masks for it."""

@@ -13,15 +13,15 @@ import torch
 from torch import Tensor
 from transformers import CONFIG_MAPPING, MODEL_FOR_CAUSAL_LM_MAPPING
 
-from engine.models.cache import Cache
 from engine.models.hf_config import HfConfig
 from engine.models.parts import Parts
-from engine.models.rows import Rows
 from engine.models.spec import Model, ModelSpec
-from engine.models.stored import Stored
+from engine.models.step.layer_cache import Cache
+from engine.models.step.rows import Rows
 from engine.models.transformers_tier.adoption import adopt, stored_pieces
 from engine.models.transformers_tier.layers import Serving, forward
 from engine.models.transformers_tier.survey import UnservableError, survey
+from engine.models.weights.stored import Stored
 from engine.plugin import EngineError, Ops
 
 _OUR_BUSINESS = (

@@ -3,19 +3,17 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, Literal, NoReturn
+from typing import TYPE_CHECKING, Literal, NoReturn
 
+from engine.models.decoder_families import architecture, inner_decoder
 from engine.models.hf_config import HfConfig
-from engine.models.spec import ModelSpec
 from engine.models.vision.spec import Preparation, VisionSpec
 from engine.models.vision.tower import Siglip, averaging_connector, joining_connector
-from engine.models.wrapping import native_decoder, shared_fields
 from engine.plugin import EngineError
 
 if TYPE_CHECKING:
-    from engine.models.checkpoint import Checkpoint
+    from engine.models.checkpoints.checkpoint import Checkpoint
 
 _IDEFICS3, _GEMMA3 = "Idefics3ForConditionalGeneration", "Gemma3ForConditionalGeneration"
 # Versions of transformers have nested the parts in different ways.
@@ -37,11 +35,9 @@ _IDEFICS3_TOWER = {
 _GEMMA3_TOWER = _IDEFICS3_TOWER | {"hidden_size": 768, "num_attention_heads": 12, "patch_size": 16}
 
 
-def vision_spec(
-    checkpoint: Checkpoint, name: str, decoder: Callable[[Mapping[str, Any]], ModelSpec]
-) -> VisionSpec | None:
+def vision_spec(checkpoint: Checkpoint) -> VisionSpec | None:
     """None for any other architecture."""
-    if name not in (_IDEFICS3, _GEMMA3):
+    if (name := architecture(checkpoint.hf_config)) not in (_IDEFICS3, _GEMMA3):
         return None
     values, gemma = checkpoint.hf_config, name == _GEMMA3
     config = HfConfig(values)
@@ -52,7 +48,7 @@ def vision_spec(
         if values.get(key) is not None:
             text_values[key] = values[key]
     inner = "Gemma3ForCausalLM" if gemma else "LlamaForCausalLM"
-    text = native_decoder(decoder, text_values, inner, name)
+    text = inner_decoder(text_values, inner, name, checkpoint.config)
 
     defaults = _GEMMA3_TOWER if gemma else _IDEFICS3_TOWER
     tower = Siglip.read(defaults | config.section("vision_config"))
@@ -66,12 +62,9 @@ def vision_spec(
     key = "image_token_index" if "image_token_index" in values else "image_token_id"
     if (token := config.count(key, 262144 if gemma else 128257)) >= text.vocab_size:
         config.refuse(key, f"the vocabulary has {text.vocab_size:,} tokens")
-    own: dict[str, Any] = {
-        "renames": (*_RENAMES, *text.renames),
-        "ignored": (*text.ignored, "vision.head.*"),
-    }
+    renames, ignored = (*_RENAMES, *text.renames), (*text.ignored, "vision.head.*")
     return VisionSpec(
-        **shared_fields(text) | own,
+        **text.shared_fields(renames=renames, ignored=ignored),
         text=text,
         tower=tower,
         connector=averaging_connector if gemma else joining_connector,

@@ -7,11 +7,11 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Literal
 
 from engine.models.blocks.vocabulary import EmbeddingSpec
-from engine.models.cache import Cache
-from engine.models.decoder import DecoderSpec
 from engine.models.parts import Parts
-from engine.models.rows import Rows
 from engine.models.spec import Model, ModelSpec
+from engine.models.step.decoder import DecoderSpec
+from engine.models.step.layer_cache import Cache
+from engine.models.step.rows import Rows
 from engine.models.vision.tower import Connector, Siglip
 from engine.plugin import EngineError, Limits
 

@@ -6,13 +6,13 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from engine.models.cache import Cache
-from engine.models.encoder import EncoderLayers, LayerNames, biased_linear
 from engine.models.hf_config import HfConfig
 from engine.models.parts import Parts
-from engine.models.rows import Rows
 from engine.models.spec import Model
-from engine.models.stored import Stored
+from engine.models.step.encoder import EncoderLayers, LayerNames, biased_linear
+from engine.models.step.layer_cache import Cache
+from engine.models.step.rows import Rows
+from engine.models.weights.stored import Stored
 
 if TYPE_CHECKING:
     from torch import Tensor

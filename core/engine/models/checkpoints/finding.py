@@ -1,0 +1,112 @@
+"""Finding a model by what the user calls it: a folder, a GGUF file or a name on the hub."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from engine.models.checkpoints.checkpoint import INDEX, Checkpoint
+from engine.plugin import Config, EngineError
+
+_SMALL_FILES = [
+    *("config.json", "generation_config.json", INDEX, "*processor_config.json"),
+    *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "vocab.txt"),
+    *("chat_template.*", "additional_chat_templates/*"),
+    *("modules.json", "sentence_bert_config.json", "config_sentence_transformers.json"),
+    *("[0-9]*_*/config.json", "[0-9]*_Dense/model.safetensors"),
+]
+
+
+def find_checkpoint(config: Config, *, weights: bool = True) -> Checkpoint:
+    """Find `config.model`. The network is used only if a file that is needed is not on disk."""
+    name = config.model.strip()
+    path = Path(name).expanduser()
+    if name and path.is_dir():
+        return Checkpoint(path, config)
+    if path.is_file() or (":" in name and not name.startswith(":")) or _is_gguf(path):
+        return _find_gguf(name, path, config)
+    if name.startswith(("/", ".", "~")) or name.count("/") > 1:
+        raise EngineError(f"There is no folder {path}. Check the path, or give a hub model's name.")
+
+    weights = weights and config.load_format != "dummy"
+    with _hub_errors(name):
+        from huggingface_hub import try_to_load_from_cache
+
+        cached = try_to_load_from_cache(name, "config.json", revision=config.revision)
+        if isinstance(cached, str):
+            checkpoint = Checkpoint(Path(cached).parent, config)
+            needed = checkpoint.weight_files() if weights else []
+            if not (config.skip_tokenizer_init or (checkpoint.folder / "vocab.txt").exists()):
+                needed.append(checkpoint.folder / "tokenizer.json")
+            if all(file.exists() for file in needed):
+                return checkpoint
+        return _download(name, config, weights)
+
+
+def _is_gguf(path: Path) -> bool:
+    """By its name or, since some tools store models under a hash, by how it begins."""
+    with suppress(OSError), path.open("rb") as file:
+        if file.read(4) == b"GGUF":
+            return True
+    return path.suffix.lower() == ".gguf"
+
+
+def _find_gguf(name: str, path: Path, config: Config) -> Checkpoint:
+    from engine.models.checkpoints.gguf_files import checkpoint, finding
+
+    place, colon, quant = (part.strip() for part in name.rpartition(":"))
+    if path.is_file() and not _is_gguf(path):
+        raise EngineError(
+            f"{path} is a file, and not a GGUF file. Give the folder that holds the model's "
+            "config.json."
+        )
+    if path.is_file() or not colon:
+        return checkpoint.GgufCheckpoint(path, config)
+    if (folder := Path(place).expanduser()).is_dir():
+        return finding.in_folder(folder, quant, config)
+    with _hub_errors(place):
+        return finding.on_hub(place, quant, config)
+
+
+def _download(name: str, config: Config, weights: bool) -> Checkpoint:
+    from huggingface_hub import snapshot_download
+
+    revision = config.revision
+    folder = snapshot_download(name, revision=revision, allow_patterns=_SMALL_FILES)
+    checkpoint = Checkpoint(Path(folder), config)
+    if not (checkpoint.folder / "config.json").exists():
+        raise EngineError(
+            f"{name} has no config.json. If it holds GGUF files, name one, as in {name}:Q8_0."
+        )
+    _ = checkpoint.spec  # Refuse an unsupported model before fetching gigabytes of it.
+    if weights:
+        files = [file.name for file in checkpoint.weight_files()]
+        snapshot_download(name, revision=revision, allow_patterns=files)
+    return checkpoint
+
+
+@contextmanager
+def _hub_errors(name: str) -> Iterator[None]:
+    try:
+        yield
+    except EngineError:
+        raise
+    except Exception as error:
+        from huggingface_hub import errors
+
+        match error:
+            case errors.GatedRepoError():
+                why = "is gated. Accept its terms on huggingface.co, then run `hf auth login`."
+            case errors.RevisionNotFoundError():
+                why = "has no such revision. Check --revision."
+            case errors.RepositoryNotFoundError() | errors.HFValidationError():
+                why = (
+                    "is neither a folder nor a model on the Hugging Face hub. Check the spelling "
+                    "(owner/name); for a private model, run `hf auth login`."
+                )
+            case _:
+                cause = str(error).strip().partition("\n")[0]
+                why = (
+                    f"is not on disk and could not be downloaded ({cause}). Check the name, the "
+                    "network and the free disk space, or give a folder."
+                )
+        raise EngineError(f"The model {name!r} {why}") from error

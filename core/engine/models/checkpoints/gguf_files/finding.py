@@ -1,0 +1,54 @@
+"""Finding a GGUF file by a name such as owner/model:Q4_0."""
+
+import re
+from collections.abc import Iterable
+from pathlib import Path
+
+from engine.models.checkpoints.gguf_files.checkpoint import SPLIT, GgufCheckpoint
+from engine.plugin import Config, EngineError
+
+
+def in_folder(folder: Path, quant: str, config: Config) -> GgufCheckpoint:
+    files = _files_in(folder)
+    return GgufCheckpoint(folder / _choose(files, quant, str(folder)), config)
+
+
+def on_hub(repo: str, quant: str, config: Config) -> GgufCheckpoint:
+    """The network is used only if the files are not on disk."""
+    from huggingface_hub import errors, hf_hub_download, list_repo_files, snapshot_download
+
+    revision = config.revision
+    try:
+        cached = snapshot_download(
+            repo, revision=revision, allow_patterns=[], local_files_only=True
+        )
+        found = in_folder(Path(cached), quant, config)
+        if all(file.exists() for file in found.weight_files()):
+            return found
+    except (errors.LocalEntryNotFoundError, EngineError):
+        pass
+    first = GgufCheckpoint(Path(_choose(list_repo_files(repo, revision=revision), quant, repo)))
+    paths = [
+        hf_hub_download(repo, file.as_posix(), revision=revision) for file in first.weight_files()
+    ]
+    return GgufCheckpoint(Path(paths[0]), config)
+
+
+def _files_in(folder: Path) -> list[str]:
+    return [str(path.relative_to(folder)) for path in (*folder.glob("*"), *folder.glob("*/*"))]
+
+
+def _choose(files: Iterable[str], quant: str, where: str) -> str:
+    """The file whose name ends in `quant`, or the first of a split model's."""
+    models: dict[str, str] = {}
+    for file in sorted(files):
+        if file.lower().endswith(".gguf") and "mmproj" not in Path(file).name.lower():
+            models.setdefault(SPLIT.sub(".gguf", file)[: -len(".gguf")], file)
+    ending = re.compile(rf"(^|[-._/]){re.escape(quant)}$", re.IGNORECASE)
+    if len(found := [file for stem, file in models.items() if ending.search(stem)]) != 1:
+        listed = ", ".join(found or models.values()) or "none"
+        raise EngineError(
+            f"{where} has {len(found) or 'no'} GGUF files whose names end in {quant!r}. Put the "
+            f"end of one's name, such as Q8_0, after the colon. It has: {listed:.500}."
+        )
+    return found[0]

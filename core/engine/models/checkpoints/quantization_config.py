@@ -1,0 +1,119 @@
+"""The quantization_config of a published checkpoint. Imports no torch."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from engine.models.checkpoints.source import GROUP
+from engine.models.hf_config import HfConfig
+from engine.plugin import EngineError
+
+_COMPRESSED = ("pack-quantized", "int-quantized", "float-quantized", "naive-quantized", "dense")
+
+
+@dataclass(frozen=True)
+class Scheme:
+    """What the tensors' own names, types and shapes do not tell."""
+
+    name: Literal["FP8", "GPTQ", "AWQ", "compressed-tensors", "MXFP4"]
+    blocks: tuple[tuple[int, int], ...] = ()
+    """The [outputs, inputs] that may share a scale, besides a whole row, column or matrix."""
+    zero_offset: int = 0
+    """To be added to a stored zero point."""
+    bits: int | None = None
+    """4 or 8, if its layers are expected to keep their integers on a device that has such."""
+    widths: tuple[int, ...] = ()
+    """The bits that compressed-tensors' numbers may have."""
+
+
+def read_scheme(values: Mapping[str, Any]) -> Scheme | None:
+    """From a config.json. None if the weights are not quantised."""
+    whole = HfConfig(values)
+    section = (
+        whole.section("quantization_config")
+        or whole.section("compression_config")  # compressed-tensors' first name for it
+        or HfConfig(whole.section("text_config")).section("quantization_config")
+    )
+    if not section:
+        return None
+    config = HfConfig(section)
+    match (config.text("quant_method") or "").lower():
+        case "fp8" | "fbgemm_fp8":
+            return Scheme("FP8", _block(config, "weight_block_size"))
+        case "mxfp4":
+            return Scheme("MXFP4")
+        case "gptq":
+            config.require("is_marlin_format", False)
+            layout = config.text("checkpoint_format") or config.text("format") or "gptq"
+            _allow("GPTQ layout", layout.lower(), ("gptq", "gptq_v2"))
+            size, bits = _group_size(config), config.count("bits")
+            shuffled = size and config.flag("desc_act", False) and not section.get("static_groups")
+            kept = None if shuffled else _kept_bits(bits, size, config.flag("sym", True))
+            return Scheme("GPTQ", ((1, size),) if size else (), int(layout.lower() == "gptq"), kept)
+        case "awq":
+            for key in ("version", "format"):  # transformers 5 writes the latter.
+                _allow("AWQ version", (config.text(key) or "gemm").lower(), ("gemm",))
+            _allow("AWQ width", f"{config.count('bits', 4)} bits", ("4 bits",))
+            size = _group_size(config)
+            return Scheme("AWQ", ((1, size),) if size else (), bits=_kept_bits(4, size, False))
+        case "compressed-tensors":
+            return _compressed_tensors(config)
+        case method:
+            raise _unreadable("quant_method", method, _METHODS)
+
+
+_METHODS = ("fp8", "gptq", "awq", "compressed-tensors", "mxfp4")
+
+
+def _compressed_tensors(config: HfConfig) -> Scheme:
+    sparsity = HfConfig(config.section("sparsity_config"))
+    _allow("sparsity format", sparsity.text("format") or "dense", ("dense",))
+    if config.section("transform_config"):
+        config.refuse("transform_config", "engine does not rotate activations")
+    groups, blocks, widths, kept = HfConfig(config.section("config_groups")), [], [], set()
+    for name in config.section("config_groups"):
+        group = HfConfig(groups.section(name))
+        layout = group.text("format") or config.text("format") or "dense"
+        _allow("format", layout, _COMPRESSED)
+        if group.section("weights"):
+            weights = HfConfig(group.section("weights"))
+            size, bits = _group_size(weights), weights.count("num_bits", 8)
+            blocks += [*_block(weights, "block_structure"), *([(1, size)] if size else [])]
+            widths.append(bits)
+            shuffled = weights.values.get("actorder") in ("group", "dynamic", True)
+            plain = layout != "dense" and weights.text("type") != "float" and not shuffled
+            held = bits if layout == "pack-quantized" else 8
+            kept.add(_kept_bits(held, size, weights.flag("symmetric", True)) if plain else None)
+    common = kept.pop() if len(kept) == 1 else None
+    return Scheme("compressed-tensors", tuple(blocks), bits=common, widths=tuple(widths))
+
+
+def _kept_bits(bits: int, group_size: int | None, symmetric: bool) -> int | None:
+    if (group_size or GROUP) % GROUP or not (bits <= 4 or symmetric):
+        return None
+    return 4 if bits <= 4 else 8
+
+
+def _group_size(config: HfConfig) -> int | None:
+    return None if config.values.get("group_size") in (None, -1) else config.count("group_size")
+
+
+def _block(config: HfConfig, key: str) -> tuple[tuple[int, int], ...]:
+    match config.values.get(key):
+        case None:
+            return ()
+        case [int(outputs), int(inputs)] if min(outputs, inputs) > 0:
+            return ((outputs, inputs),)
+    config.refuse(key, "it must be two whole numbers above 0")
+
+
+def _allow(what: str, value: str, known: tuple[str, ...]) -> None:
+    if value not in known:
+        raise _unreadable(what, value, known)
+
+
+def _unreadable(what: str, value: str, known: tuple[str, ...]) -> EngineError:
+    return EngineError(
+        f"The model's quantization_config has the {what} {value!r}, but engine reads only "
+        f"{', '.join(known)}. Use the unquantised model with --quantization int8 or int4."
+    )

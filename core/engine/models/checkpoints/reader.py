@@ -1,0 +1,122 @@
+"""Where weights come from: a checkpoint's files, or random numbers."""
+
+from collections.abc import Callable, Iterator, Set
+from contextlib import contextmanager
+from fnmatch import fnmatchcase
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from engine.models.checkpoints.checkpoint import Checkpoint
+from engine.models.checkpoints.source import Source, floats
+from engine.plugin import EngineError, Quantized
+
+ReadTensor = Callable[[str, tuple[int, ...]], Tensor]
+"""Returns the floating-point host tensor of this name, which must have this shape."""
+
+_FLOATS = (torch.float64, torch.float32, torch.bfloat16, torch.float16)
+# Activations and the KV cache are never rounded with a checkpoint's scales.
+_UNUSED = (
+    *("input_scale", "input_zero_point", "input_scale_ub", "activation_scale"),
+    *("output_scale", "output_zero_point"),
+    *(f".{of}_{what}" for of in ("q", "k", "v", "kv", "prob") for what in ("scale", "zero_point")),
+)
+_FIX = "Check that config.json and the weights belong to the same model."
+
+
+class Reader:
+    """A `ReadTensor` that can also give integers as they are stored, and parts of tensors."""
+
+    def __init__(self, sources: dict[str, Source], where: Path) -> None:
+        self._sources = sources
+        self._where = where
+
+    def __call__(self, name: str, shape: tuple[int, ...]) -> Tensor:
+        return floats(self.as_stored(name, shape))
+
+    def source(self, name: str) -> Source:
+        if name not in self._sources:
+            packed = name.removesuffix("weight") + "qweight" in self._sources
+            fix = (
+                "They are quantised: config.json needs its quantization_config." if packed else _FIX
+            )
+            raise EngineError(f"The weights in {self._where} lack {name}. {fix}")
+        return self._sources[name]
+
+    def as_stored(
+        self, name: str, shape: tuple[int, ...], part: tuple[slice, ...] | None = None
+    ) -> Tensor | Quantized:
+        """`part` is for a source that has `read_part`."""
+        source = self.source(name)
+        try:
+            values = source.read_part(part) if part and source.read_part else source.read()
+        except EngineError:
+            raise
+        except Exception as error:  # Pieces that are missing or do not fit fail in many ways.
+            raise EngineError(
+                f"{name} in {self._where} is damaged, or is not stored as config.json says "
+                f"({error}). Download the model again."
+            ) from error
+        found = source.shape or (values.values if isinstance(values, Quantized) else values).shape
+        if tuple(found) != shape:
+            raise EngineError(
+                f"{name} has shape {list(found)}, but config.json implies {list(shape)}. {_FIX}"
+            )
+        if isinstance(values, Tensor) and values.dtype not in _FLOATS:
+            raise EngineError(
+                f"{name} is stored as {values.dtype}, with no scale that config.json's "
+                f"quantization_config accounts for. {_FIX}"
+            )
+        return values
+
+
+@contextmanager
+def stored_tensors(checkpoint: Checkpoint, names: Set[str]) -> Iterator[Reader]:
+    """Open every weight file. `names` are those that the model has a place for, on any worker."""
+    spec, where = checkpoint.spec, checkpoint.folder
+    with checkpoint.sources() as sources:
+        if spec.tied:
+            _tie(sources, where, *spec.tied)
+        yield Reader(sources, where)
+
+        for name in sorted(sources.keys() - names):
+            if any(fnmatchcase(name, pattern) for pattern in spec.ignored):
+                continue
+            if not (checkpoint.scheme and _is_quantizers_extra(name, sources[name])):
+                raise EngineError(
+                    f"The weights in {where} hold {name}, for which the model that config.json "
+                    f"describes has no place. {_FIX}"
+                )
+
+
+def _is_quantizers_extra(name: str, source: Source) -> bool:
+    """GPTQ's tools write a bias of zeros for layers that have none."""
+    return name.endswith(_UNUSED) or (name.endswith(".bias") and not floats(source.read()).any())
+
+
+def _tie(sources: dict[str, Source], where: Path, embedding: str, head: str) -> None:
+    """A tied matrix may be stored as the embedding, as the head or as both. Keep the first name."""
+    if (stored_head := sources.pop(head, None)) is None:
+        return
+    if embedding not in sources:
+        sources[embedding] = stored_head
+    elif not torch.equal(floats(sources[embedding].read()), floats(stored_head.read())):
+        raise EngineError(
+            f"config.json ties the head to the embedding, but in {where} they differ. "
+            "Set tie_word_embeddings to false in it."
+        )
+
+
+@contextmanager
+def random_tensors() -> Iterator[ReadTensor]:
+    """Weights for benchmarks. One block of noise is repeated, since drawing billions is slow."""
+    noise = torch.randn(1_000_003, generator=torch.Generator().manual_seed(0)).mul(0.02).bfloat16()
+
+    def read(name: str, shape: tuple[int, ...]) -> Tensor:
+        if len(shape) == 1:
+            return torch.ones(shape)
+        size = torch.Size(shape).numel()
+        return noise.repeat(-(-size // len(noise)))[:size].view(shape)
+
+    yield read

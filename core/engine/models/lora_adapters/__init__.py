@@ -1,0 +1,1 @@
+"""LoRA adapters: reading them, and putting them beside a model's matrices."""

@@ -1,1 +1,0 @@
-"""Each family's mapping from config.json to blocks. `families` lists them."""
