@@ -61,6 +61,8 @@ def test_the_check_of_core_catches(source):
         "from engine.plugin import hookspecs",
         "from engine.plugin import _NEEDS_TORCH",
         "from engine_triton.ops import _launch",
+        "from engine_triton.device import GpuDevice",
+        "from engine_attention.paged import PagedAttention",
         "import engine_cpu",
         "import_module('engine.worker')",
         "from engine.plugin import Ops\nOps.linear = mine",

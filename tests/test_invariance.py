@@ -36,7 +36,7 @@ class Case:
         return LLM(self.model, platform="cpu", skip_tokenizer_init=self.tiny, **settings)
 
     def encode(self, text):
-        return list(text.encode()) if self.tiny else self.llm.tokenizer.encode(text)
+        return list(text.encode()) if self.tiny else self.llm.get_tokenizer().encode(text)
 
     def salted(self, salt):
         return {"prompt_token_ids": self.prompt, "cache_salt": salt}
@@ -90,7 +90,7 @@ def test_with_any_prefill_chunk_and_on_one_thread(case):
 
 
 def test_after_preemption(case):
-    capacity = case.llm.capacity
+    capacity = case.llm._model.capacity
     # Room for both prompts and one block more, which the older request takes as it grows.
     blocks = -(-PROMPT_TOKENS // capacity.block_size) + 2
     older = SamplingParams(max_tokens=3 * capacity.block_size, ignore_eos=True)

@@ -29,7 +29,7 @@ def exact(reference):
 
 def passages(llm, count, length=384):
     """`count` of English and as many of code."""
-    texts = [llm.tokenizer.encode(text) for text in (english(), code())]
+    texts = [llm.get_tokenizer().encode(text) for text in (english(), code())]
     assert all(len(ids) >= count * length for ids in texts)
     return [ids[i * length : (i + 1) * length] for ids in texts for i in range(count)]
 

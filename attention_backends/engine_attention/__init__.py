@@ -1,4 +1,4 @@
-"""Attention backends that are not tied to one platform."""
+"""Attention backends that are not tied to one platform. Only the backends' names are public."""
 
 from engine.plugin import AttentionBackend, hookimpl
 from engine_attention.backends import (
@@ -18,6 +18,8 @@ from engine_attention.mla_backends import (
     TritonMlaBackend,
 )
 from engine_attention.reference import ReferenceBackend
+
+__all__: list[str] = []
 
 
 @hookimpl

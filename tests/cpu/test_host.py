@@ -1,5 +1,6 @@
 import pytest
 
+from engine.plugin import HostResources, host_resources
 from engine_cpu import host
 
 GIB = 2**30
@@ -38,7 +39,7 @@ def test_an_ancestors_limits_apply(tmp_path):
     }
     root = machine(tmp_path, "0::/pod/app", V2, files)
     assert host.thread_count(set(range(8)), root) == 3
-    assert host.memory(root) == host.Memory(total=GIB, free=724 << 20)
+    assert host_resources(root=root) == HostResources(GIB, 724 << 20, cpu_quota=3)
 
 
 @pytest.mark.parametrize(("mounted", "folder"), [("/", "docker/abc/"), ("/docker/abc", "")])
@@ -53,7 +54,7 @@ def test_v1_limits_apply_on_the_host_and_in_a_container(tmp_path, mounted, folde
     cgroup = "4:memory:/docker/abc\n3:cpu,cpuacct:/docker/abc"
     root = machine(tmp_path, cgroup, V1.format(mounted), files)
     assert host.thread_count(set(range(8)), root) == 4
-    assert host.memory(root) == host.Memory(total=GIB, free=768 << 20)
+    assert host_resources(root=root) == HostResources(GIB, 768 << 20, cpu_quota=4)
 
 
 def test_an_unlimited_v1_quota_leaves_the_affinity_mask(tmp_path):

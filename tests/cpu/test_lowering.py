@@ -136,17 +136,17 @@ def test_a_step_is_one_call_that_is_right_and_batch_invariant(function, format, 
 def test_a_profile_names_each_stage_that_fusion_leaves(function, stages):
     run = Captured(function, "int8")
     run(normal(3, WIDTH), 1)
-    run.device.start_profile()
+    stop = run.device.profile()
     before = time.monotonic_ns()
     for _ in range(2):
         run(normal(3, WIDTH), 1)
-    spans = run.device.stop_profile()
+    spans = stop()
     assert [span.name for span in spans] == 2 * stages.split()
     moments = [before, *(at for s in spans for at in (s.start, s.start + s.duration))]
     assert moments == sorted(moments)
     assert moments[-1] <= time.monotonic_ns()
     run(normal(3, WIDTH), 1)
-    assert run.device.stop_profile() == []
+    assert stop() == []
 
 
 def test_values_of_many_sizes_share_a_few_buffers():

@@ -249,12 +249,12 @@ def test_platform_opens_its_own_runtime(monkeypatch, platform, device_type, coll
     opened = Mock()
     monkeypatch.setattr("engine_triton.device.GpuDevice", opened)
     platform().open(Placement(GPU), Config(""))
-    (asked_type, *_), options = opened.call_args
-    assert (asked_type, options["collectives"]) == (device_type, collectives)
+    api = opened.call_args.args[0]
+    assert (api.device_type, api.collectives) == (device_type, collectives)
     assert torch.distributed.Backend.default_device_backend_map[device_type] == collectives
-    runtime, graphs = torch.get_device_module(device_type), options["graphs"]
-    assert graphs.new_graph.__module__ == runtime.graph.__module__
-    inspect.signature(runtime.graph).bind(None, pool=None, stream=None, **graphs.capture_options)
+    runtime = torch.get_device_module(device_type)
+    assert api.new_graph.__module__ == runtime.graph.__module__
+    inspect.signature(runtime.graph).bind(None, pool=None, stream=None, **api.capture_options)
 
 
 @pytest.mark.skipif(torch.accelerator.is_available(), reason="needs a machine with no GPU")

@@ -12,7 +12,9 @@ TOLERANCE = {torch.float32: 2e-5, torch.float16: 3e-3, torch.bfloat16: 2e-2}
 
 def make_spec(heads=6, kv_heads=2, head_size=64, dtype="float16", kv_dtype=None, block_size=None):
     scale = 1.3 * head_size**-0.5  # Not the default, so that a backend must pass it on.
-    return AttentionSpec(2, heads, kv_heads, head_size, scale, dtype, kv_dtype or dtype, block_size)
+    return AttentionSpec(
+        2, heads, kv_heads, head_size, scale, dtype, kv_dtype or dtype, block_size=block_size
+    )
 
 
 class Sequences:

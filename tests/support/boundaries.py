@@ -4,10 +4,10 @@ import ast
 import re
 
 import engine.plugin
+import engine_triton
 
 _PLATFORMS = {"cpu", "cuda", "rocm", "hip", "xpu", "xla", "tpu", "mps"}
 _VENDOR = re.compile(r"(torch\.(backends\.|version\.)?(cuda|cudnn|hip|xpu|mps)|triton)(\.|$)")
-_SHARED = ("engine_attention", "engine_triton")
 
 
 def _imported(node):
@@ -53,12 +53,15 @@ def trespasses(source, package):
     """Where a plugin's source goes past the public API, or patches it."""
     tree, found, borrowed = ast.parse(source), [], set()
     public = {"engine.plugin", *(f"engine.plugin.{name}" for name in engine.plugin.__all__)}
+    public |= {f"engine_triton.{name}" for name in engine_triton.__all__}
     for node in ast.walk(tree):
         for name in _imported(node):
             top = name.partition(".")[0]
             if top == package or not re.fullmatch(r"engine(_\w+)?", top):
                 continue
-            if not (name in public or (top in _SHARED and "._" not in name)):
+            # The two kernel libraries ship in one wheel, and share the cache's layout.
+            shared = (package, top) == ("engine_triton", "engine_attention") and "._" not in name
+            if not (name in public or shared):
                 found.append(name)
             borrowed |= {(a.asname or a.name).partition(".")[0] for a in getattr(node, "names", ())}
 

@@ -22,7 +22,7 @@ TINY = {
 
 def real_folder(name=SMALL):
     """The folder of a hub model, downloaded if need be."""
-    from engine.models.checkpoint import find_checkpoint
+    from engine.models.checkpoints.finding import find_checkpoint
     from engine.plugin import Config
 
     return find_checkpoint(Config(name)).folder

@@ -12,7 +12,7 @@ from unittest.mock import patch
 import numpy as np
 import torch
 
-from engine.models.checkpoint import find_checkpoint
+from engine.models.checkpoints.finding import find_checkpoint
 from engine.plugin import (
     Attention,
     AttentionBackend,
@@ -28,9 +28,8 @@ from engine.plugin import (
 from engine.scheduler import Scheduler, Sequence
 from engine.worker.worker import ModelWorker
 from engine_attention import engine_attention_backends
+from engine_triton import TRITON_ATTENTION, Abilities, Runtime
 from engine_triton.device import GpuDevice
-from engine_triton.graphs import GraphApi
-from engine_triton.platform import TRITON_ATTENTION, Abilities
 from tests.support.toy_device import Graph, install_triton
 
 MIB = 2**20
@@ -45,8 +44,7 @@ def open_toy(config=None, *, total=1024 * MIB, used_by_others=0, unified=False):
         install_triton()
     lists = TRITON_ATTENTION if triton else {"standard": ("dense", "reference")}
     can = Abilities(("float32",), None, triton, lists)
-    graphs = GraphApi("toy", Graph)
-    return GpuDevice("toy", info, can, config or Config(""), graphs=graphs, collectives="toyccl")
+    return GpuDevice(Runtime("toy", "toy", "toyccl", Graph), info, can, config or Config(""))
 
 
 class _ToyPlatform(Platform):

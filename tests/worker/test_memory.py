@@ -6,14 +6,14 @@ import pytest
 from engine import EngineError
 from engine.executor import describe_setup
 from engine.plugin import Config
-from engine_cpu import host
+from engine_cpu.device import CpuDevice
 from tests.support.steps import score, start
 
 BLOCK = 2 * 2 * 2 * 32 * 32 * 4  # layers, KV heads, keys and values, tokens, padded head, float32
 
 
 def with_free_memory(monkeypatch, free):
-    monkeypatch.setattr(host, "memory", lambda: host.Memory(2**40, free))
+    monkeypatch.setattr(CpuDevice, "free_memory", lambda device: free)
 
 
 def test_the_cache_takes_half_of_the_free_memory(tiny_llama, monkeypatch):

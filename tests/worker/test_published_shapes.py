@@ -10,10 +10,10 @@ from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 from engine import EngineError
 from engine.discovery import load_plugins
 from engine.executor.target import enter_target
-from engine.models.checkpoint import Checkpoint
+from engine.models.checkpoints.checkpoint import Checkpoint
+from engine.models.decoder_families.rope import read_rope
 from engine.models.hf_config import HfConfig
 from engine.models.parts import Parts
-from engine.models.rope import read_rope
 from engine.models.shard import Shard
 from engine.plugin import Config
 from engine.worker.memory import shortfall

@@ -21,14 +21,14 @@ def answers():
 
 llm = LLM(sys.argv[1], platform="cpu", skip_tokenizer_init=True)
 before, freed, same = answers(), {}, []
-kv = 4 * 1024 * llm.capacity.block_bytes // llm.capacity.block_size
+kv = 4 * 1024 * llm._model.capacity.block_bytes // llm._model.capacity.block_size
 for level in (1, 2):
     awake = resident()
     llm.sleep(level)
     freed[level] = awake - resident()
     llm.wake_up()
     same.append(answers() == before)
-print(json.dumps([freed[1] / kv, freed[2] / (kv + llm.capacity.weight_bytes), same]))
+print(json.dumps([freed[1] / kv, freed[2] / (kv + llm._model.capacity.weight_bytes), same]))
 """
 
 

@@ -36,8 +36,8 @@ def machine(emit: Emit, platform: str | None) -> None:
         if platform:
             raise
         selected = None
-    if selected is None or (selected.fallback and not platform):
-        lines = [v.explain() for v in verdicts if not (v.platform and v.platform.fallback)]
+    if selected is None or (selected.priority <= 0 and not platform):
+        lines = [v.explain() for v in verdicts if not (v.platform and v.platform.priority <= 0)]
         raise EngineError("\n  ".join(["There is no usable GPU.", *lines]))
     with closing(_open(selected.name)) as device:
         dtype = next((d for d in device.dtypes if d != "float32"), device.dtypes[0])

@@ -6,14 +6,14 @@ Importing it does not import torch. The names that need torch load when first us
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from engine.plugin.attention import Attention, AttentionBackend, AttentionSpec, Batch, BatchArrays
+from engine.plugin.attention import Attention, AttentionBackend, AttentionKind, AttentionSpec, Batch, BatchArrays
 from engine.plugin.compiler import Compiler, Pass
 from engine.plugin.config import Config, DType, Quantization, WeightFormat, setting
 from engine.plugin.errors import EngineError
 from engine.plugin.family import ModelFamily
 from engine.plugin.graphs import AXES, Axis, Bucket, GraphWrapper, Step
 from engine.plugin.hookspecs import hookimpl
-from engine.plugin.host import cgroups, host_memory
+from engine.plugin.host import HostResources, host_resources
 from engine.plugin.peaks import Peaks
 from engine.plugin.plan import (
     Capacity,
@@ -27,7 +27,7 @@ from engine.plugin.plan import (
 )
 from engine.plugin.platform import Detection, DeviceInfo, Placement, Platform, Status
 from engine.plugin.weights import Quantized, Weight
-from engine.plugin.worker import Pending, Ready, Span, Worker, WorkerWrapper
+from engine.plugin.worker import Pending, Span, Worker, WorkerWrapper
 
 if TYPE_CHECKING:
     from engine.plugin.communicator import Communicator, Group
@@ -47,13 +47,12 @@ _NEEDS_TORCH = {
 }
 
 __all__ = [
-    "AXES",
     "COMPOSITES",
     "PRIMITIVES",
-    "SAMPLING_OPS",
     "Activation",
     "Attention",
     "AttentionBackend",
+    "AttentionKind",
     "AttentionSpec",
     "Axis",
     "Batch",
@@ -71,6 +70,7 @@ __all__ = [
     "EngineError",
     "GraphWrapper",
     "Group",
+    "HostResources",
     "Image",
     "Inductor",
     "Layout",
@@ -85,7 +85,6 @@ __all__ = [
     "Platform",
     "Quantization",
     "Quantized",
-    "Ready",
     "Recording",
     "Retention",
     "Span",
@@ -100,13 +99,16 @@ __all__ = [
     "WeightFormat",
     "Worker",
     "WorkerWrapper",
-    "cgroups",
     "hookimpl",
-    "host_memory",
+    "host_resources",
     "page_view",
     "record",
     "setting",
 ]
+
+
+def __dir__() -> list[str]:
+    return __all__
 
 
 def __getattr__(name: str) -> Any:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from typing import TYPE_CHECKING, Generic, Literal, TypeVar
 
 if TYPE_CHECKING:
@@ -18,6 +18,7 @@ Array = TypeVar("Array")
 
 
 AttentionKind = Literal["standard", "encoder", "mla", "indexer", "conv", "ssm"]
+"""How a layer mixes tokens: see `AttentionSpec`."""
 
 
 @dataclass(frozen=True)
@@ -46,6 +47,7 @@ class AttentionSpec:
     dtype: DType
     """The model's dtype. Queries, keys and values arrive in the device's `Ops.dtype`."""
     kv_dtype: DType | Literal["fp8"]
+    _: KW_ONLY
     block_size: int | None = None
     """The block size that the user or the other layers insist on, if any."""
     kind: AttentionKind = "standard"

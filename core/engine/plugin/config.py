@@ -1,6 +1,6 @@
 """The engine's settings. Flags, the config file and `LLM`'s arguments all come from here."""
 
-from dataclasses import MISSING, dataclass, field
+from dataclasses import KW_ONLY, MISSING, dataclass, field
 from typing import Any, Literal
 
 from engine.plugin.family import ModelFamily
@@ -11,13 +11,22 @@ WeightFormat = DType | Quantization
 
 
 def setting(
-    default: Any = MISSING, *, help: str, affects_code: bool = True, **bounds: float
+    default: Any = MISSING,
+    *,
+    help: str,
+    affects_code: bool = True,
+    gt: float | None = None,
+    ge: float | None = None,
+    lt: float | None = None,
+    le: float | None = None,
 ) -> Any:
-    """Declare a field of `Config` or of a platform's options. `bounds` are gt, ge, lt and le.
+    """Declare a field of `Config` or of a platform's options, with the bounds of a number.
 
     A field is part of the compile cache's key, unless `affects_code` is false.
     """
-    return field(default=default, metadata={"help": help, "affects_code": affects_code, **bounds})
+    bounds = {"gt": gt, "ge": ge, "lt": lt, "le": le}
+    given = {name: bound for name, bound in bounds.items() if bound is not None}
+    return field(default=default, metadata={"help": help, "affects_code": affects_code, **given})
 
 
 @dataclass(frozen=True)
@@ -25,6 +34,7 @@ class Config:
     """What the user asked for. None and "auto" leave the choice to the platform, then to core."""
 
     model: str = setting(help="A Hugging Face model name, a model's folder, or a GGUF file.")
+    _: KW_ONLY
     revision: str | None = setting(None, help="The branch, tag or commit of a hub model.")
     platform: str | None = setting(
         None, help="The hardware to run on. Default: the best usable one (see `engine doctor`)."
@@ -81,7 +91,7 @@ class Config:
         False, help="Try transformers' code for an architecture that docs/models.md does not list."
     )
     speculative_config: dict[str, Any] | None = setting(
-        None, help="Guess tokens ahead, by n-gram lookup or a draft model (docs/speculation.md)."
+        None, help="Guess tokens ahead, by n-gram lookup or a draft model (docs/tuning.md)."
     )
     mamba_cache_mode: Literal["none", "align", "all"] = setting(
         "align",

@@ -42,7 +42,8 @@ class Device(ABC):
 
     @abstractmethod
     def free_memory(self) -> int:
-        """The bytes that can still be allocated."""
+        """The bytes that can still be allocated. An allocator that holds on to the memory of
+        dropped tensors gives it back first: a worker that goes to sleep relies on that."""
 
     def cache_budget(self, rehearse: Callable[[], None]) -> int:
         """The bytes to give the KV cache, once the weights are loaded. By default: half of what
@@ -101,16 +102,10 @@ class Device(ABC):
             2 * side**3 / best_seconds(lambda: matrix @ matrix.T, repeats),
         )
 
-    def trim(self) -> None:  # noqa: B027 - optional
-        """Give the memory of dropped tensors back to the system, if an allocator holds on to it."""
-
-    def start_profile(self) -> None:
-        """Begin to note the time of every op. By default: with torch's profiler."""
-        self._profile = TorchProfile()
-
-    def stop_profile(self) -> list[Span]:
-        """What has run since `start_profile`, which was called on this thread."""
-        return self._profile.stop()
+    def profile(self) -> Callable[[], list[Span]]:
+        """Begin to note the time of every op. The function returned, called once and on the same
+        thread, stops and says what has run. By default: with torch's profiler."""
+        return TorchProfile().stop
 
     def close(self) -> None:  # noqa: B027 - optional
         """Release whatever outlives its tensors, such as threads and memory pools."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Literal, get_args
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -13,8 +13,8 @@ if TYPE_CHECKING:
     from engine.plugin.plan import Limits
 
 Axis = Literal["tokens", "seqs", "logit_rows"]
-AXES: tuple[Axis, ...] = ("tokens", "seqs", "logit_rows")
 """The row axes, in the order of their live counts in `Step.counts`."""
+AXES: tuple[Axis, ...] = get_args(Axis)
 
 
 @dataclass(frozen=True, slots=True)
@@ -56,7 +56,7 @@ class Step:
     axes: Mapping[str, Axis]
     """The row axis of each input."""
     counts: Tensor
-    """[3] int32: how many rows of each of `AXES` are live. The rest are padding."""
+    """[3] int32: how many rows of each `Axis` are live. The rest are padding."""
 
     def run(self, ops: Ops) -> Tensor:
         """Run it eagerly, over every row of the bucket."""

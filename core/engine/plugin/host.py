@@ -1,14 +1,28 @@
-"""The host's memory, as far as this process's cgroups let it be used."""
+"""What this process may use of the host, within the limits of its cgroups."""
 
 from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
-_ROOT = Path("/")
+
+@dataclass(frozen=True)
+class HostResources:
+    """The host as a container sees it."""
+
+    memory_bytes: int
+    free_bytes: int
+    """Cached files count as free."""
+    cpu_quota: int | None
+    """How many whole CPUs' worth of time it may use, at least 1. None: there is no limit."""
 
 
-def host_memory(root: Path = _ROOT) -> tuple[int, int]:
-    """The host's total and free bytes, within every cgroup's limit. Cached files count as free."""
+def host_resources(*, root: Path = Path("/")) -> HostResources:
+    """Read them now. `root` is where the cgroups' /proc and /sys are found."""
+    return HostResources(*_memory(root), _cpu_quota(root))
+
+
+def _memory(root: Path) -> tuple[int, int]:
     import psutil
 
     machine = psutil.virtual_memory()
@@ -18,7 +32,7 @@ def host_memory(root: Path = _ROOT) -> tuple[int, int]:
         ("memory.high", "memory.current", ""),
         ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
     )
-    for group in cgroups("memory", root):
+    for group in _cgroups("memory", root):
         for limit_file, usage_file, prefix in versions:
             if (limit := _read(group / limit_file)).isdigit():
                 stat = dict(line.split() for line in _read(group / "memory.stat").splitlines())
@@ -28,7 +42,18 @@ def host_memory(root: Path = _ROOT) -> tuple[int, int]:
     return total, free
 
 
-def cgroups(controller: str, root: Path = _ROOT) -> Iterator[Path]:
+def _cpu_quota(root: Path) -> int | None:
+    limits = []
+    for group in _cgroups("cpu", root):
+        v1 = f"{_read(group / 'cpu.cfs_quota_us')} {_read(group / 'cpu.cfs_period_us')}"
+        time, _, period = (_read(group / "cpu.max") or v1).partition(" ")
+        if time.isdigit():  # No limit reads "max" or "-1".
+            # Rounded down: threads that outrun the quota are all stopped until the period ends.
+            limits.append(max(int(time) // int(period), 1))
+    return min(limits, default=None)
+
+
+def _cgroups(controller: str, root: Path) -> Iterator[Path]:
     """The folders of this process's cgroup and its ancestors, in v1 and in v2."""
     paths = {}
     for line in _read(root / "proc/self/cgroup").splitlines():

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, dataclass, field
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -18,6 +18,7 @@ class Limits:
     max_seqs: int
     max_logit_rows: int
     max_model_len: int
+    _: KW_ONLY
     mixed_batches: bool = True
     """If false, a step is either one sequence, or sequences of one new token each."""
     whole_prompts: bool = False
@@ -35,13 +36,17 @@ class Retention:
     chunk: int | None = None
     recurrent: bool = False
 
-    def most_blocks(self, length: int, block_size: int) -> int:
-        """The blocks that let one sequence reach this length, in steps as short as need be."""
-        blocks = -(-length // block_size)
-        if self.recurrent:
-            return min(blocks, 2)  # The state to start from may be a cached one.
-        span = self.window or self.chunk
-        return min(blocks, -(-(span - 1) // block_size) + 1) if span else blocks
+    def most_blocks(self, length: int, block_size: int) -> int:  # TEMP
+        return most_blocks(self, length, block_size)
+
+
+def most_blocks(retention: Retention, length: int, block_size: int) -> int:
+    """The blocks that let one sequence reach this length, in steps as short as need be."""
+    blocks = -(-length // block_size)
+    if retention.recurrent:
+        return min(blocks, 2)  # The state to start from may be a cached one.
+    span = retention.window or retention.chunk
+    return min(blocks, -(-(span - 1) // block_size) + 1) if span else blocks
 
 
 @dataclass(frozen=True)

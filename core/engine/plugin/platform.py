@@ -61,10 +61,10 @@ class Platform(ABC):
     """What `--platform` takes: lower-case letters, digits and underscores."""
 
     priority: int = 100
-    """The usable platform of highest priority is selected."""
+    """The usable platform of highest priority is selected. One of 0 or less is a fallback, which
+    is never selected automatically while another platform is broken."""
 
-    fallback: bool = False
-    """A fallback is never selected automatically while another platform is broken."""
+    fallback: bool = False  # TEMP
 
     options: type | None = None
     """A frozen dataclass of `setting` fields. Field `x` is the flag `--NAME-x` and `LLM`'s

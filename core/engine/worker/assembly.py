@@ -1,12 +1,10 @@
 """From a setup to runners: loading the weights, and giving each model what it runs with."""
 
-from collections.abc import Mapping
 from functools import partial
 
-from engine.models.loading import load_weights
-from engine.models.tensors import random_tensors, stored_tensors
+from engine.models.checkpoints.reader import random_tensors, stored_tensors
+from engine.models.weights.loading import load_weights
 from engine.plugin import (
-    AttentionBackend,
     Config,
     Device,
     EngineError,
@@ -14,7 +12,6 @@ from engine.plugin import (
     Limits,
     StepPlan,
 )
-from engine.worker.attention_choice import choose_attention
 from engine.worker.memory import describe_cache, shortfall, size, size_cache
 from engine.worker.peers import Peers
 from engine.worker.replay import Replays
@@ -26,17 +23,9 @@ from engine.worker.tasks import equip
 class Assembly:
     """It outlives sleep, so that a worker wakes with the same cache size and compiled code."""
 
-    def __init__(
-        self,
-        config: Config,
-        device: Device,
-        backends: Mapping[str, AttentionBackend],
-        peers: Peers,
-        replays: Replays,
-    ) -> None:
+    def __init__(self, config: Config, device: Device, peers: Peers, replays: Replays) -> None:
         self._config = config
         self._device = device
-        self._backends = backends
         self._peers = peers
         self._replays = replays
         self.pages = 0
@@ -92,9 +81,8 @@ class Assembly:
         groups = (group for group in setup.cache.groups if group.model is built.parts)
         attentions = {group.attention: group.addressing for group in groups}
         runnable = Runnable(built.model, attentions, sorted(built.parts.inputs))
-        choose = partial(choose_attention, self._backends, device=device)
         ready = partial(self._replays.choose, setup.ops)
-        runnable, notes = equip(runnable, built, setup, device, choose, partial(ready, "encoder"))
+        runnable, notes = equip(runnable, built, setup, device, partial(ready, "encoder"))
         self.notes |= notes
         runnable = self._peers.staged(setup, built, runnable)
         part = "draft" if index else "backbone"

@@ -52,6 +52,14 @@ class BucketView:
         return self.batches[0]
 
 
+def uploaded(device: Device, array: ndarray) -> Tensor:
+    """A copy on the device, for an array that only some steps have."""
+    dtype = getattr(torch, array.dtype.name)
+    tensor = torch.empty(array.shape, dtype=dtype, device=device.torch_device)
+    device.upload(array, tensor)
+    return tensor
+
+
 class StepBuffers:
     def __init__(
         self,

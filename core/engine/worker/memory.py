@@ -8,6 +8,7 @@ from functools import partial
 import numpy as np
 
 from engine.plugin import Config, EngineError, Limits, StepPlan
+from engine.plugin.plan import most_blocks
 from engine.worker.kv_cache import KvCache
 from engine.worker.peers import Peers
 from engine.worker.setup import Setup
@@ -87,7 +88,7 @@ def describe_cache(setup: Setup, pages: int, widest: Limits, limits: Limits) -> 
 
 
 def _pages_for(cache: KvCache, length: int) -> int:
-    return sum(table.most_blocks(length, cache.page_tokens) for table in cache.tables)
+    return sum(most_blocks(table, length, cache.page_tokens) for table in cache.tables)
 
 
 def _largest_plan(limits: Limits, cache: KvCache) -> StepPlan:

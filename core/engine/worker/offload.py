@@ -7,7 +7,7 @@ import torch
 from numpy import ndarray
 from torch import Tensor
 
-from engine.plugin import Attention, EngineError, StepPlan, host_memory
+from engine.plugin import Attention, EngineError, StepPlan, host_resources
 from engine.worker.kv_cache import KvCache
 from engine.worker.memory import size
 from engine.worker.peers import Meeting
@@ -27,7 +27,7 @@ class HostBlocks:
             )
         # The system supplies pages as they are first written, and kills the process if it has none.
         workers = max(meeting.sharers, meeting.hosts.count(meeting.hosts[meeting.rank]))
-        if gibibytes * 2**30 > (free := host_memory()[1] // workers):
+        if gibibytes * 2**30 > (free := host_resources().free_bytes // workers):
             raise EngineError(
                 f"--swap-space asks for {gibibytes:g} GiB, but the host has {size(free)} free for "
                 "each worker. Lower it."

@@ -4,7 +4,6 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.distributed import PrefixStore  # type: ignore[attr-defined]
@@ -17,11 +16,10 @@ from engine.plugin import (
     EngineError,
     Group,
     Pending,
-    Ready,
     StepOutput,
     StepPlan,
 )
-from engine.worker.runner import Runnable
+from engine.worker.runner import NO_TOKENS, Runnable
 from engine.worker.setup import Built, Setup
 
 
@@ -98,7 +96,7 @@ class Peers:
     def _hand_on(self, plan: StepPlan, hidden: Tensor) -> Pending[StepOutput]:
         assert self._pipeline is not None
         self._pipeline.send(hidden[: len(plan.token_ids)], self._shard.pipeline.rank + 1)
-        return Ready(StepOutput(np.empty(0, np.int32)))
+        return NO_TOKENS
 
     def _join(self, name: str, share: Share, stride: int) -> Communicator | None:
         """The group of the workers that differ from this one in that share alone."""

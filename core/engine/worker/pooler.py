@@ -2,14 +2,17 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import torch
 from numpy import ndarray
 from torch import Tensor
 
-from engine.models.pooling.head import Mode, PoolingModel
-from engine.plugin import Device, DType, Ops, Pending, Ready, StepOutput, StepPlan
+from engine.models.pooling.spec import Mode, PoolingModel
+from engine.plugin import Device, DType, Ops, Pending, StepOutput, StepPlan
+from engine.worker.buffers import uploaded
+from engine.worker.runner import NO_TOKENS
 
 
 class EveryRow:
@@ -38,6 +41,7 @@ class Pooler:
 
     def __init__(self, device: Device, ops: Ops, model: PoolingModel, dtype: DType) -> None:
         self._device = device
+        self._upload = partial(uploaded, device)
         self._ops = ops
         self._spec = model.spec
         self._dense = [
@@ -47,7 +51,7 @@ class Pooler:
 
     def __call__(self, plan: StepPlan, states: Tensor) -> Pending[StepOutput]:
         if not (rows := len(plan.logit_rows)):
-            return Ready(StepOutput(np.empty(0, np.int32)))
+            return NO_TOKENS
         if self._spec.every_token:
             states = states[: len(plan.token_ids)].float()
             x = torch.cat([self._pool(mode, plan, states) for mode in self._spec.pooling.modes], 1)
@@ -79,9 +83,3 @@ class Pooler:
             states = states * self._upload(weights[:, None].astype(np.float32))
         result.index_add_(0, self._upload(owners), states)
         return result / self._upload(totals[:, None].astype(np.float32))
-
-    def _upload(self, array: ndarray) -> Tensor:
-        dtype = getattr(torch, array.dtype.name)
-        tensor = torch.empty(array.shape, dtype=dtype, device=self._device.torch_device)
-        self._device.upload(array, tensor)
-        return tensor

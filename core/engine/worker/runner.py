@@ -19,11 +19,11 @@ from engine.plugin import (
     Limits,
     Ops,
     Pending,
-    Ready,
     Step,
     StepOutput,
     StepPlan,
 )
+from engine.plugin.worker import Ready
 from engine.worker.buffers import Addressing, BucketView, StepBuffers
 from engine.worker.sampler import sample
 
@@ -40,6 +40,8 @@ class Feed(Protocol):
 
 Finish = Callable[[StepPlan, Tensor], Pending[StepOutput]]
 """Makes a step's output of the model's, which is valid only until the next step."""
+
+NO_TOKENS: Pending[StepOutput] = Ready(StepOutput(np.empty(0, np.int32)))
 
 
 @dataclass(frozen=True)
@@ -118,7 +120,7 @@ class Runner:
 
     def _sample(self, plan: StepPlan, logits: Tensor) -> Pending[StepOutput]:
         if not len(plan.logit_rows):
-            return Ready(StepOutput(np.empty(0, np.int32)))
+            return NO_TOKENS
         settings = self._buffers.sampling
         self._sampled, output = sample(self._device, self._ops, plan, logits, settings)
         return output

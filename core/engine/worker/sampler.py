@@ -1,6 +1,7 @@
 """From a step's logits to its output, with one copy back to the host."""
 
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import torch
@@ -8,6 +9,7 @@ from numpy import ndarray
 from torch import Tensor
 
 from engine.plugin import Device, Ops, Pending, StepOutput, StepPlan
+from engine.worker.buffers import uploaded
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,16 +30,11 @@ def sample(
     device: Device, ops: Ops, plan: StepPlan, logits: Tensor, settings: Tensor
 ) -> tuple[Tensor, Pending[StepOutput]]:
     """Return the tokens, still on the device, and the output on its way to the host."""
-
-    def upload(array: ndarray, dtype: torch.dtype = torch.int32) -> Tensor:
-        tensor = torch.empty(array.shape, dtype=dtype, device=device.torch_device)
-        device.upload(array, tensor)
-        return tensor
-
+    upload = partial(uploaded, device)
     rows = len(plan.logit_rows)
     logits = edited = logits[:rows]
     if edits := plan.edits:
-        edited = ops.edit_logits(edited, upload(edits.index), upload(edits.values, torch.float32))
+        edited = ops.edit_logits(edited, upload(edits.index), upload(edits.values))
     if masks := plan.masks:
         edited = ops.mask_logits(edited, upload(masks.rows), upload(masks.bits))
     tokens = ops.sample(edited, None if plan.sampling is None else settings[:rows])

@@ -6,13 +6,14 @@ from functools import partial
 
 import torch
 
-from engine.models.adapters import find_adapters
-from engine.models.checkpoint import Checkpoint
-from engine.models.formats import Formats
-from engine.models.lora import Lora
+from engine.models.checkpoints.checkpoint import Checkpoint
+from engine.models.lora_adapters.attaching import Lora
+from engine.models.lora_adapters.peft_files import find_adapters
 from engine.models.parts import Parts
 from engine.models.shard import Shard
 from engine.models.spec import Model
+from engine.models.vision.spec import VisionModel
+from engine.models.weights.formats import Formats
 from engine.plugin import (
     AttentionBackend,
     Config,
@@ -23,7 +24,7 @@ from engine.plugin import (
     Ops,
     WeightFormat,
 )
-from engine.worker.attention_choice import choose_attention
+from engine.worker.attention_choice import AttentionChoice, choose_attention
 from engine.worker.kv_cache import KvCache
 
 _MAX_TOKENS = 2048
@@ -57,6 +58,8 @@ class Setup:
     limits: Limits
     weight_bytes: int
     """An estimate."""
+    tower: AttentionChoice | None
+    """The image encoder's attention, if the model has one."""
 
     def loaded_bytes(self) -> int:
         parts = (each for built in self.models for each in built.weights)
@@ -127,7 +130,10 @@ def settle(
     format = formats_of(config, served := models[0]).commonest(
         served.parts.matrices, served.checkpoint, ops.quantizations
     )
-    return Setup(dtype, format, ops, models, cache, limits, weight_bytes)
+    tower = None
+    if isinstance(served.model, VisionModel) and shard.first:
+        tower = choose(served.model.tower_cache.spec, forced=None)
+    return Setup(dtype, format, ops, models, cache, limits, weight_bytes, tower)
 
 
 def _unpacked_bytes(models: Sequence[Built], ops: Ops) -> int:

@@ -3,10 +3,9 @@
 from collections.abc import Callable
 from dataclasses import replace
 
-from engine.models.pooling.head import PoolingModel
+from engine.models.pooling.spec import PoolingModel
 from engine.models.vision.spec import VisionModel
-from engine.plugin import AttentionSpec, Device, GraphWrapper, Limits
-from engine.worker.attention_choice import AttentionChoice
+from engine.plugin import Device, GraphWrapper, Limits
 from engine.worker.images import ImageFeed, Tower
 from engine.worker.pooler import EveryRow, Pooler
 from engine.worker.runner import Runnable
@@ -18,10 +17,9 @@ def equip(
     built: Built,
     setup: Setup,
     device: Device,
-    choose: Callable[[AttentionSpec], AttentionChoice],
     wrap: Callable[[Runnable, Limits], tuple[Runnable, GraphWrapper]],
 ) -> tuple[Runnable, dict[str, str]]:
-    """Also returns notes for the start-up log. `choose` and `wrap` serve an image encoder."""
+    """Also returns notes for the start-up log. `wrap` serves an image encoder."""
     model, shard, ops, tokens = built.model, built.parts.shard, setup.ops, setup.limits.max_tokens
     if isinstance(model, PoolingModel) and shard.last:
         spec = model.spec
@@ -29,8 +27,7 @@ def equip(
         finish = Pooler(device, ops, model, setup.dtype)
         note = f"{spec.task}, by {' and '.join(spec.pooling.modes)} pooling, to size {spec.size}"
         return replace(runnable, feeds=feeds, finish=finish), {"task": note}
-    if isinstance(model, VisionModel) and shard.first:
-        choice = choose(model.tower_cache.spec)
+    if isinstance(model, VisionModel) and (choice := setup.tower):
         attention = choice.backend.create(choice.spec, device)
         tower = Tower(device, ops, model, attention, wrap)
         feed = ImageFeed(device, ops, model.spec, tower.encode, tokens)

@@ -2,12 +2,12 @@
 
 import gc
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 
 import torch
 
-from engine.models.checkpoint import Checkpoint
+from engine.models.checkpoints.checkpoint import Checkpoint
 from engine.models.shard import Shard
 from engine.plugin import (
     AttentionBackend,
@@ -44,7 +44,6 @@ class ModelWorker(Worker):
         """`checkpoints` are the model's, and then its draft model's, if it has one."""
         self._open = partial(platform.open, placement, config)
         self._config = config
-        self._backends = backends
         self._rank = rank
         self._shard = Shard.of_rank(config, rank)
         self._meeting = meeting or Meeting()
@@ -55,13 +54,14 @@ class ModelWorker(Worker):
         self._runners: list[Runner] = []
         self._host: HostBlocks | None = None
         self._steps: list[Span] | None = None  # While it profiles.
+        self._stop_profile: Callable[[], list[Span]] = list
 
     def start(self) -> Capacity:
         device = self._device = self._open()
         peers = Peers(device, self._shard, self._meeting)
         setup = self._setup = self._settle(device)
         replays = Replays(self._config, device, setup.limits, self._rank)
-        assembly = self._assembly = Assembly(self._config, device, self._backends, peers, replays)
+        assembly = self._assembly = Assembly(self._config, device, peers, replays)
         assembly.load(setup)
         self._get_ready(assembly, setup)
         return Capacity(
@@ -101,7 +101,7 @@ class ModelWorker(Worker):
             self._setup.cache.allocate(1)
             self._setup.move_weights(torch.device("cpu"))
         gc.collect()
-        self._device.trim()
+        self._device.free_memory()  # It gives back what an allocator holds on to.
 
     def wake(self) -> None:
         assert self._device is not None
@@ -114,13 +114,11 @@ class ModelWorker(Worker):
 
     def start_profile(self) -> None:
         assert self._device is not None
-        self._device.start_profile()
-        self._steps = []
+        self._stop_profile, self._steps = self._device.profile(), []
 
     def stop_profile(self) -> list[Span]:
-        assert self._device is not None
         steps, self._steps = self._steps, None
-        return [] if steps is None else steps + self._device.stop_profile()
+        return [] if steps is None else steps + self._stop_profile()
 
     def close(self) -> None:
         device, self._device, self._setup, self._runners = self._device, None, None, []

@@ -3,11 +3,12 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import get_args
 
 import torch
 from torch import Tensor
 
-from engine.plugin import AXES, Axis, Value
+from engine.plugin import Axis, Value
 from engine_cpu._native import Encoding, Rows, group_bytes
 from engine_cpu.kernels import groups_in, regular, rows_of
 
@@ -62,7 +63,7 @@ class Arena:
 
     def rows(self, buffer: Buffer) -> Rows:
         tensor, shape, encoding = buffer.tensor, buffer.shape, buffer.encoding
-        live = self._counts.data_ptr() + 4 * AXES.index(buffer.axis) if buffer.axis else 0
+        live = self._counts.data_ptr() + 4 * get_args(Axis).index(buffer.axis) if buffer.axis else 0
         if encoding == Encoding.float32:
             return rows_of(tensor, live)
         parts = math.prod(shape[1:-1]), _part_bytes(shape, encoding)
@@ -73,7 +74,9 @@ class Arena:
     def live(self, value: Value) -> Tensor:
         """The rows of a value that are live now."""
         tensor = self.buffers[value].tensor
-        return tensor[: int(self._counts[AXES.index(value.axis)])] if value.axis else tensor
+        return (
+            tensor[: int(self._counts[get_args(Axis).index(value.axis)])] if value.axis else tensor
+        )
 
     def _take(self, size: int) -> Tensor:
         fitting = [(len(free), index) for index, free in enumerate(self._free) if len(free) >= size]

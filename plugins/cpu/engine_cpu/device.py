@@ -1,6 +1,6 @@
 """The opened CPU."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 from numpy import ndarray
@@ -18,8 +18,8 @@ from engine.plugin import (
     Peaks,
     Span,
     WeightFormat,
+    host_resources,
 )
-from engine_cpu import host
 from engine_cpu._native import Format
 from engine_cpu.communicator import join
 from engine_cpu.graphs import NativeReplay
@@ -43,7 +43,7 @@ class CpuDevice(Device):
         return f"{self._kernels.set.name} on {threads} thread{'s' * (threads > 1)}"
 
     def free_memory(self) -> int:
-        return host.memory().free
+        return host_resources().free_bytes
 
     def pages(self, size: int) -> Tensor:
         return map_pages(size)
@@ -71,11 +71,8 @@ class CpuDevice(Device):
         reading, multiplying = (np.diff([program.trace() for _ in range(10)]).min(0) / 1e9).tolist()
         return Peaks(data.nbytes / reading, 2 * multiply_adds / multiplying)
 
-    def start_profile(self) -> None:
-        self._kernels.start_profile()
-
-    def stop_profile(self) -> list[Span]:
-        return self._kernels.stop_profile()
+    def profile(self) -> Callable[[], list[Span]]:
+        return self._kernels.profile()
 
     def close(self) -> None:
         self._kernels.pool.close()

@@ -2,16 +2,17 @@
 
 from pathlib import Path
 
-from engine_triton.pci import AMD, INTEL, NVIDIA, gpu_vendors
+from engine_triton import gpu_vendors
 
-_PLUGINS = {NVIDIA: ("NVIDIA", "cuda"), AMD: ("AMD", "rocm"), INTEL: ("Intel", "xpu")}
+_NVIDIA = 0x10DE
+_PLUGINS = {_NVIDIA: ("NVIDIA", "cuda"), 0x1002: ("AMD", "rocm"), 0x8086: ("Intel", "xpu")}
 
 
 def accelerator_hints(root: Path = Path("/")) -> tuple[str, ...]:
     """One line for each vendor that has a GPU in the machine under `root`, but no plugin."""
     vendors = gpu_vendors(root)
     if (root / "etc/nv_tegra_release").exists():  # A Jetson's GPU is not on the PCI bus.
-        vendors |= {NVIDIA}
+        vendors |= {_NVIDIA}
     present = [plugin for vendor, plugin in _PLUGINS.items() if vendor in vendors]
     if not present:
         return ()

@@ -1,19 +1,12 @@
-"""The cores and memory that this process may really use: its affinity mask and its cgroups."""
+"""The cores that this process may really use: its affinity mask and its cgroups."""
 
 import os
 import platform
-from dataclasses import dataclass
 from pathlib import Path
 
-from engine.plugin import cgroups, host_memory
+from engine.plugin import host_resources
 
 _ROOT = Path("/")
-
-
-@dataclass(frozen=True)
-class Memory:
-    total: int
-    free: int
 
 
 def cpu_name(root: Path = _ROOT) -> str:
@@ -38,23 +31,7 @@ def core_count(cpus: set[int], root: Path = _ROOT) -> int:
 def thread_count(cpus: set[int], root: Path = _ROOT) -> int:
     """One thread for each physical core among `cpus`, within the cgroups' quota."""
     threads = core_count(cpus, root)
-    return min(threads, quota(root) or threads)
-
-
-def quota(root: Path = _ROOT) -> int | None:
-    """How many CPUs' worth of time the cgroups allow, if they limit it."""
-    limits = []
-    for group in cgroups("cpu", root):
-        v1 = f"{read(group / 'cpu.cfs_quota_us')} {read(group / 'cpu.cfs_period_us')}"
-        time, _, period = (read(group / "cpu.max") or v1).partition(" ")
-        if time.isdigit():  # No limit reads "max" or "-1".
-            # Rounded down: threads that outrun the quota are all stopped until the period ends.
-            limits.append(max(int(time) // int(period), 1))
-    return min(limits, default=None)
-
-
-def memory(root: Path = _ROOT) -> Memory:
-    return Memory(*host_memory(root))
+    return min(threads, host_resources(root=root).cpu_quota or threads)
 
 
 def read(path: Path) -> str:

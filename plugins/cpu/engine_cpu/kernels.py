@@ -2,7 +2,7 @@
 
 import math
 from array import array
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import pairwise
 
 from torch import Tensor
@@ -45,10 +45,11 @@ class Kernels:
         else:
             self._traces.append((names, array("q", program.trace())))
 
-    def start_profile(self) -> None:
+    def profile(self) -> Callable[[], list[Span]]:
         self._traces = []
+        return self._stop_profile
 
-    def stop_profile(self) -> list[Span]:
+    def _stop_profile(self) -> list[Span]:
         traces, self._traces = self._traces or [], None
         return [
             Span(name, "ops", start, end - start)

@@ -7,7 +7,16 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Literal, cast
 
-from engine.plugin import Config, Detection, DeviceInfo, EngineError, Placement, Platform, setting
+from engine.plugin import (
+    Config,
+    Detection,
+    DeviceInfo,
+    EngineError,
+    Placement,
+    Platform,
+    host_resources,
+    setting,
+)
 
 if TYPE_CHECKING:
     from engine.plugin import Device
@@ -43,22 +52,22 @@ class CpuOptions:
 class CpuPlatform(Platform):
     name = "cpu"
     priority = 0
-    fallback = True
+    fallback = True  # TEMP
     options = CpuOptions
 
     def detect(self) -> Detection:
         from engine_cpu import _native, host
         from engine_cpu.hints import accelerator_hints
 
-        name, memory, cpus = host.cpu_name(), host.memory(), host.allowed_cpus()
+        name, memory, cpus = host.cpu_name(), host_resources(), host.allowed_cpus()
         threads = host.thread_count(cpus)
         details = {
             "allowed_cpus": len(cpus),
             "threads": threads,
-            "free_memory_bytes": memory.free,
+            "free_memory_bytes": memory.free_bytes,
             "instruction_sets": [kernels.name for kernels in _native.kernel_sets()],
         }
-        device = DeviceInfo(name, memory_bytes=memory.total, details=details)
+        device = DeviceInfo(name, memory_bytes=memory.memory_bytes, details=details)
         reason = f"{name}, {threads} usable core{'s' * (threads > 1)}"
         return Detection("usable", reason, devices=(device,), hints=accelerator_hints())
 

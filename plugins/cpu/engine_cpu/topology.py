@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from itertools import groupby
 from pathlib import Path
 
-from engine.plugin import EngineError
+from engine.plugin import EngineError, host_resources
 from engine_cpu import host
 
 _MOST_CPUS = 1 << 16
@@ -56,7 +56,7 @@ class Topology:
         return cls(
             dict(sorted(cores.items())),
             memory,
-            host.quota(root),
+            host_resources(root=root).cpu_quota,
             architecture or platform.machine(),
         )
 

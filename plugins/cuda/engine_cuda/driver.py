@@ -5,7 +5,7 @@ from ctypes import byref, c_int, c_size_t, create_string_buffer
 from uuid import UUID
 
 from engine_cuda.gpu import CHECK_DRIVER, MISMATCH, Gpu, Report
-from engine_triton.toolchain import Fault
+from engine_triton import Fault
 
 # From cuda.h.
 _INTEGRATED, _CAPABILITY_MAJOR, _CAPABILITY_MINOR = 18, 75, 76

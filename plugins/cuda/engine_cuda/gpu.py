@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from engine_triton.toolchain import Fault
+from engine_triton import Fault
 
 MISMATCH = Fault(
     "NVIDIA's libraries and its kernel driver have a version mismatch",

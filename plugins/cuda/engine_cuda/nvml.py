@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from engine_cuda.gpu import CHECK_DRIVER, MISMATCH, Gpu, Report
-from engine_triton.toolchain import Fault
+from engine_triton import Fault
 
 _NOT_LOADED = Fault("NVIDIA's kernel driver is not loaded", "Install it, or run modprobe nvidia.")
 

@@ -1,28 +1,26 @@
 """Finding NVIDIA GPUs, and what each generation can do."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING
 
 from engine.plugin import Config, Detection, DeviceInfo, DType, Placement
 from engine_cuda.driver import ask_driver
 from engine_cuda.gpu import CHECK_DRIVER, MISMATCH, Gpu, Report
 from engine_cuda.mask import MASK, hides_any_machine, visible
 from engine_cuda.nvml import ask_nvml
-from engine_triton.pci import NVIDIA, gpu_vendors
-from engine_triton.platform import (
+from engine_triton import (
     TRITON_ATTENTION,
     Abilities,
+    Fault,
     GpuPlatform,
+    Runtime,
+    TorchBuild,
+    gpu_vendors,
     hidden_by,
     system_memory,
 )
-from engine_triton.toolchain import Fault, TorchBuild
 
-if TYPE_CHECKING:
-    from engine.plugin import Device
+_PCI_VENDOR = 0x10DE
 
 _ATTENTION = TRITON_ATTENTION | {
     "standard": ("flash_attn", "flashinfer", "triton", "flex", "reference"),
@@ -108,23 +106,17 @@ class CudaPlatform(GpuPlatform):
         newest = {f"{kind}, capability 10.x": names for kind, names in _ATTENTION_10X.items()}
         return _ATTENTION | newest
 
-    def open(self, placement: Placement, config: Config) -> Device:
+    def runtime(self) -> Runtime:
         import torch
 
-        from engine_triton.device import GpuDevice
-        from engine_triton.graphs import GraphApi
-
         # Other threads, such as NCCL's watchdog, may go on using CUDA during a capture.
-        graphs = GraphApi("CUDA", torch.cuda.CUDAGraph, {"capture_error_mode": "thread_local"})
-        gpu = placement.device
-        return GpuDevice(
-            "cuda", gpu, self.abilities(gpu), config, graphs=graphs, collectives="nccl"
-        )
+        options = {"capture_error_mode": "thread_local"}
+        return Runtime("CUDA", "cuda", "nccl", torch.cuda.CUDAGraph, options)
 
     def _has_gpu(self) -> bool:
         """Whether there is a GPU, by signs that need no driver."""
         signs = ("dev/nvidiactl", "etc/nv_tegra_release", "usr/lib/wsl/lib/libcuda.so.1")
-        return any((self.root / s).exists() for s in signs) or NVIDIA in gpu_vendors(self.root)
+        return any((self.root / s).exists() for s in signs) or _PCI_VENDOR in gpu_vendors(self.root)
 
     def _judge(self, gpus: Sequence[Gpu], driver: Report | None, faults: list[Fault]) -> Detection:
         uuids = {gpu.uuid for gpu in gpus}

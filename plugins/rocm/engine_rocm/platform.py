@@ -1,22 +1,25 @@
 """Finding AMD GPUs, and what each architecture can do."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING
 
-from engine.plugin import Config, Detection, DeviceInfo, Placement
+from engine.plugin import Detection, DeviceInfo
 from engine_rocm import masks
 from engine_rocm.gpu import Gpu
 from engine_rocm.kfd import ask_kfd, kfd_loaded
 from engine_rocm.smi import ask_amdsmi
-from engine_triton.pci import AMD, gpu_vendors
-from engine_triton.platform import TRITON_ATTENTION, Abilities, GpuPlatform, hidden_by
-from engine_triton.toolchain import Fault, TorchBuild
+from engine_triton import (
+    TRITON_ATTENTION,
+    Abilities,
+    Fault,
+    GpuPlatform,
+    Runtime,
+    TorchBuild,
+    gpu_vendors,
+    hidden_by,
+)
 
-if TYPE_CHECKING:
-    from engine.plugin import Device
+_PCI_VENDOR = 0x1002
 
 _ATTENTION = TRITON_ATTENTION | {"standard": ("aiter", "triton", "flex", "reference")}
 
@@ -43,7 +46,7 @@ class RocmPlatform(GpuPlatform):
         gpus, in_hip_order = ask_amdsmi(self.root)
         if not (gpus and in_hip_order):
             gpus = ask_kfd(self.root) or gpus
-        if not gpus and AMD not in gpu_vendors(self.root):
+        if not gpus and _PCI_VENDOR not in gpu_vendors(self.root):
             return Detection("absent", "no AMD GPU was found")
 
         hip_variable = masks.hip_variable(os.environ)
@@ -80,18 +83,12 @@ class RocmPlatform(GpuPlatform):
     def attention_priorities(self) -> Mapping[str, Sequence[str]]:
         return _ATTENTION
 
-    def open(self, placement: Placement, config: Config) -> Device:
+    def runtime(self) -> Runtime:
         import torch
 
-        from engine_triton.device import GpuDevice
-        from engine_triton.graphs import GraphApi
-
         # torch's ROCm build calls HIP "cuda" and RCCL "nccl".
-        graphs = GraphApi("HIP", torch.cuda.CUDAGraph, {"capture_error_mode": "thread_local"})
-        gpu = placement.device
-        return GpuDevice(
-            "cuda", gpu, self.abilities(gpu), config, graphs=graphs, collectives="nccl"
-        )
+        options = {"capture_error_mode": "thread_local"}
+        return Runtime("HIP", "cuda", "nccl", torch.cuda.CUDAGraph, options)
 
 
 def _describe(gpu: Gpu, hip_index: int, visible: Sequence[Gpu]) -> DeviceInfo:

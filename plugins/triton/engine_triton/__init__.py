@@ -1,4 +1,27 @@
 """What all GPU platforms share: Triton kernels, graph capture and the device around them.
 
-Importing this package, `platform`, `pci` or `toolchain` imports neither torch nor Triton.
+A vendor subclasses `GpuPlatform`. The names here are public, and import neither torch nor Triton.
 """
+
+from engine_triton.pci import gpu_vendors
+from engine_triton.platform import (
+    TRITON_ATTENTION,
+    Abilities,
+    GpuPlatform,
+    Runtime,
+    hidden_by,
+    system_memory,
+)
+from engine_triton.toolchain import Fault, TorchBuild
+
+__all__ = [
+    "TRITON_ATTENTION",
+    "Abilities",
+    "Fault",
+    "GpuPlatform",
+    "Runtime",
+    "TorchBuild",
+    "gpu_vendors",
+    "hidden_by",
+    "system_memory",
+]

@@ -24,8 +24,8 @@ from engine.plugin import (
     Pending,
     Span,
 )
-from engine_triton.graphs import DeviceGraphs, GraphApi, NoGraphs
-from engine_triton.platform import Abilities, system_memory
+from engine_triton.graphs import DeviceGraphs, NoGraphs
+from engine_triton.platform import Abilities, Runtime, system_memory
 
 # Left free however high the utilisation, for kernels and graphs that the driver loads later.
 _DRIVER_HEADROOM_BYTES = 256 * 2**20
@@ -34,29 +34,20 @@ _HOST_HEADROOM = 0.1
 
 
 class GpuDevice(Device):
-    """One device of `device_type`: the first, unless its placement leaves peers visible.
+    """One device of a runtime: the first, unless its placement leaves peers visible.
 
     All work goes to the default stream, in order, so a step never overtakes the one before it.
-    `collectives` names the torch.distributed backend.
     """
 
     asynchronous = True
 
     def __init__(
-        self,
-        device_type: str,
-        info: DeviceInfo,
-        abilities: Abilities,
-        config: Config,
-        *,
-        graphs: GraphApi | None,
-        collectives: str,
+        self, api: Runtime, info: DeviceInfo, abilities: Abilities, config: Config
     ) -> None:
-        self.torch_device = torch.device(device_type, int(str(info.details.get("ordinal", 0))))
+        self.torch_device = torch.device(api.device_type, int(str(info.details.get("ordinal", 0))))
         self.dtypes = abilities.dtypes
-        self._runtime: Any = torch.get_device_module(device_type)
-        self._info, self._abilities, self._config = info, abilities, config
-        self._graphs, self._collectives = graphs, collectives
+        self._runtime: Any = torch.get_device_module(api.device_type)
+        self._api, self._info, self._abilities, self._config = api, info, abilities, config
         self._unified = bool(info.details.get("unified_memory"))
         try:
             torch.ones(1, device=self.torch_device)  # Fails if torch has no kernels for this GPU.
@@ -114,7 +105,7 @@ class GpuDevice(Device):
         # What the driver lost includes libraries' own memory, but other processes disturb it.
         held = max(self._free_at_start - free, reserved - self._reserved_at_start)
         work = peak - reserved
-        if self._graphs and not self._config.enforce_eager:
+        if self._api.new_graph and not self._config.enforce_eager:
             work *= 2  # The graphs' pool is apart, and no larger than the largest step needs.
         headroom = total * _HOST_HEADROOM if self._unified else _DRIVER_HEADROOM_BYTES
         allowed, left = total * share - held, free - headroom
@@ -133,23 +124,23 @@ class GpuDevice(Device):
         return self._abilities.attention.get(spec.kind, ["reference"])
 
     def graph_wrapper(self, ops: Ops, attentions: Sequence[Attention]) -> GraphWrapper:
-        if self._graphs is None:
+        if self._api.new_graph is None:
             return NoGraphs("this build of torch has no graphs for the device")
         if not all(attention.capturable for attention in attentions):
             return NoGraphs("the attention backend cannot be captured in a graph")
-        return DeviceGraphs(self._runtime, self._graphs, ops)
+        return DeviceGraphs(self._runtime, self._api, ops)
 
     def communicator(self, group: Group) -> Communicator:
-        if not distributed.is_backend_available(self._collectives):
+        if not distributed.is_backend_available(self._api.collectives):
             raise EngineError(
-                f"torch {torch.__version__} was built without {self._collectives}, which GPUs "
+                f"torch {torch.__version__} was built without {self._api.collectives}, which GPUs "
                 "need in order to work together. Install a build that has it."
             )
         from engine_triton.communicator import GpuCommunicator
 
         details = self._info.details
         linked = any(details.get(f"{link}_fully_connected") for link in ("nvlink", "xgmi"))
-        return GpuCommunicator(group, self._collectives, self.torch_device, linked)
+        return GpuCommunicator(group, self._api.collectives, self.torch_device, linked)
 
     def upload(self, source: ndarray, target: Tensor) -> None:
         # torch's allocator does not reuse a pinned buffer until the copy from it has run.
@@ -164,19 +155,21 @@ class GpuDevice(Device):
         arrived.record()
         return _Fetch(host, arrived)
 
-    def trim(self) -> None:
-        self._runtime.synchronize()
-        gc.collect()
-        self._runtime.empty_cache()
+    def profile(self) -> Callable[[], list[Span]]:
+        stop = super().profile()
 
-    def stop_profile(self) -> list[Span]:
-        self._runtime.synchronize()  # A kernel that is still queued has no time yet.
-        return super().stop_profile()
+        def wait_and_stop() -> list[Span]:
+            self._runtime.synchronize()  # A kernel that is still queued has no time yet.
+            return stop()
+
+        return wait_and_stop
 
     def close(self) -> None:
         # After a fault on the GPU every call fails, and would hide the error that named it.
         with suppress(RuntimeError):
-            self.trim()
+            self._runtime.synchronize()
+            gc.collect()
+            self._runtime.empty_cache()
 
 
 class _Fetch:

@@ -1,26 +1,17 @@
 """Device graphs for decoding: CUDA's, HIP's and XPU's, which torch gives one interface."""
 
 import gc
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from engine.plugin import Bucket, EngineError, GraphWrapper, Limits, Ops, Step
+from engine_triton.platform import Runtime
 
 # Above the last size a step is long enough to hide the cost of launching its kernels.
 _BATCH_SIZES = (1, 2, 4, *range(8, 64, 8), *range(64, 256, 16), *range(256, 513, 32))
-
-
-@dataclass(frozen=True)
-class GraphApi:
-    """How a runtime's graphs differ from the others'."""
-
-    name: str
-    new_graph: Callable[[], Any]
-    capture_options: Mapping[str, object] = field(default_factory=dict)
 
 
 class NoGraphs(GraphWrapper):
@@ -41,7 +32,7 @@ class DeviceGraphs(GraphWrapper):
 
     captures_compiled = True
 
-    def __init__(self, runtime: Any, api: GraphApi, ops: Ops) -> None:
+    def __init__(self, runtime: Any, api: Runtime, ops: Ops) -> None:
         self._runtime, self._api, self._ops = runtime, api, ops
         self._pool = runtime.graph_pool_handle()
         self._stream = runtime.Stream()  # Graphs share a pool's memory only within one stream.
@@ -54,6 +45,7 @@ class DeviceGraphs(GraphWrapper):
         return [Bucket(size, size, size, 1, limits.max_model_len) for size in sizes]
 
     def capture(self, step: Step, bucket: Bucket) -> Callable[[], Tensor]:
+        assert self._api.new_graph is not None
         runtime, graph = self._runtime, self._api.new_graph()
         if not self._sizes:
             gc.collect()  # Freeing an earlier engine's graph in mid-capture would spoil this one.

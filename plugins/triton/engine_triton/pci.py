@@ -2,8 +2,7 @@
 
 from pathlib import Path
 
-NVIDIA, AMD, INTEL = 0x10DE, 0x1002, 0x8086
-
+_INTEL = 0x8086
 _DISPLAY_CONTROLLER, _PROCESSING_ACCELERATOR = 0x03, 0x12
 
 
@@ -19,7 +18,7 @@ def gpu_vendors(root: Path = Path("/")) -> frozenset[int]:
         except OSError:  # unplugged, or hidden by a sandbox
             continue
         # Intel's integrated GPU has a fixed address, and its accelerators are NPUs or Gaudis.
-        if vendor == INTEL and (kind != _DISPLAY_CONTROLLER or device.name == "0000:00:02.0"):
+        if vendor == _INTEL and (kind != _DISPLAY_CONTROLLER or device.name == "0000:00:02.0"):
             continue
         vendors.add(vendor)
     return frozenset(vendors)

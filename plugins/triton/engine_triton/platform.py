@@ -1,12 +1,18 @@
 """The part of a GPU platform that does not depend on the vendor."""
 
+from __future__ import annotations
+
 from abc import abstractmethod
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 from engine.plugin import Config, Detection, DeviceInfo, DType, EngineError, Placement, Platform
 from engine_triton.toolchain import Fault
+
+if TYPE_CHECKING:
+    from engine.plugin import Device
 
 _LARGE_GPU_BYTES = 32 * 2**30
 
@@ -33,8 +39,24 @@ class Abilities:
     """Attention backends, best first, by `AttentionSpec.kind`."""
 
 
+@dataclass(frozen=True)
+class Runtime:
+    """How torch drives a vendor's GPUs."""
+
+    name: str
+    """What the log calls its graphs."""
+    device_type: str
+    """torch's name for it, which is also that of a module like `torch.cuda`."""
+    collectives: str
+    """The torch.distributed backend."""
+    new_graph: Callable[[], Any] | None
+    """Makes an empty device graph. None: it has no graphs."""
+    capture_options: Mapping[str, object] = field(default_factory=dict)
+    """Further arguments of the module's `graph`."""
+
+
 class GpuPlatform(Platform):
-    """A vendor supplies `detect`, `abilities`, `pin` and `open`.
+    """A vendor supplies `detect`, `abilities`, `pin` and `runtime`.
 
     `root` is where /sys, /dev, /proc and /etc are found.
     """
@@ -51,6 +73,10 @@ class GpuPlatform(Platform):
     @abstractmethod
     def pin(self, devices: Sequence[DeviceInfo]) -> Mapping[str, str]:
         """The environment in which the runtime sees these devices alone, in this order."""
+
+    @abstractmethod
+    def runtime(self) -> Runtime:
+        """Called in the worker's process, so it may import torch."""
 
     def verdict(self, devices: Sequence[DeviceInfo], faults: Sequence[Fault]) -> Detection:
         """Usable, or broken by all of `faults`. The devices' details gain their abilities."""
@@ -91,6 +117,14 @@ class GpuPlatform(Platform):
             Placement(replace(gpu, details={**gpu.details, "ordinal": index}), self.pin(devices))
             for index, gpu in enumerate(devices)
         ]
+
+    def attention_priorities(self) -> Mapping[str, Sequence[str]]:
+        return TRITON_ATTENTION
+
+    def open(self, placement: Placement, config: Config) -> Device:
+        from engine_triton.device import GpuDevice
+
+        return GpuDevice(self.runtime(), placement.device, self.abilities(placement.device), config)
 
 
 def hidden_by(variable: str, value: str) -> Detection:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 import jax
 import torch
 
-from engine.plugin import Attention, AttentionSpec, Device, DType, GraphWrapper, Ops, host_memory
+from engine.plugin import Attention, AttentionSpec, Device, DType, GraphWrapper, Ops, host_resources
 from engine_xla.graphs import XlaGraphs
 from engine_xla.ops import XlaOps
 
@@ -28,7 +28,7 @@ class XlaDevice(Device):
 
     def free_memory(self) -> int:
         if self._device.platform == "cpu":
-            return host_memory()[1]
+            return host_resources().free_bytes
         stats = self._device.memory_stats()
         return int(stats["bytes_limit"] - stats["bytes_in_use"])
 

@@ -1,26 +1,24 @@
 """Finding Intel GPUs."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING
 
-from engine.plugin import Config, Detection, DeviceInfo, Placement
-from engine_triton.pci import INTEL, gpu_vendors
-from engine_triton.platform import (
+from engine.plugin import Detection, DeviceInfo
+from engine_triton import (
     TRITON_ATTENTION,
     Abilities,
+    Fault,
     GpuPlatform,
+    Runtime,
+    TorchBuild,
+    gpu_vendors,
     hidden_by,
     system_memory,
 )
-from engine_triton.toolchain import Fault, TorchBuild
 from engine_xpu.mask import HIERARCHY, MASK, Unit, hides_any_machine, visible
 from engine_xpu.sysman import SysmanError, ask_sysman
 
-if TYPE_CHECKING:
-    from engine.plugin import Device
+_PCI_VENDOR = 0x8086
 
 _INSTALL_DRIVER = (
     "Install Intel's GPU driver and Level Zero, and join the render group or, in a container, "
@@ -47,7 +45,7 @@ class XpuPlatform(GpuPlatform):
             if not units:
                 return hidden_by(MASK, mask or "")
             return self._judge([self._describe(unit) for unit in units])
-        if INTEL not in gpu_vendors(self.root):
+        if _PCI_VENDOR not in gpu_vendors(self.root):
             return Detection("absent", "no Intel GPU was found")
         if hides_any_machine(mask):
             return hidden_by(MASK, mask or "")
@@ -62,18 +60,10 @@ class XpuPlatform(GpuPlatform):
     def pin(self, devices: Sequence[DeviceInfo]) -> Mapping[str, str]:
         return {MASK: ",".join(str(device.details["affinity_mask"]) for device in devices)}
 
-    def attention_priorities(self) -> Mapping[str, Sequence[str]]:
-        return TRITON_ATTENTION
-
-    def open(self, placement: Placement, config: Config) -> Device:
+    def runtime(self) -> Runtime:
         import torch
 
-        from engine_triton.device import GpuDevice
-        from engine_triton.graphs import GraphApi
-
-        graphs = GraphApi("XPU", torch.xpu.XPUGraph) if hasattr(torch.xpu, "XPUGraph") else None
-        gpu = placement.device
-        return GpuDevice("xpu", gpu, self.abilities(gpu), config, graphs=graphs, collectives="xccl")
+        return Runtime("XPU", "xpu", "xccl", getattr(torch.xpu, "XPUGraph", None))
 
     def _judge(self, devices: Sequence[DeviceInfo]) -> Detection:
         return self.verdict(devices, TorchBuild.installed().faults("XPU", triton=True))
