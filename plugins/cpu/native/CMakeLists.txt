@@ -1,14 +1,19 @@
 cmake_minimum_required(VERSION 3.18)
 project(engine_cpu LANGUAGES CXX)
 
+if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU" AND CMAKE_CXX_COMPILER_VERSION VERSION_LESS 11)
+  message(FATAL_ERROR "GCC ${CMAKE_CXX_COMPILER_VERSION} is too old for engine's kernels. "
+                      "Install GCC 12 or later and name it, as in CXX=g++-12.")
+endif()
+
 set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
-find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module ${SKBUILD_SABI_COMPONENT})
 find_package(nanobind CONFIG REQUIRED)
 find_package(Threads REQUIRED)
 
-nanobind_add_module(_native module.cpp pool.cpp exchange.cpp dispatch.cpp)
+nanobind_add_module(_native STABLE_ABI module.cpp pool.cpp exchange.cpp dispatch.cpp)
 target_link_libraries(_native PRIVATE Threads::Threads)
 
 # Compiles the kernels once more, for one instruction set. Add them from least to most demanding:
