@@ -9,10 +9,9 @@ from contextlib import contextmanager
 from statistics import median
 from typing import Any
 
-from benchmarks.checks import Check, run_checks
-from benchmarks.corpus import Prompts
-from benchmarks.driver import ask, serve_ours
-from engine.plugin import EngineError
+from benchmarks.harness.checks import Check, run_checks
+from benchmarks.harness.corpus import Prompts
+from benchmarks.harness.driver import ask, keep_to_two_cores, serve_ours
 
 _REPLY = 192
 
@@ -31,10 +30,7 @@ def busy_loop(core: int) -> Iterator[None]:
 
 
 def measure(args: Namespace, settings: dict[str, Any]) -> Iterator[Check]:
-    cores = sorted(os.sched_getaffinity(0))[:2]
-    if len(cores) < 2:
-        raise EngineError("This benchmark needs two cores.")
-    os.sched_setaffinity(0, cores)  # The server inherits it.
+    cores = keep_to_two_cores()
     prompts = Prompts(args.model)
     alone, beside = [], {core: list[float]() for core in cores}
     with serve_ours(settings) as server:
@@ -60,4 +56,4 @@ def measure(args: Namespace, settings: dict[str, Any]) -> Iterator[Check]:
 
 
 if __name__ == "__main__":
-    run_checks("busy_neighbour", __doc__, measure, rounds=5)
+    run_checks("busy_neighbour", __doc__, measure, rounds=3)

@@ -12,13 +12,13 @@ from typing import Any
 
 import psutil
 
-from benchmarks import options
-from benchmarks.comparison import plot, table
-from benchmarks.corpus import Prompts
-from benchmarks.driver import ask, serve_ours
+from benchmarks.harness import options
+from benchmarks.harness.comparison import plot, table
+from benchmarks.harness.corpus import Prompts
+from benchmarks.harness.driver import ask, serve_ours
+from benchmarks.harness.rows import ROWS
+from benchmarks.harness.tables import show
 from benchmarks.peers import llama_cpp, openvino
-from benchmarks.rows import ROWS
-from benchmarks.tables import show
 from engine.bench.launch import Server
 from engine.bench.limit import child_process, find_capacity, measure_limit
 from engine.discovery import build_config, load_plugins

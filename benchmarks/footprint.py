@@ -7,9 +7,10 @@ from typing import Any
 
 import psutil
 
-from benchmarks.checks import Check, run_checks
-from benchmarks.corpus import Prompts
-from benchmarks.driver import ask, serve_ours
+from benchmarks.harness import options
+from benchmarks.harness.checks import Check, run_checks
+from benchmarks.harness.corpus import Prompts
+from benchmarks.harness.driver import ask, serve_ours
 from engine.bench.limit import child_process, find_capacity
 from engine.discovery import build_config, load_plugins
 from engine.plugin import EngineError
@@ -17,6 +18,17 @@ from engine.plugin import EngineError
 _COUNT, _PROMPT, _REPLY = 16, 128, 128
 _SPARE_BYTES = 450_000_000
 _IDLE_SECONDS = 5
+
+
+def _idle_check(process: psutil.Process) -> Check:
+    time.sleep(0.5)
+    before = sum(process.cpu_times()[:2])
+    time.sleep(_IDLE_SECONDS)
+    busy = (sum(process.cpu_times()[:2]) - before) / _IDLE_SECONDS
+    # The system counts CPU time in ticks of 10 ms, and one may fall on any short wake-up.
+    return Check(
+        "CPU when idle", f"{busy:.1%} of a core", "under 0.3%", busy < 0.003, {"cpu": busy}
+    )
 
 
 def measure(args: Namespace, settings: dict[str, Any]) -> Iterator[Check]:
@@ -28,11 +40,9 @@ def measure(args: Namespace, settings: dict[str, Any]) -> Iterator[Check]:
         for _ in range(args.rounds):
             ask(server, prompts.requests(_COUNT, _PROMPT, _REPLY))
         peak = server.peak_memory()
-        process = psutil.Process(server.pid)
-        time.sleep(0.5)
-        before = sum(process.cpu_times()[:2])
-        time.sleep(_IDLE_SECONDS)
-        busy = (sum(process.cpu_times()[:2]) - before) / _IDLE_SECONDS
+        # Idling is the same for every width.
+        first = settings == options.settings(args, args.widths[0])
+        idle = [_idle_check(psutil.Process(server.pid))] if first else []
     if peak is None:
         raise EngineError("This system does not report a process's peak memory.")
 
@@ -47,8 +57,7 @@ def measure(args: Namespace, settings: dict[str, Any]) -> Iterator[Check]:
         rest <= _SPARE_BYTES,
         {"peak_bytes": peak, "weight_bytes": weights, "kv_bytes": kv},
     )
-    # The system counts CPU time in ticks of 10 ms, and one may fall on any short wake-up.
-    yield Check("CPU when idle", f"{busy:.1%} of a core", "under 0.3%", busy < 0.003, {"cpu": busy})
+    yield from idle
 
 
 if __name__ == "__main__":

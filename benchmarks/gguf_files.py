@@ -7,9 +7,9 @@ from itertools import product
 from statistics import median
 from typing import Any
 
-from benchmarks.checks import Check, run_checks
-from benchmarks.corpus import Prompts
-from benchmarks.driver import ask, serve_ours
+from benchmarks.harness.checks import Check, run_checks
+from benchmarks.harness.corpus import Prompts
+from benchmarks.harness.driver import ask, serve_ours
 from benchmarks.peers.llama_cpp import FORMATS, gguf
 from engine.bench.launch import Server
 from engine.bench.metrics import duration

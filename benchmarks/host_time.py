@@ -15,9 +15,9 @@ from unittest.mock import patch
 
 from torch import Tensor
 
-from benchmarks.checks import Check, run_checks
-from benchmarks.corpus import Prompts
-from engine.frontend import LLM, SamplingParams
+from benchmarks.harness.checks import Check, run_checks
+from benchmarks.harness.corpus import Prompts
+from engine import LLM, SamplingParams
 from engine.plugin import Bucket, EngineError, GraphWrapper, Step
 from engine.worker.runner import Runner
 

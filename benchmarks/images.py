@@ -11,9 +11,9 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from benchmarks.cache import model_folder
-from benchmarks.checks import Check, run_checks
-from benchmarks.rival import rival, speedup, timed
+from benchmarks.harness.cache import model_folder
+from benchmarks.harness.checks import Check, run_checks
+from benchmarks.harness.rival import rival, speedup, timed
 from engine import LLM, SamplingParams
 from engine.plugin import EngineError
 

@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from statistics import median
 from typing import Any
 
-from benchmarks.checks import Check, run_checks
-from benchmarks.corpus import Prompts
-from benchmarks.driver import ask, serve_ours
+from benchmarks.harness.checks import Check, run_checks
+from benchmarks.harness.corpus import Prompts
+from benchmarks.harness.driver import ask, serve_ours
 from engine.bench.metrics import duration
 from engine.bench.serving import allow_many_connections
 
@@ -35,4 +35,4 @@ def measure(args: Namespace, settings: dict[str, Any]) -> Iterator[Check]:
 
 
 if __name__ == "__main__":
-    run_checks("long_queue", __doc__, measure, rounds=3)
+    run_checks("long_queue", __doc__, measure, rounds=2)

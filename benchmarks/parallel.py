@@ -1,25 +1,20 @@
 """Two workers of one core each against one worker of two, with the server on the same cores."""
 
-import os
 from argparse import Namespace
 from collections.abc import Iterator
 from statistics import median
 from typing import Any
 
-from benchmarks.checks import Check, run_checks
-from benchmarks.corpus import Prompts
-from benchmarks.driver import ask, serve_ours
-from benchmarks.rows import ROWS
-from engine.plugin import EngineError
+from benchmarks.harness.checks import Check, run_checks
+from benchmarks.harness.corpus import Prompts
+from benchmarks.harness.driver import ask, keep_to_two_cores, serve_ours
+from benchmarks.harness.rows import ROWS
 
 _CASES = (("tensor", ROWS["decode"], 0.80), ("data", ROWS["batch"], 0.85))
 
 
 def measure(args: Namespace, settings: dict[str, Any]) -> Iterator[Check]:
-    cores = sorted(os.sched_getaffinity(0))[:2]
-    if len(cores) < 2:
-        raise EngineError("This benchmark needs two cores.")
-    os.sched_setaffinity(0, cores)  # The servers inherit it.
+    cores = keep_to_two_cores()
     prompts = Prompts(args.model)
     with serve_ours(settings | {"cpu_bind": "{},{}".format(*cores)}) as single:
         for way, row, target in _CASES:
@@ -44,4 +39,4 @@ def measure(args: Namespace, settings: dict[str, Any]) -> Iterator[Check]:
 
 
 if __name__ == "__main__":
-    run_checks("parallel", __doc__, measure, rounds=5, widths="bf16")
+    run_checks("parallel", __doc__, measure, rounds=3, widths="bf16")

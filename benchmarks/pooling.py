@@ -12,9 +12,9 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks.cache import model_folder
-from benchmarks.checks import Check, run_checks
-from benchmarks.rival import rival, speedup, timed
+from benchmarks.harness.cache import model_folder
+from benchmarks.harness.checks import Check, run_checks
+from benchmarks.harness.rival import rival, speedup, timed
 from engine import LLM
 from engine.plugin import EngineError
 

@@ -18,11 +18,11 @@ import torch
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
-from benchmarks import options
-from benchmarks.cache import making, model_folder, model_label, peers_folder
-from benchmarks.corpus import corpus_tokens
+from benchmarks.harness import options
+from benchmarks.harness.cache import making, model_folder, model_label, peers_folder
+from benchmarks.harness.corpus import corpus_tokens
+from benchmarks.harness.tables import Table, show, verdict
 from benchmarks.peers import llama_cpp
-from benchmarks.tables import Table, show, verdict
 from engine.discovery import build_config, load_plugins
 from engine.executor import start_executor
 from engine.plugin import Device, Ops, StepPlan

@@ -3,40 +3,44 @@
 import argparse
 import json
 import re
+import textwrap
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from benchmarks import checks, comparison, options, quality
-from benchmarks.cache import model_label
-from benchmarks.tables import Table
+from benchmarks import quality
+from benchmarks.harness import checks, comparison, options
 from engine.bench.results import FORMAT_VERSION
 from engine.plugin import EngineError
 
 Results = Mapping[str, Any]
+
+_PLOT = "performance.png"
 
 
 def read_results(folder: Path) -> list[Results]:
     found = []
     for file in sorted(folder.glob("*.json")):
         found.append(json.loads(file.read_text(encoding="utf-8")))
-        if found[-1].get("version") != FORMAT_VERSION:
-            raise EngineError(f"{file} is in another version's format. Run its benchmark again.")
-    if not found:
-        raise EngineError(f"{folder} has no results. Run the benchmarks with --save first.")
+        if found[-1]["version"] > FORMAT_VERSION:
+            raise EngineError(f"{file} is from a later release. Run its benchmark again.")
     return found
 
 
 def blocks(found: Sequence[Results], docs: Path) -> dict[str, list[str]]:
-    """The paragraphs for each marker. Plots are written into `docs`."""
+    """The paragraphs for each marker. The plot is written into `docs`."""
     texts: dict[str, list[str]] = defaultdict(list)
     checks_by_model: dict[str, list[Results]] = defaultdict(list)
     for results in found:
         if results["benchmark"] == "compare":
-            texts["compare"] += _comparison(results, docs)
             if results["model"] == options.MODEL:
-                texts["headline"].append(comparison.headline(results).markdown())
+                comparison.plot(results, docs / _PLOT)
+                picture = "![Tokens a second, beside llama-server and OpenVINO GenAI]({})"
+                headline = comparison.headline(results).markdown()
+                texts["headline"] += [picture.format(f"docs/{_PLOT}"), headline]
+                texts["compare"].append(picture.format(_PLOT))
+            texts["compare"] += [comparison.table(results).markdown(), _machine(results)]
         elif results["benchmark"] == "quality":
             texts["quality"].append(quality.table(results).markdown())
         else:
@@ -45,25 +49,19 @@ def blocks(found: Sequence[Results], docs: Path) -> dict[str, list[str]]:
     return texts
 
 
-def _comparison(results: Results, docs: Path) -> Iterator[str]:
-    host, label = results["host"], model_label(results["model"])
-    yield comparison.table(results).markdown()
-    comparison.plot(results, docs / f"performance-{label}.png")
-    yield f"![Tokens a second for {label}, beside the peers and the limit](performance-{label}.png)"
-    rows = [
-        [
-            width,
-            f"{measured['peaks']['read_bytes_per_second'] / 1e9:,.1f}",
-            f"{measured['peaks']['ops_per_second'] / 1e9:,.0f}",
-            measured["notes"]["kernels"],
-        ]
-        for width, measured in results["widths"].items()
-    ]
-    title = (
-        f"Measured on {results['date'][:10]}, on {host['logical_cores']} logical cores of an "
-        f"{host['processor']} ({host['system']}), whose peaks were"
+def _machine(results: Results) -> str:
+    host, widths = results["host"], results["widths"]
+    peaks = (
+        f"{each['peaks']['read_bytes_per_second'] / 1e9:,.0f} GB/s and "
+        f"{each['peaks']['ops_per_second'] / 1e9:,.0f} GOP/s with {width}"
+        for width, each in widths.items()
     )
-    yield Table(title, ["Weights", "Read, GB/s", "Matmul, GOP/s", "Our kernels"], rows).markdown()
+    return textwrap.fill(
+        f"Measured on {results['date'][:10]}, on {host['logical_cores']} logical cores of an "
+        f"{host['processor']} ({host['system']}). Its peaks were {', '.join(peaks)}. "
+        f"Our kernels: {next(iter(widths.values()))['notes']['kernels']}.",
+        100,
+    )
 
 
 def fill(page: str, texts: Mapping[str, Sequence[str]]) -> str:
@@ -76,12 +74,12 @@ def fill(page: str, texts: Mapping[str, Sequence[str]]) -> str:
     return re.sub(r"<!-- results: (\w+) -->.*?<!-- end -->", block, page, flags=re.DOTALL)
 
 
-def main() -> None:
-    argparse.ArgumentParser(description=__doc__).parse_args()
+def write_pages() -> None:
     texts = blocks(read_results(options.RESULTS), options.ROOT / "docs")
     for page in (options.ROOT / "docs/performance.md", options.ROOT / "README.md"):
         page.write_text(fill(page.read_text(encoding="utf-8"), texts), encoding="utf-8")
 
 
 if __name__ == "__main__":
-    options.run_main(main)
+    argparse.ArgumentParser(description=__doc__).parse_args()
+    options.run_main(write_pages)

@@ -6,9 +6,9 @@ from dataclasses import replace
 from statistics import median
 from typing import Any
 
-from benchmarks.checks import Check, run_checks
-from benchmarks.corpus import Prompts
-from benchmarks.driver import ask, serve_ours
+from benchmarks.harness.checks import Check, run_checks
+from benchmarks.harness.corpus import Prompts
+from benchmarks.harness.driver import ask, serve_ours
 from engine.bench.metrics import duration
 
 _LOADS = {"one stream": (1, 192), "16 streams": (16, 64)}  # requests, and tokens in a reply

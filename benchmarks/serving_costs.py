@@ -1,18 +1,23 @@
-"""What a JSON schema, tools and streaming cost in decode speed, over HTTP.
+"""What a JSON schema and tools cost in decode speed, by the server's own clock.
 
-Run `python -m benchmarks.serving_costs`; other flags go to `engine serve`. Each case takes turns
-with a plain request for the same prompt and the same number of tokens.
+Each takes turns with a plain request for the same prompt and the same number of tokens.
 """
 
-import argparse
-import statistics
+import re
 import time
+from argparse import Namespace
+from collections.abc import Iterator
+from statistics import median
+from typing import Any
 
-from tests.support.chat import WEATHER, user
-from tests.support.models import SMALL
-from tests.support.server import Server, serve
+import httpx
 
-CITY = {
+from benchmarks.harness.checks import Check, run_checks
+from benchmarks.harness.driver import serve_ours
+from engine import EngineError
+
+_TOKENS = 96
+_CITY = {
     "type": "object",
     "properties": {
         "name": {"type": "string"},
@@ -23,55 +28,50 @@ CITY = {
     "required": ["name", "population", "coastal", "description"],
     "additionalProperties": False,
 }
-CITIES = {"type": "array", "items": CITY, "minItems": 100}  # It outlasts the token limit.
-QUESTION = user("List the cities of Europe, with the population and a description of each.")
-FORMAT = {"type": "json_schema", "json_schema": {"name": "cities", "schema": CITIES}}
+_CITIES = {"type": "array", "items": _CITY, "minItems": 100}  # It outlasts the token limit.
+_QUESTION = "List the cities of Europe, with the population and a description of each."
+_CHAT: dict[str, Any] = {"messages": [{"role": "user", "content": _QUESTION}]}
+_FORMAT = {"type": "json_schema", "json_schema": {"name": "cities", "schema": _CITIES}}
+_TOOL = {"type": "function", "function": {"name": "add_city", "parameters": _CITY}}
 
 
-def decode_speed(server: Server, request: dict, tokens: int) -> float:
-    """Tokens a second, by the engine's own clock: from the first token to the last."""
-    before = server.metrics()
-    body = {"temperature": 0, "max_tokens": tokens, "min_tokens": tokens} | request
+def _gaps(client: httpx.Client) -> tuple[float, float]:
+    """How many gaps between tokens there have been, and their seconds."""
+    pattern = r"^engine_inter_token_latency_seconds_(count|sum) (\S+)"
+    found = dict(re.findall(pattern, client.get("/metrics").text, re.MULTILINE))
+    return float(found["count"]), float(found["sum"])
+
+
+def _decode_speed(client: httpx.Client, request: dict[str, Any]) -> float:
+    before = _gaps(client)
+    body = {"temperature": 0, "max_tokens": _TOKENS, "min_tokens": _TOKENS} | request
     path = "/v1/completions" if "prompt" in request else "/v1/chat/completions"
-    server.http.post(path, json=body).raise_for_status()
-    time.sleep(0.02)
-    after = server.metrics()
-    count, seconds = (
-        after[name] - before[name]
-        for name in (f"engine_inter_token_latency_seconds_{part}" for part in ("count", "sum"))
-    )
-    assert count == tokens - 1, f"the reply ended after {count + 1:.0f} tokens"
+    client.post(path, json=body).raise_for_status()
+    time.sleep(0.02)  # The reply may overtake the counters.
+    count, seconds = (now - then for now, then in zip(_gaps(client), before, strict=True))
+    if count != _TOKENS - 1:
+        raise EngineError(f"The reply had {count + 1:.0f} tokens, not {_TOKENS}.")
     return count / seconds
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", default=SMALL)
-    parser.add_argument("--tokens", type=int, default=128)
-    parser.add_argument("--rounds", type=int, default=7)
-    options, flags = parser.parse_known_args()
-    with serve(options.model, *flags) as server:
-        chat, tools = {"messages": QUESTION}, {"messages": QUESTION, "tools": [WEATHER]}
-        tools_prompt = server.http.post("/tokenize", json=tools).json()["tokens"]
+def measure(args: Namespace, settings: dict[str, Any]) -> Iterator[Check]:
+    with (
+        serve_ours(settings) as server,
+        httpx.Client(base_url=server.address.url, timeout=600, trust_env=False) as client,
+    ):
+        tools = _CHAT | {"tools": [_TOOL]}
+        tools_prompt = client.post("/tokenize", json=tools).json()["tokens"]
         cases = {
-            "JSON schema": (chat | {"response_format": FORMAT}, chat),
-            "Tools, auto": (tools, {"prompt": tools_prompt}),
-            "Streaming": (chat | {"stream": True}, chat),
+            "A JSON schema": (_CHAT | {"response_format": _FORMAT}, _CHAT),
+            "Tools, chosen by the model": (tools, {"prompt": tools_prompt}),
         }
-        print(f"{'':12}{'tokens/s':>10}{'plain':>8}{'cost':>8}   range of the rounds")
-        for name, pair in cases.items():
-            decode_speed(server, pair[0], 8)
-            rounds = [
-                [decode_speed(server, request, options.tokens) for request in pair]
-                for _ in range(options.rounds)
-            ]
-            costs = [1 - speed / plain for speed, plain in rounds]
-            speed, plain = map(statistics.median, zip(*rounds, strict=True))
-            print(
-                f"{name:12}{speed:10.1f}{plain:8.1f}{statistics.median(costs):8.1%}"
-                f"   {min(costs):.1%} to {max(costs):.1%}"
-            )
+        for what, pair in cases.items():
+            _, *rounds = ([_decode_speed(client, r) for r in pair] for _ in range(1 + args.rounds))
+            cost, (speeds, plain) = median(1 - a / b for a, b in rounds), zip(*rounds, strict=True)
+            text = f"costs {cost:.1%} of {median(plain):,.0f} tokens/s"
+            figures = {"cost": cost, "speeds": speeds, "plain": plain}
+            yield Check(f"{what}, one stream", text, "under 10%", cost < 0.1, figures)
 
 
 if __name__ == "__main__":
-    main()
+    run_checks("serving_costs", __doc__, measure, rounds=7)

@@ -8,9 +8,9 @@ from collections.abc import Iterator
 from statistics import median
 from typing import Any
 
-from benchmarks.checks import Check, run_checks
-from benchmarks.corpus import Prompts
-from benchmarks.driver import ask, serve_ours
+from benchmarks.harness.checks import Check, run_checks
+from benchmarks.harness.corpus import Prompts
+from benchmarks.harness.driver import ask, serve_ours
 from engine.bench.metrics import duration
 from engine.bench.workloads import Request
 

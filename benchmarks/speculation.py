@@ -6,11 +6,10 @@ from collections.abc import Iterator
 from statistics import median
 from typing import Any
 
-from benchmarks import options
-from benchmarks.checks import Check, run_checks
-from engine.frontend import LLM, SamplingParams
+from benchmarks.harness import options
+from benchmarks.harness.checks import Check, run_checks
+from engine import LLM, SamplingParams
 
-_LARGER = "HuggingFaceTB/SmolLM2-360M-Instruct"
 _CODE = """\
 def summarise(orders, minimum):
     totals = {}
@@ -68,7 +67,7 @@ def measure(args: Namespace, settings: dict[str, Any]) -> Iterator[Check]:
         yield _compare("N-gram lookup that never hits", pair, _EXPLAIN, _NOISE, rounds, 0.95)
     if args.model != options.MODEL:
         return
-    settings["model"] = _LARGER
+    settings["model"] = options.LARGER_MODEL
     with (
         LLM(**settings) as plain,
         LLM(**settings, speculative_config={"model": args.model}) as fast,

@@ -5,11 +5,12 @@ import sys
 import time
 from argparse import Namespace
 from collections.abc import Iterator
+from functools import cache
 from statistics import median
 from typing import Any
 
-from benchmarks.cache import model_folder
-from benchmarks.checks import Check, run_checks
+from benchmarks.harness.cache import model_folder
+from benchmarks.harness.checks import Check, run_checks
 from engine.bench.startup import time_launch
 from engine.plugin import EngineError
 
@@ -23,6 +24,7 @@ print(repr(tokenizer.decode(tokens[0])), flush=True)
 """
 
 
+@cache  # It is the same for every width.
 def time_transformers(model: str) -> float:
     """Given the folder, so that it spends no time on the network."""
     command = [sys.executable, "-c", _SCRIPT, str(model_folder(model))]

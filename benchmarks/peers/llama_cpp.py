@@ -9,7 +9,7 @@ from pathlib import Path
 
 import psutil
 
-from benchmarks.cache import making, model_folder, model_label, peers_folder, run
+from benchmarks.harness.cache import making, model_folder, model_label, peers_folder, run
 from engine.bench.launch import HOST, Server, launch
 
 VERSION = "0.3.38"  # of llama-cpp-python, whose source archive carries llama.cpp

@@ -4,7 +4,7 @@ import sys
 from contextlib import AbstractContextManager
 from pathlib import Path
 
-from benchmarks.cache import making, model_folder, model_label, peers_folder, run
+from benchmarks.harness.cache import making, model_folder, model_label, peers_folder, run
 from engine.bench.launch import Server, launch
 
 VERSION = "2026.4.1"

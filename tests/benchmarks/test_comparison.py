@@ -5,8 +5,9 @@ from pathlib import Path
 
 import pytest
 
-from benchmarks import comparison, report
-from benchmarks.options import MODEL
+from benchmarks import report
+from benchmarks.harness import comparison
+from benchmarks.harness.options import MODEL
 from tests.support.models import save_tiny_llama
 
 
@@ -19,15 +20,15 @@ def results(model, ours, llama, openvino, limit):
 @pytest.mark.parametrize(
     ("model", "ours", "limit", "over_llama", "over_openvino"),
     [
-        (MODEL, 180, 400, "1.8x or 85%: met", "1.25x: met"),
-        (MODEL, 174, 400, "1.8x or 85%: MISSED", "1.25x: MISSED"),
-        (MODEL, 174, 200, "1.8x or 85%: met", "1.25x: MISSED"),
-        ("another", 150, 400, "1.44x or 85%: met", "1.25x: MISSED"),
+        (MODEL, 180, 400, "1.80x (1.8x: met)", "1.29x (1.25x: met)"),
+        (MODEL, 174, 400, "1.74x (1.8x: MISSED)", "1.24x (1.25x: MISSED)"),
+        (MODEL, 174, 200, "1.74x (1.8x: met by the share)", "1.24x (1.25x: MISSED)"),
+        ("another", 150, 400, "1.50x (1.44x: met)", "1.07x (1.25x: MISSED)"),
     ],
 )
 def test_a_target_is_met_by_the_ratio_or_the_share(model, ours, limit, over_llama, over_openvino):
     [row] = comparison.table(results(model, ours, 100, 140, limit)).rows
-    assert (row[5], row[6], row[9]) == (f"{ours / 100:.2f}x", over_llama, over_openvino)
+    assert (row[5], row[7]) == (over_llama, over_openvino)
 
 
 def test_the_report_replaces_only_what_lies_between_markers():
@@ -49,4 +50,4 @@ def test_compare_runs_every_row_and_its_results_make_a_report(tmp_path):
     )
     texts = report.blocks(report.read_results(tmp_path), tmp_path)
     assert f"{rows['batch']['engine']['median']:,.0f}" in texts["compare"][0]
-    assert (tmp_path / "performance-tiny.png").read_bytes().startswith(b"\x89PNG")
+    assert (tmp_path / "compare-tiny.png").read_bytes().startswith(b"\x89PNG")

@@ -1,6 +1,6 @@
 import pytest
 
-from benchmarks import options
+from benchmarks.harness import options
 
 
 @pytest.mark.parametrize(

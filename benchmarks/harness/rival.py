@@ -9,7 +9,7 @@ from statistics import median
 from time import perf_counter
 from typing import Any
 
-from benchmarks.checks import Check
+from benchmarks.harness.checks import Check
 
 TARGET = 1.3
 

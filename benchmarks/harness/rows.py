@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from benchmarks.driver import ask, decode_seconds
+from benchmarks.harness.driver import ask, decode_seconds
 from engine.bench.launch import Server
 from engine.bench.limit import Limit
 from engine.bench.metrics import duration

@@ -8,7 +8,7 @@ from pydoc_data.topics import topics
 
 from tokenizers import Tokenizer
 
-from benchmarks.cache import model_folder
+from benchmarks.harness.cache import model_folder
 from engine.bench.workloads import Request
 
 _MODULES = ("argparse", "difflib", "fractions", "ipaddress", "shutil", "statistics", "tarfile")

@@ -9,12 +9,13 @@ from typing import Any
 
 import yaml
 
-from benchmarks.cache import model_label
+from benchmarks.harness.cache import model_label
 from engine.bench.results import write_results
 from engine.plugin import EngineError
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-ROOT = Path(__file__).parents[1]
+LARGER_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+ROOT = Path(__file__).parents[2]
 RESULTS = ROOT / "benchmarks/results"
 WIDTHS: Mapping[str, Mapping[str, object]] = {
     "fp32": {"dtype": "float32"},
@@ -92,9 +93,9 @@ def _folder(text: str) -> Path:
     return Path(text)
 
 
-def settings(args: argparse.Namespace, width: str, **more: object) -> dict[str, Any]:
+def settings(args: argparse.Namespace, width: str) -> dict[str, Any]:
     """Our engine's settings, on the CPU as the peers are."""
-    return {"model": args.model, "platform": "cpu", **WIDTHS[width], **more, **dict(args.set)}
+    return {"model": args.model, "platform": "cpu", **WIDTHS[width], **dict(args.set)}
 
 
 def save(args: argparse.Namespace, name: str, body: Mapping[str, object]) -> Path:

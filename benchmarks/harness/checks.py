@@ -5,9 +5,9 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from benchmarks import options
-from benchmarks.cache import model_label
-from benchmarks.tables import Table, show, verdict
+from benchmarks.harness import options
+from benchmarks.harness.cache import model_label
+from benchmarks.harness.tables import Table, show, verdict
 
 
 @dataclass(frozen=True)

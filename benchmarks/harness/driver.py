@@ -1,7 +1,8 @@
 """Send requests to a server, and insist that it did exactly the work that was asked."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+import os
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
 
 from engine.bench.client import RUNNING_COUNTS, Client
 from engine.bench.launch import Server, launch_engine
@@ -13,10 +14,17 @@ from engine.plugin import EngineError
 _NAME = "model"
 
 
-@contextmanager
-def serve_ours(settings: Mapping[str, object]) -> Iterator[Server]:
-    with launch_engine({**settings, "served_model_name": _NAME}) as server:
-        yield server
+def keep_to_two_cores() -> list[int]:
+    """Pin this process, and so the servers that it starts. Returns the cores."""
+    cores = sorted(os.sched_getaffinity(0))[:2]
+    if len(cores) < 2:
+        raise EngineError("This benchmark needs two cores.")
+    os.sched_setaffinity(0, cores)
+    return cores
+
+
+def serve_ours(settings: Mapping[str, object]) -> AbstractContextManager[Server]:
+    return launch_engine({**settings, "served_model_name": _NAME})
 
 
 def ask(

@@ -8,13 +8,13 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
-from engine.models.checkpoint import find_checkpoint
+from engine.compilation.store import cache_folder
+from engine.models.checkpoints.finding import find_checkpoint
 from engine.plugin import Config, EngineError
 
 
 def peers_folder() -> Path:
-    root = Path(os.environ.get("ENGINE_CACHE_DIR") or "~/.cache/engine").expanduser()
-    folder = root.absolute() / "peers"
+    folder = cache_folder().with_name("peers")
     folder.mkdir(parents=True, exist_ok=True)
     return folder
 
