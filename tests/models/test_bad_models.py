@@ -67,6 +67,20 @@ def test_a_truncated_weight_file_is_named(folder, kept):
         start(folder)
 
 
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"num_hidden_layers": 10**9}, "at most 4096 layers"),
+        ({"model_type": "roberta", "pad_token_id": 511}, "max_position_embeddings = 512"),
+    ],
+)
+def test_an_encoder_of_impossible_size_is_refused(folder, changes, message):
+    encoder = {"architectures": None, "model_type": "bert", "max_position_embeddings": 512}
+    change_config(folder, **encoder | changes)
+    with pytest.raises(EngineError, match=message):
+        start(folder)
+
+
 def test_a_missing_shard_is_named(tmp_path):
     shard = sorted(save_tiny_llama(tmp_path, max_shard_size="100KB").glob("*.safetensors"))[1]
     shard.unlink()

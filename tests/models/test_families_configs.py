@@ -28,6 +28,7 @@ from tests.support.families import (
     save_tiny,
     tiny_config,
 )
+from tests.support.published import DEEPSEEK_BLOCKS, DEEPSEEK_INDEXER
 
 SHAPE = {
     "vocab_size": 1000,
@@ -37,24 +38,14 @@ SHAPE = {
     "num_attention_heads": 32,
 }
 EXPERTS = {"num_local_experts": 16, "num_experts_per_tok": 2}
-LATENT = {
-    "q_lora_rank": 1536,
-    "kv_lora_rank": 512,
-    "qk_nope_head_dim": 128,
-    "qk_rope_head_dim": 64,
-    "v_head_dim": 128,
-    "moe_intermediate_size": 2048,
-    "n_routed_experts": 256,
-    "num_experts_per_tok": 8,
-}
 NEEDED = {
     "mixtral": EXPERTS,
     "qwen3_moe": {"num_experts": 16, "num_experts_per_tok": 2, "moe_intermediate_size": 768},
     "gpt2": {"n_embd": 4096, "n_head": 32, "n_layer": 40},
     "gpt_oss": EXPERTS,
     "llama4_text": EXPERTS | {"intermediate_size_mlp": 2048},
-    "deepseek_v3": LATENT,
-    "deepseek_v32": LATENT | {"index_topk": 2048, "index_n_heads": 64, "index_head_dim": 128},
+    "deepseek_v3": DEEPSEEK_BLOCKS,
+    "deepseek_v32": DEEPSEEK_BLOCKS | DEEPSEEK_INDEXER,
     "granitemoehybrid": EXPERTS,
 }
 YARN = {"type": "yarn", "factor": 40, "original_max_position_embeddings": 4096}
@@ -164,7 +155,7 @@ def within(name):
     return wrap
 
 
-PUBLISHED = {
+LAYOUTS = {
     "gpt2": {
         "rename": lambda name: name.removeprefix("transformer."),
         "spare": ["h.0.attn.bias", "h.1.attn.masked_bias"],
@@ -188,10 +179,10 @@ PUBLISHED = {
 }
 
 
-@pytest.mark.parametrize("family", PUBLISHED)
+@pytest.mark.parametrize("family", LAYOUTS)
 def test_the_published_layouts_load(tmp_path, family):
     reference = load_eagerly(save_tiny(family, tmp_path / "plain"))
-    rewrite(folder := save_tiny(family, tmp_path / "published"), **PUBLISHED[family])
+    rewrite(folder := save_tiny(family, tmp_path / "published"), **LAYOUTS[family])
     assert_parity(folder, reference=reference)
 
 

@@ -220,6 +220,12 @@ def test_bad_flags_and_files_are_named(tiny_llama, folder):
         start(tiny_llama, [f"a={folder}"])
 
 
+def test_an_adapter_that_cannot_be_downloaded_names_the_fix(tiny_llama, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    with pytest.raises(EngineError, match=r"'a', nobody/nothing, is not on disk.*give a folder"):
+        start(tiny_llama, ["a=nobody/nothing"])
+
+
 def test_a_config_saved_on_windows_gives_the_same_adapter(tiny_llama, adapters, folder):
     path = folder / "adapter_config.json"
     path.write_bytes(b"\xef\xbb\xbf" + path.read_bytes().replace(b"\n", b"\r\n"))

@@ -233,6 +233,17 @@ def test_a_quantised_model_is_served_and_the_log_says_how(original, tmp_path, ca
     np.testing.assert_allclose(found, expected, atol=0.1 if "int" in note else 1e-5)
 
 
+def test_the_estimate_allows_for_a_device_that_declines_to_repack(original, tmp_path):
+    folder, _ = quantize(original, tmp_path, "int8-channel")
+    tensors = load_file(folder / "model.safetensors")
+    finer = {name: x * 1.0001 for name, x in tensors.items() if name.endswith("weight_scale")}
+    folder = rewrite(folder, tmp_path / "finer", tensors | finer)  # Too fine for float16.
+    capacity, setup = scores(folder)[1], describe_setup(Config(str(folder), platform="cpu"))
+    assert "float32 (dequantised from" in capacity.notes["weights"]
+    assert setup.weight_format == "float32"
+    assert setup.weight_bytes == pytest.approx(capacity.weight_bytes, rel=0.03)
+
+
 def test_fewer_bits_can_be_asked_for(original, tmp_path):
     folder, _ = quantize(original, tmp_path, "packed-8")
     _, capacity = scores(folder, quantization="int4")
@@ -350,3 +361,5 @@ def test_the_doctor_names_the_format_that_the_weights_will_have(original, tmp_pa
     config = Config(str(quantize(original, tmp_path, "awq")[0]), platform="cpu")
     assert describe_setup(config).weight_format == "int4"
     assert describe_setup(replace(config, load_format="dummy")).weight_format == "float32"
+    Path(config.model, "model.safetensors").unlink()  # As before a download.
+    assert describe_setup(config).weight_format == "int4"

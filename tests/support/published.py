@@ -18,8 +18,7 @@ def _longrope(**more):
 _GEMMA = {"model_type": "gemma3_text"}
 _SCOUT_ROPE = {"rope_type": "llama3", "factor": 16.0, "original_max_position_embeddings": 8192}
 _SCOUT_ROPE |= {"high_freq_factor": 1.0, "low_freq_factor": 1.0}
-_DEEPSEEK = _shape(61, 7168, 18_432, 128, 128, 129_280, 163_840) | {
-    "model_type": "deepseek_v3",
+DEEPSEEK_BLOCKS = {
     "q_lora_rank": 1536,
     "kv_lora_rank": 512,
     "qk_nope_head_dim": 128,
@@ -28,6 +27,10 @@ _DEEPSEEK = _shape(61, 7168, 18_432, 128, 128, 129_280, 163_840) | {
     "moe_intermediate_size": 2048,
     "n_routed_experts": 256,
     "num_experts_per_tok": 8,
+}
+DEEPSEEK_INDEXER = {"index_topk": 2048, "index_n_heads": 64, "index_head_dim": 128}
+_DEEPSEEK = _shape(61, 7168, 18_432, 128, 128, 129_280, 163_840, **DEEPSEEK_BLOCKS) | {
+    "model_type": "deepseek_v3",
     "rope_scaling": {"type": "yarn", "factor": 40, "mscale": 1.0, "mscale_all_dim": 1.0}
     | {"original_max_position_embeddings": 4096},
 }
@@ -43,9 +46,7 @@ PUBLISHED = {
     | {"model_type": "llama4_text", "num_local_experts": 16, "intermediate_size_mlp": 16_384}
     | {"rope_theta": 500_000, "rope_scaling": _SCOUT_ROPE},
     "deepseek-v3": _DEEPSEEK,
-    "deepseek-v3.2": _DEEPSEEK
-    | {"model_type": "deepseek_v32", "index_topk": 2048, "index_n_heads": 64}
-    | {"index_head_dim": 128},
+    "deepseek-v3.2": _DEEPSEEK | DEEPSEEK_INDEXER | {"model_type": "deepseek_v32"},
     "granite-4-h-tiny": _shape(40, 1536, 512, 12, 4, 100_352, 131_072)
     | {"model_type": "granitemoehybrid", "mamba_n_heads": 48, "mamba_d_state": 128}
     | {"num_local_experts": 64, "num_experts_per_tok": 6, "tie_word_embeddings": True}

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from engine.models.shard import Shard
 from engine.models.step.layer_cache import Cache
-from engine.models.weights.stored import Stored, read_stacked
+from engine.models.weights.stored import Stored, read_floats
 from engine.plugin import AttentionSpec, DType, Weight
 
 if TYPE_CHECKING:
@@ -113,7 +113,7 @@ class Parts:
     def vector(self, role: str, *pieces: Stored, wide: bool = False) -> Constant:
         """A plain tensor, of the pieces one below the other: float32 if `wide`."""
         self.names.update(piece.name for piece in pieces)
-        return self.constant(role, partial(_read_float, pieces), wide=wide)
+        return self.constant(role, partial(read_floats, pieces), wide=wide)
 
     def constant(
         self, role: str, make: Callable[[ReadTensor], Tensor], wide: bool = False
@@ -171,7 +171,3 @@ class Parts:
         cache = replace(source, source=source)
         self.caches.append(cache)
         return cache
-
-
-def _read_float(pieces: Sequence[Stored], read: ReadTensor) -> Tensor:
-    return read_stacked(pieces, read).float()

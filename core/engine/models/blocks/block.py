@@ -8,12 +8,11 @@ from typing import TYPE_CHECKING, NamedTuple, Protocol
 from engine.models.step.rows import Rows
 
 if TYPE_CHECKING:
+    from torch import Tensor
+
     from engine.models.parts import Parts
 
 Function = Callable[[Rows, "Tensor"], "Tensor"]
-
-if TYPE_CHECKING:
-    from torch import Tensor
 
 
 class Block(NamedTuple):

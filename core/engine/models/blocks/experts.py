@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING, Literal
 from engine.models.blocks.block import Block
 from engine.models.blocks.mlp import GatedMlp
 from engine.models.blocks.projection import (
-    GROUP,
     flatten,
     flatten_transposed,
     padded,
@@ -21,7 +20,8 @@ from engine.models.blocks.projection import (
     trim,
 )
 from engine.models.blocks.router import Router
-from engine.models.parts import Constant, Parts
+from engine.models.checkpoints.source import GROUP
+from engine.models.parts import Constant, Matrix, Parts
 from engine.models.step.rows import Rows
 from engine.models.weights.stored import Stored
 
@@ -67,18 +67,17 @@ class Experts:
         unusual = self.bias or self.clamped or self.weighs_inputs or inner % GROUP or hidden % GROUP
 
         def apart(ops: Ops, x: Tensor, experts: Tensor, weights: Tensor) -> Tensor:
-            def layer(x: Tensor, first: bool) -> Tensor:
-                stack, bias, width = (gate_up, inner_bias, inner) if first else ends
+            def layer(x: Tensor, stack: Matrix, bias: Constant | None, width: int) -> Tensor:
                 added = bias.value if bias else None
                 result = ops.segment_linear(x, stack.value, experts, padded(width), added)
                 return trim(ops, result, width)
 
-            ends = down, outer_bias, hidden
-            x = layer(ops.reshape(x, (1, hidden)), first=True)
+            x = layer(ops.reshape(x, (1, hidden)), gate_up, inner_bias, inner)
             if self.weighs_inputs:
                 x = ops.binary("mul", x, ops.reshape(weights, (self.router.chosen, 1)))
                 weights = ops.binary("at_least", weights, 0)  # all ones
-            return ops.weighted_sum(layer(self._activate(ops, x), first=False), weights)
+            x = layer(self._activate(ops, x), down, outer_bias, hidden)
+            return ops.weighted_sum(x, weights)
 
         def mixture(rows: Rows, x: Tensor) -> Tensor:
             ops, chosen = rows.ops, route(rows, x)

@@ -24,7 +24,7 @@ from engine.models.blocks.projection import (
     trim,
 )
 from engine.models.blocks.rope import Rope
-from engine.models.parts import Parts
+from engine.models.parts import Matrix, Parts
 from engine.models.step.rows import Rows
 
 if TYPE_CHECKING:
@@ -154,9 +154,8 @@ class LatentAttention:
         every = torch.arange(len(own), dtype=torch.int32)[None]
         segments = parts.constant("heads", lambda _: every, wide=True)
 
-        def apply(rows: Rows, x: Tensor, first: bool) -> Tensor:
-            stack, width = (to_latent, latent) if first else (to_values, self.value_size)
+        def apply(stack: Matrix, width: int, rows: Rows, x: Tensor) -> Tensor:
             result = rows.ops.segment_linear(x, stack.value, segments.value, padded(width))
             return trim(rows.ops, result, width)
 
-        return partial(apply, first=True), partial(apply, first=False)
+        return partial(apply, to_latent, latent), partial(apply, to_values, self.value_size)

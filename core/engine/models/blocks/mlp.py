@@ -7,7 +7,8 @@ from statistics import NormalDist
 from typing import TYPE_CHECKING
 
 from engine.models.blocks.block import Block
-from engine.models.blocks.projection import GROUP, projection, split
+from engine.models.blocks.projection import projection, split
+from engine.models.checkpoints.source import GROUP
 from engine.models.parts import Parts
 from engine.models.step.rows import Rows
 
@@ -15,6 +16,16 @@ if TYPE_CHECKING:
     from torch import Tensor
 
     from engine.plugin import Activation
+
+ACTIVATIONS: dict[str, Activation] = {
+    "silu": "silu",
+    "swish": "silu",
+    "gelu": "gelu",
+    "gelu_new": "gelu_tanh",
+    "gelu_pytorch_tanh": "gelu_tanh",
+    "relu": "relu",
+}
+"""By their names in config.json."""
 
 
 @dataclass(frozen=True)

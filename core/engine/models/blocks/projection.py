@@ -6,15 +6,13 @@ from collections.abc import Iterable, Sequence
 from itertools import accumulate, pairwise
 from typing import TYPE_CHECKING
 
+from engine.models.checkpoints.source import GROUP
 from engine.models.weights.stored import Stored
 
 if TYPE_CHECKING:
     from torch import Tensor
 
     from engine.plugin import Ops
-
-GROUP = 32
-"""Workers' shares are whole quantisation groups, and so is each matrix of a stack."""
 
 
 def projection(

@@ -8,7 +8,8 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 from engine.models.blocks.block import Block, Function
-from engine.models.blocks.projection import GROUP, elements, projection, run, split
+from engine.models.blocks.projection import elements, projection, run, split
+from engine.models.checkpoints.source import GROUP
 from engine.models.parts import Parts
 from engine.models.step.rows import Rows
 from engine.models.weights.stored import Stored

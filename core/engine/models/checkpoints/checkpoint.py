@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass
 from functools import cached_property
@@ -12,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 from engine.models.checkpoints.quantization_config import Scheme, read_scheme
 from engine.models.checkpoints.source import Source
 from engine.models.decoder_families import added_family, decoder_spec, is_native
+from engine.models.hf_config import HfConfig, read_json
 from engine.models.pooling import pooling_spec
 from engine.models.spec import ModelSpec
 from engine.models.transformers_tier import transformers_spec
@@ -38,17 +38,11 @@ class Checkpoint:
 
     def read_json(self, name: str) -> dict[str, Any]:
         """The object in one of its JSON files; empty if there is no such file."""
-        path = self.folder / name
-        if not path.exists():
-            return {}
-        fix = "Mend the file, or download the model again."
-        try:
-            content = json.loads(path.read_text(encoding="utf-8-sig"))
-        except (OSError, ValueError, RecursionError) as error:
-            raise EngineError(f"{path} cannot be read as JSON ({error}). {fix}") from error
-        if not isinstance(content, dict):
-            raise EngineError(f"{path} does not hold a JSON object. {fix}")
-        return content
+        return dict(read_json(self.folder / name))
+
+    def read_config(self, name: str) -> HfConfig:
+        """The same, for checked reading."""
+        return HfConfig(self.read_json(name), str(self.folder / name))
 
     @cached_property
     def hf_config(self) -> dict[str, Any]:

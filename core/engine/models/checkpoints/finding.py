@@ -28,7 +28,7 @@ def find_checkpoint(config: Config, *, weights: bool = True) -> Checkpoint:
         raise EngineError(f"There is no folder {path}. Check the path, or give a hub model's name.")
 
     weights = weights and config.load_format != "dummy"
-    with _hub_errors(name):
+    with hub_errors(f"The model {name!r}"):
         from huggingface_hub import try_to_load_from_cache
 
         cached = try_to_load_from_cache(name, "config.json", revision=config.revision)
@@ -63,29 +63,30 @@ def _find_gguf(name: str, path: Path, config: Config) -> Checkpoint:
         return checkpoint.GgufCheckpoint(path, config)
     if (folder := Path(place).expanduser()).is_dir():
         return finding.in_folder(folder, quant, config)
-    with _hub_errors(place):
+    with hub_errors(f"The model {place!r}"):
         return finding.on_hub(place, quant, config)
 
 
 def _download(name: str, config: Config, weights: bool) -> Checkpoint:
-    from huggingface_hub import snapshot_download
+    from huggingface_hub import errors, hf_hub_download, snapshot_download
 
-    revision = config.revision
-    folder = snapshot_download(name, revision=revision, allow_patterns=_SMALL_FILES)
+    folder = snapshot_download(name, revision=config.revision, allow_patterns=_SMALL_FILES)
     checkpoint = Checkpoint(Path(folder), config)
     if not (checkpoint.folder / "config.json").exists():
         raise EngineError(
             f"{name} has no config.json. If it holds GGUF files, name one, as in {name}:Q8_0."
         )
     _ = checkpoint.spec  # Refuse an unsupported model before fetching gigabytes of it.
-    if weights:
-        files = [file.name for file in checkpoint.weight_files()]
-        snapshot_download(name, revision=revision, allow_patterns=files)
+    # In this thread, where Ctrl-C can end it. The folder is named for its commit.
+    for file in checkpoint.weight_files() if weights else []:
+        with suppress(errors.RemoteEntryNotFoundError):  # Opening it will say what engine reads.
+            hf_hub_download(name, file.name, revision=checkpoint.folder.name)
     return checkpoint
 
 
 @contextmanager
-def _hub_errors(name: str) -> Iterator[None]:
+def hub_errors(subject: str) -> Iterator[None]:
+    """Turn the many errors of the hub's client into a sentence that begins with `subject`."""
     try:
         yield
     except EngineError:
@@ -109,4 +110,4 @@ def _hub_errors(name: str) -> Iterator[None]:
                     f"is not on disk and could not be downloaded ({cause}). Check the name, the "
                     "network and the free disk space, or give a folder."
                 )
-        raise EngineError(f"The model {name!r} {why}") from error
+        raise EngineError(f"{subject} {why}") from error

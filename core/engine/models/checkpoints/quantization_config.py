@@ -8,6 +8,7 @@ from engine.models.checkpoints.source import GROUP
 from engine.models.hf_config import HfConfig
 from engine.plugin import EngineError
 
+_METHODS = ("fp8", "gptq", "awq", "compressed-tensors", "mxfp4")
 _COMPRESSED = ("pack-quantized", "int-quantized", "float-quantized", "naive-quantized", "dense")
 
 
@@ -32,7 +33,7 @@ def read_scheme(values: Mapping[str, Any]) -> Scheme | None:
     section = (
         whole.section("quantization_config")
         or whole.section("compression_config")  # compressed-tensors' first name for it
-        or HfConfig(whole.section("text_config")).section("quantization_config")
+        or whole.nested("text_config").section("quantization_config")
     )
     if not section:
         return None
@@ -62,25 +63,21 @@ def read_scheme(values: Mapping[str, Any]) -> Scheme | None:
             raise _unreadable("quant_method", method, _METHODS)
 
 
-_METHODS = ("fp8", "gptq", "awq", "compressed-tensors", "mxfp4")
-
-
 def _compressed_tensors(config: HfConfig) -> Scheme:
-    sparsity = HfConfig(config.section("sparsity_config"))
-    _allow("sparsity format", sparsity.text("format") or "dense", ("dense",))
+    _allow(
+        "sparsity format", config.nested("sparsity_config").text("format") or "dense", ("dense",)
+    )
     if config.section("transform_config"):
         config.refuse("transform_config", "engine does not rotate activations")
-    groups, blocks, widths, kept = HfConfig(config.section("config_groups")), [], [], set()
-    for name in config.section("config_groups"):
-        group = HfConfig(groups.section(name))
+    groups, blocks, widths, kept = config.nested("config_groups"), [], [], set()
+    for group in map(groups.nested, groups.values):
         layout = group.text("format") or config.text("format") or "dense"
         _allow("format", layout, _COMPRESSED)
-        if group.section("weights"):
-            weights = HfConfig(group.section("weights"))
+        if (weights := group.nested("weights")).values:
             size, bits = _group_size(weights), weights.count("num_bits", 8)
             blocks += [*_block(weights, "block_structure"), *([(1, size)] if size else [])]
             widths.append(bits)
-            shuffled = weights.values.get("actorder") in ("group", "dynamic", True)
+            shuffled = weights.get("actorder") in ("group", "dynamic", True)
             plain = layout != "dense" and weights.text("type") != "float" and not shuffled
             held = bits if layout == "pack-quantized" else 8
             kept.add(_kept_bits(held, size, weights.flag("symmetric", True)) if plain else None)
@@ -95,11 +92,11 @@ def _kept_bits(bits: int, group_size: int | None, symmetric: bool) -> int | None
 
 
 def _group_size(config: HfConfig) -> int | None:
-    return None if config.values.get("group_size") in (None, -1) else config.count("group_size")
+    return None if config.get("group_size") in (None, -1) else config.count("group_size")
 
 
 def _block(config: HfConfig, key: str) -> tuple[tuple[int, int], ...]:
-    match config.values.get(key):
+    match config.get(key):
         case None:
             return ()
         case [int(outputs), int(inputs)] if min(outputs, inputs) > 0:

@@ -9,13 +9,13 @@ from safetensors import SafetensorError, safe_open
 
 from engine.models.checkpoints.quantization_config import Scheme
 from engine.models.checkpoints.quantized_tensors import decoded
-from engine.models.checkpoints.source import Source
+from engine.models.checkpoints.source import Source, damaged
 from engine.plugin import EngineError
 
 
 @contextmanager
 def open_sources(
-    paths: Sequence[Path], rename: Callable[[str], str], scheme: Scheme | None
+    paths: Sequence[Path], rename: Callable[[str], str] = str, scheme: Scheme | None = None
 ) -> Iterator[dict[str, Source]]:
     """Tensors are read, not mapped, so only the one in hand is resident."""
     with ExitStack() as stack:
@@ -29,10 +29,7 @@ def open_sources(
             try:
                 file = stack.enter_context(safe_open(path, "pt", backend="pread"))
             except (SafetensorError, OSError) as error:
-                raise EngineError(
-                    f"{path} is truncated or damaged ({error}). "
-                    "Delete it and download the model again."
-                ) from error
+                raise damaged(path, error) from error
             for stored in file.keys():  # noqa: SIM118
                 if (name := rename(stored)) in sources:
                     raise EngineError(

@@ -4,15 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import TYPE_CHECKING
 
-from engine.plugin import Quantized
+from engine.plugin import EngineError, Quantized
 
 if TYPE_CHECKING:
     from torch import Tensor
 
 GROUP = 32
-"""Inputs that share a scale in a `Quantized`."""
+"""Inputs that share a scale in a `Quantized`. Workers' shares are whole groups, and so is each
+matrix of a stack."""
 
 
 @dataclass(frozen=True)
@@ -33,6 +35,8 @@ def floats(values: Tensor | Quantized) -> Tensor:
     return values.unpack() if isinstance(values, Quantized) else values
 
 
-def each_field(matrix: Quantized, change: Callable[[Tensor], Tensor]) -> Quantized:
-    """Do the same to the rows of its values, scales and zeros."""
-    return Quantized(matrix.bits, *map(change, (matrix.values, matrix.scales, matrix.zeros)))
+def damaged(path: Path, why: object) -> EngineError:
+    return EngineError(
+        f"{path} is truncated or damaged ({why}). Copy or download it again; if it came from the "
+        "hub, delete it first."
+    )

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import fields, replace
 
 from engine.models.blocks.block import BlockSpec
+from engine.models.blocks.mlp import ACTIVATIONS
 from engine.models.blocks.norm import Norm
 from engine.models.blocks.rope import Rope
 from engine.models.blocks.wrappers import Normed
@@ -121,7 +122,7 @@ def gemma3n(config: HfConfig) -> DecoderSpec:
 
 def _prepared(config: HfConfig) -> HfConfig:
     """Some also have a hidden_act, which is not the one that they use."""
-    config.choice("hidden_activation", read.ACTIVATIONS, usual := "gelu_pytorch_tanh")
+    config.choice("hidden_activation", ACTIVATIONS, usual := "gelu_pytorch_tanh")
     activation = config.text("hidden_activation") or usual
     return HfConfig({**_DEFAULTS, **config.values, "hidden_act": activation})
 
@@ -134,7 +135,7 @@ def _local_layers(config: HfConfig, period: int) -> list[bool]:
 
 
 def _rope(config: HfConfig, local: bool) -> Rope:
-    by_kind = HfConfig(config.section("rope_parameters"))
+    by_kind = config.nested("rope_parameters")
     if by_kind.values.keys() - {"sliding_attention", "full_attention"}:
         config.refuse("rope_parameters", "it must hold sliding_attention and full_attention")
     if local:

@@ -2,7 +2,7 @@
 
 from engine.models.blocks.attention import SelfAttention
 from engine.models.blocks.experts import Experts
-from engine.models.blocks.mlp import Mlp
+from engine.models.blocks.mlp import ACTIVATIONS, Mlp
 from engine.models.blocks.norm import Norm
 from engine.models.blocks.vocabulary import Embedding
 from engine.models.decoder_families import reading as read
@@ -18,12 +18,12 @@ def gpt2(config: HfConfig) -> DecoderSpec:
     config.require("add_cross_attention", False)
     config = config.with_defaults(
         hidden_size=hidden,
-        num_hidden_layers=len(read.layer_indices(config, "n_layer")),
+        num_hidden_layers=config.layer_count("n_layer"),
         max_position_embeddings=context,
         tie_word_embeddings=True,
     )
     size, inner = hidden // heads, config.count("n_inner", 4 * hidden)
-    kind = config.choice("activation_function", read.ACTIVATIONS, "gelu_new")
+    kind = config.choice("activation_function", ACTIVATIONS, "gelu_new")
 
     def layer(i: int) -> LayerSpec:
         name = f"transformer.h.{i}"

@@ -22,7 +22,15 @@ def mamba2(config: HfConfig) -> DecoderSpec:
         state_size=128,
     )
     config.require("rms_norm", True)
-    keys = "num_heads n_groups state_size conv_kernel expand use_bias use_conv_bias"
+    keys = (
+        "num_heads",
+        "n_groups",
+        "state_size",
+        "conv_kernel",
+        "expand",
+        "use_bias",
+        "use_conv_bias",
+    )
 
     def norm(name: str) -> Norm:
         return replace(read.norm(config, name), wide_stream=config.flag("residual_in_fp32", True))
@@ -44,12 +52,12 @@ def granite_hybrid(config: HfConfig) -> DecoderSpec:
     config = config.with_defaults(max_position_embeddings=2048, mamba_n_groups=1, mamba_d_state=256)
     config.require("normalization_function", "rmsnorm")
     kinds = {"mamba": False, "linear_attention": False, "attention": True, "full_attention": True}
-    attends = read.layer_types(config, kinds, ["mamba" for _ in read.layer_indices(config)])
+    attends = read.layer_types(config, kinds, ["mamba"] * config.layer_count())
     rotates = config.choice("position_embedding_type", {"rope": True, "nope": False}, "nope")
     rope = read_rope(config, read.head_size(config)) if rotates else None
     scale, residual = (config.number(f"{key}_multiplier", 1) for key in ("attention", "residual"))
     ends = ("n_heads", "n_groups", "d_state", "d_conv", "expand", "proj_bias", "conv_bias")
-    keys = " ".join(f"mamba_{end}" for end in ends)
+    keys = tuple(f"mamba_{end}" for end in ends)
 
     def feed_forward(i: int) -> BlockSpec:
         name, size = f"model.layers.{i}", config.count("shared_intermediate_size", 1024)
@@ -115,9 +123,9 @@ def lfm2(config: HfConfig) -> DecoderSpec:
     return read.decoder(config, layer, final_norm=read.norm(config, "model.embedding_norm"))
 
 
-def _mamba(config: HfConfig, name: str, keys: str) -> Mamba2:
+def _mamba(config: HfConfig, name: str, keys: tuple[str, ...]) -> Mamba2:
     """`keys` are the family's own names for the settings."""
-    heads_key, groups_key, state, width, expand, bias, convolution_bias = keys.split()
+    heads_key, groups_key, state, width, expand, bias, convolution_bias = keys
     heads, groups = config.count(heads_key, 128), config.count(groups_key)
     inner = config.count(expand, 2) * config.count("hidden_size")
     if inner % heads:

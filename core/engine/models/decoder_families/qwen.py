@@ -53,5 +53,5 @@ def qwen3_moe(config: HfConfig) -> DecoderSpec:
 def _windows(config: HfConfig, slides: Callable[[int], bool]) -> list[int | None]:
     config.require("dual_chunk_attention_config", None)
     if not config.flag("use_sliding_window", False):
-        return [None for _ in read.layer_indices(config)]
+        return [None] * config.layer_count()
     return read.windows(config.with_defaults(sliding_window=4096), slides)

@@ -1,12 +1,14 @@
 """The config keys and tensor names that most families have in common. Each changes what differs."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, Literal, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from engine.models.blocks.attention import SelfAttention
 from engine.models.blocks.block import BlockSpec
-from engine.models.blocks.mlp import GatedMlp
+from engine.models.blocks.mlp import ACTIVATIONS, GatedMlp
 from engine.models.blocks.norm import Norm
 from engine.models.blocks.router import Router
 from engine.models.blocks.vocabulary import Embedding, Head
@@ -14,31 +16,22 @@ from engine.models.decoder_families.rope import read_rope
 from engine.models.hf_config import HfConfig
 from engine.models.step.decoder import DecoderSpec, LayerSpec
 
+if TYPE_CHECKING:
+    from engine.plugin import Activation
+
 T = TypeVar("T")
 
-_MOST_LAYERS = 4096
-ACTIVATIONS: dict[str, Literal["silu", "gelu", "gelu_tanh", "relu"]] = {
-    "silu": "silu",
-    "swish": "silu",
-    "gelu": "gelu",
-    "gelu_new": "gelu_tanh",
-    "gelu_pytorch_tanh": "gelu_tanh",
-    "relu": "relu",
-}
 
-
-def activation(config: HfConfig) -> Literal["silu", "gelu", "gelu_tanh", "relu"]:
+def activation(config: HfConfig) -> Activation:
     return config.choice("hidden_act", ACTIVATIONS, "silu")
 
 
-def layer_indices(config: HfConfig, key: str = "num_hidden_layers") -> range:
-    if (count := config.count(key)) > _MOST_LAYERS:
-        config.refuse(key, f"engine takes at most {_MOST_LAYERS} layers")
-    return range(count)
+def layer_indices(config: HfConfig) -> range:
+    return range(config.layer_count())
 
 
 def layer_types(config: HfConfig, meanings: Mapping[str, T], default: Sequence[str]) -> list[T]:
-    count = len(layer_indices(config))
+    count = config.layer_count()
     return config.each("layer_types", count, lambda item, key: item.choice(key, meanings), default)
 
 
@@ -114,7 +107,7 @@ def decoder(
         hidden_size=config.count("hidden_size"),
         num_layers=len(layers),
         context=config.count("max_position_embeddings"),
-        dtype=config.text("dtype") or config.text("torch_dtype"),
+        dtype=config.dtype(),
         tied=(f"{table}.weight", "lm_head.weight") if tied else None,
         ignored=("*inv_freq",),  # Old checkpoints store RoPE's frequencies.
         embedding=Embedding(table, vocab_size, embedding_scale),

@@ -6,20 +6,22 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from engine.models.blocks.projection import padded
 from engine.models.checkpoints.reader import ReadTensor
+from engine.models.checkpoints.safetensors_files import open_sources
+from engine.models.checkpoints.source import Source, floats
 from engine.models.lora_adapters.peft_files import MERGE, WEIGHTS, Adapter
-from engine.models.parts import Linear, Parts
+from engine.models.parts import Linear, Matrix, Parts
 from engine.models.spec import ModelSpec
 from engine.models.step.rows import Rows
 from engine.models.weights.stored import Stored
 
 _TENSOR = re.compile(r"base_model\.model\.(.+)\.lora_[AB]\.weight")
+_File = dict[str, Source]
 
 
 @dataclass(frozen=True)
@@ -46,7 +48,7 @@ class Lora:
         self._names = whole.names
         self._adapters = adapters
         self.parts = Parts(model.dtype, model.context)
-        self._makers: dict[str, Callable[[Sequence[Any]], Tensor]] = {}
+        self._makers: dict[str, Callable[[Sequence[_File]], Tensor]] = {}
         targets = {p.name: p for linear in whole.linears for p in linear.matrix.pieces}
         with self._files() as files:
             pairs = [self._match(number, file, targets) for number, file in enumerate(files)]
@@ -65,23 +67,15 @@ class Lora:
             yield lambda name, *_: self._makers[name](files)
 
     @contextmanager
-    def _files(self) -> Iterator[list[Any]]:
-        from safetensors import SafetensorError, safe_open
-
+    def _files(self) -> Iterator[list[_File]]:
         with ExitStack() as stack:
-            files = []
-            for adapter in self._adapters:
-                try:
-                    files.append(stack.enter_context(safe_open(adapter.folder / WEIGHTS, "pt")))
-                except (SafetensorError, OSError) as error:
-                    why = f"has a truncated or damaged {WEIGHTS} ({error}). Copy it again."
-                    raise adapter.refuse(why) from error
-            yield files
+            paths = (adapter.folder / WEIGHTS for adapter in self._adapters)
+            yield [stack.enter_context(open_sources([path])) for path in paths]
 
-    def _match(self, number: int, file: Any, targets: dict[str, Stored]) -> dict[str, _Pair]:
+    def _match(self, number: int, file: _File, targets: dict[str, Stored]) -> dict[str, _Pair]:
         """An adapter's pairs, by the name of the stored matrix that each one changes."""
         adapter, pairs = self._adapters[number], {}
-        shapes = {name: tuple(file.get_slice(name).get_shape()) for name in file.keys()}  # noqa: SIM118
+        shapes = {name: source.shape for name, source in file.items()}
         for tensor in shapes:
             module = found[1] if (found := _TENSOR.fullmatch(tensor)) else ""
             name, pair = self._spec.rename(f"{module}.weight"), _Pair(number, module, 0, 0)
@@ -89,7 +83,7 @@ class Lora:
             if target is None or target.viewed_shape not in (None, target.shape[::-1]):
                 # Training on text leaves the B of an image encoder's matrices as it began: zero.
                 known, up = name in self._names, pair.name("B")
-                idle = known and up in shapes and not file.get_tensor(up).any()
+                idle = known and up in shapes and not floats(file[up].read()).any()
                 if idle or (not known and any(fnmatchcase(name, p) for p in self._spec.ignored)):
                     continue
                 raise adapter.refuse(
@@ -99,10 +93,8 @@ class Lora:
                     "MLP matrices. Check that it was trained on this model, or merge it into that."
                 )
             found_shapes = [shapes.get(pair.name(side)) for side in "AB"]
-            (outputs, inputs), rank = (
-                target.viewed_shape or target.shape,
-                (found_shapes[0] or (0,))[0],
-            )
+            outputs, inputs = target.viewed_shape or target.shape
+            rank = found_shapes[0][0] if found_shapes[0] else 0
             if not rank or found_shapes != [(rank, inputs), (outputs, rank)]:
                 raise adapter.refuse(
                     f"does not fit the model: {module} is [{outputs}, {inputs}], but its lora_A "
@@ -119,7 +111,7 @@ class Lora:
         pieces, (outputs, inputs), count = linear.matrix.pieces, linear.matrix.shape, len(pairs)
         rank = padded(max(sum(pair.rank for pair in each.values()) for each in pairs))
 
-        def stack(side: str, shape: tuple[int, int], files: Sequence[Any]) -> Tensor:
+        def stack(side: str, shape: tuple[int, int], files: Sequence[_File]) -> Tensor:
             result = torch.zeros(count, *shape)
             for matrix, file, own in zip(result, files, pairs, strict=True):
                 top, starts = 0, dict[_Pair, int]()
@@ -127,10 +119,8 @@ class Lora:
                     rows = slice(top, top := top + piece.result_shape[0])
                     if pair := own.get(piece.name):
                         start = starts.setdefault(pair, sum(each.rank for each in starts))
-                        ranks, values = (
-                            slice(start, start + pair.rank),
-                            file.get_tensor(pair.name(side)),
-                        )
+                        ranks = slice(start, start + pair.rank)
+                        values = floats(file[pair.name(side)].read())
                         if side == "A":
                             matrix[ranks] = values[:, list(piece.columns or range(inputs))]
                         else:
@@ -139,7 +129,7 @@ class Lora:
                             matrix[rows, ranks] = values[order].float() * scales
             return result.flatten(0, 1)
 
-        def matrix(side: str, height: int, width: int) -> Any:
+        def matrix(side: str, height: int, width: int) -> Matrix:
             name = f"{len(self._makers)}"
             self._makers[name] = partial(stack, side, (height, width))
             return self.parts.matrix("lora", Stored(name, (count * height, width)), quantize=False)

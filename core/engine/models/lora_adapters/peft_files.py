@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from engine.models.checkpoints.checkpoint import Checkpoint
+from engine.models.checkpoints.finding import hub_errors
+from engine.models.hf_config import read_json
 from engine.plugin import Config, EngineError
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
@@ -61,25 +62,24 @@ def _folder(name: str, given: str) -> Path:
     path = Path(given).expanduser()
     if path.is_dir():
         return path
-    missing = f"The adapter {name!r} is not at {given}. Give a folder, or a name on the hub."
     if given.startswith(("/", ".", "~")) or given.count("/") != 1:
-        raise EngineError(missing)
+        raise EngineError(
+            f"The adapter {name!r} is not at {given}. Give a folder, or a name on the hub."
+        )
     from huggingface_hub import hf_hub_download, try_to_load_from_cache
 
-    try:
+    with hub_errors(f"The adapter {name!r}, {given},"):
         files = [
             found
             if isinstance(found := try_to_load_from_cache(given, file), str)
             else hf_hub_download(given, file)
             for file in (CONFIG, WEIGHTS)
         ]
-    except Exception as error:  # The hub's client raises many kinds.
-        raise EngineError(f"{missing} ({str(error).strip().splitlines()[0]})") from error
     return Path(files[0]).parent
 
 
 def _read(name: str, folder: Path) -> Adapter:
-    adapter = Adapter(name, folder, settings := Checkpoint(folder).read_json(CONFIG))
+    adapter = Adapter(name, folder, settings := read_json(folder / CONFIG))
     if not settings or not (folder / WEIGHTS).exists():
         raise adapter.refuse(f"needs {CONFIG} and {WEIGHTS}, which PEFT's save_pretrained writes.")
     if str(settings.get("peft_type")).upper() != "LORA":

@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from engine.models.blocks.block import Function
 from engine.models.decoder_families import inner_decoder, is_native
@@ -39,14 +38,16 @@ def pooling_spec(checkpoint: Checkpoint) -> PoolingSpec | None:
     body = _headless_decoder(checkpoint, name) if causal else bert.bert_spec(values)
     hidden, pooling = body.hidden_size, None
     if name.endswith("ForSequenceClassification"):
-        labels, squash = _classes(values)
+        labels, squash = _classes(HfConfig(values))
         if causal:
-            score = Dense("score", hidden, len(labels), bias=False)
-            pooling = Pooling(("lasttoken",), (score,), squash, labels)
-            pooling = replace(pooling, padding=values.get("pad_token_id"))
+            score, padding = (
+                Dense("score", hidden, len(labels), bias=False),
+                values.get("pad_token_id"),
+            )
+            pooling = Pooling(("lasttoken",), (score,), squash, labels, padding=padding)
         else:
-            pooling = Pooling(("cls",), bert.classifier(str(kind), hidden, len(labels)))
-            pooling = replace(pooling, squash=squash, labels=labels)
+            dense = bert.classifier(str(kind), hidden, len(labels))
+            pooling = Pooling(("cls",), dense, squash, labels)
     if has_modules:
         pooling = read_modules(checkpoint, hidden, pooling)
     # With no files, sentence-transformers takes the mean.
@@ -75,18 +76,18 @@ def _headless_decoder(checkpoint: Checkpoint, name: str) -> ModelSpec:
             f"The model's architecture, {name!r}, is not supported. To embed or classify, use an "
             f"encoder of type {', '.join(bert.MODEL_TYPES)}, or a native decoder of docs/models.md."
         )
-    HfConfig(values).require("is_causal", True)
-    HfConfig(values).require("use_bidirectional_attention", False)
-    if "AutoModel" in HfConfig(values).section("auto_map"):
-        HfConfig(values).refuse("auto_map", "the model's own code may attend both ways")
+    config = HfConfig(values)
+    config.require("is_causal", True)
+    config.require("use_bidirectional_attention", False)
+    if "AutoModel" in config.section("auto_map"):
+        config.refuse("auto_map", "the model's own code may attend both ways")
     spec = inner_decoder(values, inner, name, checkpoint.config)
     unprefixed = (r"^(?=(embed_tokens|layers|norm)\.)", "model.")  # As a bare model saves them.
     renames, ignored = (unprefixed, *spec.renames), (*spec.ignored, "lm_head.*")
     return replace(spec, head=_States(), renames=renames, ignored=ignored)
 
 
-def _classes(values: Mapping[str, Any]) -> tuple[tuple[str, ...], Squash | None]:
-    config = HfConfig(values)
+def _classes(config: HfConfig) -> tuple[tuple[str, ...], Squash | None]:
     names = config.section("id2label")
     count = len(names) or config.count("num_labels", 2)
     labels = tuple(str(names.get(str(index), f"LABEL_{index}")) for index in range(count))

@@ -24,13 +24,22 @@ if TYPE_CHECKING:
 MODEL_TYPES = ("bert", "distilbert", "roberta", "xlm-roberta", "camembert")
 
 _BERT = LayerNames(
-    *("encoder.layer.{}", "attention.self.{}", ("query", "key", "value")),
-    *("attention.output.dense", "attention.output.LayerNorm"),
-    *("intermediate.dense", "output.dense", "output.LayerNorm"),
+    layer="encoder.layer.{}",
+    qkv=("attention.self.query", "attention.self.key", "attention.self.value"),
+    out="attention.output.dense",
+    attention_norm="attention.output.LayerNorm",
+    up="intermediate.dense",
+    down="output.dense",
+    mlp_norm="output.LayerNorm",
 )
 _DISTILBERT = LayerNames(
-    *("transformer.layer.{}", "attention.{}_lin", ("q", "k", "v")),
-    *("attention.out_lin", "sa_layer_norm", "ffn.lin1", "ffn.lin2", "output_layer_norm"),
+    layer="transformer.layer.{}",
+    qkv=("attention.q_lin", "attention.k_lin", "attention.v_lin"),
+    out="attention.out_lin",
+    attention_norm="sa_layer_norm",
+    up="ffn.lin1",
+    down="ffn.lin2",
+    mlp_norm="output_layer_norm",
 )
 _DISTILBERT_KEYS = {
     "hidden_size": "dim",
@@ -102,15 +111,16 @@ def bert_spec(values: Mapping[str, Any]) -> BertSpec:
     if distilled := kind == "distilbert":
         values |= {usual: config.count(own) for usual, own in _DISTILBERT_KEYS.items()}
         values["hidden_act"] = config.text("activation") or "gelu"
-    layers = EncoderLayers.read(values, _DISTILBERT if distilled else _BERT, norm_first=False)
+    names = _DISTILBERT if distilled else _BERT
+    layers = EncoderLayers.read(HfConfig(values), names, norm_first=False)
     # RoBERTa counts positions on from its padding token's id.
-    first = 0 if kind in ("bert", "distilbert") else _padding_id(values) + 1
+    first = 0 if kind in ("bert", "distilbert") else config.count("pad_token_id", 1, least=0) + 1
     return BertSpec(
         vocab_size=config.count("vocab_size"),
         hidden_size=layers.hidden,
         num_layers=layers.count,
-        context=config.count("max_position_embeddings", 512) - first,
-        dtype=config.text("dtype") or config.text("torch_dtype") or "float32",
+        context=config.count("max_position_embeddings", 512, least=first + 1) - first,
+        dtype=config.dtype() or "float32",
         renames=_RENAMES,
         ignored=_IGNORED,
         layers=layers,
@@ -125,10 +135,3 @@ def classifier(kind: str, hidden: int, labels: int) -> tuple[Dense, Dense]:
     last = "classifier" if kind in ("bert", "distilbert") else "classifier.out_proj"
     activation: Any = "relu" if kind == "distilbert" else "tanh"
     return Dense(first, hidden, hidden, activation), Dense(last, hidden, labels)
-
-
-def _padding_id(values: Mapping[str, Any]) -> int:
-    padding = values.get("pad_token_id", 1)
-    if type(padding) is not int or padding < 0:
-        HfConfig(values).refuse("pad_token_id", "it must be a token's id")
-    return padding

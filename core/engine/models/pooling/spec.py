@@ -1,4 +1,4 @@
-"""From the states of a text's tokens to its one vector."""
+"""A model that pools: from the states of a text's tokens to its one vector."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Literal
 from engine.models.parts import Constant, Parts
 from engine.models.spec import Model, ModelSpec
 from engine.models.weights.stored import Stored
-from engine.plugin import EngineError, Limits
+from engine.plugin import Limits
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -108,19 +108,8 @@ class PoolingModel:
 
 
 def _read_apart(file: Path, stored: Stored, _: ReadTensor) -> Tensor:
-    from safetensors import SafetensorError, safe_open
+    from engine.models.checkpoints.reader import Reader
+    from engine.models.checkpoints.safetensors_files import open_sources
 
-    try:
-        with safe_open(file, "pt") as tensors:
-            tensor: Tensor = tensors.get_tensor(stored.name)
-    except (SafetensorError, OSError) as error:
-        raise EngineError(
-            f"{file} cannot be read ({error}). Download the model again, or save it with a recent "
-            "sentence-transformers, which writes safetensors."
-        ) from error
-    if tensor.shape != stored.shape:
-        raise EngineError(
-            f"{stored.name} in {file} has shape {list(tensor.shape)}, but the config.json beside "
-            f"it implies {list(stored.shape)}. Download the model again."
-        )
-    return tensor.float()
+    with open_sources([file]) as sources:
+        return stored.read(Reader(sources, file.parent)).float()

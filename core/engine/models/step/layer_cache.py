@@ -33,9 +33,9 @@ class Cache:
         self, ops: Ops, queries: Tensor, sinks: Tensor | None = None, selected: Tensor | None = None
     ) -> Tensor:
         """`Ops.attend`, over all of the keys, whichever workers hold them."""
-        if not self.spec.partial:
-            return ops.attend(queries, *self.place, sinks, selected)
         own = ops.attend(queries, *self.place, sinks, selected)
+        if not self.spec.partial:
+            return own
         everyone, width = ops.all_gather(own, self.peers.value), own.shape[-1]
         starts = range(0, everyone.shape[-1], width)
         totals = ops.concat([ops.narrow(everyone, at + width - 1, at + width) for at in starts])

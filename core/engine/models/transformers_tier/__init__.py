@@ -12,7 +12,7 @@ from engine.plugin import EngineError
 
 def transformers_spec(values: Mapping[str, Any], allow_unverified: bool = False) -> ModelSpec:
     """Read a config.json. Code that comes with a model is never run."""
-    name = str(architecture(values))
+    name = architecture(values)
     if name not in VERIFIED and not allow_unverified:
         raise EngineError(
             f"The model's architecture, {name!r}, is not supported: it has not passed engine's "
@@ -22,7 +22,7 @@ def transformers_spec(values: Mapping[str, Any], allow_unverified: bool = False)
     if find_spec("transformers") is None:
         raise EngineError(
             f"{name} runs on transformers' model code, which is not installed. Run "
-            "`pip install 'transformers>=5.27,<6'`, or install engine's `transformers` extra."
+            "`pip install 'transformers>=5.27,<6'`, or install engine's `more-models` extra."
         )
     from engine.models.transformers_tier.model import read_spec
 

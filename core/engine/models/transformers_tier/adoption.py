@@ -22,7 +22,7 @@ from engine.models.transformers_tier.layers import (
     PackedLinear,
 )
 from engine.models.transformers_tier.survey import UnservableError, stand_in
-from engine.models.weights.stored import Stored, read_stacked
+from engine.models.weights.stored import Stored, read_floats
 
 _ROLES = {"down_proj": "down", "o_proj": "out"}
 _EXPERTS = ("gate_up_proj", "down_proj")
@@ -179,4 +179,4 @@ def _giving(tensor: Tensor) -> Callable[[ReadTensor], Tensor]:
 
 
 def _read(pieces: list[Stored], shape: torch.Size, read: ReadTensor) -> Tensor:
-    return read_stacked(pieces, read).float().reshape(shape)
+    return read_floats(pieces, read).reshape(shape)

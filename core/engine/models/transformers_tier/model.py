@@ -93,7 +93,7 @@ def read_spec(name: str, values: Mapping[str, Any]) -> TransformersSpec:
             hidden_size=sizes.count("hidden_size"),
             num_layers=sizes.count("num_hidden_layers"),
             context=sizes.count("max_position_embeddings"),
-            dtype=HfConfig(values).text("dtype") or HfConfig(values).text("torch_dtype"),
+            dtype=HfConfig(values).dtype(),
             tied=tied,
             ignored=(*_OLD_BUFFERS, *map(_glob, unexpected)),
             renames=_base_renames(module),

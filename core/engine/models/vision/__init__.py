@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import math
 from dataclasses import replace
-from typing import TYPE_CHECKING, Literal, NoReturn
+from typing import TYPE_CHECKING, Literal
 
 from engine.models.decoder_families import architecture, inner_decoder
 from engine.models.hf_config import HfConfig
 from engine.models.vision.spec import Preparation, VisionSpec
 from engine.models.vision.tower import Siglip, averaging_connector, joining_connector
-from engine.plugin import EngineError
 
 if TYPE_CHECKING:
     from engine.models.checkpoints.checkpoint import Checkpoint
@@ -77,23 +76,15 @@ def vision_spec(checkpoint: Checkpoint) -> VisionSpec | None:
 def _preparation(
     checkpoint: Checkpoint, style: Literal["idefics3", "gemma3"], tower: Siglip
 ) -> Preparation:
-    name = "processor_config.json"
-    stored = checkpoint.read_json(name).get("image_processor")
-    if not isinstance(stored, dict):
-        stored = checkpoint.read_json(name := "preprocessor_config.json")
-    values = {key: value for key, value in stored.items() if value is not None}
-
-    def refuse(key: str, why: str) -> NoReturn:
-        raise EngineError(
-            f"{checkpoint.folder / name} has {key} = {values.get(key)!r:.80}, but {why}. Mend the "
-            "file, or download the model again."
-        )
+    config = checkpoint.read_config("processor_config.json").nested("image_processor")
+    if not config.values:  # Where transformers 4 saved it.
+        config = checkpoint.read_config("preprocessor_config.json")
 
     def channels(key: str, default: float, switch: str, off: float) -> list[float]:
-        value = values.get(key, default) if values.get(switch, True) else off
+        value = config.get(key, default) if config.get(switch, True) else off
         each = value if isinstance(value, list) else [value] * 3
         if len(each) != 3 or not all(type(x) in (int, float) and (x or not off) for x in each):
-            refuse(key, "it must be a number, or one for each of three channels")
+            config.refuse(key, "it must be a number, or one for each of three channels")
         return each
 
     factors = channels("rescale_factor", 1 / 255, "do_rescale", 1)
@@ -101,21 +92,20 @@ def _preparation(
     deviations = channels("image_std", 0.5, "do_normalize", 1)
     scale = tuple(factor / each for factor, each in zip(factors, deviations, strict=True))
     shift = tuple(-mean / each for mean, each in zip(means, deviations, strict=True))
-    resample = values.get("resample", _BILINEAR if style == "gemma3" else _LANCZOS)
+    resample = config.get("resample", _BILINEAR if style == "gemma3" else _LANCZOS)
     if resample not in range(6):
-        refuse("resample", "Pillow's filters are numbered from 0 to 5")
+        config.refuse("resample", "Pillow's filters are numbered from 0 to 5")
     side = tower.tile_size
     if style == "gemma3":
-        if values.get("do_pan_and_scan"):
-            refuse("do_pan_and_scan", "engine does not implement that")
-        if values.get("size") not in (None, {"height": side, "width": side}):
-            refuse("size", f"the encoder takes {side} by {side} pixels")
+        config.require("do_pan_and_scan", False)
+        if config.get("size") not in (None, {"height": side, "width": side}):
+            config.refuse("size", f"the encoder takes {side} by {side} pixels")
         return Preparation(style, resample, scale, shift)
-    if values.get("max_image_size") not in (None, {"longest_edge": side}):
-        refuse("max_image_size", f"the encoder takes a longest_edge of {side}")
-    match values.get("size", {"longest_edge": 4 * side}):
+    if config.get("max_image_size") not in (None, {"longest_edge": side}):
+        config.refuse("max_image_size", f"the encoder takes a longest_edge of {side}")
+    match config.get("size", {"longest_edge": 4 * side}):
         case {"longest_edge": int(edge)} if edge > 0:
-            longest = edge if values.get("do_resize", True) else None
-            split = bool(values.get("do_image_splitting", True))
+            longest = edge if config.get("do_resize", True) else None
+            split = bool(config.get("do_image_splitting", True))
             return Preparation(style, resample, scale, shift, longest, split)
-    refuse("size", "it must have a longest_edge")
+    config.refuse("size", "it must have a longest_edge")

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Literal
 
 from engine.models.blocks.vocabulary import EmbeddingSpec
 from engine.models.parts import Parts
+from engine.models.shard import Shard
 from engine.models.spec import Model, ModelSpec
 from engine.models.step.decoder import DecoderSpec
 from engine.models.step.layer_cache import Cache
@@ -61,10 +62,13 @@ class VisionSpec(ModelSpec):
             parts.inputs.add("lookahead")
             for cache in parts.caches:
                 cache.spec = replace(cache.spec, lookahead=True)
-        parts.local = parts.shard.first  # Every worker of the first stage holds all of it.
-        tower, cache = self.tower.build(parts)
-        connect = self.connector(parts, self.tower, self.hidden_size)
-        parts.local = True
+        # Every worker of the first stage holds the whole tower, unquantised and with no adapter.
+        own = replace(parts, shard=Shard(), local=parts.shard.first, matrices=[], linears=[])
+        tower, cache = self.tower.build(own)
+        connect = self.connector(own, self.tower, self.hidden_size)
+        for matrix in own.matrices:
+            matrix.used, matrix.quantize = 0, False
+        parts.matrices += own.matrices
         return VisionModel(self, decoder, tower, cache, connect)
 
 

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from engine.models.hf_config import HfConfig
 from engine.models.parts import Parts
 from engine.models.spec import Model
-from engine.models.step.encoder import EncoderLayers, LayerNames, biased_linear
+from engine.models.step.encoder import EncoderLayers, LayerNames
 from engine.models.step.layer_cache import Cache
 from engine.models.step.rows import Rows
 from engine.models.weights.stored import Stored
@@ -22,10 +22,14 @@ if TYPE_CHECKING:
 Connector = Callable[["Ops", "Tensor"], "Tensor"]
 """From [image tokens, the patches of one token, the tower's width] to the decoder's width."""
 
-PACKING: Mapping[str, Any] = {"used": 0, "quantize": False}
 _NAMES = LayerNames(
-    *("vision.encoder.layers.{}", "self_attn.{}_proj", ("q", "k", "v"), "self_attn.out_proj"),
-    *("layer_norm1", "mlp.fc1", "mlp.fc2", "layer_norm2"),
+    layer="vision.encoder.layers.{}",
+    qkv=("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"),
+    out="self_attn.out_proj",
+    attention_norm="layer_norm1",
+    up="mlp.fc1",
+    down="mlp.fc2",
+    mlp_norm="layer_norm2",
 )
 _DEFAULTS = {"hidden_act": "gelu_pytorch_tanh", "layer_norm_eps": 1e-6}
 
@@ -44,7 +48,7 @@ class Siglip:
     def read(cls, values: Mapping[str, Any]) -> Siglip:
         config = HfConfig(values)
         config.require("num_channels", 3)
-        layers = EncoderLayers.read({**_DEFAULTS, **values}, _NAMES, norm_first=True)
+        layers = EncoderLayers.read(config.with_defaults(**_DEFAULTS), _NAMES, norm_first=True)
         return cls(layers, config.count("image_size"), config.count("patch_size"), 1)
 
     @property
@@ -65,7 +69,7 @@ class Siglip:
             view=lambda weight: weight.permute(0, 2, 3, 1).flatten(1),
             viewed_shape=(hidden, 3 * size * size),
         )
-        project = biased_linear(parts, "patches", kernel, **PACKING)
+        project = parts.linear("patches", kernel, bias=True)
         order = [
             (top + down) * side + left + across
             for top in range(0, side, merged)
@@ -74,9 +78,9 @@ class Siglip:
             for across in range(merged)
         ]
         stored = Stored("vision.embeddings.position_embedding.weight", (side**2, hidden), order)
-        places = parts.matrix("positions", stored, **PACKING)
+        places = parts.matrix("positions", stored)
         cache = self.layers.cache(parts)
-        encode = self.layers.build(parts, cache, **PACKING)
+        encode = self.layers.build(parts, cache)
         norm = self.layers.norm(parts, "vision.post_layernorm")
 
         def model(ops: Ops, **inputs: Tensor) -> Tensor:
@@ -92,7 +96,7 @@ def joining_connector(parts: Parts, tower: Siglip, hidden: int) -> Connector:
     """Idefics3's: a token's patches side by side, times a matrix."""
     shape = (hidden, tower.merged**2 * tower.layers.hidden)
     stored = Stored("model.connector.modality_projection.proj.weight", shape)
-    matrix = parts.matrix("connector", stored, **PACKING)
+    matrix = parts.matrix("connector", stored)
     return lambda ops, x: ops.linear(x.flatten(1), matrix.value)
 
 
@@ -106,6 +110,6 @@ def averaging_connector(parts: Parts, tower: Siglip, hidden: int) -> Connector:
         view=lambda weight: weight.T.contiguous(),
         viewed_shape=(hidden, width),
     )
-    scale, matrix = parts.vector("norm", offsets), parts.matrix("connector", stored, **PACKING)
+    scale, matrix = parts.vector("norm", offsets), parts.matrix("connector", stored)
     eps = tower.layers.eps
     return lambda ops, x: ops.linear(ops.rms_norm(x.mean(1), scale.value, eps), matrix.value)

@@ -1,17 +1,12 @@
 """Which format each weight matrix is kept in."""
 
-import math
-from collections import Counter
-from collections.abc import Collection, Iterable
-
 from torch import Tensor
 
-from engine.models.checkpoints.checkpoint import Checkpoint
-from engine.models.checkpoints.source import GROUP
 from engine.models.parts import Matrix
 from engine.plugin import DType, Quantization, WeightFormat
 
-_BITS = {"float32": 32, "bfloat16": 16, "float16": 16, "int8": 8.5, "int4": 4.75}
+BITS = {"float32": 32, "bfloat16": 16, "float16": 16, "int8": 8.5, "int4": 4.75}
+"""For each weight, with its share of the scales."""
 _OUTLIER = 30  # standard deviations
 
 
@@ -27,11 +22,11 @@ class Formats:
         self.asked: WeightFormat = quantization or dtype
         self._last = layers - 1
         self._dtype = dtype
-        self._quantization = quantization
+        self.quantization = quantization
         self._outliers_left = layers // 8
 
     def choose(self, matrix: Matrix, values: Tensor) -> WeightFormat:
-        format = self._usual(matrix)
+        format = self.usual(matrix)
         spare = format == "int4" and matrix.role == "down" and self._outliers_left
         if spare and _has_outlier(values):
             self._outliers_left -= 1
@@ -40,45 +35,13 @@ class Formats:
 
     def allows(self, matrix: Matrix, bits: int) -> bool:
         """Whether a checkpoint's integers may stay: not if fewer bits were asked for."""
-        return bits < _BITS[self._usual(matrix)]
+        return bits < BITS[self.usual(matrix)]
 
-    def estimate_bytes(
-        self,
-        matrices: Iterable[Matrix],
-        checkpoint: Checkpoint | None = None,
-        kernels: Collection[Quantization] = (),
-    ) -> int:
-        """About how much memory they take, packed for a device that has these integer kernels."""
-        bits = (
-            math.prod(m.shape) * _BITS[self._expected(m, checkpoint, kernels)] for m in matrices
-        )
-        return int(sum(bits) / 8)
-
-    def commonest(
-        self, matrices: Iterable[Matrix], checkpoint: Checkpoint, kernels: Collection[Quantization]
-    ) -> WeightFormat:
-        """The format that was asked for, or else the one that most weights are expected in."""
-        counts = Counter[WeightFormat]({self.asked: 0})
-        for matrix in matrices:
-            counts[self._expected(matrix, checkpoint, kernels)] += math.prod(matrix.shape)
-        return self._quantization or max(counts, key=counts.__getitem__)
-
-    def _expected(
-        self, matrix: Matrix, checkpoint: Checkpoint | None, kernels: Collection[Quantization]
-    ) -> WeightFormat:
-        usual, in_layer = self._usual(matrix), matrix.layer is not None
-        if not (checkpoint and matrix.quantize) or checkpoint.config.load_format == "dummy":
-            return usual
-        if matrix.shape[1] % GROUP or any(piece.view for piece in matrix.pieces):
-            return usual
-        stored = {checkpoint.integer_bits(piece.name, in_layer) for piece in matrix.pieces}
-        kept: Quantization = "int4" if stored == {4} else "int8"
-        return kept if None not in stored and kept in kernels and usual != "int4" else usual
-
-    def _usual(self, matrix: Matrix) -> WeightFormat:
-        if not (self._quantization and matrix.quantize):
+    def usual(self, matrix: Matrix) -> WeightFormat:
+        """Its format, as far as that does not depend on its values."""
+        if not (self.quantization and matrix.quantize):
             return self._dtype
-        return "int8" if matrix.layer == self._last else self._quantization
+        return "int8" if matrix.layer == self._last else self.quantization
 
 
 def _has_outlier(matrix: Tensor) -> bool:

@@ -17,7 +17,7 @@ def load_weights(parts: Parts, read: ReadTensor, ops: Ops, formats: Formats) -> 
     outcomes: dict[tuple[str, str], set[str]] = defaultdict(set)
     # The vocabulary's matrices go first, while there is most room for their unpacked copies.
     for matrix in _with_progress(sorted(parts.matrices, key=lambda m: m.layer is not None)):
-        how, stored = _load(matrix, read, ops, formats)
+        how, stored = load_matrix(matrix, read, ops, formats)
         if stored:
             outcomes[matrix.value.format, how] |= stored
     for constant in parts.constants:
@@ -31,7 +31,9 @@ def load_weights(parts: Parts, read: ReadTensor, ops: Ops, formats: Formats) -> 
     return ", ".join(notes) or formats.asked
 
 
-def _load(matrix: Matrix, read: ReadTensor, ops: Ops, formats: Formats) -> tuple[str, set[str]]:
+def load_matrix(
+    matrix: Matrix, read: ReadTensor, ops: Ops, formats: Formats
+) -> tuple[str, set[str]]:
     """Returns what became of its quantised pieces, and their formats."""
     values = read_exact(matrix.pieces, read)
     sources = [read.source(piece.name) for piece in matrix.pieces if isinstance(read, Reader)]

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
-from engine.models.checkpoints.source import GROUP, each_field, floats
+from engine.models.checkpoints.source import GROUP, floats
 from engine.plugin import Quantized
 
 if TYPE_CHECKING:
@@ -61,27 +61,28 @@ class Stored:
         else:
             values = read.as_stored(self.name, self.shape)
 
-        if isinstance(values, Quantized) and not (
-            columns and (columns.start | columns.stop) % GROUP
-        ):
-            if columns is not None:
-                groups = slice(columns.start // GROUP, columns.stop // GROUP)
-                scales, zeros = values.scales[:, groups], values.zeros[:, groups]
-                values = Quantized(values.bits, values.values[:, _slice(columns)], scales, zeros)
-            values = each_field(values, lambda tensor: _take(tensor, rows).contiguous())
-            return values if self.scale == 1 else replace(values, scales=values.scales * self.scale)
+        splits_a_group = columns and (columns.start | columns.stop) % GROUP
+        if isinstance(values, Quantized) and not splits_a_group:
+            return self._cut_integers(values, rows)
         tensor = floats(values)
         tensor = _take(tensor if columns is None else tensor[:, _slice(columns)], rows)
         return tensor if self.scale == 1 else tensor.float() * self.scale
 
+    def _cut_integers(self, matrix: Quantized, rows: Sequence[int] | None) -> Quantized:
+        columns = self.columns or range(matrix.values.shape[1])
+        groups = slice(columns.start // GROUP, columns.stop // GROUP)
+        cut = matrix.values[:, _slice(columns)], matrix.scales[:, groups], matrix.zeros[:, groups]
+        values, scales, zeros = (_take(tensor, rows).contiguous() for tensor in cut)
+        return Quantized(matrix.bits, values, scales * self.scale, zeros)
 
-def read_stacked(pieces: Sequence[Stored], read: ReadTensor) -> Tensor:
-    """The pieces, one below the other."""
-    return floats(read_exact(pieces, read))
+
+def read_floats(pieces: Sequence[Stored], read: ReadTensor) -> Tensor:
+    """The pieces, one below the other, in float32."""
+    return floats(read_exact(pieces, read)).float()
 
 
 def read_exact(pieces: Sequence[Stored], read: ReadTensor) -> Tensor | Quantized:
-    """`read_stacked`, as integers if all of the pieces are."""
+    """The pieces, one below the other: as integers if all of them are."""
     import torch
 
     found = [piece.read_exact(read) for piece in pieces]

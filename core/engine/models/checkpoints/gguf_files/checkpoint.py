@@ -12,8 +12,8 @@ from typing import TYPE_CHECKING, Any
 
 from engine.models.checkpoints.checkpoint import Checkpoint
 from engine.models.checkpoints.gguf_files import layout, vocabulary
-from engine.models.checkpoints.gguf_files.header import Entry, damaged, read_header
-from engine.models.checkpoints.source import Source
+from engine.models.checkpoints.gguf_files.header import Entry, read_header
+from engine.models.checkpoints.source import Source, damaged
 from engine.plugin import EngineError
 
 if TYPE_CHECKING:

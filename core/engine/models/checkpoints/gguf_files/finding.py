@@ -9,7 +9,7 @@ from engine.plugin import Config, EngineError
 
 
 def in_folder(folder: Path, quant: str, config: Config) -> GgufCheckpoint:
-    files = _files_in(folder)
+    files = (str(path.relative_to(folder)) for path in (*folder.glob("*"), *folder.glob("*/*")))
     return GgufCheckpoint(folder / _choose(files, quant, str(folder)), config)
 
 
@@ -32,10 +32,6 @@ def on_hub(repo: str, quant: str, config: Config) -> GgufCheckpoint:
         hf_hub_download(repo, file.as_posix(), revision=revision) for file in first.weight_files()
     ]
     return GgufCheckpoint(Path(paths[0]), config)
-
-
-def _files_in(folder: Path) -> list[str]:
-    return [str(path.relative_to(folder)) for path in (*folder.glob("*"), *folder.glob("*/*"))]
 
 
 def _choose(files: Iterable[str], quant: str, where: str) -> str:

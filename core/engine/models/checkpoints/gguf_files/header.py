@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 from gguf import GGML_QUANT_SIZES, GGMLQuantizationType, GGUFReader, GGUFValueType
 
+from engine.models.checkpoints.source import damaged
 from engine.plugin import EngineError
 
 _LENGTH = struct.Struct("<Q")
@@ -48,13 +49,7 @@ def read_header(path: Path) -> tuple[dict[str, Any], dict[str, Entry]]:
             f"{path} cannot be read ({error.strerror}). Check the path, or download it again."
         ) from error
     except (ValueError, struct.error, OverflowError, RecursionError) as error:
-        raise damaged(path, str(error)) from error
-
-
-def damaged(path: Path, why: str) -> EngineError:
-    return EngineError(
-        f"{path} is truncated or damaged ({why}). Delete it and download the model again."
-    )
+        raise damaged(path, error) from error
 
 
 class _Cursor:

@@ -45,19 +45,13 @@ def tokenizer_config(metadata: Mapping[str, Any]) -> dict[str, Any]:
     return settings | {"chat_template": templates}
 
 
-def typed_tokens(metadata: Mapping[str, Any]) -> list[tuple[str, int]]:
-    """Each token's text and `TokenType`."""
-    tokens = metadata.get("tokenizer.ggml.tokens", ())
-    types = metadata.get("tokenizer.ggml.token_type") or [TokenType.NORMAL] * len(tokens)
-    return list(zip(tokens, types, strict=True))
-
-
 def build_tokenizer(metadata: Mapping[str, Any]) -> Tokenizer:
     own = {key.removeprefix("tokenizer.ggml."): value for key, value in metadata.items()}
     kind, named = own.get("model"), tokenizer_config(metadata)
     if kind not in ("gpt2", "llama"):
         raise _unsupported(f"a tokenizer of the kind {kind!r}")
-    tokens = typed_tokens(metadata)
+    texts = own.get("tokens", ())
+    tokens = list(zip(texts, own.get("token_type") or [TokenType.NORMAL] * len(texts), strict=True))
     # Unused tokens, such as [PAD151665], only fill the embedding. They must not spell anything.
     vocabulary = {text: i for i, (text, type) in enumerate(tokens) if type != TokenType.UNUSED}
     if kind == "gpt2":

@@ -1,0 +1,69 @@
+"""What a model's matrices will take, before they are loaded."""
+
+import math
+from collections import Counter, defaultdict
+from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import replace
+from typing import NamedTuple
+
+from engine.models.checkpoints.checkpoint import Checkpoint
+from engine.models.checkpoints.reader import Reader
+from engine.models.checkpoints.source import GROUP
+from engine.models.parts import Matrix
+from engine.models.weights.formats import BITS, Formats
+from engine.models.weights.loading import load_matrix
+from engine.plugin import EngineError, Ops, Quantization, WeightFormat
+
+
+class Estimate(NamedTuple):
+    bytes: int
+    format: WeightFormat
+    """The one that was asked for, or else the one that most weights will have."""
+
+
+def estimate(
+    matrices: Iterable[Matrix], formats: Formats, checkpoint: Checkpoint, ops: Ops
+) -> Estimate:
+    counts = Counter[WeightFormat]({formats.asked: 0})
+    alike = defaultdict[tuple[Quantization, WeightFormat], list[Matrix]](list)
+    for matrix in matrices:
+        usual, stored = formats.usual(matrix), _stored_integers(matrix, checkpoint)
+        if stored is None or stored not in ops.quantizations or usual == "int4":
+            counts[usual] += _size(matrix)
+        elif matrix.layer is None:  # Too large to try.
+            counts[stored] += _size(matrix)
+        else:
+            alike[stored, usual].append(matrix)
+    for (stored, _), group in alike.items():
+        # A device may decline to keep integers, as ours do if their scales do not fit float16.
+        found = _try_loading(min(group, key=_size), formats, checkpoint, ops)
+        counts[found or stored] += sum(map(_size, group))
+    bits = sum(count * BITS[format] for format, count in counts.items())
+    return Estimate(int(bits / 8), formats.quantization or counts.most_common(1)[0][0])
+
+
+def _stored_integers(matrix: Matrix, checkpoint: Checkpoint) -> Quantization | None:
+    """The format that holds the checkpoint's own numbers for a matrix, if there is one."""
+    if not matrix.quantize or checkpoint.config.load_format == "dummy":
+        return None
+    if matrix.shape[1] % GROUP or any(piece.view for piece in matrix.pieces):
+        return None
+    in_layer = matrix.layer is not None
+    bits = {checkpoint.integer_bits(piece.name, in_layer) for piece in matrix.pieces}
+    return None if None in bits else "int4" if bits == {4} else "int8"
+
+
+def _try_loading(
+    matrix: Matrix, formats: Formats, checkpoint: Checkpoint, ops: Ops
+) -> WeightFormat | None:
+    """What becomes of it. None if the weights are not on disk, or are damaged."""
+    sample = replace(matrix, pieces=matrix.pieces[:3])  # Only a stack of experts has more.
+    with suppress(EngineError), checkpoint.sources() as sources:
+        load_matrix(sample, Reader(sources, checkpoint.folder), ops, formats)
+        return sample.value.format
+    return None
+
+
+def _size(matrix: Matrix) -> int:
+    return math.prod(matrix.shape)
