@@ -20,7 +20,7 @@ from engine import SamplingParams
 from engine.bench.launch import launch_engine
 from engine.cli import main
 from engine.compilation import store
-from engine.models.decoder import Decoder
+from engine.models.step.decoder import Decoder
 from engine.plugin import Config, EngineError, Inductor, ModelFamily
 from tests.support.compiling import (
     assert_like_eager,
@@ -219,7 +219,7 @@ def test_a_number_read_from_a_weight_never_gets_into_an_entry(device, read, reco
 def test_an_entry_can_be_read_by_people(device, cache):
     missed(device, double)
     facts = json.loads((only_entry(cache) / "entry.json").read_text())
-    assert (facts["format"], facts["factors"]["compiler"]) == (store.FORMAT, "acmecc")
+    assert (facts["version"], facts["factors"]["compiler"]) == (1, "acmecc")
     assert "ops.binary(kind='mul'" in (only_entry(cache) / "graph.txt").read_text()
 
 
@@ -238,10 +238,21 @@ def test_a_damaged_entry_is_rebuilt_with_a_warning(device, cache, caplog, file, 
     assert not missed(device)
 
 
-def test_an_entry_of_another_format_is_not_used(device, monkeypatch):
+def test_an_entry_of_another_version_is_not_used(device, monkeypatch):
     missed(device)
-    monkeypatch.setattr(store, "FORMAT", store.FORMAT + 1)
+    monkeypatch.setattr(store, "VERSION", store.VERSION + 1)
     assert missed(device)
+
+
+def test_a_later_releases_entry_is_left_alone_by_a_start_but_can_be_cleared(device, cache, caplog):
+    (later := cache / f"backbone-rank0-{'a' * 20}" / "pieces").mkdir(parents=True)
+    (later.parent / "entry.json").write_text('{"version": 2, "factors": ["in another form"]}')
+    assert [missed(device), missed(device)] == [True, False]
+    assert later.exists()
+    assert "WARNING" not in caplog.text
+    with pytest.raises(store.DamagedError, match="another release wrote it"):
+        store.Entry(later.parent).read()
+    assert store.clear(cache) == 2
 
 
 def test_a_full_disk_leaves_no_entry_and_a_working_model(device, cache, caplog):

@@ -7,7 +7,8 @@ import pytest
 from engine.cli import main
 from engine.conformance import check_platform
 from engine.conformance.checks.ops import STATEFUL
-from engine.plugin import COMPOSITES, PRIMITIVES, SAMPLING_OPS
+from engine.plugin import COMPOSITES, PRIMITIVES
+from engine.plugin.ops import SAMPLING_OPS
 
 pytestmark = pytest.mark.usefixtures("faulty_plugin")
 SMALL = ("--quick", "--dtype", "float32")

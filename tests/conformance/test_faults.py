@@ -97,6 +97,14 @@ def test_a_fault_of_large_sizes_needs_the_whole_check(fault, only, words):
     assert re.search(words, failure.detail)
 
 
+@pytest.mark.parametrize(
+    ("limit", "status"), [("no collectives", "declined"), ("room for one worker", "not run")]
+)
+def test_two_ranks_are_not_forced_on_a_platform_that_serving_would_not_give_two(limit, status):
+    results = check(limit, "collectives").results
+    assert [result.status for result in results if result.check == "collectives"] == [status]
+
+
 def test_coarse_quantisation_is_the_fault_of_pack_and_not_of_linear():
     (failure,) = check("coarse weights", "ops", quantization="int8").failures
     assert (failure.name, failure.variant) == ("pack", "float32+int8")

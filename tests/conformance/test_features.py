@@ -5,9 +5,9 @@ from dataclasses import replace
 import pytest
 import torch
 
+from engine.conformance.case import Failed
 from engine.conformance.feature_run import FeatureRun, feature_specs
-from engine.conformance.plans import Host
-from engine.conformance.trial import Failed
+from engine.conformance.reference import HostDevice
 from engine_attention.reference import ReferenceBackend
 
 SPECS = feature_specs("float32")
@@ -66,7 +66,7 @@ def run(feature, spoil):
             spoil(attention := super().create(spec, device))
             return attention
 
-    FeatureRun(Host(), Backend(), ReferenceBackend(), SPECS[feature], mixed=True).run()
+    FeatureRun(HostDevice(), Backend(), ReferenceBackend(), SPECS[feature], mixed=True).run()
 
 
 @pytest.mark.parametrize("feature", sorted(ReferenceBackend.features - {"gqa", "fp8_kv"}))
@@ -75,3 +75,15 @@ def test_a_features_check_catches_a_fault(feature):
     run(feature, lambda attention: None)
     with pytest.raises(Failed):
         run(feature, FAULTS[feature])
+
+
+def test_a_backend_is_never_given_a_spec_that_it_refuses():
+    class Backend(ReferenceBackend):
+        def refusal(self, spec, device):
+            return "its windows cannot share pages" if spec.window and spec.shared_pages else None
+
+        def create(self, spec, device):
+            assert not self.refusal(spec, device)
+            return super().create(spec, device)
+
+    FeatureRun(HostDevice(), Backend(), ReferenceBackend(), SPECS["window"], mixed=True).run()

@@ -1,80 +1,18 @@
-"""Parallelism and recovery with other features.
+"""Parallelism and recovery with other features."""
 
-The ranks are threads here, which spares importing torch.
-"""
-
-import gc
 import itertools
-import threading
-from queue import Empty, SimpleQueue
 
 import numpy as np
 import pytest
 
-from engine import LLM, EngineError, SamplingParams
-from engine.executor import Team, WorkerLostError, worker_process
-from engine.executor.crew import Job
-from engine.executor.processes import Host
-from engine.frontend import StructuredOutputsParams
+from engine import LLM, EngineError, SamplingParams, StructuredOutputsParams
+from engine.executor import RemoteWorkers, WorkerLostError
 from engine_cpu.device import CpuDevice
 from tests.executor.workers import PROMPTS, greedy, tiny
 from tests.support import images, pooling
 from tests.support.adapters import save_adapter
 from tests.support.families import assert_parity, save_tiny
 from tests.support.models import save_tiny_llama
-
-
-class Line(worker_process._Server):
-    def __init__(self):
-        self.down, self.up = SimpleQueue(), SimpleQueue()
-        self.receive, self.send = self.down.get, self.up.put
-
-    def least(self, number):
-        self.send(number)
-        if (answer := self.receive()) is None:
-            raise EOFError
-        return answer
-
-    def work(self, failures):
-        job = self.receive()
-        try:
-            worker_process._serve(job, self)
-        except Exception as error:
-            failures.append(error)
-
-
-class Threads:
-    def __init__(self, jobs):
-        self.jobs, self.lines, self.failures = jobs, [Line() for _ in jobs], []
-        for line in self.lines:
-            threading.Thread(target=line.work, args=[self.failures], daemon=True).start()
-
-    def send(self, message, ranks):
-        for rank in ranks:
-            self.lines[rank].down.put(message)
-
-    def receive(self, rank, seconds):
-        while not self.failures:
-            try:
-                return self.lines[rank].up.get(timeout=0.01)
-            except Empty:
-                if not seconds:
-                    return None
-        raise self.failures[0]
-
-    def close(self, patience):
-        self.send(None, range(len(self.lines)))
-
-
-@pytest.fixture
-def in_threads(monkeypatch, tmp_path_factory):
-    def launch(host, ranks):
-        store, hosts = str(tmp_path_factory.mktemp("store") / "file"), ("",) * len(ranks)
-        place = host._placements
-        return Threads([Job("cpu", host._config, place[r], r, hosts, 1, store) for r in ranks])
-
-    monkeypatch.setattr(Host, "launch", launch)
-    monkeypatch.setattr(gc, "freeze", lambda: None)
 
 
 @pytest.mark.slow
@@ -92,7 +30,7 @@ def test_a_device_that_runs_ahead_gives_the_same_tokens(in_threads, tiny_llama, 
         expected = greedy(llm)
     monkeypatch.setattr(CpuDevice, "asynchronous", True)
     with tiny(tiny_llama, **{f"{way}_parallel_size": 2}) as llm:
-        assert llm.capacity.steps_in_flight == 2
+        assert llm._model.capacity.steps_in_flight == 2
         assert greedy(llm) == expected
         llm.sleep()
         llm.wake_up()
@@ -130,14 +68,14 @@ def test_shares_are_quantised_as_the_whole_is(in_threads, tmp_path):
 
 def lose_workers(monkeypatch, *steps):
     """Lose them as the plans of these numbers are sent."""
-    submit, numbers = Team.submit, itertools.count(1)
+    submit, numbers = RemoteWorkers.submit, itertools.count(1)
 
-    def counted(team, plan):
+    def counted(copy, plan):
         if next(numbers) in steps:
             raise WorkerLostError("Worker 0 has choked.")
-        return submit(team, plan)
+        return submit(copy, plan)
 
-    monkeypatch.setattr(Team, "submit", counted)
+    monkeypatch.setattr(RemoteWorkers, "submit", counted)
 
 
 def scores(positions):
@@ -206,17 +144,17 @@ def test_recovery_keeps_embeddings(in_threads, tmp_path, monkeypatch):
 def test_a_copy_that_is_lost_does_not_part_ways_with_the_other(
     in_threads, tiny_llama, tmp_path, monkeypatch
 ):
-    tell, fatal, heard = Team._tell, ["start_profile", "sleep"], []
+    send, fatal, heard = RemoteWorkers._send, ["start_profile", "sleep"], []
 
-    def flaky(team, message):
+    def flaky(copy, message):
         if isinstance(message, tuple):
-            if team._numbers[0] and message[0] in fatal:
+            if copy._first_rank and message[0] in fatal:
                 fatal.remove(message[0])
                 raise WorkerLostError("Worker 1 has choked.")
-            heard.append((team._numbers[0], message[0]))
-        tell(team, message)
+            heard.append((copy._first_rank, message[0]))
+        send(copy, message)
 
-    monkeypatch.setattr(Team, "_tell", flaky)
+    monkeypatch.setattr(RemoteWorkers, "_send", flaky)
     with tiny(tiny_llama, data_parallel_size=2, profile_dir=tmp_path) as llm:
         expected = greedy(llm, tokens=3)
         with pytest.raises(EngineError, match="choked"):

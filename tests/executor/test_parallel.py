@@ -10,8 +10,7 @@ import numpy as np
 import pytest
 import torch
 
-from engine import LLM, EngineError, SamplingParams
-from engine.frontend import EngineStoppedError
+from engine import LLM, EngineError, EngineStoppedError, SamplingParams
 from engine.plugin import StepPlan
 from tests.executor.workers import PROMPTS, gone, greedy, tiny, workers
 from tests.support.models import SMALL, load_reference, save_tiny_llama
@@ -71,14 +70,14 @@ def test_two_workers_give_transformers_tokens_also_after_sleep(
 
 def test_copies_share_the_load_and_the_memory_and_keep_their_prefixes(model, expected):
     with tiny(model) as llm:
-        whole = llm.capacity.num_blocks
+        whole = llm._model.capacity.num_blocks
     with tiny(model, data_parallel_size=2) as llm:
-        assert 0.25 * whole < llm.capacity.num_blocks < 0.75 * whole
+        assert 0.25 * whole < llm._model.capacity.num_blocks < 0.75 * whole
         assert greedy(llm) == expected
         stats = llm.stats()
         assert (stats.generated_tokens, stats.finished["length"]) == (4 * 24, 4)
         assert stats.steps >= 2 * 24  # One copy alone would have batched all four.
-        assert stats.kv_blocks_total == 2 * llm.capacity.num_blocks
+        assert stats.kv_blocks_total == 2 * llm._model.capacity.num_blocks
         for prompt in (PROMPTS[0], PROMPTS[3]):  # They went to different copies.
             (again,) = llm.generate([prompt], SamplingParams(max_tokens=1))
             assert again.num_cached_tokens > len(prompt) / 2
@@ -98,7 +97,9 @@ def test_copies_share_the_load_and_the_memory_and_keep_their_prefixes(model, exp
     ],
     ids=lambda ways: "-".join(f"{way}{size}" for way, size in ways.items()),
 )
-def test_four_workers_give_transformers_tokens(model, expected, ways):
+def test_four_workers_give_transformers_tokens(model, expected, ways, request):
+    if ways not in ({"tensor": 2, "pipeline": 2}, {"tensor": 2, "data": 2}):
+        request.getfixturevalue("in_threads")  # Those two show that four processes can meet.
     with tiny(model, max_num_batched_tokens=64, **sizes(**ways)) as llm:
         assert greedy(llm) == expected
         assert llm.stats().worker_restarts == 0
@@ -110,7 +111,7 @@ TEXTS = ["The capital of France is", "Once upon a time, " * 12, "def fibonacci(n
 @pytest.fixture(scope="module")
 def alone():
     with LLM(SMALL, dtype="float32", max_model_len=256) as llm:
-        return greedy(llm, TEXTS, 32), llm.capacity.weight_bytes
+        return greedy(llm, TEXTS, 32), llm._model.capacity.weight_bytes
 
 
 @pytest.mark.slow
@@ -119,7 +120,7 @@ def test_two_workers_give_one_workers_tokens_on_a_real_model(alone, way):
     with LLM(SMALL, dtype="float32", max_model_len=256, **sizes(**{way: 2})) as llm:
         assert greedy(llm, TEXTS, 32) == alone[0]
         if way in ("tensor", "pipeline"):  # Both ends of a pipeline hold the tied embedding.
-            assert llm.capacity.weight_bytes < 1.25 * alone[1]
+            assert llm._model.capacity.weight_bytes < 1.25 * alone[1]
 
 
 @pytest.mark.parametrize(

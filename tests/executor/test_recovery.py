@@ -9,9 +9,9 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 import pytest
 
-from engine import AsyncLLM, EngineError, SamplingParams
-from engine.executor import Team, WorkerLostError
-from engine.frontend import EngineStoppedError, RequestOutputKind, engine_thread
+from engine import AsyncLLM, EngineError, EngineStoppedError, RequestOutputKind, SamplingParams
+from engine.executor import RemoteWorkers, WorkerLostError
+from engine.frontend import engine_thread
 from engine.worker.assembly import Assembly
 from tests.executor.workers import PROMPTS, gone, greedy, tiny, workers
 from tests.support.server import serve, wait_for
@@ -54,16 +54,16 @@ def stream_all(llm, requests):
 
 def disturb(monkeypatch, action, every, times):
     """Do something to a worker after every so many steps, with a step on its way to it."""
-    submit, steps = Team.submit, [0]
+    submit, steps = RemoteWorkers.submit, [0]
 
-    def counted(team, plan):
-        pending = submit(team, plan)
+    def counted(copy, plan):
+        pending = submit(copy, plan)
         steps[0] += 1
         if steps[0] % every == 0 and steps[0] <= every * times:
             action(steps[0] // every)
         return pending
 
-    monkeypatch.setattr(Team, "submit", counted)
+    monkeypatch.setattr(RemoteWorkers, "submit", counted)
 
 
 def test_kill_9_under_sixteen_streams_changes_no_token(llm, monkeypatch):
@@ -76,15 +76,15 @@ def test_kill_9_under_sixteen_streams_changes_no_token(llm, monkeypatch):
 
 
 def test_a_request_that_loses_workers_again_and_again_fails_alone(llm, monkeypatch):
-    expected, submit = greedy(llm), Team.submit
+    expected, submit = greedy(llm), RemoteWorkers.submit
 
-    def poisoned(team, plan):
+    def poisoned(copy, plan):
         if str(POISON)[1:-1] in str(plan.token_ids.tolist()):
             raise WorkerLostError("Worker 0 has choked.")
-        return submit(team, plan)
+        return submit(copy, plan)
 
-    monkeypatch.setattr(Team, "submit", poisoned)
-    monkeypatch.setattr(Team, "restart", lambda team: None)
+    monkeypatch.setattr(RemoteWorkers, "submit", poisoned)
+    monkeypatch.setattr(RemoteWorkers, "restart", lambda copy: None)
     with ThreadPoolExecutor(2) as pool:
         good, bad = pool.submit(greedy, llm), pool.submit(greedy, llm, [POISON])
         with pytest.raises(EngineError, match=r"again and again.*choked"):
@@ -101,39 +101,40 @@ def test_sleep_pauses_requests_and_waking_finishes_them(tiny_llama):
         expected = await (await llm.submit([3], params)).result()
         kept, dropped = await llm.submit([3], params), await llm.submit([4], params)
         await anext(kept)
-        llm.sleep(2)
-        assert llm.is_sleeping()
+        await llm.sleep(2)
+        assert await llm.is_sleeping()
         assert (llm.stats().waiting, llm.stats().kv_blocks_used) == (2, 0)
         with pytest.raises(EngineStoppedError, match="asleep"):
             await llm.submit([3], params)
         dropped.abort()
         assert (await dropped.result()).outputs[0].finish_reason == "abort"
-        llm.wake_up()
-        assert not llm.is_sleeping()
+        await llm.wake_up()
+        assert not await llm.is_sleeping()
         assert (await kept.result()).outputs[0].token_ids == expected.outputs[0].token_ids
 
     with tiny(tiny_llama, AsyncLLM) as llm:
         with pytest.raises(EngineError, match="1 or 2"):
-            llm.sleep(3)
+            asyncio.run(llm.sleep(3))
         with pytest.raises(EngineError, match="--profile-dir"):
-            llm.start_profile()
+            asyncio.run(llm.start_profile())
         asyncio.run(asyncio.wait_for(main(llm), 60))
 
 
 @pytest.mark.slow
 def test_twenty_kills_in_a_row_lose_and_leak_nothing(llm, monkeypatch):
     def held():
-        gc.collect()  # Or what earlier tests left would go in mid-test.
         me = psutil.Process()
         return me.num_fds(), threading.active_count(), len(me.children())
 
     requests, before = sixteen(150), llm.stats().worker_restarts
+    gc.collect()  # Or the descriptors of earlier tests' garbage could hide a leak.
     expected, at_first = stream_all(llm, requests), held()
     shared = set(os.listdir("/dev/shm"))
     disturb(monkeypatch, lambda _: workers()[0].kill(), every=8, times=20)
     assert stream_all(llm, requests) == expected
     assert llm.stats().worker_restarts - before == 20
-    wait_for(lambda: held() == at_first)
+    # Not equality: what earlier tests left, such as a pool's idle threads, may go meanwhile.
+    wait_for(lambda: all(now <= then for now, then in zip(held(), at_first, strict=True)))
     wait_for(lambda: set(os.listdir("/dev/shm")) <= shared)
 
 

@@ -10,10 +10,10 @@ import torch
 from torch import Tensor
 from torch.fx.experimental.proxy_tensor import make_fx
 
+from engine.compilation.model_part import ModelPart
 from engine.compilation.passes import optimise
 from engine.compilation.program import Program, define
 from engine.compilation.splitting import Piece, split
-from engine.compilation.subject import Subject
 from engine.compilation.symbols import Symbols
 from engine.compilation.tracing import trace
 from engine.plugin import Compiler, Config, Ops
@@ -21,23 +21,23 @@ from engine.plugin import Compiler, Config, Ops
 logger = logging.getLogger("engine")
 
 
-def build(config: Config, subject: Subject, compiler: Compiler) -> tuple[Program, str]:
+def build(config: Config, part: ModelPart, compiler: Compiler) -> tuple[Program, str]:
     """Also returns all of it as text."""
-    ops = subject.ops
-    recording, fired = optimise(trace(subject), ops, compiler)
+    ops = part.ops
+    recording, fired = optimise(trace(part), ops, compiler)
     kept = ops.native() - compiler.inlined
-    program, pieces, count = split(recording, kept, subject.contents.operands)
+    program, pieces, count = split(recording, kept, part.contents.operands)
 
     jobs: dict[tuple[Piece, range], int] = {}
-    for tokens in token_ranges(config, subject.limits.max_tokens):
+    for tokens in token_ranges(config, part.limits.max_tokens):
         # A piece that sees only the logit rows is the same for any number of tokens.
         own = [(piece, tokens if "tokens" in piece.axes else range(1, 2)) for piece in pieces]
         places = [jobs.setdefault(job, len(jobs)) for job in own]
         program.ranges.append((tokens[0], tokens[-1], places))
-    logger.info("compile: traced the %s; compiling %d pieces", subject.part, len(jobs))
+    logger.info("compile: traced the %s; compiling %d pieces", part.name, len(jobs))
     for number, (piece, tokens) in enumerate(jobs, start=1):
         start = time.monotonic()
-        program.code.append(_compile(piece, subject.ranges | {"tokens": tokens}, ops, compiler))
+        program.code.append(_compile(piece, part.ranges | {"tokens": tokens}, ops, compiler))
         logger.info(
             "compile: piece %d of %d took %.1f s", number, len(jobs), time.monotonic() - start
         )

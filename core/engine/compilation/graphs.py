@@ -8,8 +8,8 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from engine.compilation.model_part import ModelPart
 from engine.compilation.program import CompiledModel, Function, Stage
-from engine.compilation.subject import Subject
 from engine.plugin import Bucket, Config, Device, GraphWrapper, Limits, Ops, Step
 
 _MODES = {
@@ -20,9 +20,9 @@ _MODES = {
 }
 
 
-def choose_mode(config: Config, subject: Subject, wrapper: GraphWrapper) -> tuple[str, str]:
+def choose_mode(config: Config, part: ModelPart, wrapper: GraphWrapper) -> tuple[str, str]:
     """The graph mode, and the reason for it."""
-    asked, attentions = config.graph_mode, subject.attentions
+    asked, attentions = config.graph_mode, part.attentions
     if config.enforce_eager:
         return "none", "--enforce-eager"
     if asked == "none":
@@ -42,14 +42,14 @@ def choose_mode(config: Config, subject: Subject, wrapper: GraphWrapper) -> tupl
 
 class CompiledGraphs(GraphWrapper):
     def __init__(
-        self, config: Config, device: Device, subject: Subject, model: CompiledModel
+        self, config: Config, device: Device, part: ModelPart, model: CompiledModel
     ) -> None:
-        self._model, self._ops = model, subject.ops
+        self._model, self._ops = model, part.ops
         # Stages and whole steps have a wrapper each, since a wrapper's results may share a buffer.
         self._wrapper = self._for_stages = device.graph_wrapper(self._ops, [])
-        self._mode, self._reason = choose_mode(config, subject, self._wrapper)
+        self._mode, self._reason = choose_mode(config, part, self._wrapper)
         if self._mode.startswith("full"):
-            self._wrapper = device.graph_wrapper(self._ops, subject.attentions)
+            self._wrapper = device.graph_wrapper(self._ops, part.attentions)
         elif self._mode == "none":
             self._wrapper = GraphWrapper()
         self._whole: list[Bucket] = []

@@ -16,23 +16,23 @@ import psutil
 import torch
 
 from engine.compilation.contents import contents_of, is_standard, stable
-from engine.compilation.subject import Subject
+from engine.compilation.model_part import ModelPart
 from engine.plugin import Compiler, Config
 from engine.plugin.hookspecs import ENTRY_POINT_GROUP
 
 
-def factors_of(config: Config, subject: Subject, compiler: Compiler, device: str) -> dict[str, str]:
-    ops, limits = subject.ops, subject.limits
+def factors_of(config: Config, part: ModelPart, compiler: Compiler, device: str) -> dict[str, str]:
+    ops, limits = part.ops, part.limits
     code = contents_of((type(ops), type(compiler), tuple(compiler.passes())))
-    inputs = {name: (t.dtype, *t.shape[1:]) for name, t in sorted(subject.inputs.items())}
+    inputs = {name: (t.dtype, *t.shape[1:]) for name, t in sorted(part.inputs.items())}
     plugins = (entry.dist for entry in entry_points(group=ENTRY_POINT_GROUP) if entry.dist)
-    modules = subject.contents.modules | code.modules | {"engine.plugin", __name__}
+    modules = part.contents.modules | code.modules | {"engine.plugin", __name__}
     packages = sorted(set(_packages(modules)))
     return {
-        "part": subject.part,
-        "rank": str(subject.rank),
+        "part": part.name,
+        "rank": str(part.rank),
         **dict(settings_that_matter(config, "config")),
-        "model": subject.contents.digest,
+        "model": part.contents.digest,
         "inputs": f"{inputs} up to {limits.max_tokens} tokens, {limits.max_logit_rows} logit rows",
         "passes": " ".join([*(each.__name__ for each in compiler.passes()), code.digest]),
         "compiler": compiler.name,

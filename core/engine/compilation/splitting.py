@@ -15,7 +15,8 @@ from torch import Tensor
 from engine.compilation.calls import Size, arguments, is_stateful, readers_of, torch_op
 from engine.compilation.contents import Operand
 from engine.compilation.program import Program, Stage
-from engine.plugin import AXES, PRIMITIVES, Call, Recording, Value, Weight
+from engine.plugin import PRIMITIVES, Call, Recording, Value, Weight
+from engine.plugin.graphs import AXES
 
 _AXIS = re.compile("|".join(AXES))
 

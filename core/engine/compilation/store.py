@@ -1,6 +1,10 @@
 """The folder of compiled code. Imports no torch.
 
 An entry is a folder that appears by one rename. It names no path of its own, so it can be moved.
+
+Releases share the folder. Each uses only its own entries, as the version and engine's source are in
+the key, but lists and clears them all. So two things may never change: the form of an entry's name,
+and the key "version" in its entry.json.
 """
 
 import fcntl
@@ -16,7 +20,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-FORMAT = 1
+VERSION = 1
 _FACTS, _CODE, _DUMP = "entry.json", "code.zip", "graph.txt"
 # An entry's name, or that of its lock or of a start's unfinished copy.
 _OURS = re.compile(r"\.?([a-z]+-rank\d+-[0-9a-f]{20})(\.lock|\.partial-[0-9a-f]{32})?")
@@ -43,7 +47,7 @@ class Entry:
 
     @classmethod
     def of(cls, root: Path, factors: Factors) -> "Entry":
-        key = _checksum(json.dumps([FORMAT, factors], sort_keys=True).encode())
+        key = _checksum(json.dumps([VERSION, factors], sort_keys=True).encode())
         return cls(root / f"{factors['part']}-rank{factors['rank']}-{key[:20]}")
 
     def exists(self) -> bool:
@@ -62,7 +66,7 @@ class Entry:
 
     def publish(self, factors: Factors, code: bytes, dump: str) -> None:
         """Store it, in place of any that is there. The caller holds the lock."""
-        facts = {"format": FORMAT, "sha256": _checksum(code), "factors": factors}
+        facts = {"version": VERSION, "sha256": _checksum(code), "factors": factors}
         files = {_CODE: code, _DUMP: dump.encode(), _FACTS: json.dumps(facts, indent=2).encode()}
         root, name = self.folder.parent, self.folder.name
         self._remove_partials()
@@ -118,8 +122,8 @@ class Entry:
     def _facts(self) -> tuple[Factors, str]:
         try:
             facts = json.loads(self._file(_FACTS))
-            if facts["format"] != FORMAT:
-                raise DamagedError(f"it has format {facts['format']}, not {FORMAT}")
+            if (version := facts["version"]) != VERSION:
+                raise DamagedError(f"another release wrote it (version {version}, not {VERSION})")
             factors = {"part": "", "rank": ""} | {k: str(v) for k, v in facts["factors"].items()}
             return factors, facts["sha256"]
         except (ValueError, LookupError, TypeError, AttributeError) as error:
@@ -159,7 +163,7 @@ def why_missed(root: Path, factors: Factors) -> str:
             if names := [name for name in {**factors, **old} if old.get(name) != factors.get(name)]:
                 candidates.append((old["part"] != factors["part"], len(names), names, old))
     if not candidates:
-        return "the cache has no other entry"
+        return "the cache has no other usable entry"
     *_, names, old = min(candidates, key=lambda candidate: candidate[:2])
     changes = [f"{n} ({_change(old.get(n, 'unset'), factors.get(n, 'unset'))})" for n in names]
     more = f", and {len(changes) - 4} more" if len(changes) > 4 else ""

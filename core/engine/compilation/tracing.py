@@ -12,25 +12,26 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map_only
 
 from engine.compilation.calls import Size, arguments, record
-from engine.compilation.subject import Subject
+from engine.compilation.model_part import ModelPart
 from engine.compilation.symbols import Symbols
-from engine.plugin import AXES, COMPOSITES, PRIMITIVES, Call, Ops, Recording, Value
+from engine.plugin import COMPOSITES, PRIMITIVES, Call, Ops, Recording, Value
+from engine.plugin.graphs import AXES
 
 _aten = torch.ops.aten
 _READS = {"item", "tolist", "numpy", "__array__", "__bool__", "__float__", "__int__", "__index__"}
 
 
-def trace(subject: Subject) -> Recording:
+def trace(part: ModelPart) -> Recording:
     inputs = {
-        name: _value((Size(subject.axes[name]), *example.shape[1:]), example.dtype)
-        for name, example in subject.inputs.items()
+        name: _value((Size(part.axes[name]), *example.shape[1:]), example.dtype)
+        for name, example in part.inputs.items()
     }
-    held = set(subject.contents.operands.values())
-    if not subject.recordable:
+    held = set(part.contents.operands.values())
+    if not part.recordable:
         with _Unread(held.__contains__):  # What is computed from these is fake.
-            return _trace_torch(subject, inputs)
+            return _trace_torch(part, inputs)
     with _Unread(lambda tensor: True):
-        found = record(lambda ops: subject.model(ops, **inputs), subject.ops, COMPOSITES)
+        found = record(lambda ops: part.model(ops, **inputs), part.ops, COMPOSITES)
     for call in found.calls:
         # It may have been computed from weights, whose values must not get into the cache.
         if any(isinstance(each, Tensor) and each not in held for each in arguments(call)):
@@ -92,11 +93,11 @@ class _TracedOps(Ops):
         return results if len(results) > 1 else results[0]
 
 
-def _trace_torch(subject: Subject, inputs: dict[str, Value]) -> Recording:
-    symbols, ops = Symbols(subject.ranges, subject.ops.device), _TracedOps(subject.ops)
+def _trace_torch(part: ModelPart, inputs: dict[str, Value]) -> Recording:
+    symbols, ops = Symbols(part.ranges, part.ops.device), _TracedOps(part.ops)
 
     def run(*tensors: Tensor) -> Tensor:
-        return subject.model(ops, **dict(zip(inputs, tensors, strict=True)))
+        return part.model(ops, **dict(zip(inputs, tensors, strict=True)))
 
     examples = [symbols.tensor(value.shape, value.dtype) for value in inputs.values()]
     with torch.no_grad():

@@ -1,7 +1,13 @@
-"""The conformance kit: holds a platform to the plugin contract. Importing it imports no torch."""
+"""The conformance kit: holds a platform to the plugin contract. Importing it imports no torch.
+
+A plugin that passes today must pass every later kit, so a case asks only what `engine.plugin`
+documents.
+"""
 
 from engine.conformance.kit import check_platform
 from engine.conformance.report import Report, Result
-from engine.conformance.scope import Scope
+from engine.conformance.settings import CHECKS, CheckSettings
 
-__all__ = ["Report", "Result", "Scope", "check_platform"]
+Scope = CheckSettings
+
+__all__ = ["CHECKS", "CheckSettings", "Report", "Result", "check_platform"]

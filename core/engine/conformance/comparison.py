@@ -3,7 +3,8 @@
 import torch
 from torch import Tensor
 
-from engine.conformance.subject import Variant
+from engine.conformance.case import expect
+from engine.conformance.checked_platform import Variant
 
 # A few roundings in each dtype. Sums in float32 may be taken in any order, but TF32 is too coarse.
 _TOLERANCE = {"float32": 1e-4, "float16": 4e-3, "bfloat16": 2.5e-2}
@@ -19,6 +20,11 @@ def tolerance(variant: Variant) -> float:
 def model_tolerance(variant: Variant) -> float:
     """For the kit's whole model, over which errors add up."""
     return 3 * tolerance(variant)
+
+
+def expect_close(name: str, got: Tensor, want: Tensor, tolerance: float) -> None:
+    problem = mismatch(got, want, tolerance)
+    expect(not problem, f"{name} {problem}")
 
 
 def mismatch(got: Tensor, want: Tensor, tolerance: float) -> str | None:

@@ -1,18 +1,19 @@
 """Finding the first op of a model that departs from the reference."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from engine.conformance import tiny_model
-from engine.conformance.comparison import mismatch, tolerance
-from engine.conformance.dense import DenseAttention
+from engine.conformance.case import Failed, explain
+from engine.conformance.checked_platform import Variant
+from engine.conformance.comparison import expect_close, tolerance
 from engine.conformance.plans import describe
-from engine.conformance.subject import Variant
-from engine.conformance.trial import Failed, expect, explain
+from engine.conformance.reference import DenseAttention, ReferenceOps
+from engine.conformance.tiny_model import TinyModel
+from engine.models.parts import Constant, Matrix
 from engine.plugin import (
     COMPOSITES,
     PRIMITIVES,
@@ -38,7 +39,7 @@ def first_divergence(
     ops = device.ops(variant.dtype)
     model = tiny_model.load(ops, attention, variant)
     dense = DenseAttention(tiny_model.attention_spec(variant), attention.block_size)
-    shadow = _Shadow(ops, dense, variant, tiny_model.Places(model))
+    shadow = _Shadow(ops, dense, variant, Places(model))
     buffers = StepBuffers(device, limits, [Addressing(attention.block_size)])
     for each in (attention, dense):
         each.allocate(blocks)
@@ -54,13 +55,35 @@ def first_divergence(
     return None
 
 
+class Places:
+    """Follows a step's op calls through a model, by the weights that they are given."""
+
+    def __init__(self, model: TinyModel) -> None:
+        self._owners: dict[int, tuple[str, str]] = {}
+        norms = [each for each in model.parts.constants if each.role == "norm"]
+        weights: list[Matrix | Constant] = [*model.parts.matrices, *norms]
+        for part in weights:
+            within = f"layer {part.layer}", f" ({part.role})"
+            self._owners[id(part.value)] = (
+                (f"the {part.role}", "") if part.layer is None else within
+            )
+        self._current = ""
+
+    def visit(self, op: str, arguments: Iterable[Any]) -> str:
+        """Name a call. Calls must come in order."""
+        part = ""
+        for argument in arguments:
+            self._current, part = self._owners.get(id(argument), (self._current, part))
+        return f"{self._current}, {op}{part}"
+
+
 class _Shadow(Ops):
-    def __init__(
-        self, ops: Ops, dense: DenseAttention, variant: Variant, places: tiny_model.Places
-    ) -> None:
+    """Runs each op on the device and on the reference, and raises where they part."""
+
+    def __init__(self, ops: Ops, dense: DenseAttention, variant: Variant, places: Places) -> None:
         super().__init__(ops.dtype, ops.device)
         self._ops = ops
-        self._reference = Ops(torch.float32, torch.device("cpu"))
+        self._reference = ReferenceOps()
         self._dense = dense
         self._variant = variant
         self._places = places
@@ -89,8 +112,7 @@ class _Shadow(Ops):
         if want is not None:
             pairs = zip(got, want, strict=True) if isinstance(want, tuple) else [(got, want)]
             for one, right in pairs:
-                problem = mismatch(one, right, limit)
-                expect(not problem, f"{name} {problem}")
+                expect_close(name, one, right, limit)
         return got
 
     def _on_host(self, argument: Any) -> Any:

@@ -9,11 +9,12 @@ import torch
 from numpy import ndarray
 from torch import Tensor
 
-from engine.conformance.comparison import mismatch, tolerance
+from engine.conformance.case import Failed, expect, explain
+from engine.conformance.checked_platform import Variant
+from engine.conformance.comparison import expect_close, tolerance
 from engine.conformance.guards import Guarded
-from engine.conformance.plans import Host, describe, make_plan
-from engine.conformance.subject import Variant
-from engine.conformance.trial import Failed, expect, explain
+from engine.conformance.plans import describe, make_plan
+from engine.conformance.reference import HostDevice, ReferenceOps
 from engine.plugin import (
     AttentionBackend,
     AttentionSpec,
@@ -21,9 +22,9 @@ from engine.plugin import (
     Device,
     DType,
     Limits,
-    Ops,
     StepPlan,
 )
+from engine.worker.attention_choice import refusal
 from engine.worker.buffers import Addressing, StepBuffers
 
 _SEQS = 3
@@ -66,14 +67,15 @@ class FeatureRun:
         spec: AttentionSpec,
         mixed: bool,
     ) -> None:
-        if "shared_pages" in backend.features and not spec.block_copies:
-            spec = replace(spec, shared_pages=True)  # That is how NaNs get into the cache.
+        shared = replace(spec, shared_pages=True)  # That is how NaNs get into the cache.
+        if not spec.block_copies and not refusal(backend, shared, device):
+            spec = shared
         self._device, self._spec, self._mixed = device, spec, mixed
         self._ops = device.ops(spec.dtype)
         self._tested = backend.create(spec, device)
         self._block = block = self._tested.block_size
         exact = replace(spec, dtype="float32", kv_dtype="float32", block_size=block)
-        self._reference = reference.create(exact, Host())
+        self._reference = reference.create(exact, HostDevice())
         self._random = torch.Generator().manual_seed(0)
         self._script = [
             {0: block + 3, 1: 5, 2: 1},
@@ -103,7 +105,7 @@ class FeatureRun:
         addressing, extras = [Addressing(self._block)], ["lookahead"] * spec.lookahead
         sides = [
             (each, StepBuffers(device, limits, addressing, extras))
-            for each, device in ((tested, self._device), (self._reference, Host()))
+            for each, device in ((tested, self._device), (self._reference, HostDevice()))
         ]
         for index, plan in enumerate(self._plans()):
             for attention, buffers in sides:
@@ -182,7 +184,7 @@ class FeatureRun:
             inputs = (each.tensor for each in guarded)
             got = getattr(ops, op)(*inputs, attention=self._tested, layer=layer, **placed)
             expect(all(each.intact() for each in guarded), f"{op} writes to an input")
-            exact = getattr(Ops(torch.float32, torch.device("cpu")), op)
+            exact = getattr(ReferenceOps(), op)
             return got, exact(*arguments, attention=self._reference, layer=layer, **constants)
 
         if spec.kind == "conv":
@@ -201,20 +203,15 @@ class FeatureRun:
                 sinks = torch.linspace(-1, 4, heads) if spec.sinks else None
                 selected = self._selected(positions, spec.top_k) if spec.top_k else None
                 got, want = both("attend", 2 * rows(heads, size), sinks=sinks, selected=selected)
-        dtype = (
-            torch.int32
-            if spec.kind == "indexer"
-            else torch.float32
-            if spec.partial
-            else activations
-        )
+        dtype = torch.float32 if spec.partial else activations
+        dtype = torch.int32 if spec.kind == "indexer" else dtype
         expect(got.dtype == dtype, f"the result is {got.dtype}, not {dtype}")
         expect(got.shape == want.shape, f"the result is {list(got.shape)}, not {list(want.shape)}")
         got, want = got[:live].cpu(), want[:live]
         expect(torch.equal(got.isneginf(), want.isneginf()), "its minus infinities are misplaced")
         got, want = (x.float().masked_fill(want.isneginf(), 0) for x in (got, want))
-        problem = mismatch(got, want, (spec.kind != "indexer") * 2 * tolerance(Variant(spec.dtype)))
-        expect(not problem, f"layer {layer}'s result {problem}")
+        limit = 0 if spec.kind == "indexer" else 2 * tolerance(Variant(spec.dtype))
+        expect_close(f"layer {layer}'s result", got, want, limit)
 
     def _selected(self, positions: Tensor, count: int) -> Tensor:
         selected = torch.full((len(positions), count), -1, dtype=torch.int32)

@@ -3,9 +3,9 @@
 from collections.abc import Callable, Iterator
 from importlib import import_module
 
+from engine.conformance.case import Case, NotRun, known_case
 from engine.conformance.report import Report, Result
-from engine.conformance.scope import CHECKS, Check, Scope
-from engine.conformance.trial import NotRun, Trial, settled
+from engine.conformance.settings import CHECKS, Check, CheckSettings
 from engine.discovery import (
     build_config,
     check_settings,
@@ -22,27 +22,27 @@ def check_platform(
 ) -> Report:
     """Check an installed platform, as `engine plugin check` does.
 
-    `settings` are the fields of `Scope` and the platform's options, such as `cpu_isa`. A bad
-    setting or an unknown platform raises `EngineError`; whatever the plugin does is a result.
+    `settings` are the fields of `CheckSettings` and the platform's options, such as `cpu_isa`. A
+    bad one or an unknown platform raises `EngineError`; whatever the plugin does is a result.
     """
     results = []
     platform = platform.strip().lower().replace("-", "_")
-    for check, trial in _trials(platform, settings):
-        results.append(trial.run(check))
+    for check, case in _cases(platform, settings):
+        results.append(case.run(check))
         if on_result:
             on_result(results[-1])
     return Report(platform, tuple(results))
 
 
-def _trials(platform: str, settings: dict[str, object]) -> Iterator[tuple[Check, Trial]]:
-    from engine.conformance.subject import Subject
-    from engine.executor.target import enter_target
+def _cases(platform: str, settings: dict[str, object]) -> Iterator[tuple[Check, Case]]:
+    from engine.conformance.checked_platform import CheckedPlatform
+    from engine.executor.device_choice import choose_device
 
-    own = settings_of(Scope)
+    own = settings_of(CheckSettings)
     given = {s.name: settings.pop(s.name) for s in own if s.name in settings}
-    scope = Scope(**check_settings(own, given))
+    wanted = CheckSettings(**check_settings(own, given))
     plugins = load_plugins()
-    forced = {"attention_backend": scope.attention_backend}
+    forced = {"attention_backend": wanted.attention_backend}
     request = build_config(plugins, settings | forced | {"model": "-", "platform": platform})
     if platform in plugins.platforms:
         resolve_options(plugins.platforms[platform], request)
@@ -52,22 +52,21 @@ def _trials(platform: str, settings: dict[str, object]) -> Iterator[tuple[Check,
         select_platform(plugins, platform)  # It raises, with the nearest name.
 
     try:
-        target = enter_target(plugins, request)
-        subject = Subject(request, target, plugins.attention_backends, scope)
-        with subject.open():
-            pass
+        choice = choose_device(plugins, request)
+        choice.open().close()
     except Exception as error:
-        yield "detection", settled("open", "", error)
+        yield "detection", known_case("open", "", error)
         for check in CHECKS[1:]:
-            yield check, settled("all", "", NotRun("the platform did not open"))
+            yield check, known_case("all", "", NotRun("the platform did not open"))
         return
 
+    checked = CheckedPlatform(request, choice, plugins.attention_backends, wanted)
     for check in CHECKS:
-        if scope.only and check not in scope.only:
-            yield check, settled("all", "", NotRun("left out by --only"))
+        if wanted.only and check not in wanted.only:
+            yield check, known_case("all", "", NotRun("left out by --only"))
             continue
         try:
-            for trial in import_module(f"engine.conformance.checks.{check}").trials(subject):
-                yield check, trial
+            for case in import_module(f"engine.conformance.checks.{check}").cases(checked):
+                yield check, case
         except Exception as error:
-            yield check, settled("set-up", "", error)
+            yield check, known_case("set-up", "", error)

@@ -10,13 +10,6 @@ from engine.plugin import Attention, Device, Limits, StepPlan
 from engine.worker.buffers import Addressing, StepBuffers
 
 
-class Host(Device):
-    """Where references run."""
-
-    def free_memory(self) -> int:
-        return 0
-
-
 def make_plan(
     counts: Sequence[int],
     lengths: Sequence[int],

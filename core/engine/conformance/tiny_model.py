@@ -1,22 +1,21 @@
-"""The kit's random Llama: as files, on a device, and on the reference ops."""
+"""The kit's random Llama: as files, and loaded onto any ops."""
 
 import json
-from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 from zlib import crc32
 
 import torch
 from torch import Tensor
 
-from engine.conformance.subject import Subject, Variant
-from engine.models.families import decoder_spec
-from engine.models.formats import Formats
-from engine.models.loading import load_weights
-from engine.models.parts import Constant, Matrix, Parts
+from engine.conformance.checked_platform import CheckedPlatform, Variant
+from engine.conformance.reference import ReferenceOps
+from engine.models.decoder_families import decoder_spec
+from engine.models.parts import Parts
 from engine.models.spec import Model
-from engine.plugin import Attention, AttentionSpec, Device, Ops, Weight, WeightFormat
+from engine.models.weights.formats import Formats
+from engine.models.weights.loading import load_weights
+from engine.plugin import Attention, AttentionSpec, Device, Ops
 from engine.worker.attention_choice import refusal
 
 _CONFIG = {
@@ -65,7 +64,7 @@ def save(folder: Path) -> None:
         return tensors[name]
 
     SPEC.build(parts := Parts("float32", 1))
-    load_weights(parts, keep, Ops(torch.float32, torch.device("cpu")), Formats(1, "float32", None))
+    load_weights(parts, keep, ReferenceOps(), Formats(1, "float32", None))
     save_file(tensors, folder / "model.safetensors")
     (folder / "config.json").write_text(json.dumps(_CONFIG), encoding="utf-8")
 
@@ -75,12 +74,12 @@ def attention_spec(variant: Variant) -> AttentionSpec:
     return replace(parts.caches[0].spec, num_layers=len(parts.caches))
 
 
-def first_attention(subject: Subject, device: Device, variant: Variant) -> Attention | None:
+def first_attention(checked: CheckedPlatform, device: Device, variant: Variant) -> Attention | None:
     """From the first backend that accepts. There is no trial run, which would hide a bad one."""
-    spec, forced = attention_spec(variant), subject.request.attention_backend
+    spec, forced = attention_spec(variant), checked.request.attention_backend
     for name in [forced] if forced else device.attention_priority(spec):
-        if name in subject.backends and not refusal(subject.backends[name], spec, device):
-            return subject.backends[name].create(spec, device)
+        if name in checked.backends and not refusal(checked.backends[name], spec, device):
+            return checked.backends[name].create(spec, device)
     return None
 
 
@@ -90,38 +89,3 @@ def load(ops: Ops, attention: Attention, variant: Variant) -> TinyModel:
         cache.place = attention, layer
     load_weights(parts, _read, ops, Formats(SPEC.num_layers, variant.dtype, variant.quantization))
     return TinyModel(parts, model, attention)
-
-
-class ReferenceOps(Ops):
-    """Float32 on the host, with the weights that the ops under test make of a matrix."""
-
-    def __init__(self, tested: Ops) -> None:
-        super().__init__(torch.float32, torch.device("cpu"))
-        self._tested = tested
-
-    def pack(self, matrix: Tensor, format: WeightFormat) -> Weight:
-        if format in self._tested.quantizations:
-            return super().pack(self._tested.pack(matrix, format).unpack(), "float32")
-        return super().pack(matrix.to(getattr(torch, format)), "float32")
-
-
-class Places:
-    """Follows a step's op calls through a model, by the weights that they are given."""
-
-    def __init__(self, model: TinyModel) -> None:
-        self._owners: dict[int, tuple[str, str]] = {}
-        norms = [each for each in model.parts.constants if each.role == "norm"]
-        weights: list[Matrix | Constant] = [*model.parts.matrices, *norms]
-        for part in weights:
-            within = f"layer {part.layer}", f" ({part.role})"
-            self._owners[id(part.value)] = (
-                (f"the {part.role}", "") if part.layer is None else within
-            )
-        self._current = ""
-
-    def visit(self, op: str, arguments: Iterable[Any]) -> str:
-        """Name a call. Calls must come in order."""
-        part = ""
-        for argument in arguments:
-            self._current, part = self._owners.get(id(argument), (self._current, part))
-        return f"{self._current}, {op}{part}"

@@ -5,14 +5,15 @@ from dataclasses import dataclass, replace
 from importlib.util import find_spec
 from typing import Any
 
-from engine.discovery import Selection, load_plugins
-from engine.executor.draft import find_checkpoints
-from engine.executor.in_process import InProcess, create_worker
-from engine.executor.processes import Host
-from engine.executor.target import place, select
-from engine.executor.team import Site, Team
-from engine.models.adapters import find_adapters
-from engine.models.checkpoint import Checkpoint
+from engine.discovery import Plugins, Selection, load_plugins
+from engine.executor.checkpoints import find_checkpoints
+from engine.executor.device_choice import place, select
+from engine.executor.in_process import InProcessWorker, create_worker
+from engine.executor.processes import ProcessLauncher
+from engine.executor.remote_workers import RemoteWorkers
+from engine.executor.transport import Launcher
+from engine.models.checkpoints.checkpoint import Checkpoint
+from engine.models.lora_adapters.peft_files import find_adapters
 from engine.plugin import Capacity, Config, EngineError, Pending, StepOutput, StepPlan
 
 _WAYS = ("tensor", "decode_context", "pipeline", "data")
@@ -25,8 +26,11 @@ class Executor:
     config: Config
     checkpoint: Checkpoint
     selection: Selection
-    capacity: Capacity
-    workers: InProcess | Team
+    workers: InProcessWorker | RemoteWorkers
+
+    @property
+    def capacity(self) -> Capacity:
+        return self.workers.capacity
 
     @property
     def notes(self) -> dict[str, str]:
@@ -35,7 +39,7 @@ class Executor:
         notes = {"platform": f"{selection.platform.name} ({selection.reason})"}
         if hints := selection.detection.hints:
             notes["hint"] = " ".join(hints)
-        if isinstance(self.workers, Team):
+        if isinstance(self.workers, RemoteWorkers):
             where = "on Ray" if config.distributed_executor_backend == "ray" else "on this host"
             notes["workers"] = f"{config.workers} {where}"
             sizes = {way: getattr(config, f"{way}_parallel_size") for way in _WAYS}
@@ -59,7 +63,7 @@ def start_executor(config: Config) -> Executor:
     return start_executors(replace(config, data_parallel_size=1))[0]
 
 
-def start_executors(config: Config) -> list[Executor]:
+def start_executors(config: Config, plugins: Plugins | None = None) -> list[Executor]:
     backend = config.distributed_executor_backend or ("mp" if config.workers > 1 else "uni")
     if backend == "uni" and config.workers > 1:
         raise EngineError(
@@ -67,34 +71,30 @@ def start_executors(config: Config) -> list[Executor]:
             f"to {config.workers}. Leave the flag out."
         )
     if backend == "ray" and not find_spec("ray"):
-        raise EngineError("Ray is not installed. Install engine with its extra: engine[ray].")
-    plugins = load_plugins()
+        raise EngineError(
+            "Ray is not installed. Run `pip install ray`, or install engine's `ray` extra."
+        )
+    plugins = plugins or load_plugins()
     selection, config = select(plugins, config)
     # What cannot be served is refused before torch is imported.
     checkpoints = find_checkpoints(config)
-    layers = min(checkpoint.spec.num_layers for checkpoint in checkpoints)
     find_adapters(config)
-    if config.pipeline_parallel_size > max(layers, 1):
-        raise EngineError(
-            f"--pipeline-parallel-size is {config.pipeline_parallel_size}, but the model has only "
-            f"{layers} layers to share out. Lower it."
-        )
 
-    copies: list[InProcess] | list[Team]
+    copies: list[InProcessWorker] | list[RemoteWorkers]
     if backend == "uni":
         placement = place(selection, config, 1)[0]
         os.environ.update(placement.environment)
         worker = create_worker(plugins, selection.platform, config, placement, checkpoints)
-        copies = [InProcess(worker)]
+        copies = [InProcessWorker(worker)]
     else:
-        copies = Team.start_all(_site(backend, selection, config), config)
+        copies = RemoteWorkers.start_all(_launcher(backend, selection, config), config)
     config = replace(config, max_model_len=copies[0].capacity.limits.max_model_len)
-    return [Executor(config, checkpoints[0], selection, each.capacity, each) for each in copies]
+    return [Executor(config, checkpoints[0], selection, each) for each in copies]
 
 
-def _site(backend: str, selection: Selection, config: Config) -> Site:
+def _launcher(backend: str, selection: Selection, config: Config) -> Launcher:
     if backend == "mp":
-        return Host(selection, config)
-    from engine.executor.cluster import Cluster
+        return ProcessLauncher(selection, config)
+    from engine.executor.ray_cluster import RayLauncher
 
-    return Cluster(selection, config)
+    return RayLauncher(selection, config)

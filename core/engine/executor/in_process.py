@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from engine.discovery import Plugins
-from engine.models.checkpoint import Checkpoint
+from engine.models.checkpoints.checkpoint import Checkpoint
 from engine.plugin import (
     Config,
     Pending,
@@ -48,7 +48,7 @@ def create_worker(
     return worker
 
 
-class InProcess:
+class InProcessWorker:
     """Nothing can replace it: a crash takes the caller along."""
 
     def __init__(self, worker: Worker) -> None:

@@ -1,13 +1,27 @@
 """Questions to a device that need no weights: for the doctor and the benchmarks."""
 
+from __future__ import annotations
+
 from contextlib import closing
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
-from engine.discovery import load_plugins
-from engine.executor.target import enter_target
-from engine.models.checkpoint import find_checkpoint
+from engine.discovery import Plugins, load_plugins
+from engine.executor.checkpoints import find_checkpoints
+from engine.executor.device_choice import choose_device
+from engine.models.checkpoints.finding import find_checkpoint
 from engine.models.shard import Shard
 from engine.plugin import Config, Peaks
+
+if TYPE_CHECKING:
+    from engine.plugin import Device
+    from engine.worker.setup import Setup
+
+# Views cost nothing, and attention backends and communicators run their own ops.
+_NO_KERNEL = (
+    *("narrow", "reshape", "write_kv", "attend", "select_keys", "convolve", "scan"),
+    *("all_reduce", "all_gather"),
+)
 
 
 @dataclass(frozen=True)
@@ -40,55 +54,36 @@ class SetupReport:
     shortfall: str | None
 
 
-def describe_setup(config: Config) -> SetupReport:
+def describe_setup(config: Config, plugins: Plugins | None = None) -> SetupReport:
     """Open the device and settle everything that starting would, short of reading weights."""
-    plugins = load_plugins()
-    target = enter_target(plugins, config)
-    platform, config = target.selection.platform, target.config
-    checkpoint = find_checkpoint(config, weights=False)
-    _ = checkpoint.spec  # An unsupported model is refused before torch is imported.
+    plugins = plugins or load_plugins()
+    choice = choose_device(plugins, config)
+    config = choice.config
+    checkpoints = find_checkpoints(config, weights=False)
 
-    from engine.models.vision.spec import VisionModel
-    from engine.plugin import COMPOSITES, PRIMITIVES, SAMPLING_OPS
-    from engine.worker.attention_choice import choose_attention
-    from engine.worker.kv_cache import layer_kind
+    from engine.plugin import COMPOSITES, PRIMITIVES
+    from engine.plugin.ops import SAMPLING_OPS
     from engine.worker.memory import shortfall
     from engine.worker.setup import settle
 
-    with closing(platform.open(target.placement, config)) as device:
-        setup = settle(
-            config, [checkpoint], device, plugins.attention_backends, Shard.of_rank(config, 0)
-        )
+    with closing(choice.open()) as device:
+        shard = Shard.of_rank(config, 0)
+        setup = settle(config, checkpoints, device, plugins.attention_backends, shard)
         cache, free = setup.cache, device.free_memory()
         native, reason = setup.ops.native(), shortfall(config, setup, free)
-        # Views cost nothing, and attention backends and communicators run their own ops.
-        idle = {"narrow", "reshape", "write_kv", "attend", "select_keys", "convolve", "scan"}
-        idle |= {"all_reduce", "all_gather"}
-        ops = [op for op in PRIMITIVES + COMPOSITES + SAMPLING_OPS if op not in idle]
-        kinds = {layer_kind(group.choice.spec): group for group in cache.groups}
-        layers = [
-            AttentionReport(
-                kind, g.choice.backend.name, g.attention.block_size, {**g.choice.refusals}
-            )
-            for kind, g in kinds.items()
-        ]
-        if isinstance(model := setup.models[0].model, VisionModel):
-            tower = choose_attention(plugins.attention_backends, model.tower_cache.spec, device)
-            block = tower.backend.create(tower.spec, device).block_size
-            layers.append(AttentionReport("images", tower.backend.name, block, {**tower.refusals}))
+        ops = [op for op in PRIMITIVES + COMPOSITES + SAMPLING_OPS if op not in _NO_KERNEL]
+        kv_tables = sum(not table.recurrent for table in cache.tables)
         return SetupReport(
-            platform=platform.name,
+            platform=choice.selection.platform.name,
             kernels=device.describe(),
             dtype=setup.dtype,
             weight_format=setup.format,
-            attention=layers,
+            attention=_describe_attention(setup, device),
             native_ops=[op for op in ops if op in native],
             decomposed_ops=[op for op in ops if op not in native and op in COMPOSITES],
             reference_ops=[op for op in ops if op not in native and op not in COMPOSITES],
             weight_bytes=setup.weight_bytes,
-            kv_bytes_per_token=cache.page_bytes
-            * sum(not t.recurrent for t in cache.tables)
-            // cache.page_tokens,
+            kv_bytes_per_token=cache.page_bytes * kv_tables // cache.page_tokens,
             max_model_len=setup.limits.max_model_len,
             free_bytes=free,
             fits=reason is None,
@@ -96,13 +91,28 @@ def describe_setup(config: Config) -> SetupReport:
         )
 
 
+def _describe_attention(setup: Setup, device: Device) -> list[AttentionReport]:
+    from engine.worker.kv_cache import layer_kind
+
+    kinds = {}
+    for group in setup.cache.groups:
+        whose = "" if group.model is setup.models[0].parts else "draft "
+        kinds[whose + layer_kind(group.choice.spec)] = group.choice, group.attention
+    if tower := setup.tower:
+        kinds["images"] = tower, tower.backend.create(tower.spec, device)
+    return [
+        AttentionReport(kind, choice.backend.name, attention.block_size, dict(choice.refusals))
+        for kind, (choice, attention) in kinds.items()
+    ]
+
+
 def measure_peaks(config: Config) -> Peaks:
     """Measure the selected device's limits, for the format that the model's weights would have."""
-    target = enter_target(load_plugins(), config)
-    config = target.config
+    choice = choose_device(load_plugins(), config)
+    config = choice.config
     spec = find_checkpoint(config, weights=False).spec
 
     from engine.worker.setup import choose_dtype
 
-    with closing(target.selection.platform.open(target.placement, config)) as device:
+    with closing(choice.open()) as device:
         return device.peaks(config.quantization or choose_dtype(config, spec.dtype, device))

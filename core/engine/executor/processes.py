@@ -17,16 +17,17 @@ from queue import SimpleQueue
 from typing import Any
 
 from engine.discovery import Selection
-from engine.executor.crew import HEADER, Job, WorkerLostError, count_sharers, frame
-from engine.executor.target import place
+from engine.executor.device_choice import place
+from engine.executor.transport import HEADER, Job, WorkerLostError, count_sharers, frame
 from engine.plugin import Config, EngineError
 
 _READ = 1 << 16  # bytes
+_LONGEST_POLL = 3600.0  # Seconds. `poll` takes milliseconds in a C int.
 _DYING_SECONDS = 30.0  # A process that is stuck in a driver outlasts even SIGKILL.
 
 
-class Host:
-    """Launches crews here, in the folder and environment that the engine started in."""
+class ProcessLauncher:
+    """Launches workers here, in the folder and environment that the engine started in."""
 
     def __init__(self, selection: Selection, config: Config) -> None:
         self._platform = selection.platform.name
@@ -44,27 +45,21 @@ class Host:
             else:
                 folder = self._folders.enter_context(tempfile.TemporaryDirectory())
                 store, shared = os.path.join(folder, "store"), []
-            places, hosts = self._placements, ("",) * len(ranks)
-            jobs = [
-                Job(
-                    self._platform,
-                    self._config,
-                    places[r],
-                    r,
-                    hosts,
-                    count_sharers(places, r),
-                    store,
-                )
-                for r in ranks
-            ]
-            return Processes(jobs, shared, *self._surroundings)
+            return Processes(self._jobs(ranks, store), shared, *self._surroundings)
 
     def close(self) -> None:
         self._folders.close()
 
+    def _jobs(self, ranks: range, store: str) -> list[Job]:
+        places, hosts = self._placements, ("",) * len(ranks)
+        return [
+            Job(self._platform, self._config, places[r], r, hosts, count_sharers(places, r), store)
+            for r in ranks
+        ]
+
 
 class Processes:
-    """A `Crew`. `shared` are descriptors that its processes inherit."""
+    """A `Transport`. `shared` are descriptors that its processes inherit."""
 
     def __init__(
         self, jobs: Sequence[Job], shared: Sequence[int], folder: str, environment: dict[str, str]
@@ -132,11 +127,11 @@ class Processes:
     def _wait(self, deadline: float) -> bool:
         """Take in what any of them has sent. False if there was nothing until the deadline."""
         left = max(deadline - time.monotonic(), 0)
-        events = self._poll.poll(min(left, 3600) * 1000)
+        events = self._poll.poll(min(left, _LONGEST_POLL) * 1000)
         for descriptor, event in events:
             if event != select.POLLOUT:
                 self._by_descriptor[descriptor].read()
-        return bool(events) or left > 3600
+        return bool(events) or left > _LONGEST_POLL
 
 
 class _Child:

@@ -13,15 +13,15 @@ from contextlib import suppress
 from typing import Any, NoReturn
 
 from engine.discovery import load_plugins
-from engine.executor.crew import HEADER, Job, WorkerLostError, frame, speaker
-from engine.executor.draft import find_checkpoints
+from engine.executor.checkpoints import find_checkpoints
 from engine.executor.in_process import create_worker
+from engine.executor.transport import HEADER, Job, WorkerLostError, answering_rank, frame
 from engine.plugin import EngineError, Pending, StepOutput, StepPlan, Worker
 
 _PR_SET_PDEATHSIG = 1
 
 
-class _Server:
+class _Parent:
     """The other end of the socket."""
 
     def __init__(self, descriptor: int) -> None:
@@ -30,7 +30,7 @@ class _Server:
         self._reader = self._socket.makefile("rb")
 
     def receive(self) -> Any:
-        """None once the server has hung up."""
+        """None once it has hung up."""
         with suppress(ConnectionError):
             if size := int.from_bytes(self._reader.read(HEADER)):
                 return pickle.loads(self._reader.read(size))
@@ -53,7 +53,7 @@ class _Server:
         self.send(WorkerLostError(text))
 
 
-def _create(job: Job, server: _Server) -> Worker:
+def _create(job: Job, parent: _Parent) -> Worker:
     plugins, checkpoints = load_plugins(), find_checkpoints(job.config)
     if job.platform not in plugins.platforms:
         raise EngineError(f"The platform {job.platform} is gone. Install its plugin again.")
@@ -69,41 +69,41 @@ def _create(job: Job, server: _Server) -> Worker:
         serves, listener = job.listener is not None, job.listener
         store = TCPStore(*job.store, is_master=serves, master_listen_fd=listener)
     place = job.rank % len(job.hosts)
-    meeting = Meeting(place, job.hosts, store, job.address, job.sharers, server.least)
+    meeting = Meeting(place, job.hosts, store, job.address, job.sharers, parent.least)
     platform = plugins.platforms[job.platform]
     return create_worker(
         plugins, platform, job.config, job.placement, checkpoints, job.rank, meeting
     )
 
 
-def _serve(job: Job, server: _Server) -> None:
-    worker = _create(job, server)
+def _serve(job: Job, parent: _Parent) -> None:
+    worker = _create(job, parent)
     capacity = worker.start()
     gc.freeze()  # Or each full collection walks all of torch.
-    server.send(capacity)
-    speaks = job.rank % len(job.hosts) == speaker(job.config)
+    parent.send(capacity)
+    answers = job.rank % len(job.hosts) == answering_rank(job.config)
 
     def answer(pending: Pending[StepOutput]) -> None:
         try:
-            server.send(pending.result())
+            parent.send(pending.result())
         except Exception as error:
-            server.report(error, job.rank)
+            parent.report(error, job.rank)
 
     # While a device computes one step, the next must be read and launched.
     later = ThreadPoolExecutor(1, "outputs") if capacity.steps_in_flight > 1 else None
     pending = None
-    while (message := server.receive()) is not None:
+    while (message := parent.receive()) is not None:
         if isinstance(message, StepPlan):
             pending = worker.submit(message)
-            if speaks and later:
+            if answers and later:
                 later.submit(answer, pending)
-            elif speaks:
+            elif answers:
                 answer(pending)
             continue
-        if pending and not speaks:
+        if pending and not answers:
             pending.result()
         pending, (method, *arguments) = None, message
-        server.send([getattr(worker, method)(*arguments)])
+        parent.send([getattr(worker, method)(*arguments)])
     worker.close()
 
 
@@ -113,19 +113,19 @@ def _exit() -> NoReturn:
     os._exit(0)  # A library's own exit handlers might wait for peers that have gone.
 
 
-def main(descriptor: int, parent: int) -> NoReturn:
+def main(descriptor: int, parent_id: int) -> NoReturn:
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-        # Then a plan's arrival does not push the server off this core before it has told the rest.
+        # Then a plan's arrival does not push the parent off this core before it has told the rest.
         with suppress(OSError):
             os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
-    server = _Server(descriptor)
-    if os.getppid() == parent and (job := server.receive()):
+    parent = _Parent(descriptor)
+    if os.getppid() == parent_id and (job := parent.receive()):
         try:
-            _serve(job, server)
+            _serve(job, parent)
         except BaseException as error:
-            server.report(error, job.rank)
-            while server.receive() is not None:  # Leaving now would make its peers complain too.
+            parent.report(error, job.rank)
+            while parent.receive() is not None:  # Leaving now would make its peers complain too.
                 pass
     _exit()
 

@@ -7,7 +7,6 @@ import torch
 from engine.plugin import (
     COMPOSITES,
     PRIMITIVES,
-    SAMPLING_OPS,
     Attention,
     Bucket,
     Communicator,
@@ -40,7 +39,7 @@ class FaultyOps(Ops):
 
     def native(self):
         own = ("rms_norm", "add_rms_norm", "gated_act", "rope", "rope_write_kv")
-        return frozenset(PRIMITIVES + own + SAMPLING_OPS)
+        return frozenset((*PRIMITIVES, *own, "edit_logits", "mask_logits", "sample", "logprobs"))
 
     def pack(self, matrix, format):
         if format != "int8":

@@ -2,7 +2,16 @@
 
 from dataclasses import dataclass
 
-from engine.plugin import AttentionBackend, Detection, DeviceInfo, Platform, hookimpl, setting
+from engine.plugin import (
+    AttentionBackend,
+    Detection,
+    DeviceInfo,
+    EngineError,
+    Placement,
+    Platform,
+    hookimpl,
+    setting,
+)
 
 
 @dataclass(frozen=True)
@@ -16,6 +25,15 @@ class Faulty(Platform):
 
     def detect(self):
         return Detection("absent", "a test", devices=(DeviceInfo("host"),), on_request=True)
+
+    def configure(self, config, detection):
+        if config.workers > 1 and config.platform_options.fault == "no collectives":
+            raise EngineError("It has no collectives.")
+        return config
+
+    def placement(self, detection, config, ranks):
+        alone = config.platform_options.fault == "room for one worker"
+        return [Placement(detection.devices[0])] * (1 if alone else ranks)
 
     def open(self, placement, config):
         from faulty_device import FaultyDevice

@@ -1,1 +1,1 @@
-"""One module for each check. Its `trials(subject)` yields them, and each is run as it comes."""
+"""One module for each check. Its `cases(checked)` yields them, and each is run as it comes."""

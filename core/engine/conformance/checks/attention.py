@@ -6,10 +6,10 @@ from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 
-from engine.conformance.attention_run import HAZARDS, AttentionRun
+from engine.conformance.case import Case, Declined, Failed, NotRun, explain
+from engine.conformance.checked_platform import CheckedPlatform, Variant
 from engine.conformance.feature_run import FeatureRun, feature_specs
-from engine.conformance.subject import Subject, Variant
-from engine.conformance.trial import Declined, Failed, NotRun, Trial, explain
+from engine.conformance.hazard_run import HAZARDS, HazardRun
 from engine.plugin import AttentionBackend, AttentionSpec, Device, DType, EngineError, Limits
 from engine.worker.attention_choice import refusal
 
@@ -24,41 +24,43 @@ _SHAPES = (
 _REFERENCE = "reference"
 
 
-def trials(subject: Subject) -> Iterator[Trial]:
-    with subject.open() as device:
+def cases(checked: CheckedPlatform) -> Iterator[Case]:
+    return checked.for_each_variant(_cases, quantised=False)
 
-        def of(variant: Variant) -> Iterator[Trial]:
-            forced = subject.request.attention_backend
-            plain = _specs(variant.dtype, subject.scope.quick)
-            fp8 = {replace(spec, kv_dtype="fp8"): long for spec, long in [*plain.items()][:3]}
-            for label, specs in ((str(variant), plain), (f"{variant}+fp8 KV", fp8)):
-                listed = (name for spec in specs for name in device.attention_priority(spec))
-                for name in [forced] if forced else dict.fromkeys(listed):
-                    yield Trial(name, label, partial(_backend, subject, device, name, specs))
-            for feature, spec in feature_specs(variant.dtype).items():
-                offered = subject.backends.keys() & device.attention_priority(spec)
-                for name in sorted({forced} & subject.backends.keys() if forced else offered):
-                    backend = subject.backends[name]
-                    if feature in backend.features and name != _REFERENCE:
-                        run = partial(_feature, subject, device, backend, spec)
-                        yield Trial(f"{name}: {feature}", str(variant), run)
 
-        yield from subject.for_each_variant(device, of, quantised=False)
+def _cases(checked: CheckedPlatform, device: Device, variant: Variant) -> Iterator[Case]:
+    forced, backends = checked.request.attention_backend, checked.backends
+    plain = _specs(variant.dtype, checked.settings.quick)
+    fp8 = {replace(spec, kv_dtype="fp8"): long for spec, long in [*plain.items()][:3]}
+    for label, specs in ((str(variant), plain), (f"{variant}+fp8 KV", fp8)):
+        listed = (name for spec in specs for name in device.attention_priority(spec))
+        for name in [forced] if forced else dict.fromkeys(listed):
+            yield Case(name, label, partial(_backend, checked, device, name, specs))
+    for feature, spec in feature_specs(variant.dtype).items():
+        offered = [forced] if forced else device.attention_priority(spec)
+        for name in sorted((backends.keys() & offered) - {_REFERENCE}):
+            if feature in backends[name].features:
+                run = partial(_feature, checked, device, backends[name], spec)
+                yield Case(f"{name}: {feature}", str(variant), run)
 
 
 def _specs(dtype: DType, quick: bool) -> dict[AttentionSpec, bool]:
+    """Each with whether to run the long script."""
     # The scale is not the usual one, so a kernel that works it out for itself is caught.
-    return {
-        AttentionSpec(2, heads, kv_heads, size, 0.8 * size**-0.5, dtype, dtype, block): long
-        and not quick
-        for heads, kv_heads, size, block, long in _SHAPES[: 2 if quick else None]
-    }
+    specs = {}
+    for heads, kv_heads, size, block, long in _SHAPES[: 2 if quick else None]:
+        scale = 0.8 * size**-0.5
+        spec = AttentionSpec(2, heads, kv_heads, size, scale, dtype, dtype, block_size=block)
+        specs[spec] = long and not quick
+    return specs
 
 
-def _backend(subject: Subject, device: Device, name: str, specs: dict[AttentionSpec, bool]) -> str:
-    if name not in subject.backends:
+def _backend(
+    checked: CheckedPlatform, device: Device, name: str, specs: dict[AttentionSpec, bool]
+) -> str:
+    if name not in checked.backends:
         raise NotRun("it is not installed")
-    backend, refusals = subject.backends[name], {}
+    backend, refusals = checked.backends[name], {}
     for spec, long in specs.items():
         reason = refusal(backend, spec, device)
         if not reason and spec.block_size not in (None, backend.create(spec, device).block_size):
@@ -66,7 +68,7 @@ def _backend(subject: Subject, device: Device, name: str, specs: dict[AttentionS
         if reason:
             refusals[_title(spec)] = reason
             continue
-        run = partial(AttentionRun, device, backend, spec, mixed=_mixes(backend, spec, device))
+        run = partial(HazardRun, device, backend, spec, mixed=_mixes(backend, spec, device))
         try:
             run(long=long).run()
         except Exception as error:
@@ -83,12 +85,12 @@ def _backend(subject: Subject, device: Device, name: str, specs: dict[AttentionS
 
 
 def _feature(
-    subject: Subject, device: Device, backend: AttentionBackend, spec: AttentionSpec
+    checked: CheckedPlatform, device: Device, backend: AttentionBackend, spec: AttentionSpec
 ) -> None:
     if reason := refusal(backend, spec, device):
         raise Declined(reason)
     mixed = _mixes(backend, spec, device)
-    FeatureRun(device, backend, subject.backends[_REFERENCE], spec, mixed).run()
+    FeatureRun(device, backend, checked.backends[_REFERENCE], spec, mixed).run()
 
 
 def _mixes(backend: AttentionBackend, spec: AttentionSpec, device: Device) -> bool:
@@ -100,7 +102,7 @@ def _mixes(backend: AttentionBackend, spec: AttentionSpec, device: Device) -> bo
     return wrapper.constrain(Limits(160, 6, 6, 1024)).mixed_batches
 
 
-def _diagnose(run: "partial[AttentionRun]") -> str:
+def _diagnose(run: "partial[HazardRun]") -> str:
     """Find the hazards without which the short script passes."""
 
     def passes(*lifted: str) -> bool:

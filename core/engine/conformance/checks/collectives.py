@@ -7,6 +7,7 @@ import sys
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, closing
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -15,41 +16,38 @@ import torch
 from torch import Tensor
 from torch.distributed import FileStore, PrefixStore  # type: ignore[attr-defined]
 
-from engine.conformance.comparison import mismatch
+from engine.conformance.case import Case, Declined, Failed, NotRun, expect, explain
+from engine.conformance.checked_platform import CheckedPlatform
+from engine.conformance.comparison import expect_close
 from engine.conformance.guards import Guarded
-from engine.conformance.subject import Subject
-from engine.conformance.trial import Failed, NotRun, Trial, expect, explain
 from engine.discovery import load_plugins
-from engine.plugin import Communicator, Config, Device, Group, Placement
+from engine.executor.device_choice import configure
+from engine.plugin import Communicator, Config, Device, EngineError, Group, Placement
 
 _RANKS = 2
 _TIME_LIMIT = 120
 
 
-def trials(subject: Subject) -> Iterator[Trial]:
-    yield Trial("all_reduce and all_gather", "", partial(_run_ranks, subject))
+def cases(checked: CheckedPlatform) -> Iterator[Case]:
+    yield Case("all_reduce and all_gather", "", partial(_run_ranks, checked))
 
 
-def _placements(subject: Subject) -> list[Placement]:
-    selection = subject.target.selection
-    found = len(selection.detection.devices)
-    places = selection.platform.placement(selection.detection, subject.target.config, _RANKS)
-    if max(found, len(places)) >= _RANKS:
-        return places
-    with subject.open() as device:
-        if device.torch_device != Device.torch_device:
-            raise NotRun(f"it needs {_RANKS} devices, and there is {found}")
-    return [subject.target.placement] * _RANKS  # Processes can share the host.
-
-
-def _run_ranks(subject: Subject) -> str:
-    target = subject.target
-    placements = _placements(subject)
-    expect(len(placements) == _RANKS, f"placement gives {len(placements)} places for two ranks")
+def _run_ranks(checked: CheckedPlatform) -> str:
+    """The ranks are configured and placed as --tensor-parallel-size would have them."""
+    selection = checked.choice.selection
+    try:
+        config = configure(selection, replace(checked.request, tensor_parallel_size=_RANKS))
+        placements = selection.platform.placement(selection.detection, config, _RANKS)[:_RANKS]
+    except EngineError as error:
+        raise Declined(str(error)) from error
+    if len(placements) < _RANKS:
+        raise NotRun(
+            f"it needs places for {_RANKS} workers, and the platform has {len(placements)}"
+        )
     with TemporaryDirectory() as name, ExitStack() as stack:
         folder, ranks = Path(name), []
         for rank, placement in enumerate(placements):
-            job = target.selection.platform.name, target.config, placement, subject.scope.dtype
+            job = selection.platform.name, config, placement, checked.settings.dtype
             (folder / f"{rank}.job").write_bytes(pickle.dumps(job))
             environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
             log = stack.enter_context((folder / f"{rank}.log").open("w"))
@@ -107,8 +105,7 @@ def _rank(
                     got = getattr(communicator, op)(mine.tensor)
                     call = f"{op} of {dtype}{list(shape)} on rank {rank}"
                     expect(got.dtype == want.dtype, f"{call} gives {got.dtype}")
-                    problem = mismatch(got, want, 0)
-                    expect(not problem, f"{call} {problem}")
+                    expect_close(call, got, want, 0)
                     expect(mine.intact(), f"{call} writes to its input")
                 _hand_over(pipeline, parts, device)
             # Inexact sums, over which ranks would draw different tokens if they disagreed.
@@ -128,8 +125,7 @@ def _hand_over(pipeline: Communicator, parts: Tensor, device: Device) -> None:
             buffer.zero_()
         else:
             pipeline.receive(buffer, 0)
-            problem = mismatch(buffer, part, 0)
-            expect(not problem, f"receive of {part.dtype}{list(part.shape)} {problem}")
+            expect_close(f"receive of {part.dtype}{list(part.shape)}", buffer, part, 0)
 
 
 def _main(folder: Path, rank: int) -> None:

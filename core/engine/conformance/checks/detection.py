@@ -2,30 +2,32 @@
 
 from collections.abc import Iterator
 from functools import partial
+from numbers import Integral
 from typing import get_args
 
 import numpy as np
 import torch
 
-from engine.conformance.subject import Subject
-from engine.conformance.trial import Trial, expect
-from engine.plugin import COMPOSITES, PRIMITIVES, SAMPLING_OPS, Device, DType
+from engine.conformance.case import Case, expect
+from engine.conformance.checked_platform import CheckedPlatform
+from engine.plugin import COMPOSITES, PRIMITIVES, Device, DType
+from engine.plugin.ops import SAMPLING_OPS
 
 
-def trials(subject: Subject) -> Iterator[Trial]:
-    yield Trial("detect", "", partial(_detect, subject))
-    with subject.open() as device:
-        yield Trial("open", "", partial(_declarations, device))
-        yield Trial("upload and fetch", "", partial(_copies, device))
+def cases(checked: CheckedPlatform) -> Iterator[Case]:
+    yield Case("detect", "", partial(_detect, checked))
+    with checked.open() as device:
+        yield Case("open", "", partial(_declarations, device))
+        yield Case("upload and fetch", "", partial(_copies, device))
 
 
-def _detect(subject: Subject) -> str:
-    platform, found = subject.target.selection.platform, subject.target.selection.detection
+def _detect(checked: CheckedPlatform) -> str:
+    platform, found = checked.choice.selection.platform, checked.choice.selection.detection
     expect(found.reason.strip(), "the Detection gives no reason")
     expect(all(device.name for device in found.devices), "a DeviceInfo has no name")
     uuids = [device.uuid for device in found.devices if device.uuid]
     expect(len(set(uuids)) == len(uuids), "two devices have the same uuid")
-    placed = len(platform.placement(found, subject.target.config, 1))
+    placed = len(platform.placement(found, checked.choice.config, 1))
     expect(placed == 1, f"placement gives {placed} places for one rank")
     return f"{found.status}: {found.reason}"
 
@@ -34,7 +36,9 @@ def _declarations(device: Device) -> str:
     known = get_args(DType)
     expect(device.dtypes and set(device.dtypes) <= set(known), f"dtypes must be among {known}")
     free = device.free_memory()
-    expect(isinstance(free, int) and free > 0, f"free_memory is {free!r}, not a count of bytes")
+    expect(
+        isinstance(free, Integral) and free > 0, f"free_memory is {free!r}, not a count of bytes"
+    )
     for dtype in device.dtypes:
         ops = device.ops(dtype)
         held = ops.dtype in (getattr(torch, dtype), torch.float32)

@@ -12,13 +12,13 @@ import torch
 from torch import Tensor
 
 from engine.conformance import tiny_model
-from engine.conformance.comparison import mismatch, model_tolerance
-from engine.conformance.dense import DenseAttention
+from engine.conformance.case import Case, Declined, Failed, NotRun, expect, explain, known_case
+from engine.conformance.checked_platform import CheckedPlatform, Variant
+from engine.conformance.comparison import expect_close, model_tolerance
 from engine.conformance.divergence import first_divergence
-from engine.conformance.plans import Host, make_plan
-from engine.conformance.subject import Subject, Variant
+from engine.conformance.plans import make_plan
+from engine.conformance.reference import DenseAttention, HostDevice, ReferenceOps
 from engine.conformance.tiny_model import SPEC, TinyModel
-from engine.conformance.trial import Declined, Failed, NotRun, Trial, expect, explain, settled
 from engine.executor import Executor, start_executor
 from engine.plugin import Capacity, Device, Limits, Pending, StepOutput, StepPlan
 from engine.scheduler import Sampling, Scheduler, Sequence
@@ -73,25 +73,29 @@ _SCENARIOS = {
 }
 
 
-def trials(subject: Subject) -> Iterator[Trial]:
-    with TemporaryDirectory() as folder, subject.open() as device:
+def cases(checked: CheckedPlatform) -> Iterator[Case]:
+    with TemporaryDirectory() as folder:
         tiny_model.save(Path(folder))
-        yield from subject.for_each_variant(device, partial(_trials, subject, device, folder))
+        yield from checked.for_each_variant(partial(_cases, folder))
 
 
-def _trials(subject: Subject, device: Device, folder: str, variant: Variant) -> Iterator[Trial]:
-    attention = tiny_model.first_attention(subject, device, variant)
+def _cases(
+    folder: str, checked: CheckedPlatform, device: Device, variant: Variant
+) -> Iterator[Case]:
+    attention = tiny_model.first_attention(checked, device, variant)
     if attention is None:
         # One backend may lack a dtype, but a device that lists it must be able to serve in it.
-        outcome = Declined if subject.scope.attention_backend else Failed
-        yield settled("start", str(variant), outcome("no attention backend accepts the model"))
+        outcome = Declined if checked.settings.attention_backend else Failed
+        yield known_case("start", str(variant), outcome("no attention backend accepts the model"))
         return
     config = replace(
-        subject.config(variant),
+        checked.request,
         model=folder,
+        dtype=variant.dtype,
+        quantization=variant.quantization,
         skip_tokenizer_init=True,
         max_num_seqs=4,
-        max_num_batched_tokens=32 if subject.scope.quick else 160,
+        max_num_batched_tokens=32 if checked.settings.quick else 160,
         kv_cache_memory_bytes=_CACHE_BYTES,
     )
     with ExitStack() as stack:
@@ -103,23 +107,27 @@ def _trials(subject: Subject, device: Device, folder: str, variant: Variant) -> 
             except Exception as error:
                 blocks = -(-19 // attention.block_size)
                 plan = make_plan([19], [19], np.arange(blocks)[None], np.arange(19), [18])
-                culprit = _culprit(subject, device, variant, Limits(19, 1, 1, 19), blocks, [plan])
+                culprit = _culprit(checked, device, variant, Limits(19, 1, 1, 19), blocks, [plan])
                 raise Failed(f"{explain(error)} {culprit}") from error
             notes = started[0].capacity.notes
             return f"{notes.get('kernels', '')}; attention: {notes.get('attention', '')}"
 
-        yield Trial("start", str(variant), start)
+        yield Case("start", str(variant), start)
         for name, make in _SCENARIOS.items():
             if not started:
-                yield settled(name, str(variant), NotRun("the worker did not start"))
+                yield known_case(name, str(variant), NotRun("the worker did not start"))
                 continue
-            scenario = make(started[0].capacity, subject.scope.quick)
-            run = partial(_run, subject, device, variant, started[0], scenario)
-            yield Trial(name, str(variant), run)
+            scenario = make(started[0].capacity, checked.settings.quick)
+            run = partial(_run, checked, device, variant, started[0], scenario)
+            yield Case(name, str(variant), run)
 
 
 def _run(
-    subject: Subject, device: Device, variant: Variant, executor: Executor, scenario: _Scenario
+    checked: CheckedPlatform,
+    device: Device,
+    variant: Variant,
+    executor: Executor,
+    scenario: _Scenario,
 ) -> None:
     capacity, plans = scenario.capacity, []
     if max(map(len, scenario.prompts)) + _NEW_TOKENS > capacity.limits.max_model_len:
@@ -132,7 +140,7 @@ def _run(
     scheduler = Scheduler(capacity, submit)
     sampling = Sampling(max_tokens=_NEW_TOKENS, logprobs=SPEC.vocab_size)
     sequences = [Sequence(prompt, sampling) for prompt in scenario.prompts]
-    reference_ops = tiny_model.ReferenceOps(device.ops(variant.dtype))
+    reference_ops = ReferenceOps(device.ops(variant.dtype))
     dense = DenseAttention(tiny_model.attention_spec(variant), SPEC.context)
     reference = tiny_model.load(reference_ops, dense, variant)
     try:
@@ -143,33 +151,35 @@ def _run(
         for sequence in sequences:
             _compare(sequence, _logits(reference, reference_ops, sequence), variant)
     except Exception as error:
-        culprit = _culprit(subject, device, variant, capacity.limits, capacity.num_blocks, plans)
+        culprit = _culprit(checked, device, variant, capacity.limits, capacity.num_blocks, plans)
         raise Failed(f"{culprit} End to end, {explain(error)}") from error
     if not scenario.happened(scheduler):
         raise NotRun("within this device's limits, the scheduler never came to it")
 
 
 def _culprit(
-    subject: Subject,
+    checked: CheckedPlatform,
     device: Device,
     variant: Variant,
     limits: Limits,
     blocks: int,
     plans: list[StepPlan],
 ) -> str:
-    attention = tiny_model.first_attention(subject, device, variant)
+    attention = tiny_model.first_attention(checked, device, variant)
     assert attention is not None
     if found := first_divergence(device, attention, variant, limits, blocks, plans):
         return f"The first to diverge is {found}."
     return "Run eagerly, every op agrees with the reference: see the replay and sampling checks."
 
 
-def _logits(model: TinyModel, ops: tiny_model.ReferenceOps, sequence: Sequence) -> Tensor:
+def _logits(model: TinyModel, ops: ReferenceOps, sequence: Sequence) -> Tensor:
     """At each position where a token was sampled, from one pass over the whole sequence."""
     tokens = np.array(sequence.tokens)
     length = len(tokens) - bool(sequence.output_ids)
     rows = range(sequence.prompt_len - 1, length)
-    buffers = StepBuffers(Host(), Limits(length, 1, len(rows), length), [Addressing(SPEC.context)])
+    buffers = StepBuffers(
+        HostDevice(), Limits(length, 1, len(rows), length), [Addressing(SPEC.context)]
+    )
     plan = make_plan([length], [length], np.zeros((1, 1)), tokens[:length], rows)
     view = buffers.view(buffers.fill(plan))
     model.attention.allocate(1)
@@ -185,8 +195,7 @@ def _compare(sequence: Sequence, want: Tensor, variant: Variant) -> None:
         row[scored.top_ids] = torch.tensor(scored.top_logprobs)
     # Logprobs are logits less a constant.
     got, want = (x - x.mean(dim=1, keepdim=True) for x in (got, want))
-    problem = mismatch(got, want, model_tolerance(variant))
-    expect(not problem, f"{title}, the logit {problem}")
+    expect_close(f"{title}, the logit", got, want, model_tolerance(variant))
     chosen = got[range(len(got)), sequence.output_ids]
     expect(
         (chosen >= got.amax(dim=1) - 1e-5).all(), f"{title}, greedy took a token that is not best"

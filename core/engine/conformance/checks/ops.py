@@ -7,23 +7,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from engine.conformance.comparison import mismatch, tolerance
+from engine.conformance.case import Case, Failed, NotRun, expect, explain
+from engine.conformance.checked_platform import CheckedPlatform, Variant
+from engine.conformance.comparison import expect_close, tolerance
 from engine.conformance.guards import Guarded, Layout
-from engine.conformance.op_cases import Arguments, Cases, Matrix, Table
-from engine.conformance.subject import Subject, Variant
-from engine.conformance.trial import Failed, NotRun, Trial, expect, explain
-from engine.plugin import COMPOSITES, PRIMITIVES, Ops, Weight
+from engine.conformance.op_arguments import Arguments, Matrix, OpArguments, Table
+from engine.conformance.reference import ReferenceOps
+from engine.plugin import COMPOSITES, PRIMITIVES, Device, Ops, Weight
 
 STATEFUL = (
-    "write_kv",
-    "attend",
-    "rope_write_kv",
-    "select_keys",
-    "convolve",
-    "scan",
-    "all_reduce",
-    "all_gather",
-    "all_reduce_add_rms_norm",
+    *("write_kv", "attend", "rope_write_kv", "select_keys", "convolve", "scan"),
+    *("all_reduce", "all_gather", "all_reduce_add_rms_norm"),
 )
 # The error of a packed row, over the row's RMS: the largest, and the RMS of all of them.
 _PACKING_ERROR = {"int8": (0.06, 0.015), "int4": (0.9, 0.15)}
@@ -31,21 +25,16 @@ _PACKING_ERROR = {"int8": (0.06, 0.015), "int4": (0.9, 0.15)}
 _MATMULS = ("linear", "segment_linear", "moe", "lora", "add_rms_norm_linear", "gated_act_linear")
 
 
-def trials(subject: Subject) -> Iterator[Trial]:
-    with subject.open() as device:
+def cases(checked: CheckedPlatform) -> Iterator[Case]:
+    return checked.for_each_variant(_cases)
 
-        def of(variant: Variant) -> Iterator[Trial]:
-            ops, failed = device.ops(variant.dtype), list[str]()
-            yield Trial("pack", str(variant), partial(_pack, ops, variant))
-            for op in ("embed", *_MATMULS) if variant.quantization else PRIMITIVES + COMPOSITES:
-                if op not in STATEFUL:
-                    yield Trial(
-                        op,
-                        str(variant),
-                        partial(_op, ops, op, variant, subject.scope.quick, failed),
-                    )
 
-        yield from subject.for_each_variant(device, of)
+def _cases(checked: CheckedPlatform, device: Device, variant: Variant) -> Iterator[Case]:
+    ops, quick, failed = device.ops(variant.dtype), checked.settings.quick, list[str]()
+    yield Case("pack", str(variant), partial(_pack, ops, variant))
+    for op in ("embed", *_MATMULS) if variant.quantization else PRIMITIVES + COMPOSITES:
+        if op not in STATEFUL:
+            yield Case(op, str(variant), partial(_op, ops, op, variant, quick, failed))
 
 
 def _pack(ops: Ops, variant: Variant) -> None:
@@ -63,28 +52,27 @@ def _pack(ops: Ops, variant: Variant) -> None:
         described = tuple(weight.shape), weight.format
         expect(described == (shape, variant.format), f"{title} is described as {described}")
         expect(weight.nbytes > 0, f"{title} says that it takes no memory")
-        values = weight.unpack().cpu().float()
+        values, name = weight.unpack().cpu().float(), f"{title}.unpack()"
         if variant.quantization:
             largest, typical = _PACKING_ERROR[variant.quantization]
-            problem = mismatch(values, original, largest)
+            expect_close(name, values, original, largest)
             error = ((values - original) / scales).nan_to_num(0).square().mean().sqrt()
-            if not problem and error > typical:
-                problem = f"is out by {error:.1%} (RMS), where {typical:.1%} is allowed"
+            complaint = f"{name} is out by {error:.1%} (RMS), where {typical:.1%} is allowed"
+            expect(error <= typical, complaint)
         else:
-            problem = mismatch(values, original.to(getattr(torch, variant.dtype)), 0)
-        expect(not problem, f"{title}.unpack() {problem}")
+            expect_close(name, values, original.to(getattr(torch, variant.dtype)), 0)
 
 
 def _op(ops: Ops, op: str, variant: Variant, quick: bool, failed: list[str]) -> str:
     """`failed` gathers the ops that have, so that core's composites of them are not blamed too."""
     native = op in ops.native()
-    cases = Cases(ops.dtype, getattr(torch, variant.dtype), thorough=native and not quick)
+    tried = OpArguments(ops.dtype, getattr(torch, variant.dtype), thorough=native and not quick)
     layouts: list[Layout] = ["strided", "contiguous"]
     if op in PRIMITIVES and op not in ("reshape", "segment_linear"):
         layouts.append("narrowed")  # As composites narrow each head.
     made_of = "" if native else "core's, in primitives" if op in COMPOSITES else "core's reference"
     run = _Calls(ops, op, variant)
-    for arguments in cases.of(op):
+    for arguments in tried.of(op):
         heads = any(tensor.dim() > 2 for tensor in _tensors(arguments))
         for layout in layouts[: 1 if quick else 3 if heads else 2]:
             try:
@@ -104,7 +92,7 @@ class _Calls:
         self._ops = ops
         self._op = op
         self._variant = variant
-        self._reference = Ops(torch.float32, torch.device("cpu"))
+        self._reference = ReferenceOps()
         self._packed: dict[Matrix, Weight] = {}
         self._earlier: list[tuple[Tensor, Tensor]] = []
 
@@ -136,8 +124,7 @@ class _Calls:
             right = dtype if want.is_floating_point() else want.dtype
             expect(got.dtype == right, f"{name} is {got.dtype}, not {right}")
             expect(got.device.type == self._ops.device.type, f"{name} is on {got.device}")
-            problem = mismatch(got, want, limit)
-            expect(not problem, f"{name} {problem}")
+            expect_close(name, got, want, limit)
         expect(all(g.intact() for g in guarded), "it writes to an input, or to the guard beside it")
         for result, copy in self._earlier:
             expect(torch.equal(result.cpu(), copy), "it overwrites the result of the call before")

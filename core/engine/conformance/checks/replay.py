@@ -11,13 +11,13 @@ import torch
 from torch import Tensor
 
 from engine.conformance import tiny_model
+from engine.conformance.case import Case, Declined, Failed, expect
+from engine.conformance.checked_platform import CheckedPlatform, Variant
 from engine.conformance.comparison import mismatch, model_tolerance
+from engine.conformance.divergence import Places
 from engine.conformance.plans import describe, flood, make_plan
-from engine.conformance.subject import Subject, Variant
 from engine.conformance.tiny_model import SPEC, TinyModel
-from engine.conformance.trial import Declined, Failed, Trial, expect
 from engine.plugin import (
-    AXES,
     COMPOSITES,
     Axis,
     Bucket,
@@ -30,6 +30,7 @@ from engine.plugin import (
     Value,
     record,
 )
+from engine.plugin.graphs import AXES
 from engine.worker.buffers import Addressing, BucketView, StepBuffers
 
 Function = Callable[..., Tensor]
@@ -39,20 +40,19 @@ _AXES: dict[str, Axis] = {"token_ids": "tokens", "positions": "tokens", "logit_r
 _NO_KERNEL = ("narrow", "reshape", "write_kv")
 
 
-def trials(subject: Subject) -> Iterator[Trial]:
-    with subject.open() as device:
-
-        def of(variant: Variant) -> Iterator[Trial]:
-            yield Trial("against eager", str(variant), partial(_replay, subject, device, variant))
-
-        yield from subject.for_each_variant(device, of)
+def cases(checked: CheckedPlatform) -> Iterator[Case]:
+    return checked.for_each_variant(_cases)
 
 
-def _replay(subject: Subject, device: Device, variant: Variant) -> str:
-    twins = _Twins(subject, device, variant)
+def _cases(checked: CheckedPlatform, device: Device, variant: Variant) -> Iterator[Case]:
+    yield Case("against eager", str(variant), partial(_replay, checked, device, variant))
+
+
+def _replay(checked: CheckedPlatform, device: Device, variant: Variant) -> str:
+    twins = _Twins(checked, device, variant)
     wrapper = device.graph_wrapper(twins.ops, [twins.replayed.attention])
     block = twins.replayed.attention.block_size
-    asked = Limits(24, 3, 3, block + 24) if subject.scope.quick else Limits(45, 4, 7, 600)
+    asked = Limits(24, 3, 3, block + 24) if checked.settings.quick else Limits(45, 4, 7, 600)
     limits = wrapper.constrain(asked)
     wider = any(new > old for new, old in zip(astuple(limits), astuple(asked), strict=True))
     expect(not wider, f"constrain widens {asked} to {limits}")
@@ -62,7 +62,9 @@ def _replay(subject: Subject, device: Device, variant: Variant) -> str:
     for bucket in buckets:
         expect(Bucket.largest(limits).holds(bucket), f"{bucket} is larger than {limits} allow")
 
-    plans = [[(b, plan) for plan in _plans(b, limits, block, subject.scope.quick)] for b in buckets]
+    plans = [
+        [(b, plan) for plan in _plans(b, limits, block, checked.settings.quick)] for b in buckets
+    ]
     # Buckets take turns, as they share the buffers and may share an arena.
     script = [entry for entry in chain(*zip_longest(*plans)) if entry]
     if problem := twins.first_mismatch(twins.replayed, twins.eager, "logit_rows", limits, script):
@@ -100,13 +102,13 @@ def _plans(bucket: Bucket, limits: Limits, block: int, quick: bool) -> Iterator[
 class _Twins:
     """The same model twice, with a KV cache each, so that neither can mend or spoil the other's."""
 
-    def __init__(self, subject: Subject, device: Device, variant: Variant) -> None:
+    def __init__(self, checked: CheckedPlatform, device: Device, variant: Variant) -> None:
         self._device = device
         self._variant = variant
         self.ops = device.ops(variant.dtype)
 
         def load() -> TinyModel:
-            attention = tiny_model.first_attention(subject, device, variant)
+            attention = tiny_model.first_attention(checked, device, variant)
             if attention is None:
                 raise Declined("no attention backend accepts the model")
             return tiny_model.load(self.ops, attention, variant)
@@ -146,7 +148,7 @@ class _Twins:
             record(_step(model, view), self.ops, COMPOSITES)
             for model in (self.replayed, self.eager)
         ]
-        places = tiny_model.Places(self.replayed)
+        places = Places(self.replayed)
         for index, call in enumerate(recordings[0].calls):
             place = places.visit(call.op, call.args.values())
             if call.op in _NO_KERNEL:

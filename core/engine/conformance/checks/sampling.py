@@ -10,11 +10,12 @@ import torch
 from numpy import ndarray
 from numpy.random import Generator
 
-from engine.conformance.comparison import mismatch
+from engine.conformance.case import Case, Failed, expect, explain
+from engine.conformance.checked_platform import CheckedPlatform, Variant
+from engine.conformance.comparison import expect_close
 from engine.conformance.guards import Guarded
-from engine.conformance.subject import Subject, Variant
-from engine.conformance.trial import Failed, Trial, expect, explain
-from engine.plugin import SAMPLING_OPS, Ops
+from engine.plugin import Device, Ops
+from engine.plugin.ops import SAMPLING_OPS
 
 Call = Callable[..., Any]
 
@@ -22,16 +23,15 @@ _TOLERANCE = 1e-5
 _MARGIN = 1e-3  # Cut-offs and draws keep this share of the mass away from any boundary.
 
 
-def trials(subject: Subject) -> Iterator[Trial]:
-    vocabularies = (77,) if subject.scope.quick else (5, 77, 1024, 50257)
-    with subject.open() as device:
+def cases(checked: CheckedPlatform) -> Iterator[Case]:
+    return checked.for_each_variant(_cases, quantised=False)
 
-        def of(variant: Variant) -> Iterator[Trial]:
-            ops = device.ops(variant.dtype)
-            for op in SAMPLING_OPS:
-                yield Trial(op, str(variant), partial(_op, ops, op, vocabularies))
 
-        yield from subject.for_each_variant(device, of, quantised=False)
+def _cases(checked: CheckedPlatform, device: Device, variant: Variant) -> Iterator[Case]:
+    ops = device.ops(variant.dtype)
+    vocabularies = (77,) if checked.settings.quick else (5, 77, 1024, 50257)
+    for op in SAMPLING_OPS:
+        yield Case(op, str(variant), partial(_op, ops, op, vocabularies))
 
 
 def _op(ops: Ops, op: str, vocabularies: tuple[int, ...]) -> str:
@@ -67,8 +67,7 @@ def _logits(random: Generator, rows: int, vocabulary: int) -> ndarray:
 
 def _same(name: str, got: torch.Tensor, want: ndarray, dtype: torch.dtype = torch.float32) -> None:
     expect(got.dtype == dtype, f"{name} is {got.dtype}, not {dtype}")
-    problem = mismatch(got, torch.from_numpy(want), _TOLERANCE if dtype.is_floating_point else 0)
-    expect(not problem, f"{name} {problem}")
+    expect_close(name, got, torch.from_numpy(want), _TOLERANCE if dtype.is_floating_point else 0)
 
 
 def _edit_logits(call: Call, random: Generator, vocabulary: int) -> None:

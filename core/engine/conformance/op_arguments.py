@@ -1,6 +1,6 @@
-"""The arguments that each stateless op is tried on. An op that joins `Ops` gets its cases here."""
+"""The arguments that each stateless op is tried on. An op that joins `Ops` gets its own here."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import product
 from typing import Any, get_args
@@ -28,7 +28,7 @@ class Table:
     values: Tensor
 
 
-class Cases:
+class OpArguments:
     """Sizes fall on both sides of the usual vector and tile widths, and most are odd."""
 
     def __init__(self, activations: torch.dtype, model: torch.dtype, thorough: bool) -> None:
@@ -42,8 +42,7 @@ class Cases:
         self._shapes = self._some([(3, 77)], [(40, 1), (1, 576), (17, 33), (133, 96), (2, 4111)])
 
     def of(self, op: str) -> Iterator[Arguments]:
-        cases: Callable[[], Iterator[Arguments]] = getattr(self, f"_{op}")
-        return cases()
+        yield from getattr(self, f"_{op}")()
 
     def _embed(self) -> Iterator[Arguments]:
         for rows, vocabulary, width in self._some([(5, 67, 72)], [(1, 1, 1), (133, 301, 577)]):

@@ -13,16 +13,16 @@ from ray.exceptions import RayError, RayTaskError
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from engine.discovery import Selection, load_plugins, select_platform
-from engine.executor.crew import Job, WorkerLostError, count_sharers
+from engine.executor.device_choice import place
 from engine.executor.processes import Processes
-from engine.executor.target import place
+from engine.executor.transport import Job, WorkerLostError, count_sharers
 from engine.plugin import Config, DeviceInfo, EngineError, Placement
 
 _UNPLACED = Placement(DeviceInfo(""))  # Only a node knows its own devices.
 _OPTIONS = {"CPU": "num_cpus", "GPU": "num_gpus"}  # Ray takes these by names of their own.
 
 
-class Cluster:
+class RayLauncher:
     """A placement group with a bundle for each worker, on a cluster that is running already."""
 
     def __init__(self, selection: Selection, config: Config) -> None:
@@ -59,15 +59,15 @@ class Cluster:
             .remote()
             for r in ranks
         ]
-        crew = Actors(actors, config.worker_timeout)
+        transport = Actors(actors, config.worker_timeout)
         try:
-            addresses = crew.gather([actor.address.remote() for actor in actors])
+            addresses = transport.gather([actor.address.remote() for actor in actors])
             nodes = self._nodes()
             everyone = [nodes[bundle] for bundle in self._bundles]
             hosts = tuple(everyone[rank] for rank in ranks)
             if len(set(hosts)) == 1:
                 addresses = [Job.address] * len(actors)
-            (store,) = crew.gather([actors[0].listen.remote(addresses[0])])
+            (store,) = transport.gather([actors[0].listen.remote(addresses[0])])
             launches = []
             for actor, rank, host, address in zip(actors, ranks, hosts, addresses, strict=True):
                 job = Job(
@@ -75,11 +75,11 @@ class Cluster:
                 )
                 index, count = everyone[:rank].count(host), everyone.count(host)
                 launches.append(actor.launch.remote(job, index, count))
-            crew.jobs = crew.gather(launches)
+            transport.jobs = transport.gather(launches)
         except BaseException:
-            crew.close(0)
+            transport.close(0)
             raise
-        return crew
+        return transport
 
     def close(self) -> None:
         if ray.is_initialized():
@@ -91,7 +91,7 @@ class Cluster:
 
 
 class Actors:
-    """A `Crew`."""
+    """A `Transport`."""
 
     jobs: Sequence[Job] = ()
 

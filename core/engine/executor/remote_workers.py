@@ -5,77 +5,71 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
-from dataclasses import astuple, replace
-from typing import Any, Protocol
+from dataclasses import asdict, replace
+from typing import Any
 
-from engine.executor.crew import Crew, WorkerLostError, speaker
+from engine.executor.transport import Launcher, Transport, WorkerLostError, answering_rank
 from engine.plugin import Capacity, Config, EngineError, Limits, Pending, StepOutput, StepPlan
 
 _CLOSE_SECONDS = 3.0
-_GLANCE_SECONDS = 0.5  # Between looks at `Team.abandoned`.
+_POLL_SECONDS = 0.5  # Between looks at `RemoteWorkers.abandoned`.
 _LOAD_ALLOWANCE = 10  # Loading again may take this many times as long as it first did.
 
 
-class Site(Protocol):
-    """Somewhere to run workers: this host, or a cluster."""
-
-    def launch(self, ranks: range) -> Crew: ...
-
-    def close(self) -> None: ...
-
-
-class Team:
+class RemoteWorkers:
     """Every rank gets every plan, and one answers. Any method may raise `WorkerLostError`; after
     that, only `restart` and `close` work."""
 
     capacity: Capacity
 
-    def __init__(self, site: Site, config: Config, copy: int, others: set["Team"]) -> None:
-        """The last of `others` to close also closes the site."""
+    def __init__(
+        self, launcher: Launcher, config: Config, index: int, open_copies: set["RemoteWorkers"]
+    ) -> None:
+        """The last of `open_copies` to close also closes the launcher."""
         size = config.workers // config.data_parallel_size
         self.abandoned = threading.Event()
         """Any thread may set it, to end a wait for the workers with `WorkerLostError`."""
-        self._site = site
-        self._others = others
-        self._numbers = range(copy * size, (copy + 1) * size)
+        self._launcher = launcher
+        self._open_copies = open_copies
+        self._first_rank = index * size  # Over all copies.
         self._ranks = range(size)
-        self._speaker = speaker(config)
+        self._answering_rank = answering_rank(config)
         self._step_seconds = config.worker_timeout
         self._load_seconds = math.inf
         self._agreed: list[int] = []  # What the workers settled among themselves at first.
-        self._crew: Crew | None = None
+        self._transport: Transport | None = None
         self._unanswered: deque[_Output] = deque()
-        others.add(self)
+        open_copies.add(self)
 
     @classmethod
-    def start_all(cls, site: Site, config: Config) -> list["Team"]:
+    def start_all(cls, launcher: Launcher, config: Config) -> list["RemoteWorkers"]:
         """All copies start together, so that they can share out a host's memory."""
-        began, everyone = time.monotonic(), set[Team]()
-        teams = [cls(site, config, copy, everyone) for copy in range(config.data_parallel_size)]
+        began, open_copies = time.monotonic(), set[RemoteWorkers]()
+        copies = [cls(launcher, config, i, open_copies) for i in range(config.data_parallel_size)]
         agreed = []
         try:
-            for team in teams:
-                team._launch(again=False)
+            for copy in copies:
+                copy._launch(again=False)
             while True:
-                said = [team._hear_all(team._load_seconds) for team in teams]
-                if isinstance(said[0][0], Capacity):
+                replies = [copy._receive_all(copy._load_seconds) for copy in copies]
+                if isinstance(replies[0][0], Capacity):
                     break
-                agreed.append(min(map(min, said)))
-                for team in teams:
-                    team._tell(agreed[-1])
+                agreed.append(min(map(min, replies)))
+                for copy in copies:
+                    copy._send(agreed[-1])
             seconds = config.worker_timeout + _LOAD_ALLOWANCE * (time.monotonic() - began)
-            for team, capacities in zip(teams, said, strict=True):
-                team.capacity = _joint(capacities)
-                team._agreed, team._load_seconds = agreed, seconds
+            for copy, capacities in zip(copies, replies, strict=True):
+                copy.capacity = _common_capacity(capacities)
+                copy._agreed, copy._load_seconds = agreed, seconds
         except BaseException:
-            for team in teams:
-                team._dismiss(0)
-                team.close()
+            for copy in copies:
+                copy._stop(0)
+                copy.close()
             raise
-        return teams
+        return copies
 
     def submit(self, plan: StepPlan) -> Pending[StepOutput]:
-        self._tell(plan)
+        self._send(plan)
         self._unanswered.append(output := _Output(self._read_output))
         return output
 
@@ -84,62 +78,63 @@ class Team:
         try:
             while self._unanswered:
                 self._read_output()
-            self._tell((method, *arguments))
-            return [result for (result,) in self._hear_all(self._load_seconds)]
+            self._send((method, *arguments))
+            return [result for (result,) in self._receive_all(self._load_seconds)]
         except WorkerLostError:
-            self._dismiss(0)
+            self._stop(0)
             raise
 
     def check(self) -> None:
         """Raise if a worker has died. No step may be in flight but those that were given up."""
         while self._unanswered:
             self._read_output()
-        self._live().receive(self._speaker, 0)
+        self._running().receive(self._answering_rank, 0)
 
     def restart(self) -> None:
         """Replace all of the workers. The new ones have the same capacity, and an empty cache."""
-        self._dismiss(0)
+        self._stop(0)
         try:
             self._launch(again=True)
             for answer in self._agreed:
-                self._hear_all(self._load_seconds)
-                self._tell(answer)
-            capacity = _joint(self._hear_all(self._load_seconds))
+                self._receive_all(self._load_seconds)
+                self._send(answer)
+            capacity = _common_capacity(self._receive_all(self._load_seconds))
             if replace(capacity, notes={}) != replace(self.capacity, notes={}):
                 raise EngineError("The model or the devices are not what they were at start-up.")
         except BaseException:
-            self._dismiss(0)
+            self._stop(0)
             raise
 
     def close(self) -> None:
-        self._dismiss(_CLOSE_SECONDS)
-        self._others.discard(self)
-        if not self._others:
-            self._site.close()
+        self._stop(_CLOSE_SECONDS)
+        self._open_copies.discard(self)
+        if not self._open_copies:
+            self._launcher.close()
 
     def _launch(self, again: bool) -> None:
-        crew = self._crew = self._site.launch(self._numbers)
-        for rank, job in enumerate(crew.jobs):
+        ranks = range(self._first_rank, self._first_rank + len(self._ranks))
+        transport = self._transport = self._launcher.launch(ranks)
+        for rank, job in enumerate(transport.jobs):
             # Later, the other copies have taken their shares already.
-            crew.send(replace(job, sharers=1) if again else job, [rank])
+            transport.send(replace(job, sharers=1) if again else job, [rank])
 
-    def _dismiss(self, patience: float) -> None:
-        crew, self._crew = self._crew, None
+    def _stop(self, patience: float) -> None:
+        transport, self._transport = self._transport, None
         self._unanswered.clear()
-        if crew:
-            crew.close(patience)
+        if transport:
+            transport.close(patience)
 
-    def _live(self) -> Crew:
-        if self._crew is None:
+    def _running(self) -> Transport:
+        if self._transport is None:
             raise WorkerLostError("The workers have been stopped.")
-        return self._crew
+        return self._transport
 
-    def _tell(self, message: object) -> None:
-        self._live().send(message, self._ranks)
+    def _send(self, message: object) -> None:
+        self._running().send(message, self._ranks)
 
-    def _hear(self, rank: int, seconds: float) -> Any:
+    def _receive(self, rank: int, seconds: float) -> Any:
         deadline = time.monotonic() + seconds
-        while (message := self._live().receive(rank, min(seconds, _GLANCE_SECONDS))) is None:
+        while (message := self._running().receive(rank, min(seconds, _POLL_SECONDS))) is None:
             if self.abandoned.is_set():
                 raise WorkerLostError("The engine has been closed.")
             if time.monotonic() >= deadline:
@@ -149,11 +144,11 @@ class Team:
                 )
         return message
 
-    def _hear_all(self, seconds: float) -> list[Any]:
-        return [self._hear(rank, seconds) for rank in self._ranks]
+    def _receive_all(self, seconds: float) -> list[Any]:
+        return [self._receive(rank, seconds) for rank in self._ranks]
 
     def _read_output(self) -> None:
-        value = self._hear(self._speaker, self._step_seconds)
+        value = self._receive(self._answering_rank, self._step_seconds)
         self._unanswered.popleft().value = value
 
 
@@ -170,7 +165,7 @@ class _Output:
         return self.value
 
 
-def _joint(capacities: Sequence[Capacity]) -> Capacity:
+def _common_capacity(capacities: Sequence[Capacity]) -> Capacity:
     """What all of them can do."""
     first = capacities[0]
     if len({(each.block_size, each.tables) for each in capacities}) > 1:
@@ -179,7 +174,8 @@ def _joint(capacities: Sequence[Capacity]) -> Capacity:
             f"The workers' KV caches differ (blocks of {sizes} tokens). Set --block-size and "
             "--attention-backend, and use devices of one kind."
         )
-    limits = Limits(*map(min, zip(*(astuple(each.limits) for each in capacities), strict=True)))
+    everyones = [asdict(each.limits) for each in capacities]
+    limits = Limits(**{name: min(each[name] for each in everyones) for name in everyones[0]})
     return replace(
         first,
         limits=limits,

@@ -1,25 +1,40 @@
-"""Settling where a config will run."""
+"""Choosing where a config runs: its platform, and a device for each worker."""
+
+from __future__ import annotations
 
 import os
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from engine.discovery import Plugins, Selection, resolve_options, select_platform
 from engine.plugin import Config, EngineError, Placement
 
+if TYPE_CHECKING:
+    from engine.plugin import Device
+
 
 @dataclass(frozen=True)
-class Target:
+class DeviceChoice:
+    """For the commands that question a device in their own process, with no worker."""
+
     selection: Selection
     config: Config
     """With the platform's defaults filled in."""
     placement: Placement
 
+    def open(self) -> Device:
+        return self.selection.platform.open(self.placement, self.config)
+
 
 def select(plugins: Plugins, config: Config) -> tuple[Selection, Config]:
     """The platform, and the config with its defaults filled in."""
     selection = select_platform(plugins, config.platform)
+    return selection, configure(selection, config)
+
+
+def configure(selection: Selection, config: Config) -> Config:
     platform = selection.platform
-    return selection, platform.configure(resolve_options(platform, config), selection.detection)
+    return platform.configure(resolve_options(platform, config), selection.detection)
 
 
 def place(selection: Selection, config: Config, ranks: int) -> list[Placement]:
@@ -40,10 +55,10 @@ def place(selection: Selection, config: Config, ranks: int) -> list[Placement]:
     return placements
 
 
-def enter_target(plugins: Plugins, config: Config) -> Target:
+def choose_device(plugins: Plugins, config: Config) -> DeviceChoice:
     """Select the platform, and give this process the environment of the first worker."""
     selection, config = select(plugins, config)
     here = 1 if config.distributed_executor_backend == "ray" else config.workers
     placement = place(selection, config, here)[0]
     os.environ.update(placement.environment)
-    return Target(selection, config, placement)
+    return DeviceChoice(selection, config, placement)

@@ -1,13 +1,32 @@
-"""The attention that every backend is held to: the textbook formula, in float64, on the host."""
+"""What a plugin is held to. It all runs on the host."""
 
 import torch
 from torch import Tensor
 
-from engine.plugin import Attention, AttentionSpec
+from engine.plugin import Attention, AttentionSpec, Device, Ops, Weight, WeightFormat
+
+
+class HostDevice(Device):
+    def free_memory(self) -> int:
+        return 0
+
+
+class ReferenceOps(Ops):
+    """Core's own, in float32. Given `tested`, a quantised matrix has the values that it packs."""
+
+    def __init__(self, tested: Ops | None = None) -> None:
+        super().__init__(torch.float32, torch.device("cpu"))
+        self._tested = tested
+
+    def pack(self, matrix: Tensor, format: WeightFormat) -> Weight:
+        if self._tested and format in self._tested.quantizations:
+            return super().pack(self._tested.pack(matrix, format).unpack(), "float32")
+        return super().pack(matrix.to(getattr(torch, format)), "float32")
 
 
 class DenseAttention(Attention):
-    """It takes the layout from `batch.host`, so it can follow an attention on any device."""
+    """The textbook formula, in float64. It takes the layout from `batch.host`, so it can follow
+    an attention on any device."""
 
     def __init__(self, spec: AttentionSpec, block_size: int) -> None:
         self.spec = spec

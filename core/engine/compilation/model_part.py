@@ -11,8 +11,8 @@ from engine.plugin import Attention, Axis, Limits, Ops
 
 
 @dataclass(frozen=True)
-class Subject:
-    part: str
+class ModelPart:
+    name: str
     """Such as "backbone", "draft" or "encoder"."""
     rank: int
     model: Callable[..., Tensor]

@@ -1,4 +1,9 @@
-"""What the server and its worker processes have in common."""
+"""What the engine and its worker processes say to each other, and what carries it.
+
+A worker is sent its `Job`. It may then send numbers, and each time gets back the least that any
+worker sent, until it sends its `Capacity`. After that it gets plans, which one rank answers, and
+tuples of a method and its arguments, which every rank answers with a list of the one result.
+"""
 
 import pickle
 from collections.abc import Sequence
@@ -19,7 +24,7 @@ class WorkerLostError(EngineError):
 
 @dataclass(frozen=True)
 class Job:
-    """The first message to a worker process. Then come plans, and (method, *arguments)."""
+    """The first message to a worker process."""
 
     platform: str
     config: Config
@@ -29,15 +34,17 @@ class Job:
     hosts: tuple[str, ...]
     """Of each worker of its copy."""
     sharers: int
+    """How many workers take their memory from its device, itself included."""
     store: str | tuple[str, int]
     """Where they meet: a file, or the first one's address and port."""
     listener: int | None = None
     """For the first one, the descriptor of the socket that listens there."""
     address: str = "127.0.0.1"
+    """Where its peers reach it."""
 
 
-class Crew(Protocol):
-    """The processes of one copy of the model, which live and die together."""
+class Transport(Protocol):
+    """The way to the processes of one copy of the model, which live and die together."""
 
     @property
     def jobs(self) -> Sequence[Job]: ...
@@ -52,7 +59,15 @@ class Crew(Protocol):
         """End them. They get so many seconds to close their devices."""
 
 
-def speaker(config: Config) -> int:
+class Launcher(Protocol):
+    """Starts worker processes: on this host, or on a cluster."""
+
+    def launch(self, ranks: range) -> Transport: ...
+
+    def close(self) -> None: ...
+
+
+def answering_rank(config: Config) -> int:
     """The rank of a copy that answers plans: the first of the last stage."""
     stage = config.tensor_parallel_size * config.decode_context_parallel_size
     return stage * (config.pipeline_parallel_size - 1)

@@ -13,9 +13,9 @@ from torch import Tensor
 from engine.compilation.eager import Eager
 from engine.compilation.graphs import CompiledGraphs
 from engine.compilation.key import factors_of
+from engine.compilation.model_part import ModelPart
 from engine.compilation.program import CompiledModel, Program
 from engine.compilation.store import DamagedError, Entry, cache_folder, why_missed
-from engine.compilation.subject import Subject
 from engine.plugin import Compiler, Config, Device, EngineError, GraphWrapper, Inductor, Limits
 
 logger = logging.getLogger("engine")
@@ -30,7 +30,7 @@ class Compiled:
     wrapper: GraphWrapper
 
 
-class Session:
+class PartCompiler:
     """It keeps the code that it has loaded, so a worker that wakes from sleep compiles nothing."""
 
     def __init__(self, config: Config, device: Device, limits: Limits) -> None:
@@ -47,27 +47,27 @@ class Session:
         self._digests: dict[str, str] = {}
         self._counts: Counter[str] = Counter()
 
-    def compile(self, subject: Subject) -> Compiled | None:
+    def compile(self, part: ModelPart) -> Compiled | None:
         """None, after a warning, if the disk has no room for the compiler's work."""
         # Waking may read the files again, and an adapter among them may have been replaced.
-        if self._digests.get(subject.part) != subject.contents.digest:
-            self._models[subject.part] = self._obtain(subject)
-            self._digests[subject.part] = subject.contents.digest
-        if (unbound := self._models[subject.part]) is None:
+        if self._digests.get(part.name) != part.contents.digest:
+            self._models[part.name] = self._obtain(part)
+            self._digests[part.name] = part.contents.digest
+        if (unbound := self._models[part.name]) is None:
             return None
-        model = unbound.bind(subject.contents.operands, subject.ops.device)
-        return Compiled(model, CompiledGraphs(self._config, self._device, subject, model))
+        model = unbound.bind(part.contents.operands, part.ops.device)
+        return Compiled(model, CompiledGraphs(self._config, self._device, part, model))
 
     def describe(self) -> str:
         parts = [
-            f"{part}: {model.program.summary if model else 'not compiled: the disk is full'}"
-            for part, model in self._models.items()
+            f"{name}: {model.program.summary if model else 'not compiled: the disk is full'}"
+            for name, model in self._models.items()
         ]
         counts = ", ".join(f"{name} {self._counts[name]}" for name in _COUNTERS)
         return "; ".join([self._compiler.name, *parts, counts])
 
-    def _obtain(self, subject: Subject) -> CompiledModel | None:
-        factors = factors_of(self._config, subject, self._compiler, self._device.describe())
+    def _obtain(self, part: ModelPart) -> CompiledModel | None:
+        factors = factors_of(self._config, part, self._compiler, self._device.describe())
         entry = Entry.of(cache_folder(), factors)
         with suppress(DamagedError):
             return self._load(entry)
@@ -81,8 +81,8 @@ class Session:
                     )
             self._counts["cache misses"] += 1
             reason = why_missed(entry.folder.parent, factors)
-            logger.info("compile: the %s is not in the cache: %s", subject.part, reason)
-            if (built := self._build(subject)) is None:
+            logger.info("compile: the %s is not in the cache: %s", part.name, reason)
+            if (built := self._build(part)) is None:
                 return None
             model, dump = built
             try:
@@ -105,11 +105,11 @@ class Session:
         self._counts["cache hits"] += 1
         return model
 
-    def _build(self, subject: Subject) -> tuple[CompiledModel, str] | None:
+    def _build(self, part: ModelPart) -> tuple[CompiledModel, str] | None:
         try:
             from engine.compilation.building import build
 
-            program, dump = build(self._config, subject, self._compiler)
+            program, dump = build(self._config, part, self._compiler)
             model = CompiledModel(program, self._compiler)
         except EngineError:
             raise
@@ -119,12 +119,12 @@ class Session:
                 logger.warning(
                     "The disk has no room for the compiler's work, so the %s runs uncompiled. Free "
                     "some space, or set TMPDIR to a folder on another disk.",
-                    subject.part,
+                    part.name,
                 )
                 return None
             raise EngineError(
-                f"Compiling the {subject.part} with {self._compiler.name} failed: {why[:2000]}\n"
-                "Run without --compile, or see docs/compile.md for what compiling needs."
+                f"Compiling the {part.name} with {self._compiler.name} failed: {why[:2000]}\n"
+                "Run without --compile, or see docs/tuning.md for what compiling needs."
             ) from error
         self._counts.update({"graphs traced": 1, "pieces compiled": len(program.code)})
         return model, dump

@@ -1,4 +1,7 @@
-"""A scripted run of one backend beside dense attention, with hazards that can be lifted."""
+"""A scripted run of plain attention on a backend, beside the formula.
+
+It is full of hazards. Lifting them one at a time shows which of them a backend trips on.
+"""
 
 from collections.abc import Collection, Iterator
 from typing import Literal, get_args
@@ -8,13 +11,13 @@ import torch
 from numpy import ndarray
 from torch import Tensor
 
-from engine.conformance.comparison import mismatch, tolerance
-from engine.conformance.dense import DenseAttention
-from engine.conformance.guards import Guarded
+from engine.conformance.case import Failed, expect, explain
+from engine.conformance.checked_platform import Variant
+from engine.conformance.comparison import expect_close, tolerance
+from engine.conformance.guards import Guarded, Layout
 from engine.conformance.plans import describe, flood, make_plan
-from engine.conformance.subject import Variant
-from engine.conformance.trial import Failed, expect, explain
-from engine.plugin import AttentionBackend, AttentionSpec, Bucket, Device, Limits, Ops, StepPlan
+from engine.conformance.reference import DenseAttention, ReferenceOps
+from engine.plugin import AttentionBackend, AttentionSpec, Bucket, Device, Limits, StepPlan
 from engine.worker.buffers import Addressing, StepBuffers
 
 Hazard = Literal[
@@ -47,7 +50,7 @@ def _script(block: int, long: bool) -> list[Wish]:
     return [*opening, *growth, everyone, {3: 1}, {3: 1, 0: 1}, {3: 40}, everyone]
 
 
-class AttentionRun:
+class HazardRun:
     def __init__(
         self,
         device: Device,
@@ -62,7 +65,7 @@ class AttentionRun:
         self._long = long
         self._hazards = hazards
         self._ops = device.ops(spec.dtype)
-        self._reference = Ops(torch.float32, torch.device("cpu"))
+        self._reference = ReferenceOps()
         self._random = torch.Generator().manual_seed(0)
         self._attention = backend.create(spec, device)
         block = self._attention.block_size
@@ -136,9 +139,7 @@ class AttentionRun:
         qkv = qkv.to(stored).float()
         qkv[live:] = torch.nan
         q, k, v = qkv.split(heads, dim=1)
-        layout: Literal["strided", "contiguous"] = "contiguous"
-        if "strided inputs" in self._hazards:
-            layout = "strided"
+        layout: Layout = "strided" if "strided inputs" in self._hazards else "contiguous"
         guarded = [Guarded(x.to(ops.dtype), ops.device, layout) for x in (q, k, v)]
         queries, keys, values = (each.tensor for each in guarded)
 
@@ -152,16 +153,14 @@ class AttentionRun:
             q = self._reference.rope_write_kv(
                 q, k, v, positions.cpu(), self._rope, self._dense, layer
             )
-            problem = mismatch(queries[:live], q[:live], limit)
-            expect(not problem, f"rope_write_kv's result {problem}")
+            expect_close("rope_write_kv's result", queries[:live], q[:live], limit)
         else:
             ops.write_kv(keys, values, self._attention, layer)
             self._dense.write(layer, k, v)
         got, want = ops.attend(queries, self._attention, layer), self._dense.forward(layer, q)
         expect(got.dtype == ops.dtype, f"attend gives {got.dtype}, not {ops.dtype}")
         expect(got.shape == want.shape, f"attend gives {list(got.shape)}, not {list(want.shape)}")
-        problem = mismatch(got[:live], want[:live], limit)
-        expect(not problem, f"attend's result {problem}")
+        expect_close("attend's result", got[:live], want[:live], limit)
         expect(all(each.intact() for each in guarded), "write_kv or attend writes to an input")
 
     def _assign_blocks(self, counts: list[int]) -> ndarray:

@@ -26,7 +26,7 @@ class NotRun(Outcome):
 
 
 @dataclass(frozen=True)
-class Trial:
+class Case:
     name: str
     variant: str
     function: Callable[[], str | None]
@@ -45,13 +45,13 @@ class Trial:
         return Result(check, self.name, self.variant, status, detail, seconds)
 
 
-def settled(name: str, variant: str, outcome: Exception) -> Trial:
-    """A trial whose outcome is known without running anything."""
+def known_case(name: str, variant: str, outcome: Exception) -> Case:
+    """A case whose outcome is known without running anything."""
 
     def conclude() -> None:
         raise outcome
 
-    return Trial(name, variant, conclude)
+    return Case(name, variant, conclude)
 
 
 def explain(error: Exception) -> str:
