@@ -1,19 +1,71 @@
-"""Serve language models on any hardware."""
+"""Serve language models on any hardware.
 
-from importlib import import_module
-from typing import TYPE_CHECKING, Any
+The names in `__all__` are the Python API. Plugins use `engine.plugin`; all else is private.
+"""
 
-if TYPE_CHECKING:
-    from engine.frontend import LLM, AsyncLLM, PoolingParams, SamplingParams
+import importlib as _importlib
+import typing as _typing
+
+if _typing.TYPE_CHECKING:
+    from engine.frontend import (
+        LLM,
+        AsyncLLM,
+        ClassificationOutput,
+        CompletionOutput,
+        EmbeddingOutput,
+        EngineStats,
+        EngineStoppedError,
+        Logprob,
+        OutputStream,
+        PoolingParams,
+        PoolingRequestOutput,
+        Prompt,
+        RequestError,
+        RequestOutput,
+        RequestOutputKind,
+        SamplingParams,
+        ScoringOutput,
+        StructuredOutputsParams,
+        Tokenizer,
+    )
     from engine.plugin import EngineError
 
-__all__ = ["LLM", "AsyncLLM", "EngineError", "PoolingParams", "SamplingParams"]
+    __version__: str
+
+__all__ = [
+    "LLM",
+    "AsyncLLM",
+    "ClassificationOutput",
+    "CompletionOutput",
+    "EmbeddingOutput",
+    "EngineError",
+    "EngineStats",
+    "EngineStoppedError",
+    "Logprob",
+    "OutputStream",
+    "PoolingParams",
+    "PoolingRequestOutput",
+    "Prompt",
+    "RequestError",
+    "RequestOutput",
+    "RequestOutputKind",
+    "SamplingParams",
+    "ScoringOutput",
+    "StructuredOutputsParams",
+    "Tokenizer",
+    "__version__",
+]
 
 
-def __getattr__(name: str) -> Any:
+def __getattr__(name: str) -> _typing.Any:
     # On demand, so that importing `engine.plugin` does not import the rest of core.
+    if name == "__version__":
+        return _importlib.import_module("importlib.metadata").version("engine")
     if name not in __all__:
         raise AttributeError(f"module 'engine' has no attribute {name!r}")
-    return getattr(
-        import_module("engine.plugin" if name == "EngineError" else "engine.frontend"), name
-    )
+    home = "engine.plugin" if name == "EngineError" else "engine.frontend"
+    return getattr(_importlib.import_module(home), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,14 +1,14 @@
 import pytest
 
 from engine import LLM
-from engine.frontend import Tokenizer
-from engine.models.checkpoint import Checkpoint
+from engine.frontend import ModelTokenizer
+from engine.models.checkpoints.checkpoint import Checkpoint
 from tests.support.models import SMALL, real_folder
 
 
 @pytest.fixture(scope="package")
 def tokenizer():
-    return Tokenizer(Checkpoint(real_folder()))
+    return ModelTokenizer(Checkpoint(real_folder()))
 
 
 @pytest.fixture(scope="package")

@@ -4,16 +4,18 @@ from dataclasses import replace
 
 import pytest
 
-from engine import AsyncLLM, EngineError, SamplingParams
-from engine.executor import Executor
-from engine.frontend import (
+from engine import (
+    AsyncLLM,
+    EngineError,
     EngineStoppedError,
     RequestError,
     RequestOutputKind,
+    SamplingParams,
     StructuredOutputsParams,
-    engine_thread,
 )
-from engine.frontend.grammar import Grammar, _MaskMaker
+from engine.executor import Executor
+from engine.frontend import engine_thread
+from engine.frontend.grammar_masks import Grammar, _MaskMaker
 
 ENDLESS = SamplingParams(max_tokens=None, ignore_eos=True)
 SHORT = SamplingParams(max_tokens=12, ignore_eos=True, seed=0)
@@ -195,13 +197,13 @@ def test_a_mask_that_takes_long_holds_up_only_its_own_request(llm, monkeypatch, 
 
 
 def test_long_prompts_and_grammars_are_prepared_on_other_threads(llm, monkeypatch):
-    threads, encode = set(), llm.tokenizer.encode
+    threads, encode = set(), llm._model.tokenizer.encode
     spy = lambda *args, **kw: threads.add(threading.current_thread()) or encode(*args, **kw)  # noqa: E731
-    monkeypatch.setattr(llm.tokenizer, "encode", spy)
+    monkeypatch.setattr(llm._model.tokenizer, "encode", spy)
     form = StructuredOutputsParams(json_object=True)
     run(llm.submit(" representation" * 200, SamplingParams(max_tokens=0)))
     run(llm.submit("Hi", SamplingParams(max_tokens=0, structured_outputs=form)))
-    assert len(run(llm.tokenize(" a" * 2000))) == 2000
+    assert len(run(llm._tokenize(" a" * 2000))) == 2000
     assert threads
     assert threading.current_thread() not in threads
 
@@ -228,9 +230,10 @@ def test_statistics_show_the_queue_a_stall_and_the_totals(gated):
     done = llm.stats()
     assert done.finished == {"stop": 0, "length": 3, "abort": 1, "error": 0}
     assert (done.prompt_tokens, done.generated_tokens) == (7, tokens)
-    assert sum(done.time_to_first_token.counts) == 4
-    assert sum(done.inter_token_latency.counts) == tokens - 4
-    assert sum(done.request_latency.counts) == 3
+    times = llm._model.router.latencies()
+    assert sum(times.time_to_first_token.counts) == 4
+    assert sum(times.inter_token_latency.counts) == tokens - 4
+    assert sum(times.request_latency.counts) == 3
 
 
 @pytest.mark.parametrize("fault", [MemoryError("the device is gone"), EngineError("gone")])

@@ -2,10 +2,10 @@ import json
 
 import pytest
 
-from engine import EngineError
-from engine.frontend import ChatTemplate, RequestError
+from engine import EngineError, RequestError
+from engine.frontend import ChatTemplate, jinja_sandbox
 from engine.frontend.chat_template import load_chat_template
-from engine.models.checkpoint import Checkpoint
+from engine.models.checkpoints.checkpoint import Checkpoint
 from tests.support.models import real_folder
 
 RICH = """{{ bos_token }}
@@ -117,6 +117,21 @@ def test_a_bad_template_file_is_explained(tmp_path, content, message):
 )
 def test_a_template_may_refuse_and_is_sandboxed(source, message):
     with pytest.raises(RequestError, match=message):
+        ChatTemplate(source, {}).render(PLAIN)
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "{% set r = range(100000) %}{% for a in r %}{% for b in r %}{% endfor %}{% endfor %}",
+        "{% macro f(n) %}{{ f(n - 1) ~ f(n - 1) if n }}{% endmacro %}{{ f(60) }}",
+        "{% for n in [60] recursive %}{{ loop([n - 1, n - 1]) if n }}{% endfor %}",
+    ],
+    ids=["loops", "macro", "recursive loop"],
+)
+def test_a_template_that_would_never_end_is_stopped(monkeypatch, source):
+    monkeypatch.setattr(jinja_sandbox, "MAX_CPU_SECONDS", 0.02)
+    with pytest.raises(RequestError, match=r"more than 0\.02 s.*--chat-template"):
         ChatTemplate(source, {}).render(PLAIN)
 
 

@@ -6,9 +6,10 @@ import time
 import numpy as np
 import pytest
 
-from engine.frontend import RequestError, lark_json
-from engine.frontend import StructuredOutputsParams as Form
-from engine.frontend.grammar import GrammarCompiler
+from engine import RequestError
+from engine import StructuredOutputsParams as Form
+from engine.frontend import lark_expression, lark_json
+from engine.frontend.grammar_masks import GrammarCompiler
 
 EOS = 2
 SCHEMA = {
@@ -56,6 +57,8 @@ def test_every_walk_through_the_masks_matches(compiler, tokenizer, form, pattern
     for seed in range(8):
         text = walk(compiler.compile(form), tokenizer, random.Random(seed).choice)
         assert re.fullmatch(pattern, text)
+    inside = compiler.compile(Form(grammar=f'start: "[" {lark_expression(form)} "]"'))
+    assert re.fullmatch(rf"\[({pattern})\]", walk(inside, tokenizer, random.Random(0).choice))
 
 
 @pytest.mark.parametrize("schema", [SCHEMA, json.dumps(SCHEMA)], ids=["mapping", "text"])
@@ -81,7 +84,7 @@ def test_one_slow_mask_fails_every_choice_of_its_request_and_no_other(compiler, 
     first, other = compiler.compile(form), compiler.compile(form)
     second, token = first.copy(), allowed(first)[0]
     with monkeypatch.context() as patch:
-        patch.setattr("engine.frontend.grammar.MAX_MASK_SECONDS", -1)
+        patch.setattr("engine.frontend.grammar_masks.MAX_MASK_SECONDS", -1)
         with pytest.raises(RequestError, match="to find the next tokens"):
             first.advance(token)
     with pytest.raises(RequestError, match="to find the next tokens"):

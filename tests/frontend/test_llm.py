@@ -9,8 +9,14 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from engine import LLM, EngineError, SamplingParams
-from engine.frontend import EngineStoppedError, RequestError, StructuredOutputsParams
+from engine import (
+    LLM,
+    EngineError,
+    EngineStoppedError,
+    RequestError,
+    SamplingParams,
+    StructuredOutputsParams,
+)
 from engine.frontend.engine_thread import EngineThread
 from tests.support.models import load_reference, reference_logprobs
 
@@ -304,8 +310,8 @@ def test_a_special_token_typed_in_a_message_stays_text(small):
     )
 
     def specials(result):
-        return [t for t in result.prompt_token_ids if t in small.tokenizer.special_ids]
+        return [t for t in result.prompt_token_ids if t in small._model.tokenizer.special_ids]
 
     assert specials(typed) == specials(plain) == [1, 2, 1, 2, 1]
     assert typed.prompt == plain.prompt.replace("Hi", forged)
-    assert small.tokenizer.decode(typed.prompt_token_ids) == typed.prompt
+    assert small.get_tokenizer().decode(typed.prompt_token_ids) == typed.prompt

@@ -3,7 +3,7 @@ import math
 import numpy as np
 import pytest
 
-from engine.frontend import RequestError, SamplingParams, StructuredOutputsParams
+from engine import RequestError, SamplingParams, StructuredOutputsParams
 
 BAD = {
     "n": [0, 1025, 1.0, None, True],

@@ -8,10 +8,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from tokenizers import decoders, models, normalizers, processors
 
-from engine import EngineError
-from engine.frontend import StructuredOutputsParams, Tokenizer
-from engine.frontend.grammar import GrammarCompiler
-from engine.models.checkpoint import Checkpoint
+from engine import EngineError, StructuredOutputsParams
+from engine.frontend import ModelTokenizer
+from engine.frontend.grammar_masks import GrammarCompiler
+from engine.models.checkpoints.checkpoint import Checkpoint
 
 TEXTS = [
     "Hello, world!  Two spaces,\ta tab\r\nand 1234567 digits.",
@@ -46,7 +46,7 @@ def sentencepiece(tmp_path_factory):
     folder = tmp_path_factory.mktemp("sentencepiece")
     (folder / "tokenizer.json").write_text(backend.to_str(), encoding="utf-8-sig")
     (folder / "special_tokens_map.json").write_text(json.dumps({"bos_token": {"content": "<s>"}}))
-    return Tokenizer(Checkpoint(folder))
+    return ModelTokenizer(Checkpoint(folder))
 
 
 @pytest.mark.parametrize("text", TEXTS)
@@ -94,7 +94,7 @@ def test_a_missing_or_cut_file_is_named(tmp_path, content, fix):
     if content:
         (tmp_path / "tokenizer.json").write_text(content)
     with pytest.raises(EngineError, match=rf"tokenizer\.json.*{re.escape(fix)}"):
-        Tokenizer(Checkpoint(tmp_path))
+        ModelTokenizer(Checkpoint(tmp_path))
 
 
 def test_a_quoted_special_token_is_spelt_out_with_no_space_added(sentencepiece):

@@ -8,7 +8,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from PIL import Image
 
-from engine.frontend import RequestError
+from engine import RequestError
 from engine.frontend.image_tiles import cut_tiles, upright_rgb
 from engine.models.vision.spec import Preparation
 from tests.support.images import drawing, file_of, noise

@@ -6,8 +6,8 @@ from unittest import mock
 import pytest
 from numpy.testing import assert_allclose
 
-from engine import LLM, AsyncLLM, EngineError, SamplingParams
-from engine.frontend import RequestError, async_llm
+from engine import LLM, AsyncLLM, EngineError, RequestError, SamplingParams
+from engine.frontend import async_llm
 from engine.worker import images
 from tests.support.images import SMOLVLM, Reference, drawing, noise, question, save_tiny_vlm
 from tests.support.models import real_folder

@@ -2,6 +2,7 @@
 
 import asyncio
 import base64
+import socket
 import threading
 import time
 from contextlib import suppress
@@ -10,8 +11,8 @@ from urllib.parse import quote
 
 import pytest
 
-from engine import AsyncLLM, EngineError
-from engine.frontend import RequestError, image_urls
+from engine import AsyncLLM, EngineError, RequestError
+from engine.frontend import image_urls
 from engine.frontend.image_urls import ImageUrls
 from tests.support.images import data_url, noise, question, save_tiny_vlm
 
@@ -98,6 +99,25 @@ def test_a_fetch_is_bounded(server, monkeypatch, path, message):
     monkeypatch.setattr(image_urls, "MAX_SECONDS", 0.3 if path == "drip" else 60)
     with pytest.raises(RequestError, match=message):
         read(ImageUrls(["127.0.0.1"]), f"{server.url}/{path}")
+
+
+def test_the_lookup_of_a_host_is_bounded_and_leads_nowhere_once_late(server, monkeypatch):
+    entered, threads = threading.Event(), []
+
+    def look_up(*arguments):
+        threads.append(threading.current_thread())
+        entered.set()
+        server.release.wait(30)
+        return [(socket.AF_INET, socket.SOCK_STREAM, 0, "", server.server_address)]
+
+    monkeypatch.setattr(socket, "getaddrinfo", look_up)
+    monkeypatch.setattr(image_urls, "MAX_SECONDS", 0.05)
+    with pytest.raises(RequestError, match=r"0\.05 seconds"):
+        read(ImageUrls(["127.0.0.1"]), server.url)
+    assert entered.wait(30)
+    server.release.set()
+    threads[0].join()
+    assert server.paths == []
 
 
 def test_a_prompts_downloads_share_their_time(server, monkeypatch):

@@ -63,7 +63,14 @@ def make_scheduler(
     speculation=None,
     **capacity,
 ):
-    limits = Limits(max_tokens, max_seqs, max_logit_rows, max_model_len, mixed, whole_prompts)
+    limits = Limits(
+        max_tokens,
+        max_seqs,
+        max_logit_rows,
+        max_model_len,
+        mixed_batches=mixed,
+        whole_prompts=whole_prompts,
+    )
     worker = FakeWorker(Capacity(limits, block_size, num_blocks, 0, 0, in_flight, {}, **capacity))
     speculation = speculation and SpeculativeConfig.parse(speculation)
     worker.scheduler = Scheduler(

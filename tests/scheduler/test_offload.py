@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from engine import LLM, SamplingParams
-from engine.plugin import EngineError
+from engine.plugin import EngineError, HostResources
 from engine.worker import offload
 from tests.support.families import VOCAB, save_tiny, tiny_llm
 
@@ -17,8 +17,8 @@ def test_a_returning_prompt_is_restored_and_not_recomputed(tiny_llama, platform)
     prompt, *others = np.random.default_rng(0).integers(300, size=(4, 240)).tolist()
     settings = SMALL_CACHE | {"max_num_seqs": 1, "max_num_batched_tokens": 16}
     with LLM(tiny_llama, platform=platform, swap_space=0.01, **settings) as llm:
-        size = llm.capacity.block_size
-        assert llm.capacity.num_blocks * size < len(others) * len(prompt)
+        size = llm._model.capacity.block_size
+        assert llm._model.capacity.num_blocks * size < len(others) * len(prompt)
         [fresh], [from_device] = llm.generate(prompt, PARAMS), llm.generate(prompt, PARAMS)
         llm.generate(others, PARAMS)
         assert llm.stats().restored_blocks == 0
@@ -50,7 +50,7 @@ def test_every_kind_of_block_comes_back(tmp_path, family, drafts):
         [fresh] = llm.generate(prompt, PARAMS)
         llm.generate(others, SamplingParams(max_tokens=1))
         [restored], stats = llm.generate(prompt, PARAMS), llm.stats()
-    size = llm.capacity.block_size
+    size = llm._model.capacity.block_size
     assert restored.num_cached_tokens == 99 // size * size > 0
     assert stats.restored_blocks >= 99 // size
     assert restored.outputs[0] == fresh.outputs[0]
@@ -87,6 +87,10 @@ def test_it_serves_several_workers_and_their_draft_model(tiny_llama, split):
 
 @pytest.mark.parametrize("gibibytes", [1e-9, 0.2, 1e308])
 def test_a_size_that_cannot_be_had_is_refused(tiny_llama, monkeypatch, gibibytes):
-    monkeypatch.setattr(offload, "host_memory", lambda: (2**40, 2**27))
+    monkeypatch.setattr(
+        offload,
+        "host_resources",
+        lambda: HostResources(memory_bytes=2**40, free_bytes=2**27, cpu_quota=None),
+    )
     with pytest.raises(EngineError, match="--swap-space"):
         LLM(tiny_llama, swap_space=gibibytes, **SMALL_CACHE)

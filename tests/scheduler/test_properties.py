@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from engine.plugin import Retention
+from engine.plugin.plan import most_blocks
 from engine.scheduler import ImageSpan, Sampling, Sequence
 from engine.scheduler.sampling import mix
 from tests.scheduler.fake_worker import (
@@ -123,7 +124,7 @@ SPECULATIONS = [None, {"method": "ngram", "prompt_lookup_min": 1}, {"model": "dr
 
 def random_machine(random, tables):
     size = random.choice([1, 2, 4])
-    least = sum(table.most_blocks(CONTEXT, size) for table in tables)
+    least = sum(most_blocks(table, CONTEXT, size) for table in tables)
     return {
         "tables": tables,
         "block_size": size,

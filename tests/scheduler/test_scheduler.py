@@ -209,9 +209,8 @@ def test_asking_what_is_cached_changes_nothing():
     seq = Sequence([*PREFIX[:22], 5], Sampling())
     assert scheduler.cached_length(seq) == 0
     run(scheduler, [PREFIX])
-    assert (scheduler.cached_length(seq), scheduler.pool.used, scheduler.load) == (20, 0, 0)
+    assert (scheduler.cached_length(seq), scheduler.pool.used, scheduler.busy) == (20, 0, False)
     scheduler.add(seq)
-    assert scheduler.load == 1
     serve(scheduler)
     assert seq.cached_tokens == 20
 

@@ -10,7 +10,7 @@ from tokenizers.models import WordLevel
 
 from engine import LLM, SamplingParams
 from engine.discovery.speculative import SpeculativeConfig
-from engine.executor.draft import find_checkpoints
+from engine.executor.checkpoints import find_checkpoints
 from engine.plugin import Config, EngineError
 from engine.scheduler import Sampling, Sequence
 from engine.scheduler.proposers import look_up

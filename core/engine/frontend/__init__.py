@@ -1,39 +1,57 @@
-"""The Python API: text and settings in, text and tokens out."""
+"""Text and settings in, text and tokens out. It is private: users import from `engine`."""
 
-from engine.frontend.admission import Prompt
 from engine.frontend.async_llm import AsyncLLM, OutputStream
+from engine.frontend.base_llm import Tokenizer
 from engine.frontend.chat_template import ChatTemplate
-from engine.frontend.errors import EngineStoppedError, RequestError
-from engine.frontend.grammar import lark_json
+from engine.frontend.errors import EngineStoppedError, PromptTooLongError, RequestError
+from engine.frontend.grammar import lark_expression, lark_json
 from engine.frontend.llm import LLM
-from engine.frontend.outputs import CompletionOutput, Logprob, PoolingRequestOutput, RequestOutput
+from engine.frontend.loaded_model import LoadedModel
+from engine.frontend.outputs import (
+    ClassificationOutput,
+    CompletionOutput,
+    EmbeddingOutput,
+    Logprob,
+    PoolingRequestOutput,
+    RequestOutput,
+    ScoringOutput,
+)
 from engine.frontend.params import (
     PoolingParams,
     RequestOutputKind,
     SamplingParams,
     StructuredOutputsParams,
 )
-from engine.frontend.stats import EngineStats, Histogram
-from engine.frontend.tokenizer import Tokenizer
+from engine.frontend.prompts import Prompt
+from engine.frontend.stats import EngineStats, Histogram, Latencies
+from engine.frontend.tokenizer import ModelTokenizer
 
 __all__ = [
     "LLM",
     "AsyncLLM",
     "ChatTemplate",
+    "ClassificationOutput",
     "CompletionOutput",
+    "EmbeddingOutput",
     "EngineStats",
     "EngineStoppedError",
     "Histogram",
+    "Latencies",
+    "LoadedModel",
     "Logprob",
+    "ModelTokenizer",
     "OutputStream",
     "PoolingParams",
     "PoolingRequestOutput",
     "Prompt",
+    "PromptTooLongError",
     "RequestError",
     "RequestOutput",
     "RequestOutputKind",
     "SamplingParams",
+    "ScoringOutput",
     "StructuredOutputsParams",
     "Tokenizer",
+    "lark_expression",
     "lark_json",
 ]

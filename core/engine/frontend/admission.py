@@ -7,17 +7,17 @@ import operator
 import random
 import reprlib
 from collections.abc import Iterable, Mapping
-from collections.abc import Sequence as SequenceOf
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from engine.frontend.errors import RequestError, check_unicode
-from engine.frontend.grammar import GrammarCompiler
+from engine.frontend.errors import PromptTooLongError, RequestError, needs_tokenizer
+from engine.frontend.grammar_masks import GrammarCompiler
 from engine.frontend.image_prompts import ImagePrompts, listed_images
 from engine.frontend.params import SamplingParams
+from engine.frontend.prompts import Prompt, cache_salt, prompt_parts
 from engine.frontend.request import Choice, Request
-from engine.frontend.tokenizer import Tokenizer, unquoted
-from engine.models.adapters import adapter_paths
+from engine.frontend.tokenizer import ModelTokenizer, unquoted
+from engine.models.lora_adapters.peft_files import adapter_paths
 from engine.models.vision.spec import VisionSpec
 from engine.plugin import Config, EngineError
 from engine.scheduler import Sampling, Sequence
@@ -25,25 +25,15 @@ from engine.scheduler import Sampling, Sequence
 if TYPE_CHECKING:
     from numpy import ndarray
 
-    from engine.models.checkpoint import Checkpoint
+    from engine.models.checkpoints.checkpoint import Checkpoint
 
-Prompt = str | SequenceOf[int] | Mapping[str, Any]
-"""Text; token ids; or a mapping with "prompt" or "prompt_token_ids", and optionally "cache_salt",
-"add_special_tokens" and "multi_modal_data"."""
-
-_PROMPT_KEYS = {
-    "prompt",
-    "prompt_token_ids",
-    "cache_salt",
-    "add_special_tokens",
-    "multi_modal_data",
-}
 _USES = {
     "generate": ("writes text", "`generate` or `chat` (/v1/completions, /v1/chat/completions)"),
     "embed": ("makes embeddings", "`embed` or `score` (/v1/embeddings, /v1/rerank)"),
     "classify": ("classifies texts", "`classify` or `score` (/classify, /v1/rerank)"),
 }
 _NEUTRAL = {"temperature": 1.0, "top_k": 0, "top_p": 1.0, "min_p": 0.0, "repetition_penalty": 1.0}
+_COUNTED_CHARS = 2**16  # Up to this, the refusal of a long prompt gives its exact length.
 _COLDEST = 1e-5  # A temperature below this is greedy; dividing by it could overflow.
 _SMALLEST_TOP_P = 1e-30  # Keeps just the likeliest token, and is not zero in float32.
 _CHOICE_SEED_STRIDE = 0xD1342543DE82EF95  # Large, so that choices share no seed with seed + 1.
@@ -53,7 +43,7 @@ class Admission:
     """Everything here may run on any thread."""
 
     def __init__(
-        self, checkpoint: Checkpoint, tokenizer: Tokenizer | None, context: int, config: Config
+        self, checkpoint: Checkpoint, tokenizer: ModelTokenizer | None, context: int, config: Config
     ) -> None:
         self.spec = spec = checkpoint.spec
         self.tokenizer = tokenizer
@@ -86,20 +76,14 @@ class Admission:
     def new_id(self) -> str:
         return str(next(self._ids))
 
-    def salt(self, parts: Mapping[str, Any]) -> str:
-        salt = parts.get("cache_salt", "")
-        if not isinstance(salt, str):
-            raise RequestError("`cache_salt` must be a string.", "cache_salt")
-        check_unicode(salt, "cache_salt")
-        return salt
-
     def prepare(
         self,
         prompt: Prompt,
         params: SamplingParams,
         request_id: str | None,
-        adapter: str | None = None,
+        adapter: str | None,
     ) -> Request:
+        """Raises `RequestError` for whatever is wrong with it."""
         self.require("generate")
         if not isinstance(params, SamplingParams):
             raise RequestError("`sampling_params` must be a SamplingParams.", "sampling_params")
@@ -115,7 +99,7 @@ class Admission:
             raise RequestError("The prompt is empty. Give at least one token.", "prompt")
         if len(ids) + (params.max_tokens != 0) > self.context:
             raise self._too_long(f"{len(ids):,}")
-        salt = self.salt(parts)
+        salt = cache_salt(parts)
         spans, extra = self.images.spans(ids, tiles, salt) if self.images and tiles else ([], {})
         inputs |= extra
 
@@ -159,6 +143,12 @@ class Admission:
         return {**parts, "prompt": text}, tiles
 
     def _number(self, adapter: str) -> int:
+        if not isinstance(adapter, str):
+            raise RequestError(
+                "`lora_request` must be the name of an adapter. Load it at start-up, with "
+                'lora_modules=["NAME=PATH"].',
+                "lora_request",
+            )
         if adapter not in self._adapters:
             names = " or ".join(map(repr, self._adapters)) or "--lora-modules to load it"
             raise RequestError(
@@ -173,12 +163,9 @@ class Admission:
             return self.token_ids(ids, "prompt")
         if self.tokenizer is None:
             raise needs_tokenizer("prompt")
-        text, size = parts["prompt"], max(8 * self.context, 2**16)
-        while size < len(text):
-            # The rest of the text could merge the last few tokens of its start, but not hundreds.
-            if len(self.tokenizer.encode(text[:size])) > self.context + 256:
-                raise self._too_long(f"more than {self.context:,}")
-            size *= 2
+        text = parts["prompt"]
+        if len(text) > _COUNTED_CHARS and self.tokenizer.clip(text, self.context) != text:
+            raise self._too_long(f"more than {self.context:,}")
         ids = self.tokenizer.encode(text, bool(parts.get("add_special_tokens", True)))
         return self.token_ids(ids, "prompt")
 
@@ -224,44 +211,11 @@ class Admission:
         return ids
 
     def _too_long(self, count: str) -> RequestError:
-        return RequestError(
+        return PromptTooLongError(
             f"The prompt has {count} tokens but the model's context is {self.context:,}, reply "
             "included. Shorten it, or raise --max-model-len.",
             "prompt",
         )
-
-
-def as_batch(prompts: Any) -> list[Prompt]:
-    """One prompt or several, as a list."""
-    if isinstance(prompts, str | bytes | Mapping) or not isinstance(prompts, Iterable):
-        return [prompts]
-    items = list(prompts)
-    is_one_prompt = items and not isinstance(items[0], Iterable)
-    return [items] if is_one_prompt else items
-
-
-def prompt_parts(prompt: object) -> dict[str, Any]:
-    """Any form of `Prompt` as the mapping."""
-    if not isinstance(prompt, Mapping):
-        prompt = {"prompt" if isinstance(prompt, str) else "prompt_token_ids": prompt}
-    parts = {key: value for key, value in prompt.items() if value is not None}
-    if unknown := [key for key in parts if key not in _PROMPT_KEYS]:
-        raise RequestError(
-            f"A prompt has no key {reprlib.repr(unknown[0])}. Its keys are "
-            f"{', '.join(sorted(_PROMPT_KEYS))}; for messages, use `chat`.",
-            "prompt",
-        )
-    ids = parts.get("prompt_token_ids")
-    has_ids = hasattr(ids, "__len__") and not isinstance(ids, str | bytes | Mapping)
-    if not (isinstance(parts.get("prompt"), str) if ids is None else has_ids):
-        raise RequestError("A prompt must be a string or a list of token ids.", "prompt")
-    return parts
-
-
-def needs_tokenizer(param: str) -> RequestError:
-    return RequestError(
-        f"Text in `{param}` needs a tokenizer. Use token ids, or drop --skip-tokenizer-init.", param
-    )
 
 
 def _defaults(generation: Mapping[str, Any]) -> dict[str, Any]:
@@ -276,11 +230,11 @@ def _defaults(generation: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _eos_ids(
-    generation: Mapping[str, Any], checkpoint: Checkpoint, tokenizer: Tokenizer | None
+    generation: Mapping[str, Any], checkpoint: Checkpoint, tokenizer: ModelTokenizer | None
 ) -> frozenset[int]:
     if (listed := generation.get("eos_token_id")) is None:
         listed = checkpoint.hf_config.get("eos_token_id")
     ids = list(listed) if isinstance(listed, list) else [listed]
-    if tokenizer is not None and "eos_token" in tokenizer.named_tokens:
-        ids.append(tokenizer.token_id(tokenizer.named_tokens["eos_token"]))
+    if tokenizer is not None:
+        ids.append(tokenizer.eos_id)
     return frozenset(i for i in ids if isinstance(i, int) and 0 <= i < checkpoint.vocab_size)

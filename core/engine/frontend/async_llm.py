@@ -7,11 +7,13 @@ from collections.abc import AsyncGenerator, Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Self, TypeVar
 from weakref import WeakKeyDictionary, WeakValueDictionary
 
-from engine.frontend.admission import Prompt, prompt_parts
+from engine.frontend.base_llm import BaseLLM
 from engine.frontend.image_prompts import DECODERS, needs_download
+from engine.frontend.loaded_model import LoadedModel
 from engine.frontend.outputs import (
     ClassificationOutput,
     EmbeddingOutput,
@@ -20,83 +22,28 @@ from engine.frontend.outputs import (
     ScoringOutput,
 )
 from engine.frontend.params import PoolingParams, RequestOutputKind, SamplingParams
-from engine.frontend.pooling import PoolingCall, is_finished
-from engine.frontend.prompting import PromptedModel
+from engine.frontend.pooling import Pooling, PoolingCall, is_finished
+from engine.frontend.prompts import Prompt, prompt_parts
 from engine.frontend.request import Reader, Request
-from engine.plugin import Config
 
 T = TypeVar("T")
 
 # Up to this many characters or tokens, the work costs less than a trip to another thread.
 _INLINE_SIZE = 2048
-# A small file can make 13 MB of tiles, so images wait, undecoded, while requests hold this much.
 _MAX_TILE_BYTES = 1 << 30
 
 
-class AsyncLLM(PromptedModel):
+class AsyncLLM(BaseLLM):
     """Making one blocks while the model loads. It needs no running loop, and may serve several."""
 
-    def _start(self, config: Config) -> None:
-        super()._start(config)
+    def _attach(self, model: LoadedModel) -> None:
+        super()._attach(model)
         self._streams: WeakValueDictionary[str, OutputStream] = WeakValueDictionary()
         # Grammars, images and downloads have threads of their own: no other request waits for them.
         self._compilers = ThreadPoolExecutor(2, "grammar")
         self._image_readers = ThreadPoolExecutor(DECODERS, "image")
         self._downloaders = ThreadPoolExecutor(16, "download")
-        self._tile_bytes: WeakKeyDictionary[Request, int] = WeakKeyDictionary()
-        self._tile_lock = threading.Lock()
-
-    async def tokenize(self, prompt: Prompt) -> list[int]:
-        """The tokens that `submit` would give the model."""
-        parts = prompt_parts(prompt)
-        if "multi_modal_data" in parts:
-            loop = asyncio.get_running_loop()
-            return await loop.run_in_executor(self._readers(parts), self._admission.tokenize, parts)
-        if _size(parts) <= _INLINE_SIZE:
-            return self._admission.tokenize(parts)
-        return await asyncio.to_thread(self._admission.tokenize, parts)
-
-    async def submit(
-        self,
-        prompt: Prompt,
-        sampling_params: SamplingParams | None = None,
-        request_id: str | None = None,
-        *,
-        lora_request: str | None = None,
-    ) -> "OutputStream":
-        """Check a request and start it. A fault in it raises `RequestError` here."""
-        loop, parts = asyncio.get_running_loop(), prompt_parts(prompt)
-        params = SamplingParams() if sampling_params is None else sampling_params
-        prepare, args = self._admission.prepare, (parts, params, request_id, lora_request)
-        if "multi_modal_data" in parts:
-            request = await loop.run_in_executor(self._readers(parts), self._with_images, *args)
-        elif getattr(params, "structured_outputs", None) is not None:
-            request = await loop.run_in_executor(self._compilers, prepare, *args)
-        elif _size(parts) > _INLINE_SIZE or getattr(params, "n", 1) != 1:
-            request = await asyncio.to_thread(prepare, *args)
-        else:
-            request = prepare(*args)
-        stream = OutputStream(self, request)
-        self._engine.submit([request], _Waker(loop))
-        self._streams[request.request_id] = stream
-        return stream
-
-    def _readers(self, parts: dict[str, Any]) -> ThreadPoolExecutor:
-        return self._downloaders if needs_download(parts) else self._image_readers
-
-    def _with_images(self, *arguments: Any) -> Request:
-        def held() -> int:
-            with self._tile_lock:
-                sizes = self._tile_bytes.items()
-                return sum(size for each, size in sizes if each.unfinished and not each.error)
-
-        while held() >= _MAX_TILE_BYTES:
-            time.sleep(0.02)
-        request = self._admission.prepare(*arguments)
-        with self._tile_lock:
-            tiles = request.choices[0].seq.images
-            self._tile_bytes[request] = sum(tile.pixels.nbytes for tile in tiles)
-        return request
+        self._tiles = _TileBudget()
 
     async def generate(
         self,
@@ -113,6 +60,36 @@ class AsyncLLM(PromptedModel):
             async for output in stream:
                 yield output
 
+    async def submit(
+        self,
+        prompt: Prompt,
+        sampling_params: SamplingParams | None = None,
+        request_id: str | None = None,
+        *,
+        lora_request: str | None = None,
+    ) -> "OutputStream":
+        """Check a request and start it. A fault in it raises `RequestError` here."""
+        loop, parts = asyncio.get_running_loop(), prompt_parts(prompt)
+        params = SamplingParams() if sampling_params is None else sampling_params
+        prepare = partial(self._model.admission.prepare, parts, params, request_id, lora_request)
+        if "multi_modal_data" in parts:
+            request = await loop.run_in_executor(self._readers(parts), self._tiles.admit, prepare)
+        elif getattr(params, "structured_outputs", None) is not None:
+            request = await loop.run_in_executor(self._compilers, prepare)
+        elif _size(parts) > _INLINE_SIZE or getattr(params, "n", 1) != 1:
+            request = await asyncio.to_thread(prepare)
+        else:
+            request = prepare()
+        stream = OutputStream(self._model, request)
+        self._model.router.submit([request], _Waker(loop))
+        self._streams[request.request_id] = stream
+        return stream
+
+    async def abort(self, request_id: str) -> None:
+        """End the latest request of this id, if it is still going, with the reason "abort"."""
+        if stream := self._streams.get(request_id):
+            stream.abort()
+
     async def embed(
         self,
         prompts: Prompt | Iterable[Prompt],
@@ -121,7 +98,7 @@ class AsyncLLM(PromptedModel):
         truncate_prompt_tokens: int | None = None,
     ) -> list[PoolingRequestOutput[EmbeddingOutput]]:
         """A vector for each text, in order."""
-        pooling = self._pooling("embed", pooling_params, truncate_prompt_tokens)
+        pooling = Pooling(self._model.admission, "embed", pooling_params, truncate_prompt_tokens)
         return await self._pool(pooling.embed, prompts)
 
     async def classify(
@@ -132,20 +109,61 @@ class AsyncLLM(PromptedModel):
         truncate_prompt_tokens: int | None = None,
     ) -> list[PoolingRequestOutput[ClassificationOutput]]:
         """The probability of each of `labels`, for each text."""
-        pooling = self._pooling("classify", pooling_params, truncate_prompt_tokens)
+        pooling = Pooling(self._model.admission, "classify", pooling_params, truncate_prompt_tokens)
         return await self._pool(pooling.classify, prompts)
 
     async def score(
         self,
-        data_1: str | Iterable[str],
-        data_2: str | Iterable[str],
+        queries: str | Iterable[str],
+        documents: str | Iterable[str],
+        /,
         *,
         pooling_params: PoolingParams | None = None,
         truncate_prompt_tokens: int | None = None,
     ) -> list[PoolingRequestOutput[ScoringOutput]]:
-        """How well each document in `data_2` suits its query in `data_1`, or the one query."""
-        pooling = self._pooling("score", pooling_params, truncate_prompt_tokens)
-        return await self._pool(pooling.score, data_1, data_2)
+        """How well each document suits its query, or the one query."""
+        pooling = Pooling(self._model.admission, "score", pooling_params, truncate_prompt_tokens)
+        return await self._pool(pooling.score, queries, documents)
+
+    async def sleep(self, level: int = 1) -> None:
+        """As `LLM.sleep`."""
+        await asyncio.to_thread(self._model.sleep, level)
+
+    async def wake_up(self) -> None:
+        """As `LLM.wake_up`."""
+        await asyncio.to_thread(self._model.wake_up)
+
+    async def is_sleeping(self) -> bool:
+        return self._model.is_sleeping()
+
+    async def start_profile(self) -> None:
+        """As `LLM.start_profile`."""
+        await asyncio.to_thread(self._model.start_profile)
+
+    async def stop_profile(self) -> str:
+        """As `LLM.stop_profile`."""
+        return await asyncio.to_thread(self._model.stop_profile)
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        await asyncio.to_thread(self.close)
+
+    async def _tokenize(self, prompt: Prompt) -> list[int]:
+        """For the server: the tokens that `submit` would give the model."""
+        parts, tokenize = prompt_parts(prompt), self._model.admission.tokenize
+        if "multi_modal_data" in parts:
+            loop = asyncio.get_running_loop()
+            return await loop.run_in_executor(self._readers(parts), tokenize, parts)
+        if _size(parts) > _INLINE_SIZE:
+            return await asyncio.to_thread(tokenize, parts)
+        return tokenize(parts)
+
+    tokenize = _tokenize  # OLD NAME
+
+    def _readers(self, parts: dict[str, Any]) -> ThreadPoolExecutor:
+        return self._downloaders if needs_download(parts) else self._image_readers
 
     async def _pool(
         self, prepare: Callable[..., PoolingCall[T]], *inputs: object
@@ -155,38 +173,33 @@ class AsyncLLM(PromptedModel):
         for request in call.requests:
             request.on_news = news.set
         try:
-            self._engine.submit(call.requests, _Waker(asyncio.get_running_loop()))
+            self._model.router.submit(call.requests, _Waker(asyncio.get_running_loop()))
             for request in call.requests:
                 while not is_finished(request):
                     news.clear()
                     await news.wait()
         finally:
-            self._engine.abort(call.requests)
+            self._model.router.abort(call.requests)
         return call.outputs() if len(call.requests) <= 16 else await asyncio.to_thread(call.outputs)
-
-    async def abort(self, request_id: str) -> None:
-        """End the latest request of this id, if it is still going, with the reason "abort"."""
-        if stream := self._streams.get(request_id):
-            stream.abort()
-
-    async def __aenter__(self) -> Self:
-        return self
-
-    async def __aexit__(self, *exception: object) -> None:
-        await asyncio.to_thread(self.close)
 
 
 class OutputStream:
     """A running request, for one consumer. Leaving its `with` block, or dropping it, aborts it."""
 
-    def __init__(self, llm: AsyncLLM, request: Request) -> None:
-        self._llm = llm
+    def __init__(self, model: LoadedModel, request: Request) -> None:
+        self._model = model  # It stays open while the stream lives.
         self._request = request
         self._reader = Reader(request, request.params.output_kind)
         self._news = asyncio.Event()
         request.on_news = self._news.set
-        self.request_id = request.request_id
-        self.prompt_token_ids = request.prompt_token_ids
+
+    @property
+    def request_id(self) -> str:
+        return self._request.request_id
+
+    @property
+    def prompt_token_ids(self) -> list[int]:
+        return self._request.prompt_token_ids
 
     def __aiter__(self) -> Self:
         return self
@@ -209,7 +222,7 @@ class OutputStream:
 
     def abort(self) -> None:
         """Free the request's work before the next step. It is harmless after the end."""
-        self._llm._engine.abort([self._request])
+        self._model.router.abort([self._request])
 
     def __enter__(self) -> Self:
         return self
@@ -219,6 +232,27 @@ class OutputStream:
 
     def __del__(self) -> None:
         self.abort()
+
+
+class _TileBudget:
+    """A small file can make 13 MB of tiles, so images wait, undecoded, while requests hold many."""
+
+    def __init__(self) -> None:
+        self._bytes: WeakKeyDictionary[Request, int] = WeakKeyDictionary()
+        self._lock = threading.Lock()
+
+    def admit(self, prepare: Callable[[], Request]) -> Request:
+        while self._held() >= _MAX_TILE_BYTES:
+            time.sleep(0.02)
+        request = prepare()
+        with self._lock:
+            self._bytes[request] = sum(tile.pixels.nbytes for tile in request.choices[0].seq.images)
+        return request
+
+    def _held(self) -> int:
+        with self._lock:
+            sizes = self._bytes.items()
+            return sum(size for request, size in sizes if request.unfinished and not request.error)
 
 
 @dataclass(frozen=True)

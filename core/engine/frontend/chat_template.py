@@ -2,27 +2,18 @@
 
 from __future__ import annotations
 
-import json
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from datetime import datetime
-from itertools import groupby
-from operator import itemgetter
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import TYPE_CHECKING, Any
 
 from engine.frontend.errors import RequestError, check_unicode
+from engine.frontend.messages import Message, images_in, plain_messages
 from engine.plugin import EngineError
 
 if TYPE_CHECKING:
-    import jinja2
-
-    from engine.models.checkpoint import Checkpoint
-
-Message = Mapping[str, Any]
+    from engine.models.checkpoints.checkpoint import Checkpoint
 
 _END_MARK = "END_OF_THE_FINAL_MESSAGE "  # Its space shows whether the template trims.
-# The types of OpenAI's, vLLM's and transformers' parts. Each is also the key of its image.
-_IMAGE_PARTS = ("image_url", "image_pil", "image")
 _RESERVED = {"messages", "tools", "add_generation_prompt"}
 
 
@@ -32,22 +23,22 @@ class ChatTemplate:
     def __init__(
         self, source: str, named_tokens: Mapping[str, str], tool_source: str | None = None
     ) -> None:
-        from jinja2 import TemplateSyntaxError, meta
+        from jinja2 import TemplateSyntaxError
 
-        environment = _environment()
+        from engine.frontend.jinja_sandbox import SandboxedTemplate
+
         self._named_tokens = named_tokens
         self.source = tool_source or source
         """The text of the template that requests with tools get."""
         try:
-            self._plain = environment.from_string(source)
-            self._with_tools = environment.from_string(tool_source) if tool_source else self._plain
-            variables = meta.find_undeclared_variables(environment.parse(self.source))
+            self._plain = SandboxedTemplate(source)
+            self._with_tools = SandboxedTemplate(tool_source) if tool_source else self._plain
         except TemplateSyntaxError as error:
             raise EngineError(
                 f"The chat template has an error on line {error.lineno}: {error.message} "
                 "Mend it, or give another file with --chat-template."
             ) from error
-        self.supports_tools = "tools" in variables
+        self.supports_tools = "tools" in self._with_tools.variables
         self._takes_parts = "'image'" in source or '"image"' in source
 
     def render(
@@ -66,14 +57,11 @@ class ChatTemplate:
         `quote` is applied to every string in the messages and tools. `images` says that the model
         reads them: its template then gets each content as a list of parts.
         """
-        chat = _plain_messages(messages, images and self._takes_parts)
-        if not (images and self._takes_parts) and images_in(messages):
-            cause = (
-                "The chat template has no place for images"
-                if images
-                else "The model reads text only"
-            )
-            raise RequestError(f"{cause}. Leave the images out.", "messages")
+        as_parts = images and self._takes_parts
+        chat = plain_messages(messages, as_parts)
+        if not as_parts and images_in(messages):
+            cause = "chat template has no place for images" if images else "model reads text only"
+            raise RequestError(f"The {cause}. Leave the images out.", "messages")
         extra = chat_template_kwargs or {}
         if clash := _RESERVED.intersection(extra):
             raise RequestError(
@@ -158,51 +146,6 @@ def _read(path: Path) -> str:
     return source
 
 
-def images_in(messages: Sequence[Message]) -> list[Any]:
-    """The images of messages that have been rendered, as `multi_modal_data` takes them."""
-    contents = (message.get("content") for message in messages)
-    parts = (part for content in contents if isinstance(content, list) for part in content)
-    return [part.get(part["type"]) for part in parts if part.get("type") in _IMAGE_PARTS]
-
-
-def _plain_part(part: object, index: int) -> dict[str, str]:
-    if isinstance(part, Mapping):
-        if part.get("type") in _IMAGE_PARTS:
-            return {"type": "image"}
-        if isinstance(part.get("text"), str):
-            return {"type": "text", "text": part["text"]}
-    raise RequestError(f"Message {index} has a part that is not text or an image.", "messages")
-
-
-def _joined(parts: Iterable[dict[str, str]]) -> list[dict[str, str]]:
-    """Neighbouring texts become lines of one. A template might run them together, and the halves of
-    a special token would then escape `quote`."""
-    joined: list[dict[str, str]] = []
-    for kind, run in groupby(parts, itemgetter("type")):
-        if kind == "text":
-            joined.append({"type": kind, "text": "\n".join(part["text"] for part in run)})
-        else:
-            joined += run
-    return joined
-
-
-def _plain_messages(messages: object, as_parts: bool) -> list[dict[str, Any]]:
-    if not isinstance(messages, list | tuple) or not messages:
-        raise RequestError("`messages` must be a list of at least one message.", "messages")
-    chat = []
-    for index, message in enumerate(messages):
-        if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
-            raise RequestError(f"Message {index} must be a mapping with a `role`.", "messages")
-        plain = {key: value for key, value in message.items() if value is not None}
-        if isinstance(content := plain.get("content"), list):
-            parts = _joined(_plain_part(part, index) for part in content)
-            plain["content"] = parts if as_parts else "\n".join(p.get("text", "") for p in parts)
-        elif as_parts and isinstance(content, str):
-            plain["content"] = [{"type": "text", "text": content}]
-        chat.append(plain)
-    return chat
-
-
 def _quoted(value: Any, quote: Callable[[str], str]) -> Any:
     if isinstance(value, Mapping):
         return {_quoted(key, quote): _quoted(item, quote) for key, item in value.items()}
@@ -219,30 +162,3 @@ def _cut_at_mark(text: str) -> str:
             "continue_final_message",
         )
     return before if after.startswith(" ") else before.rstrip()
-
-
-def _environment() -> jinja2.Environment:
-    from jinja2 import TemplateError, ext, nodes, parser, sandbox
-
-    class Generation(ext.Extension):
-        """`{% generation %}` marks text for training. Here it changes nothing."""
-
-        tags = {"generation"}  # noqa: RUF012 - Jinja's own declaration
-
-        def parse(self, parser: parser.Parser) -> nodes.Node:
-            next(parser.stream)
-            return nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True))
-
-    def refuse(message: str) -> NoReturn:
-        raise TemplateError(message)
-
-    def tojson(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
-        return json.dumps(value, ensure_ascii=ensure_ascii, **options)  # Jinja's escapes HTML.
-
-    environment = sandbox.ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=[Generation, ext.loopcontrols]
-    )
-    environment.filters["tojson"] = tojson
-    environment.globals["raise_exception"] = refuse
-    environment.globals["strftime_now"] = lambda pattern: datetime.now().strftime(pattern)
-    return environment

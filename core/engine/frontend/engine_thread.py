@@ -9,11 +9,11 @@ from concurrent.futures import Future
 from dataclasses import asdict
 from typing import Any, TypeVar
 
-from engine.executor import Executor, Team, WorkerLostError
+from engine.executor import Executor, RemoteWorkers, WorkerLostError
 from engine.frontend.errors import EngineStoppedError, RequestError
 from engine.frontend.recovery import Recovery
 from engine.frontend.request import Choice, Notify, Request
-from engine.frontend.stats import EngineStats, Histogram
+from engine.frontend.stats import EngineStats, Latencies
 from engine.plugin import EngineError
 from engine.scheduler import FinishReason, Scheduler, Sequence
 
@@ -36,8 +36,10 @@ class EngineThread:
         self.scheduler = scheduler
         self.asleep = False
         self._executor = executor
-        team = executor.workers
-        self._recovery = Recovery(team, scheduler) if isinstance(team, Team) else None
+        workers = executor.workers
+        self._recovery = (
+            Recovery(workers, scheduler) if isinstance(workers, RemoteWorkers) else None
+        )
         # Shared. The condition's lock is re-entrant, which lets a finaliser abort at any moment.
         self._mail = threading.Condition()
         self._arrivals: dict[Request, Notify] = {}
@@ -54,7 +56,7 @@ class EngineThread:
         self._step_began: float | None = None
         self._generated = 0
         self._finished = dict.fromkeys(("stop", "length", "abort", "error"), 0)
-        self._first_token, self._inter_token, self._latency = Histogram(), Histogram(), Histogram()
+        self.latencies = Latencies()
         self._thread = threading.Thread(target=self._run, name="engine", daemon=True)
         self._thread.start()
 
@@ -121,7 +123,7 @@ class EngineThread:
             self.stopped = self.stopped or "The engine has been closed."
             self._mail.notify()
         if self._recovery:
-            self._recovery.team.abandoned.set()
+            self._recovery.workers.abandoned.set()
 
     def join(self) -> None:
         """After `stop`. A step in this process cannot be cut short, so it may take a while."""
@@ -144,9 +146,6 @@ class EngineThread:
             **asdict(scheduler.counts),
             worker_restarts=self._recovery.restarts if self._recovery else 0,
             finished=finished,
-            time_to_first_token=self._first_token.copy(),
-            inter_token_latency=self._inter_token.copy(),
-            request_latency=self._latency.copy(),
             stalled_seconds=0.0 if began is None else time.monotonic() - began,
             stopped=self.stopped,
         )
@@ -215,17 +214,17 @@ class EngineThread:
             self._act(*self._actions[0])
             del self._actions[0]
         if watched and not (self.asleep or self.stopped or self.scheduler.busy):
-            watched.team.check()
+            watched.workers.check()
 
     def _add(self, request: Request) -> None:
         for choice in request.choices:
             self._owners[choice.seq] = request, choice
         for choice in request.choices:
-            if refusal := self.scheduler.refusal(choice.seq):
-                request.error = RequestError(refusal)
-                choice.seq.finish_reason = "error"
-            else:
+            try:
                 self.scheduler.add(choice.seq)
+            except EngineError as refusal:
+                request.error = RequestError(str(refusal))
+                choice.seq.finish_reason = "error"
             if choice.seq.finish_reason is not None:
                 self._finish(request, choice, choice.seq.finish_reason)
 
@@ -244,30 +243,34 @@ class EngineThread:
             if seq not in self._owners:  # Another choice of its request has just failed.
                 continue
             request, choice = self._owners[seq]
-            reason = seq.finish_reason
             if seq.error is not None:
                 request.error = choice.explain(seq.error)
                 self._finish_all(request, "error")
                 continue
-            if len(seq.tokens) > seq.prompt_len:
-                first = not choice.pieces
-                if first:
-                    self._first_token.observe(now - request.arrival)
-                else:
-                    self._inter_token.observe(now - choice.last_token_time)
-                choice.last_token_time = now
-                for _ in range(len(seq.tokens) - seq.prompt_len - len(choice.pieces)):
-                    self._generated += 1
-                    if (reason := choice.take_token()) is not None:
-                        break
-                if request.streamed:
-                    self._news[request] = self._live[request]
-                    if first:
-                        self._next_wake = 0.0
+            generated = len(seq.tokens) > seq.prompt_len
+            reason = self._take_tokens(request, choice, now) if generated else seq.finish_reason
             if reason is not None:
                 self._finish(request, choice, reason)
         if self._news and now >= self._next_wake:
             self._wake()
+
+    def _take_tokens(self, request: Request, choice: Choice, now: float) -> FinishReason | None:
+        """Turn a sequence's new tokens into text, and say whether that is the end."""
+        seq, first = choice.seq, not choice.pieces
+        if first:
+            self.latencies.time_to_first_token.observe(now - request.arrival)
+        else:
+            self.latencies.inter_token_latency.observe(now - choice.last_token_time)
+        choice.last_token_time = now
+        if request.streamed:
+            self._news[request] = self._live[request]
+            if first:
+                self._next_wake = 0.0
+        for _ in range(len(seq.tokens) - seq.prompt_len - len(choice.pieces)):
+            self._generated += 1
+            if (reason := choice.take_token()) is not None:
+                return reason
+        return seq.finish_reason
 
     def _finish_all(self, request: Request, reason: FinishReason) -> None:
         for choice in request.choices:
@@ -280,7 +283,7 @@ class EngineThread:
         self._finished[reason] += 1
         request.unfinished -= 1
         if not request.unfinished and reason in ("stop", "length"):
-            self._latency.observe(time.monotonic() - request.arrival)
+            self.latencies.request_latency.observe(time.monotonic() - request.arrival)
         choice.finish_reason = reason
         if request.streamed or not request.unfinished:
             self._news[request] = self._live[request]

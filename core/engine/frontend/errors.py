@@ -12,8 +12,18 @@ class RequestError(EngineError, ValueError):
         self.param = param
 
 
+class PromptTooLongError(RequestError):
+    """The server gives this one a code of its own."""
+
+
 class EngineStoppedError(EngineError):
     """The engine was closed, or has failed, and serves no more requests."""
+
+
+def needs_tokenizer(param: str) -> RequestError:
+    return RequestError(
+        f"Text in `{param}` needs a tokenizer. Use token ids, or drop --skip-tokenizer-init.", param
+    )
 
 
 def check_unicode(text: str, param: str) -> None:

@@ -1,38 +1,17 @@
-"""Structured output, with llguidance."""
-
-from __future__ import annotations
+"""From the form that a reply must have to a Lark grammar for llguidance, within limits."""
 
 import json
 import re
-import subprocess
-import sys
-import threading
-import time
-from collections.abc import Collection, Mapping
-from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import suppress
-from functools import cached_property, lru_cache
-from typing import TYPE_CHECKING, Any
+from collections.abc import Mapping
+from typing import Any
 
-import numpy as np
-
-from engine.frontend import grammar_trial
 from engine.frontend.errors import RequestError, check_unicode
 from engine.frontend.params import StructuredOutputsParams
-from engine.frontend.tokenizer import Tokenizer
-from engine.plugin import EngineError
-
-if TYPE_CHECKING:
-    from llguidance import LLMatcher, LLTokenizer
 
 MAX_GRAMMAR_CHARS = 256 * 1024
 MAX_REGEX_CHARS = 4096  # The work of one mask can grow with the square of this.
 MAX_SCHEMA_DEPTH = 64
-MAX_MASK_SECONDS = 0.25
 
-_QUICK_CHARS = 8192
-_PATIENCE_SECONDS = 0.005  # A step waits this long for masks, then goes on without their sequences.
-_CACHED_GRAMMARS = 32
 _PARAM = "structured_outputs"
 # Enough to pretty-print, and too little for a model to fill its reply with.
 _WHITESPACE = {
@@ -43,184 +22,55 @@ _WHITESPACE = {
 }
 
 
-class _MaskMaker:
-    """Makes the masks of one request's choices. llguidance cannot be interrupted, and its limits
-    miss some slow cases, so a mask that may be slow is made on a thread of the request's own."""
-
-    def __init__(self, quick: bool) -> None:
-        self.quick = quick
-        self.thread = ThreadPoolExecutor(1, "mask")  # It starts on first use, and ends with this.
-        self._too_slow = False
-
-    def make(self, matcher: LLMatcher) -> np.ndarray:
-        if not self._too_slow:
-            began = time.thread_time()
-            bits = matcher.compute_bitmask()
-            spent = time.thread_time() - began
-            self.quick &= spent < _PATIENCE_SECONDS
-            self._too_slow = spent > MAX_MASK_SECONDS
-        if self._too_slow:
-            raise _refusal(f"it takes more than {MAX_MASK_SECONDS} s to find the next tokens")
-        if matcher.is_error():
-            raise _refusal(matcher.get_error())
-        return np.frombuffer(bits, np.int32)
-
-
-class Grammar:
-    """One sequence's place in a grammar: the scheduler's `Constraint`."""
-
-    def __init__(self, matcher: LLMatcher, mask: np.ndarray, maker: _MaskMaker) -> None:
-        self._matcher = matcher
-        self.mask = mask
-        self._maker = maker
-        self._coming: Future[np.ndarray] | None = None
-        self._due = 0.0
-
-    def copy(self, maker: _MaskMaker | None = None) -> Grammar:
-        return Grammar(self._matcher.deep_copy(), self.mask, maker or self._maker)
-
-    def advance(self, token: int) -> bool:
-        matcher, maker = self._matcher, self._maker
-        matcher.consume_token(token)
-        if matcher.is_stopped() and not matcher.is_error():
-            return True
-        if maker.quick:
-            self.mask = maker.make(matcher)
-            return False
-        try:
-            self._coming = maker.thread.submit(maker.make, matcher)
-        except RuntimeError as error:
-            raise EngineError(f"No thread can be started for the grammar ({error}).") from error
-        self._due = time.monotonic() + _PATIENCE_SECONDS
-        return False
-
-    def ready(self) -> bool:
-        if self._coming is not None:
-            with suppress(TimeoutError):
-                self.mask = self._coming.result(self._due - time.monotonic())
-                self._coming = None
-        return self._coming is None
-
-
-class GrammarCompiler:
-    """Safe to use from several threads. llguidance is loaded by the first grammar."""
-
-    def __init__(self, tokenizer: Tokenizer, vocab_size: int, eos_ids: Collection[int]) -> None:
-        self._source = _VocabularySource(tokenizer, vocab_size, eos_ids)
-        self._compiled = lru_cache(_CACHED_GRAMMARS)(self._compile)
-        self._lock = threading.Lock()
-        self._vocabulary: LLTokenizer | None = None
-
-    def compile(self, form: StructuredOutputsParams) -> Grammar:
-        if not self._source.eos_ids:
-            raise RequestError("Structured output needs a model that has an EOS token.", _PARAM)
-        definition = _definition(form)
-        # llguidance's limits do bound the masks of a short schema that has no regex of the user's.
-        plain = form.regex is None and form.grammar is None and '"pattern' not in definition
-        maker = _MaskMaker(quick=plain and len(definition) <= _QUICK_CHARS)
-        return self._compiled(definition).copy(maker)
-
-    def _compile(self, definition: str) -> Grammar:
-        from llguidance import LLMatcher, LLParserLimits
-
-        _try_in_child(definition)
-        limits = LLParserLimits(verbose_errors=False)
-        matcher = LLMatcher(self._load_vocabulary(), definition, log_level=0, limits=limits)
-        maker = _MaskMaker(quick=False)
-        return Grammar(matcher, maker.make(matcher), maker)
-
-    def _load_vocabulary(self) -> LLTokenizer:
-        from llguidance import LLTokenizer, TokenizerWrapper
-
-        with self._lock:
-            if self._vocabulary is None:
-                # Each of these two calls holds the GIL, for half as long as one would.
-                source = TokenizerWrapper(self._source)
-                plain = LLTokenizer(source, eos_token=self._source.eos_ids, slices=[])
-                self._vocabulary = plain.with_slices(plain.general_slices())
-            return self._vocabulary
-
-
-class _VocabularySource:
-    """A tokenizer in the form that llguidance reads, so that both spell every token alike."""
-
-    def __init__(self, tokenizer: Tokenizer, size: int, eos_ids: Collection[int]) -> None:
-        self._tokenizer = tokenizer
-        self._size = size
-        self.eos_ids = sorted(eos_ids)
-        self.eos_token_id = min(eos_ids, default=None)
-        self.bos_token_id = None
-        self.special_token_ids = sorted(t for t in {*tokenizer.special_ids, *eos_ids} if t < size)
-
-    @cached_property
-    def tokens(self) -> list[bytes]:
-        return [self._tokenizer.token_bytes(token) for token in range(self._size)]
-
-    def __call__(self, text: str) -> list[int]:
-        """Tokens that spell exactly this text, which the grammar forces: the usual ones, unless
-        the tokenizer normalises the text or finds a special token in it."""
-        tokenizer, wanted = self._tokenizer, text.encode()
-        for lead in ("", "\n"):  # SentencePiece puts a space before whatever comes first.
-            ids = tokenizer.encode(lead + text, add_special_tokens=False)
-            pieces = [tokenizer.token_bytes(token) for token in ids]
-            start, excess = 0, sum(map(len, pieces)) - len(wanted)
-            while excess > 0:
-                start, excess = start + 1, excess - len(pieces[start])
-            if b"".join(pieces[start:]) == wanted and tokenizer.special_ids.isdisjoint(ids[start:]):
-                return ids[start:]
-        return [self._single_bytes[byte] for byte in wanted if byte in self._single_bytes]
-
-    @cached_property
-    def _single_bytes(self) -> dict[int, int]:
-        return {spelt[0]: token for token, spelt in enumerate(self.tokens) if len(spelt) == 1}
-
-
-def _try_in_child(definition: str) -> None:
-    command = [sys.executable, "-P", grammar_trial.__file__]
-    trial = subprocess.run(command, input=definition.encode(), capture_output=True)
-    if trial.returncode < 0:
-        raise _refusal(
-            f"it takes more than {grammar_trial.CPU_SECONDS} s to compile, or its chains of "
-            "references are too long"
-        )
-    trial.check_returncode()
-
-
 def lark_json(schema: Mapping[str, Any] | str) -> str:
     """An expression for a Lark grammar that matches JSON of this schema, with bounded spacing."""
     try:
         parsed = json.loads(_checked(schema)) if isinstance(schema, str) else schema
         if not isinstance(parsed, Mapping):
-            raise _refusal("a JSON schema must be an object")
+            raise refusal("a JSON schema must be an object")
         _check_shape(parsed)
         options = {**parsed.get("x-guidance", {}), **_WHITESPACE}
         text = json.dumps({**parsed, "x-guidance": options}, allow_nan=False, ensure_ascii=False)
     except RequestError:
         raise
     except (TypeError, ValueError, RecursionError) as error:
-        raise _refusal(f"the schema is not valid JSON ({error})") from error
+        raise refusal(f"the schema is not valid JSON ({error})") from error
     return f"%json {_checked(text)}"
 
 
-def _definition(form: StructuredOutputsParams) -> str:
-    from llguidance import grammar_from
+def lark_expression(form: StructuredOutputsParams) -> str:
+    """An expression for a Lark grammar that matches a text of this form."""
+    from llguidance import regex_to_lark
 
     if form.regex is not None:
-        return grammar_from("regex", _checked(form.regex, MAX_REGEX_CHARS))
+        return f"/{regex_to_lark(_checked(form.regex, MAX_REGEX_CHARS), '')}/"
+    if rules := _own_rules(form):
+        return f"%lark {{\n{rules}\n}}"
+    return lark_json({"type": "object"} if form.json is None else form.json)
+
+
+def lark_grammar(form: StructuredOutputsParams) -> str:
+    """A whole grammar that matches a text of this form."""
+    return _own_rules(form) or f"start: {lark_expression(form)}"
+
+
+def _own_rules(form: StructuredOutputsParams) -> str | None:
+    """The whole Lark grammar of a form that one expression cannot hold."""
+    from llguidance.gbnf_to_lark import any_to_lark
+
     if form.grammar is not None:
         source = _checked(form.grammar).removeprefix("\ufeff").replace("\r\n", "\n")
         try:
-            return grammar_from("grammar", source)
-        except ValueError as error:
-            raise _refusal(str(error)) from error
+            return any_to_lark(source)
+        except Exception as error:  # Its parser has no error type of its own.
+            raise refusal(f"it has no `start:` rule of Lark, and is not GBNF ({error})") from error
     if form.choice is not None:
         if not isinstance(form.choice, list | tuple) or not form.choice:
-            raise _refusal("`choice` must be a list of at least one string")
+            raise refusal("`choice` must be a list of at least one string")
         # As one terminal, the choices cost the lexer a little and the parser nothing.
         words = " | ".join(json.dumps(_checked(word)) for word in form.choice)
-        return grammar_from("lark", f"start: CHOICE\nCHOICE: {_checked(words)}")
-    schema = {"type": "object"} if form.json is None else form.json
-    return grammar_from("lark", f"start: {lark_json(schema)}")
+        return f"start: CHOICE\nCHOICE: {_checked(words)}"
+    return None
 
 
 def _check_shape(schema: Mapping[str, Any]) -> None:
@@ -237,12 +87,12 @@ def _check_shape(schema: Mapping[str, Any]) -> None:
         level = [c for nodes in children for c in nodes if isinstance(c, dict | list | tuple)]
         if not level:
             return
-    raise _refusal(f"the schema is nested more than {MAX_SCHEMA_DEPTH} deep")
+    raise refusal(f"the schema is nested more than {MAX_SCHEMA_DEPTH} deep")
 
 
 def _checked(text: object, limit: int = MAX_GRAMMAR_CHARS) -> str:
     if not isinstance(text, str):
-        raise _refusal(f"a string is needed, not {type(text).__name__}")
+        raise refusal(f"a string is needed, not {type(text).__name__}")
     if len(text) > limit:
         raise _too_long(limit)
     check_unicode(text, _PARAM)
@@ -250,10 +100,10 @@ def _checked(text: object, limit: int = MAX_GRAMMAR_CHARS) -> str:
 
 
 def _too_long(limit: int) -> RequestError:
-    return _refusal(f"it, or a pattern in it, is longer than the limit of {limit:,} characters")
+    return refusal(f"it, or a pattern in it, is longer than the limit of {limit:,} characters")
 
 
-def _refusal(reason: str) -> RequestError:
+def refusal(reason: str) -> RequestError:
     # llguidance goes on to quote the grammar, which the user may never have seen.
     reason = re.split(r"\n +\d+ \||<non-verbose/>", reason)[0].strip()[:1000].rstrip(".")
     reason = reason.replace("NoExtensionBias", "no text can match it")

@@ -10,7 +10,7 @@ from numpy import ndarray
 
 from engine.frontend.errors import RequestError
 from engine.frontend.image_urls import ImageUrls, is_remote
-from engine.frontend.tokenizer import Tokenizer
+from engine.frontend.tokenizer import ModelTokenizer
 from engine.models.vision.spec import VisionSpec
 from engine.plugin import Config, EngineError
 from engine.scheduler import ImageSpan
@@ -24,7 +24,7 @@ _AROUND = "<fake_token_around_image>"
 class ImagePrompts:
     """It may be used from any thread."""
 
-    def __init__(self, spec: VisionSpec, tokenizer: Tokenizer, config: Config) -> None:
+    def __init__(self, spec: VisionSpec, tokenizer: ModelTokenizer, config: Config) -> None:
         self._spec = spec
         self._urls = ImageUrls(config.allowed_media_domains)
         self._decoding = threading.Semaphore(DECODERS)

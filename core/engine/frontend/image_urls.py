@@ -6,6 +6,7 @@ import socket
 import threading
 import time
 from collections.abc import Iterable, Iterator
+from concurrent.futures import Future
 from contextlib import closing, suppress
 from typing import Any
 from urllib.parse import SplitResult, quote, unquote_to_bytes, urljoin, urlsplit
@@ -54,7 +55,7 @@ class ImageUrls:
 
         for _ in range(MAX_REDIRECTS + 1):
             try:
-                found = _get(self._checked(url), deadline)
+                found = _get_by(deadline, self._checked(url))
                 if isinstance(found, bytes):
                     return found
                 url = urljoin(url, found)
@@ -99,6 +100,20 @@ def _data(url: str) -> bytes:
         raise RequestError("is not valid base64. Write it as data:image/png;base64,...") from None
 
 
+def _get_by(deadline: float, url: SplitResult) -> bytes | str:
+    """Nothing can cut short the lookup of a name, so it is left behind on a thread of its own."""
+    outcome: Future[bytes | str] = Future()
+
+    def work() -> None:
+        try:
+            outcome.set_result(_get(url, deadline))
+        except Exception as error:
+            outcome.set_exception(error)
+
+    threading.Thread(target=work, name="download", daemon=True).start()
+    return outcome.result(deadline - time.monotonic())
+
+
 def _get(url: SplitResult, deadline: float) -> bytes | str:
     """The body, or where it has moved. It connects to the very host that was checked."""
     from http.client import HTTPConnection, HTTPSConnection
@@ -107,6 +122,8 @@ def _get(url: SplitResult, deadline: float) -> bytes | str:
     port, seconds = url.port or _PORTS[url.scheme], max(deadline - time.monotonic(), 0.001)
     with closing(kind(str(url.hostname), port, timeout=seconds)) as connection:
         connection.connect()
+        if time.monotonic() >= deadline:
+            raise TimeoutError
         # A socket's own timeout starts again with every byte.
         timer = threading.Timer(deadline - time.monotonic(), _hang_up, [connection.sock])
         timer.start()

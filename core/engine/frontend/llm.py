@@ -1,13 +1,13 @@
 """The blocking API."""
 
-from collections.abc import Generator, Iterable, Sequence
+from collections.abc import Generator, Iterable, Mapping, Sequence
 from contextlib import closing
 from queue import SimpleQueue
 from typing import Any, TypeVar, cast
 
-from engine.frontend.admission import Prompt, as_batch
-from engine.frontend.chat_template import Message
+from engine.frontend.base_llm import BaseLLM
 from engine.frontend.errors import RequestError
+from engine.frontend.messages import Message
 from engine.frontend.outputs import (
     ClassificationOutput,
     EmbeddingOutput,
@@ -16,14 +16,14 @@ from engine.frontend.outputs import (
     ScoringOutput,
 )
 from engine.frontend.params import PoolingParams, RequestOutputKind, SamplingParams
-from engine.frontend.pooling import PoolingCall, is_finished
-from engine.frontend.prompting import PromptedModel
+from engine.frontend.pooling import Pooling, PoolingCall, is_finished
+from engine.frontend.prompts import Prompt, as_batch
 from engine.frontend.request import Reader, Request
 
 T = TypeVar("T")
 
 
-class LLM(PromptedModel):
+class LLM(BaseLLM):
     """Calls from several threads are batched together. Ctrl-C aborts the call it interrupts."""
 
     def generate(
@@ -37,26 +37,12 @@ class LLM(PromptedModel):
         """One output for each prompt, in order. All are checked before any is run."""
         batch = as_batch(prompts)
         params = SamplingParams() if sampling_params is None else sampling_params
-        each = params if isinstance(params, Sequence) else [params] * len(batch)
-        if len(each) != len(batch):
-            raise RequestError(
-                f"There are {len(batch)} prompts but {len(each)} SamplingParams. Give one for all, "
-                "or one for each.",
-                "sampling_params",
-            )
-        adapters = lora_request
-        if isinstance(adapters, str) or not isinstance(adapters, Sequence):
-            adapters = [adapters] * len(batch)
-        if len(adapters) != len(batch):
-            raise RequestError(
-                f"There are {len(batch)} prompts but {len(adapters)} adapters. Give one for all, "
-                "or one for each.",
-                "lora_request",
-            )
-        requests = []
+        each = _for_each(batch, params, "sampling_params", "SamplingParams")
+        adapters = _for_each(batch, lora_request, "lora_request", "adapters")
+        prepare, requests = self._model.admission.prepare, []
         for index, prompt in enumerate(batch):
             try:
-                requests.append(self._admission.prepare(prompt, each[index], None, adapters[index]))
+                requests.append(prepare(prompt, each[index], None, adapters[index]))
             except RequestError as error:
                 if len(batch) == 1:
                     raise
@@ -73,13 +59,26 @@ class LLM(PromptedModel):
         *,
         use_tqdm: bool = False,
         lora_request: str | Sequence[str | None] | None = None,
-        **options: Any,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        add_generation_prompt: bool = True,
+        continue_final_message: bool = False,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
     ) -> list[RequestOutput]:
-        """Reply to a conversation, or to each of a list. `options` are those of `chat_prompt`.
-        Without `sampling_params`, a reply runs to its end."""
-        several = isinstance(messages, list | tuple) and messages and isinstance(messages[0], list)
+        """Reply to a conversation, or to each of a list. Without `sampling_params`, a reply runs
+        to its end."""
+        first = messages[0] if isinstance(messages, list | tuple) and messages else None
+        several = isinstance(first, list | tuple)
         chats = cast(Sequence[Sequence[Message]], messages if several else [messages])
-        prompts = [self.chat_prompt(chat, **options) for chat in chats]
+        prompts = [
+            self.chat_prompt(
+                chat,
+                tools=tools,
+                add_generation_prompt=add_generation_prompt,
+                continue_final_message=continue_final_message,
+                chat_template_kwargs=chat_template_kwargs,
+            )
+            for chat in chats
+        ]
         params = SamplingParams(max_tokens=None) if sampling_params is None else sampling_params
         return self.generate(prompts, params, use_tqdm=use_tqdm, lora_request=lora_request)
 
@@ -91,7 +90,7 @@ class LLM(PromptedModel):
         lora_request: str | None = None,
     ) -> Generator[RequestOutput, None, None]:
         """Deltas as they come. Closing or dropping the iterator aborts the request."""
-        request = self._admission.prepare(
+        request = self._model.admission.prepare(
             prompt, sampling_params or SamplingParams(), None, lora_request
         )
         return self._run([request], RequestOutputKind.DELTA)
@@ -105,7 +104,7 @@ class LLM(PromptedModel):
         use_tqdm: bool = False,
     ) -> list[PoolingRequestOutput[EmbeddingOutput]]:
         """A vector for each text, in order."""
-        pooling = self._pooling("embed", pooling_params, truncate_prompt_tokens)
+        pooling = Pooling(self._model.admission, "embed", pooling_params, truncate_prompt_tokens)
         return self._pool(pooling.embed(prompts), use_tqdm)
 
     def classify(
@@ -117,32 +116,54 @@ class LLM(PromptedModel):
         use_tqdm: bool = False,
     ) -> list[PoolingRequestOutput[ClassificationOutput]]:
         """The probability of each of `labels`, for each text."""
-        pooling = self._pooling("classify", pooling_params, truncate_prompt_tokens)
+        pooling = Pooling(self._model.admission, "classify", pooling_params, truncate_prompt_tokens)
         return self._pool(pooling.classify(prompts), use_tqdm)
 
     def score(
         self,
-        data_1: str | Iterable[str],
-        data_2: str | Iterable[str],
+        queries: str | Iterable[str],
+        documents: str | Iterable[str],
+        /,
         *,
         pooling_params: PoolingParams | None = None,
         truncate_prompt_tokens: int | None = None,
         use_tqdm: bool = False,
     ) -> list[PoolingRequestOutput[ScoringOutput]]:
-        """How well each document in `data_2` suits its query in `data_1`, or the one query."""
-        pooling = self._pooling("score", pooling_params, truncate_prompt_tokens)
-        return self._pool(pooling.score(data_1, data_2), use_tqdm)
+        """How well each document suits its query, or the one query."""
+        pooling = Pooling(self._model.admission, "score", pooling_params, truncate_prompt_tokens)
+        return self._pool(pooling.score(queries, documents), use_tqdm)
+
+    def sleep(self, level: int = 1) -> None:
+        """Give back the KV cache's memory. Level 1 also moves the weights to the host, and level 2
+        drops them. Unfinished requests pause until `wake_up`; new ones raise `EngineStoppedError`.
+        """
+        self._model.sleep(level)
+
+    def wake_up(self) -> None:
+        """Undo `sleep`. If the memory has been taken meanwhile, it raises, and sleeps on."""
+        self._model.wake_up()
+
+    def is_sleeping(self) -> bool:
+        return self._model.is_sleeping()
+
+    def start_profile(self) -> None:
+        """Begin to note the time of every step and op, on every worker."""
+        self._model.start_profile()
+
+    def stop_profile(self) -> str:
+        """Write a trace for each worker under `profile_dir`, and return the table of op times."""
+        return self._model.stop_profile()
 
     def _pool(self, call: PoolingCall[T], use_tqdm: bool) -> list[PoolingRequestOutput[T]]:
         news: SimpleQueue[list[Request]] = SimpleQueue()
         try:
-            self._engine.submit(call.requests, news.put)
+            self._model.router.submit(call.requests, news.put)
             total = len(call.requests)
             for request in _with_progress(call.requests, total) if use_tqdm else call.requests:
                 while not is_finished(request):
                     news.get()
         finally:
-            self._engine.abort(call.requests)
+            self._model.router.abort(call.requests)
         return call.outputs()
 
     def _run(
@@ -153,7 +174,7 @@ class LLM(PromptedModel):
             request.streamed = kind != RequestOutputKind.FINAL_ONLY
         news: SimpleQueue[list[Request]] = SimpleQueue()
         try:
-            self._engine.submit(requests, news.put)
+            self._model.router.submit(requests, news.put)
             while readers:
                 for request in news.get():
                     if request in readers and (output := readers[request].read()):
@@ -161,7 +182,19 @@ class LLM(PromptedModel):
                             del readers[request]
                         yield output
         finally:
-            self._engine.abort(requests)
+            self._model.router.abort(requests)
+
+
+def _for_each(prompts: list[Prompt], given: Any, param: str, noun: str) -> Sequence[Any]:
+    if isinstance(given, str) or not isinstance(given, Sequence):
+        return [given] * len(prompts)
+    if len(given) != len(prompts):
+        raise RequestError(
+            f"There are {len(prompts)} prompts but {len(given)} {noun}. Give one for all, or one "
+            "for each.",
+            param,
+        )
+    return given
 
 
 def _with_progress(outputs: Iterable[T], total: int) -> Iterable[T]:

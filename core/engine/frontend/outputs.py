@@ -6,7 +6,7 @@ from typing import Generic, Literal, TypeVar
 T = TypeVar("T")
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, kw_only=True)
 class Logprob:
     """The model's own log-probability of a token: before penalties, bias and temperature."""
 
@@ -19,7 +19,7 @@ class Logprob:
     """Exactly what the token stands for. None without a tokenizer."""
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, kw_only=True)
 class CompletionOutput:
     """One of a request's `n` choices."""
 
@@ -35,7 +35,7 @@ class CompletionOutput:
     """The entry of `stop` or `stop_token_ids` that ended it, if one did."""
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, kw_only=True)
 class RequestOutput:
     """A request's result, or in a stream a part of it."""
 
@@ -50,23 +50,23 @@ class RequestOutput:
     """The prompt's tokens that came from the prefix cache."""
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, kw_only=True)
 class EmbeddingOutput:
     embedding: list[float]
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, kw_only=True)
 class ClassificationOutput:
     probs: list[float]
     """One for each of the model's `labels`."""
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, kw_only=True)
 class ScoringOutput:
     score: float
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, kw_only=True)
 class PoolingRequestOutput(Generic[T]):
     """What `embed`, `classify` or `score` gives for one input."""
 
@@ -74,4 +74,4 @@ class PoolingRequestOutput(Generic[T]):
     outputs: T
     prompt_token_ids: list[int]
     num_cached_tokens: int
-    finished: bool = True
+    finished: bool

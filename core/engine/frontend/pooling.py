@@ -2,14 +2,14 @@
 
 from collections.abc import Callable, Iterable, Mapping
 from collections.abc import Sequence as SequenceOf
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Generic, TypeVar
 
 import numpy as np
 from numpy import ndarray
 
-from engine.frontend.admission import Admission, as_batch, needs_tokenizer, prompt_parts
-from engine.frontend.errors import RequestError, check_unicode
+from engine.frontend.admission import Admission
+from engine.frontend.errors import PromptTooLongError, RequestError, check_unicode, needs_tokenizer
 from engine.frontend.outputs import (
     ClassificationOutput,
     EmbeddingOutput,
@@ -18,8 +18,9 @@ from engine.frontend.outputs import (
 )
 from engine.frontend.params import PoolingParams, RequestOutputKind, SamplingParams
 from engine.frontend.pooling_tokens import Text, Tokens, tokenize_texts
+from engine.frontend.prompts import as_batch, cache_salt, prompt_parts
 from engine.frontend.request import Choice, Request
-from engine.models.pooling.head import PoolingSpec, Squash
+from engine.models.pooling.spec import PoolingSpec, Squash
 from engine.plugin import EngineError
 from engine.scheduler import Sampling, Sequence
 
@@ -36,14 +37,21 @@ class PoolingCall(Generic[T]):
 class Pooling:
     """Each method checks all of its inputs, and may run on any thread."""
 
-    def __init__(self, admission: Admission, params: PoolingParams | None, task: str) -> None:
+    def __init__(
+        self, admission: Admission, task: str, params: PoolingParams | None, truncate: int | None
+    ) -> None:
+        if task == "score" and admission.spec.task != "generate":
+            task = admission.spec.task
         admission.require(task)
         assert isinstance(admission.spec, PoolingSpec)
         if not isinstance(params, PoolingParams | None):
             raise RequestError("`pooling_params` must be a PoolingParams.", "pooling_params")
+        params = params or PoolingParams()
+        if truncate is not None:
+            params = replace(params, truncate_prompt_tokens=truncate)
         self._admission = admission
         self._spec, self._pooling = admission.spec, admission.spec.pooling
-        self._params = params = params or PoolingParams()
+        self._params = params
         if (params.dimensions or 0) > (self._spec.size if task == "embed" else 0):
             most = f"at most {self._spec.size:,}" if task == "embed" else "left out"
             raise RequestError(f"`dimensions` must be {most} for this model.", "dimensions")
@@ -61,14 +69,16 @@ class Pooling:
             )
 
     def embed(self, prompts: object) -> PoolingCall[EmbeddingOutput]:
-        return self._call(self._requests(_parts(prompts), self._prefix()), EmbeddingOutput)
+        requests = self._requests(_parts(prompts), self._prefix())
+        return self._call(requests, lambda x: EmbeddingOutput(embedding=x))
 
     def classify(self, prompts: object) -> PoolingCall[ClassificationOutput]:
-        return self._call(self._requests(_parts(prompts), self._prefix()), ClassificationOutput)
+        requests = self._requests(_parts(prompts), self._prefix())
+        return self._call(requests, lambda x: ClassificationOutput(probs=x))
 
-    def score(self, data_1: object, data_2: object) -> PoolingCall[ScoringOutput]:
+    def score(self, left_texts: object, right_texts: object) -> PoolingCall[ScoringOutput]:
         """A cross-encoder reads each pair. With an embedder, a score is a cosine."""
-        queries, documents = _texts(data_1), _texts(data_2)
+        queries, documents = _texts(left_texts), _texts(right_texts)
         if len(queries) not in (1, len(documents)):
             raise RequestError(
                 f"There are {len(queries)} queries and {len(documents)} documents. Give one query "
@@ -84,7 +94,8 @@ class Pooling:
         times = len(documents) if len(queries) == 1 else 1
         if labels:
             pairs = [{"prompt": pair} for pair in zip(queries * times, documents, strict=True)]
-            return self._call(self._requests(pairs, self._prefix()), lambda x: ScoringOutput(x[0]))
+            requests = self._requests(pairs, self._prefix())
+            return self._call(requests, lambda x: ScoringOutput(score=x[0]))
         left = self._requests(_parts(queries), self._prefix("query"), "Query")
         right = self._requests(_parts(documents), self._prefix("document", "passage", "corpus"))
 
@@ -93,7 +104,7 @@ class Pooling:
                 return []
             a, b = (_squashed(self._vectors(side), "normalize") for side in (left, right))
             rows = zip(left * times, right, (a * b).sum(axis=1).tolist(), strict=True)
-            return [_output(ScoringOutput(score), query, text) for query, text, score in rows]
+            return [_output(ScoringOutput(score=x), query, text) for query, text, x in rows]
 
         return PoolingCall(left + right, outputs)
 
@@ -131,7 +142,7 @@ class Pooling:
             extras: dict[str, Any] = {"token_types": np.array(types, np.int32)} if types else {}
             if left_out:
                 extras["unpooled"] = (np.arange(len(ids)) < left_out).astype(np.int32)
-            salt = admission.salt(inputs[index])
+            salt = cache_salt(inputs[index])
             seq = Sequence(ids, sampling, cache_salt=salt, token_inputs=extras, pooling=True)
             request = Request(admission.new_id(), None, ids, params, None, unfinished=1)
             request.choices.append(Choice(seq, params, None))
@@ -177,7 +188,7 @@ class Pooling:
     def _unfit(self, which: str, count: int) -> RequestError:
         if count <= 0:
             return RequestError(f"{which} is empty. Give at least one token.", "prompt")
-        return RequestError(
+        return PromptTooLongError(
             f"{which} is longer than the model's context of {self._admission.context:,} tokens. "
             "Shorten it, or set `truncate_prompt_tokens` to -1.",
             "prompt",
@@ -207,9 +218,13 @@ def _texts(data: object) -> list[str]:
 
 
 def _output(value: T, *requests: Request) -> PoolingRequestOutput[T]:
-    ids = [token for request in requests for token in request.prompt_token_ids]
-    cached = sum(request.choices[0].seq.cached_tokens or 0 for request in requests)
-    return PoolingRequestOutput(requests[-1].request_id, value, ids, cached)
+    return PoolingRequestOutput(
+        request_id=requests[-1].request_id,
+        outputs=value,
+        prompt_token_ids=[token for request in requests for token in request.prompt_token_ids],
+        num_cached_tokens=sum(request.choices[0].seq.cached_tokens or 0 for request in requests),
+        finished=True,
+    )
 
 
 def _squashed(x: ndarray, kind: Squash | None) -> ndarray:

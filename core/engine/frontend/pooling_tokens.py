@@ -1,10 +1,11 @@
 """Tokenising many texts, or pairs of them, at once, and cutting those that are too long."""
 
 from collections.abc import Collection
+from functools import partial
 from typing import Any, NamedTuple
 
 from engine.frontend.errors import RequestError
-from engine.frontend.tokenizer import Tokenizer
+from engine.frontend.tokenizer import ModelTokenizer
 
 Text = str | tuple[str, str]
 
@@ -16,22 +17,11 @@ class Tokens(NamedTuple):
 
 
 def tokenize_texts(
-    tokenizer: Tokenizer, texts: Collection[Text], special: bool, limit: int, truncate: bool
+    tokenizer: ModelTokenizer, texts: Collection[Text], special: bool, limit: int, truncate: bool
 ) -> list[Tokens]:
     """What is not truncated may be longer than `limit`, though perhaps not as long as it is."""
-    least = max(8 * limit, 4096)
-
-    def start_of(text: str) -> str:
-        size = least
-        # The rest of a text could merge the last few tokens of its start, but not hundreds.
-        while size < len(text) and len(tokenizer.encode(text[:size])) <= limit + 256:
-            size *= 2
-        return text[:size]
-
-    starts = [
-        start_of(text) if isinstance(text, str) else (start_of(text[0]), start_of(text[1]))
-        for text in texts
-    ]
+    clip = partial(tokenizer.clip, limit=limit)
+    starts = [clip(t) if isinstance(t, str) else (clip(t[0]), clip(t[1])) for t in texts]
     results = []
     for text, encoding in zip(texts, tokenizer.encode_batch(starts, special), strict=True):
         tokens = Tokens(encoding.ids, None if isinstance(text, str) else encoding.type_ids)

@@ -2,7 +2,7 @@
 
 import logging
 
-from engine.executor import Team, WorkerLostError
+from engine.executor import RemoteWorkers, WorkerLostError
 from engine.plugin import EngineError
 from engine.scheduler import Scheduler, Sequence
 
@@ -16,8 +16,8 @@ logger = logging.getLogger("engine")
 
 
 class Recovery:
-    def __init__(self, team: Team, scheduler: Scheduler) -> None:
-        self.team = team
+    def __init__(self, workers: RemoteWorkers, scheduler: Scheduler) -> None:
+        self.workers = workers
         self.restarts = 0
         self.under_way = False
         self._scheduler = scheduler
@@ -42,12 +42,12 @@ class Recovery:
         self.under_way = True
         try:
             for attempt, pause in enumerate(PAUSES[:attempts], 1):
-                if self.team.abandoned.wait(pause):
+                if self.workers.abandoned.wait(pause):
                     return
                 try:
-                    self.team.restart()
+                    self.workers.restart()
                 except EngineError as error:
-                    if self.team.abandoned.is_set():
+                    if self.workers.abandoned.is_set():
                         return
                     if attempt == attempts:
                         raise EngineError(f"The workers cannot be started again: {error}") from lost

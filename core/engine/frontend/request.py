@@ -10,7 +10,7 @@ from engine.frontend.detokenizer import Detokenizer
 from engine.frontend.errors import RequestError
 from engine.frontend.outputs import CompletionOutput, Logprob, RequestOutput
 from engine.frontend.params import RequestOutputKind, SamplingParams
-from engine.frontend.tokenizer import Tokenizer
+from engine.frontend.tokenizer import ModelTokenizer
 from engine.plugin import EngineError
 from engine.scheduler import FinishReason, Scored, Sequence
 
@@ -25,7 +25,7 @@ class Request:
     prompt: str | None
     prompt_token_ids: list[int]
     params: SamplingParams
-    tokenizer: Tokenizer | None
+    tokenizer: ModelTokenizer | None
     arrival: float = field(default_factory=time.monotonic)
     choices: list["Choice"] = field(default_factory=list)
     unfinished: int = 0
@@ -39,7 +39,9 @@ class Request:
 class Choice:
     """A sequence and its text. It points to no request, so a finished one is freed at once."""
 
-    def __init__(self, seq: Sequence, params: SamplingParams, tokenizer: Tokenizer | None) -> None:
+    def __init__(
+        self, seq: Sequence, params: SamplingParams, tokenizer: ModelTokenizer | None
+    ) -> None:
         self.seq = seq
         self.pieces: list[str] = []  # One for each token; it announces the token and its logprobs.
         self.stop_reason: str | int | None = None
@@ -160,7 +162,7 @@ class Reader:
         return tables
 
     def _logprob(self, token: int, value: float, rank: int | None) -> Logprob:
-        if (tokenizer := self._request.tokenizer) is None:
-            return Logprob(value, rank, None, None)
-        raw = tokenizer.token_bytes(token)
-        return Logprob(value, rank, raw.decode(errors="replace"), raw)
+        tokenizer = self._request.tokenizer
+        raw = tokenizer.token_bytes(token) if tokenizer else None
+        text = None if raw is None else raw.decode(errors="replace")
+        return Logprob(logprob=value, rank=rank, decoded_token=text, bytes=raw)

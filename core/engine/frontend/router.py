@@ -3,12 +3,11 @@
 import threading
 from collections.abc import Callable, Sequence
 from functools import reduce
-from operator import add
 from typing import TypeVar
 
 from engine.frontend.engine_thread import EngineThread
 from engine.frontend.request import Notify, Request
-from engine.frontend.stats import EngineStats
+from engine.frontend.stats import EngineStats, Latencies, joint_stats
 
 T = TypeVar("T")
 
@@ -56,7 +55,10 @@ class Router:
         return any(engine.asleep for engine in self._engines)
 
     def stats(self) -> EngineStats:
-        return reduce(add, (engine.stats() for engine in self._engines))
+        return reduce(joint_stats, (engine.stats() for engine in self._engines))
+
+    def latencies(self) -> Latencies:
+        return sum((engine.latencies for engine in self._engines), Latencies())
 
     def close(self) -> None:
         for engine in self._engines:

@@ -2,7 +2,6 @@
 
 from bisect import bisect_left
 from dataclasses import dataclass, field, fields
-from typing import Any
 
 _BOUNDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)
 
@@ -20,15 +19,26 @@ class Histogram:
         self.counts[bisect_left(self.bounds, seconds)] += 1
         self.total += seconds
 
-    def copy(self) -> "Histogram":
-        return Histogram(self.bounds, self.counts.copy(), self.total)
-
     def __add__(self, other: "Histogram") -> "Histogram":
         counts = [a + b for a, b in zip(self.counts, other.counts, strict=True)]
         return Histogram(self.bounds, counts, self.total + other.total)
 
 
 @dataclass(frozen=True)
+class Latencies:
+    time_to_first_token: Histogram = field(default_factory=Histogram)
+    inter_token_latency: Histogram = field(default_factory=Histogram)
+    request_latency: Histogram = field(default_factory=Histogram)
+
+    def __add__(self, other: "Latencies") -> "Latencies":
+        return Latencies(
+            self.time_to_first_token + other.time_to_first_token,
+            self.inter_token_latency + other.inter_token_latency,
+            self.request_latency + other.request_latency,
+        )
+
+
+@dataclass(frozen=True, kw_only=True)
 class EngineStats:
     """A snapshot. A request counts `n` times, once for each choice. Totals are since start-up."""
 
@@ -54,20 +64,18 @@ class EngineStats:
     """How many times lost workers have been replaced."""
     finished: dict[str, int]
     """By reason: stop, length, abort and error."""
-    time_to_first_token: Histogram
-    inter_token_latency: Histogram
-    request_latency: Histogram
     stalled_seconds: float
     """How long the current step has taken so far. 0 when idle."""
     stopped: str | None
     """Why the engine serves no more requests. None while it does."""
 
-    def __add__(self, other: "EngineStats") -> "EngineStats":
-        """Of two copies of a model. If either is stalled or stopped, so is the whole."""
-        joint: dict[str, Any] = {
-            "finished": {why: n + other.finished[why] for why, n in self.finished.items()},
-            "stalled_seconds": max(self.stalled_seconds, other.stalled_seconds),
-            "stopped": self.stopped or other.stopped,
-        }
-        names = (each.name for each in fields(self) if each.name not in joint)
-        return EngineStats(**joint, **{n: getattr(self, n) + getattr(other, n) for n in names})
+
+def joint_stats(a: EngineStats, b: EngineStats) -> EngineStats:
+    """Of two copies of a model. If either is stalled or stopped, so is the whole."""
+    counts = (each.name for each in fields(EngineStats) if each.type is int)
+    return EngineStats(
+        **{name: getattr(a, name) + getattr(b, name) for name in counts},
+        finished={reason: count + b.finished[reason] for reason, count in a.finished.items()},
+        stalled_seconds=max(a.stalled_seconds, b.stalled_seconds),
+        stopped=a.stopped or b.stopped,
+    )

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from engine.frontend.errors import RequestError, check_unicode
 
 if TYPE_CHECKING:
-    from engine.models.checkpoint import Checkpoint
+    from engine.models.checkpoints.checkpoint import Checkpoint
 
 _FALLBACK_BYTE = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 # Two of the code points that Unicode keeps for a program's own use. Put inside a special token's
@@ -17,7 +17,7 @@ _FALLBACK_BYTE = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 _QUOTE = "\ufdd0\ufdd1"
 
 
-class Tokenizer:
+class ModelTokenizer:
     """Safe to use from several threads."""
 
     def __init__(self, checkpoint: Checkpoint) -> None:
@@ -40,6 +40,8 @@ class Tokenizer:
             if added.special or added.content in self.named_tokens.values()
         )
         """The tokens that `skip_special_tokens` leaves out."""
+        eos = self.named_tokens.get("eos_token")
+        self.eos_id = None if eos is None else self.token_id(eos)
 
         specials = sorted(self._added[token] for token in self.special_ids)
         starts = (f"{re.escape(text[0])}(?={re.escape(text[1:])})" for text in specials)
@@ -70,6 +72,14 @@ class Tokenizer:
         return list(
             self._backend.encode_batch_fast(list(texts), add_special_tokens=add_special_tokens)
         )
+
+    def clip(self, text: str, limit: int) -> str:
+        """The text, or if it has far more than `limit` tokens, a start of it that has more too."""
+        size = max(8 * limit, 4096)
+        # The rest of a text could merge the last few tokens of its start, but not hundreds.
+        while size < len(text) and len(self.encode(text[:size])) <= limit + 256:
+            size *= 2
+        return text[:size]
 
     def quote(self, text: str) -> str:
         """Mark the special tokens written in a text, so that `encode` takes them as plain text."""
@@ -111,7 +121,7 @@ class Tokenizer:
 
 
 def unquoted(text: str) -> str:
-    """Undo `Tokenizer.quote`."""
+    """Undo `ModelTokenizer.quote`."""
     return text.replace(_QUOTE, "")
 
 
@@ -131,3 +141,6 @@ def _byte_level_alphabet() -> dict[str, bytes]:
     others = [byte for byte in range(256) if byte not in visible]
     codes = [*zip(visible, visible, strict=True), *enumerate(others, start=0x100)]
     return {chr(code): bytes([byte]) for code, byte in codes}
+
+
+Tokenizer = ModelTokenizer  # OLD NAME

@@ -55,7 +55,7 @@ def _trace(rank: int, spans: Sequence[Span]) -> dict[str, object]:
         }
         for name, track, at, ns in spans
     )
-    return {"traceEvents": events, "otherData": {"format_version": _FORMAT_VERSION}}
+    return {"traceEvents": events, "otherData": {"version": _FORMAT_VERSION}}
 
 
 def _table(rank: int, track: str, spans: Sequence[Span]) -> str:

@@ -7,6 +7,7 @@ from typing import Literal
 import numpy as np
 
 from engine.plugin import Capacity, Retention
+from engine.plugin.plan import most_blocks
 from engine.scheduler.block_pool import BlockPool, Key
 from engine.scheduler.counts import Counts
 from engine.scheduler.host_tier import HostTier
@@ -60,7 +61,7 @@ class KvManager:
         """The blocks that let a sequence reach a length alone, `stride` tokens a step."""
         extra = self._count(stride) if stride > 1 else 0
         return sum(
-            min(kind.most_blocks(length, self._size) + extra, self._count(length))
+            min(most_blocks(kind, length, self._size) + extra, self._count(length))
             for kind in self._kinds
         )
 

@@ -1,15 +1,14 @@
 """Two ways to guess a sequence's next tokens: look them up in its text, or ask a small model."""
 
 import sys
-from collections.abc import Callable
 from itertools import accumulate
 
 import numpy as np
 
-from engine.plugin import Pending, StepOutput, StepPlan
+from engine.plugin import StepPlan
 from engine.scheduler.kv_manager import KvManager
 from engine.scheduler.sequence import Sequence
-from engine.scheduler.step import Step, join_edits
+from engine.scheduler.step import Step, Submit, join_edits
 
 _Part = tuple[Sequence, list[int], int]  # A sequence, its next tokens, and its length with them.
 
@@ -37,7 +36,7 @@ class DraftModel:
     (`Sequence.draft_lag`), and makes that up with its next proposal.
     """
 
-    def __init__(self, kv: KvManager, submit: Callable[[StepPlan], Pending[StepOutput]]) -> None:
+    def __init__(self, kv: KvManager, submit: Submit) -> None:
         self._kv = kv
         self._submit = submit
 

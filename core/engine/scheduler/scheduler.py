@@ -2,27 +2,25 @@
 
 import time
 from collections import OrderedDict, deque
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from typing import Self
 
 from engine.discovery.speculative import SpeculativeConfig
-from engine.plugin import Capacity, Config, EngineError, Pending, StepOutput, StepPlan
+from engine.plugin import Capacity, Config, EngineError
 from engine.scheduler.block_pool import BlockPool
 from engine.scheduler.counts import Counts
 from engine.scheduler.kv_manager import KvManager, StateCaching
 from engine.scheduler.results import record
 from engine.scheduler.sequence import FinishReason, Sequence
 from engine.scheduler.speculation import Speculator
-from engine.scheduler.step import Step
-
-Submit = Callable[[StepPlan], Pending[StepOutput]]
+from engine.scheduler.step import Step, Submit
 
 _MASK_POLL_SECONDS = 0.001
 
 
 class Scheduler:
     """Add sequences, then call `step` while `busy`. It belongs to one thread, but any may use
-    `load`, `cached_length` and `refusal`.
+    `cached_length` and `refusal`.
 
     Sequences are admitted in order of arrival and preempted in the opposite order, so the oldest
     always advances. Only the youngest can be part-way through its prompt.
@@ -76,11 +74,6 @@ class Scheduler:
     @property
     def busy(self) -> bool:
         return bool(self.running or self.waiting or self._steps)
-
-    @property
-    def load(self) -> int:
-        """Unfinished sequences."""
-        return len(self.running) + len(self.waiting)
 
     @property
     def in_flight(self) -> list[Sequence]:

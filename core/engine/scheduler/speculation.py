@@ -6,15 +6,14 @@ draw. This is rejection sampling, and the output is what it would be with no spe
 """
 
 import math
-from collections.abc import Callable
 
 from engine.discovery.speculative import SpeculativeConfig
-from engine.plugin import Capacity, EngineError, Pending, StepOutput, StepPlan
+from engine.plugin import Capacity, EngineError
 from engine.scheduler.counts import Counts
 from engine.scheduler.kv_manager import KvManager
 from engine.scheduler.proposers import DraftModel, look_up
 from engine.scheduler.sequence import Sequence
-from engine.scheduler.step import Step
+from engine.scheduler.step import Step, Submit
 
 # Rough costs, where a step of the model with one token costs 1.
 _TOKEN_COST = 0.08  # One more token in a step.
@@ -30,7 +29,7 @@ class Speculator:
         config: SpeculativeConfig,
         capacity: Capacity,
         kv: KvManager,
-        submit: Callable[[StepPlan], Pending[StepOutput]],
+        submit: Submit,
         counts: Counts,
     ) -> None:
         if any(kind.recurrent for kind in capacity.tables):

@@ -1,7 +1,7 @@
 """A step while it is being put together, and its translation into a plan."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from operator import attrgetter
 from typing import Any
 
@@ -10,6 +10,8 @@ import numpy as np
 from engine.plugin import Image, LogitEdits, Pending, StepOutput, StepPlan, TokenMasks
 from engine.scheduler.kv_manager import KvManager
 from engine.scheduler.sequence import Sequence
+
+Submit = Callable[[StepPlan], Pending[StepOutput]]
 
 _GREEDY = (0.0, 0, 1.0, 0.0, 0.0)
 _IS_PLAIN = attrgetter("plain")
@@ -66,10 +68,8 @@ class Step:
             starts = np.arange(len(self.seqs) + 1, dtype=np.int32)
             rows = starts[:-1]
         else:
-            starts, rows = (
-                np.array(self.query_starts, np.int32),
-                np.array(self.logit_rows, np.int32),
-            )
+            starts = np.array(self.query_starts, np.int32)
+            rows = np.array(self.logit_rows, np.int32)
         ids, lens = np.array(self.token_ids, np.int32), np.array(self.seq_lens, np.int32)
         more = {} if all(map(_IS_PLAIN, self.seqs)) else self._particulars()
         more["saves"], more["loads"] = kv.take_copies()
