@@ -8,6 +8,4 @@ from engine.conformance.kit import check_platform
 from engine.conformance.report import Report, Result
 from engine.conformance.settings import CHECKS, CheckSettings
 
-Scope = CheckSettings
-
 __all__ = ["CHECKS", "CheckSettings", "Report", "Result", "check_platform"]

@@ -5,8 +5,6 @@ from engine.executor.inspection import SetupReport, describe_setup, measure_peak
 from engine.executor.remote_workers import RemoteWorkers
 from engine.executor.transport import WorkerLostError
 
-Team = RemoteWorkers
-
 __all__ = [
     "Executor",
     "RemoteWorkers",

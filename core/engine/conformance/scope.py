@@ -1,1 +1,0 @@
-from engine.conformance.settings import CHECKS  # noqa

@@ -1,1 +1,0 @@
-from engine.executor.checkpoints import find_checkpoints  # noqa
