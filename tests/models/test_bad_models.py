@@ -36,6 +36,7 @@ def change_config(folder, **changes):
         ({"rope_interleaved": True}, "rope_interleaved = True"),
         ({"num_key_value_heads": 4}, "must divide the 6"),
         ({"num_hidden_layers": "2"}, "num_hidden_layers = '2'.*whole number"),
+        ({"architectures": ["OlmoForCausalLM"], "num_hidden_layers": 4097}, "at most 4096 layers"),
         ({"rms_norm_eps": -1}, "rms_norm_eps = -1"),
         ({"hidden_size": None}, "no hidden_size"),
         ({"quantization_config": {"quant_method": "unheard"}}, "quantization_config"),

@@ -10,12 +10,12 @@ from typing import TYPE_CHECKING, Literal
 from engine.models.blocks.block import Block
 from engine.models.blocks.mlp import GatedMlp
 from engine.models.blocks.projection import (
+    as_range,
     flatten,
     flatten_transposed,
     padded,
     padding,
     projection,
-    run,
     split,
     trim,
 )
@@ -101,8 +101,8 @@ class Experts:
 
     def _separate(self, hidden: int, own: range) -> tuple[list[Stored], list[Stored]]:
         gate, up, down = self.matrices
-        up_rows = run([*own, *padding(2 * len(own))])
-        down_rows = run([*range(hidden), *padding(hidden)])
+        up_rows = as_range([*own, *padding(2 * len(own))])
+        down_rows = as_range([*range(hidden), *padding(hidden)])
         firsts, seconds = [], []
         for expert in range(self.router.experts):
             name = f"{self.name}.{expert}"

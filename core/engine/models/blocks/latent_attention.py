@@ -14,12 +14,12 @@ from typing import TYPE_CHECKING
 from engine.models.blocks.block import Block, Function
 from engine.models.blocks.norm import Norm
 from engine.models.blocks.projection import (
+    as_range,
     elements,
     flatten_transposed,
     padded,
     padding,
     projection,
-    run,
     split,
     trim,
 )
@@ -145,7 +145,7 @@ class LatentAttention:
 
         keys = replace(
             whole,
-            rows=run(stacked(latent, range(latent))),
+            rows=as_range(stacked(latent, range(latent))),
             view=lambda matrix: flatten_transposed(matrix.unflatten(0, (-1, each))[:, :still]),
             viewed_shape=(self.heads * latent, still),
         )

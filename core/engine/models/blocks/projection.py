@@ -24,13 +24,14 @@ def projection(
     transposed: bool = False,
 ) -> Stored:
     """The weight of a linear layer. With `transposed`, it is stored as [inputs, outputs]."""
-    name, shape, rows = f"{name}.weight", (outputs, inputs), None if rows is None else run(rows)
+    name, shape = f"{name}.weight", (outputs, inputs)
+    rows = None if rows is None else as_range(rows)
     if transposed:
         return Stored(name, (inputs, outputs), rows, columns, 1, flatten_transposed, shape)
     return Stored(name, shape, rows, columns)
 
 
-def run(rows: Iterable[int]) -> Sequence[int]:
+def as_range(rows: Iterable[int]) -> Sequence[int]:
     """A range if they are consecutive, since a range is read without a copy."""
     if isinstance(rows, range):
         return rows

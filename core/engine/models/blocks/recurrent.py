@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 from engine.models.blocks.block import Block, Function
-from engine.models.blocks.projection import elements, projection, run, split
+from engine.models.blocks.projection import as_range, elements, projection, split
 from engine.models.checkpoints.source import GROUP
 from engine.models.parts import Parts
 from engine.models.step.rows import Rows
@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 def _convolution(
     parts: Parts, name: str, channels: int, own: Sequence[int], width: int, bias: bool
 ) -> Function:
-    stored = Stored(f"{name}.weight", (channels, 1, width), run(own))
+    stored = Stored(f"{name}.weight", (channels, 1, width), as_range(own))
     parts.names.add(stored.name)
     taps = parts.constant(
         "taps", lambda read: stored.read(read)[:, 0].T.float().contiguous(), wide=True

@@ -5,6 +5,7 @@ from importlib.util import find_spec
 from typing import Any
 
 from engine.models.decoder_families import architecture
+from engine.models.hf_config import HfConfig
 from engine.models.spec import ModelSpec
 from engine.models.transformers_tier.verified import VERIFIED
 from engine.plugin import EngineError
@@ -24,6 +25,9 @@ def transformers_spec(values: Mapping[str, Any], allow_unverified: bool = False)
             f"{name} runs on transformers' model code, which is not installed. Run "
             "`pip install 'transformers>=5.27,<6'`, or install engine's `more-models` extra."
         )
+    config = HfConfig(values)
+    for key in filter(config.has, ("num_hidden_layers", "num_layers", "n_layer")):
+        config.layer_count(key)  # transformers would set about building any number.
     from engine.models.transformers_tier.model import read_spec
 
     return read_spec(name, values)
