@@ -8,9 +8,9 @@ import pytest
 import tokenizers
 
 from engine import LLM, AsyncLLM, EngineError, PoolingParams
-from engine.frontend import RequestError, Tokenizer
+from engine.frontend import ModelTokenizer, RequestError
 from engine.frontend.pooling_tokens import tokenize_texts
-from engine.models.checkpoint import Checkpoint
+from engine.models.checkpoints.checkpoint import Checkpoint
 from tests.support.pooling import TEXTS, embeddings, save_tiny, write_modules
 
 MEAN = {"pooling_mode": "mean"}
@@ -34,7 +34,7 @@ def llm(folder):
 
 
 def test_truncation_is_the_tokenizers_librarys(folder):
-    ours = Tokenizer(Checkpoint(folder))
+    ours = ModelTokenizer(Checkpoint(folder))
     theirs = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
     theirs.no_padding()
     words = [" ".join(map(str, range(count))) for count in (1, 3, 6, 7, 30)]

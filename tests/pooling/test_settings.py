@@ -4,7 +4,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 from engine import LLM, EngineError, SamplingParams
-from engine.models.checkpoint import Checkpoint
+from engine.models.checkpoints.checkpoint import Checkpoint
 from engine.models.parts import Parts
 from engine.models.shard import Shard, Share
 from tests.support.images import noise, question, save_tiny_vlm

@@ -13,13 +13,12 @@ from engine.server.settings import ServerSettings
 from tests.support.models import SMALL
 from tests.support.server import serve
 
-KV = ("--kv-cache-memory-bytes", "256M")
-
 
 @pytest.fixture(scope="session")
 def real():
     """A server of the real 135M model."""
-    with serve(SMALL, "--served-model-name", "m", "--max-model-len", 2048, *KV) as server:
+    sizes = ("--max-model-len", 2048, "--kv-cache-memory-bytes", "256M")
+    with serve(SMALL, "--served-model-name", "m", *sizes) as server:
         yield server
 
 

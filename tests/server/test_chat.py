@@ -62,7 +62,16 @@ def test_the_prompt_is_the_one_that_transformers_makes(real, client):
         theirs, add_generation_prompt=True
     )["input_ids"]
     reply = chat(client, ours, max_completion_tokens=1, extra_body={"return_token_ids": True})
-    assert reply.choices[0].prompt_token_ids == expected
+    assert reply.prompt_token_ids == expected
+    chunks = chat(
+        client,
+        ours,
+        max_completion_tokens=1,
+        n=2,
+        stream=True,
+        extra_body={"return_token_ids": True},
+    )
+    assert [chunk.to_dict().get("prompt_token_ids") for chunk in chunks] == [expected, *[None] * 3]
     assert real.http.post("/tokenize", json={"messages": ours}).json()["tokens"] == expected
 
 
@@ -214,6 +223,8 @@ def explosive(width):
         ({"extra_body": {"structured_outputs": {"regex": "("}}}, "structured_outputs"),
         ({"extra_body": {"structured_outputs": {"grammar": "no"}}}, "structured_outputs"),
         ({"tools": [function("f", a={"type": 3})]}, "tools"),
+        ({"extra_body": {"structured_outputs": {}}}, "structured_outputs"),
+        ({"tools": [function("f", a=nested(80))]}, "tools"),
         ({"tools": [WEATHER, WEATHER]}, "tools"),
         ({"tools": [WEATHER], "tool_choice": named("other")}, "tool_choice"),
         ({"tool_choice": "required"}, "tool_choice"),

@@ -134,12 +134,16 @@ def test_token_ids_work_without_a_tokenizer(in_process, tiny_llama):
     [
         ({"prompt": "word " * 3000}, "prompt", "context_length_exceeded"),
         ({"prompt": ["fine", "word " * 3000]}, "prompt", "context_length_exceeded"),
-        ({"prompt": [1, 49152]}, "prompt", None),
-        ({"prompt": ""}, "prompt", None),
-        ({"prompt": []}, "prompt", None),
-        ({"logit_bias": {49152: 1}}, "logit_bias", None),
-        ({"stop": ["a"] * 65}, "stop", None),
-        ({"prompt": [1] * 1000, "n": 128, "echo": True, "logprobs": 20}, "logprobs", None),
+        ({"prompt": [1, 49152]}, "prompt", "invalid_value"),
+        ({"prompt": ""}, "prompt", "invalid_value"),
+        ({"prompt": []}, "prompt", "invalid_value"),
+        ({"logit_bias": {49152: 1}}, "logit_bias", "invalid_value"),
+        ({"stop": ["a"] * 65}, "stop", "invalid_value"),
+        (
+            {"prompt": [1] * 1000, "n": 128, "echo": True, "logprobs": 20},
+            "logprobs",
+            "invalid_value",
+        ),
         ({"suffix": "end"}, "suffix", "unsupported_parameter"),
     ],
 )

@@ -10,7 +10,7 @@ from tests.support.chat import CLOCK, TEMPLATES, THINKER, WEATHER, chat_both_way
 
 def prompt_of(client, llm, **request):
     reply = client.post("http://testserver/tokenize", body=request, cast_to=object)
-    return llm.tokenizer.decode(reply["tokens"])
+    return llm.get_tokenizer().decode(reply["tokens"])
 
 
 @pytest.mark.parametrize(
@@ -26,7 +26,7 @@ def test_a_model_calls_in_its_own_format_and_gets_the_results(
     in_process, marked_llama, family, marker
 ):
     with in_process(marked_llama, TEMPLATES[family]) as (client, llm):
-        eager = {llm.tokenizer.token_id(marker): 100}
+        eager = {llm.get_tokenizer().convert_tokens_to_ids(marker): 100}
         request = {"messages": user("Hi"), "tools": [WEATHER], "logit_bias": eager}
         [choice] = chat_both_ways(client, **request, parallel_tool_calls=False).choices
         assert (choice.finish_reason, choice.message.content) == ("tool_calls", None)
@@ -52,8 +52,8 @@ def test_a_model_calls_in_its_own_format_and_gets_the_results(
 def test_reasoning_is_split_counted_and_sent_back(in_process, marked_llama):
     with in_process(marked_llama, THINKER) as (client, llm):
         # The penalty wears " so" down until the reasoning ends.
-        bias = {llm.tokenizer.token_id("Ġso"): 100, llm.tokenizer.token_id("</think>"): 85}
-        steer = {"logit_bias": bias, "frequency_penalty": 2}
+        so, end = llm.get_tokenizer().convert_tokens_to_ids(["Ġso", "</think>"])
+        steer = {"logit_bias": {so: 100, end: 85}, "frequency_penalty": 2}
         form = {"structured_outputs": {"choice": ["yes", "no"]}}
         reply = chat_both_ways(client, messages=user("Hi"), extra_body=steer | form)
         message = reply.choices[0].message
@@ -77,11 +77,19 @@ def test_reasoning_is_split_counted_and_sent_back(in_process, marked_llama):
             model="m", input=[*user("Hi"), *response.output, *user("Why?")], max_output_tokens=1
         )
         expected = prompt_of(client, llm, messages=history)
-        assert again.usage.input_tokens == len(llm.tokenizer.encode(expected))
+        assert again.usage.input_tokens == len(llm.get_tokenizer().encode(expected))
 
         plain = chat_both_ways(client, messages=user("Hi"), reasoning_effort="none", max_tokens=3)
         assert plain.choices[0].message.content
         assert not hasattr(plain.choices[0].message, "reasoning_content")
+
+
+def test_a_reasoning_parser_of_vllms_needs_no_sign_in_the_template(in_process, tiny_chat_llama):
+    template = "{{ messages[0].content }}<think>"
+    with in_process(tiny_chat_llama, template, {"reasoning_parser": "qwen3"}) as (client, _):
+        reply = client.chat.completions.create(model="m", messages=user("Hi"), max_tokens=3)
+    assert reply.choices[0].message.reasoning
+    assert not reply.choices[0].message.content
 
 
 def test_a_template_saved_on_windows_gives_the_clean_prompt(in_process, tiny_chat_llama):
@@ -94,10 +102,7 @@ def test_a_template_saved_on_windows_gives_the_clean_prompt(in_process, tiny_cha
 
 def test_a_template_that_refuses_a_chat_fails_that_request(in_process, tiny_chat_llama):
     template = "{{ messages and raise_exception('Roles must alternate') }}"
-    with in_process(tiny_chat_llama, template) as (
-        client,
-        _,
-    ):
+    with in_process(tiny_chat_llama, template) as (client, _):
         with pytest.raises(openai.BadRequestError, match="Roles must alternate"):
             client.chat.completions.create(model="m", messages=user("Hi"))
         assert client.completions.create(model="m", prompt="Hi", max_tokens=1).choices

@@ -28,12 +28,12 @@ def test_images_reach_the_model(in_process, tmp_path):
                 temperature=0,
                 extra_body=extra,
                 **options,
-            ).choices[0]
+            )
 
         for detail in ("low", "auto"):
             prompt, reply, _ = reference.answer(chat, 5, do_image_splitting=detail != "low")
-            choice = ask(messages(url, detail=detail))
-            assert (choice.prompt_token_ids, choice.token_ids) == (prompt, reply)
+            answer = ask(messages(url, detail=detail))
+            assert (answer.prompt_token_ids, answer.choices[0].token_ids) == (prompt, reply)
 
         content = [{"type": "input_image", "image_url": url, "detail": "auto"}]
         content.append({"type": "input_text", "text": "What is this?"})
@@ -43,7 +43,7 @@ def test_images_reach_the_model(in_process, tmp_path):
             max_output_tokens=5,
             temperature=0,
         )
-        assert response.output_text == choice.message.content
+        assert response.output_text == answer.choices[0].message.content
         body = {"messages": messages(url)}
         assert (
             client.post("http://testserver/tokenize", cast_to=object, body=body)["tokens"] == prompt

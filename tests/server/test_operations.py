@@ -136,11 +136,27 @@ def test_unknown_routes_get_openais_error_shape(limited):
     assert "Use /v1/chat/completions" in reply.json()["error"]["message"]
     reply = limited.http.get("/v1/completions")
     assert (reply.status_code, reply.headers["allow"]) == (405, "POST")
+    assert reply.json()["error"]["code"] == "method_not_allowed"
+    assert limited.http.get("/v1/models/").status_code == 404
+
+
+def test_a_web_page_may_post_only_what_a_browser_asks_leave_for(limited):
+    def post(**headers):
+        return limited.http.post("/tokenize", content='{"prompt": "a"}', headers=headers)
+
+    page = {"origin": "http://page.example"}
+    for unasked in ({}, {"content-type": "text/plain; application/json"}):
+        assert post(**page, **unasked).json()["error"]["code"] == "forbidden_origin"
+        assert post(**unasked).status_code == 200
+    assert post(**page, **{"content-type": "Application/JSON; charset=utf-8"}).status_code == 200
+    leave = limited.http.options("/tokenize", headers=page)
+    assert "access-control-allow-origin" not in leave.headers
 
 
 def test_text_survives_tokenize_and_detokenize(limited):
     text = "Grüße 🦩\r\n"
     reply = limited.http.post("/tokenize", json={"prompt": text, "return_token_strs": True}).json()
+    assert any(token.startswith("bytes:\\x") for token in reply["token_strs"])
     assert reply["count"] == len(reply["tokens"]) == len(reply["token_strs"])
     assert (
         limited.http.post("/detokenize", json={"tokens": reply["tokens"]}).json()["prompt"] == text
@@ -153,6 +169,7 @@ def test_metrics_count_the_work(limited):
     before = limited.metrics()
     for _ in range(2):
         limited.http.post("/v1/completions", json=SHORT | {"prompt": list(range(200, 233))})
+    limited.http.get("/v1/models/m")
     after = limited.metrics()
     expected = {
         "engine_prompt_tokens_total": 66,
@@ -160,14 +177,14 @@ def test_metrics_count_the_work(limited):
         "engine_generation_tokens_total": 6,
         "engine_time_to_first_token_seconds_count": 2,
         'engine_inter_token_latency_seconds_bucket{le="+Inf"}': 4,
-        'engine_requests_finished_total{reason="length"}': 2,
+        'engine_request_success_total{finished_reason="length"}': 2,
         'engine_http_requests_total{route="/v1/completions",status="200"}': 2,
+        'engine_http_requests_total{route="/v1/models/{model}",status="200"}': 1,
     }
     assert {name: after[name] - before.get(name, 0) for name in expected} == expected
     families = text_string_to_metric_families(limited.http.get("/metrics").text)
-    assert {family.name: family.type for family in families}[
-        "engine_kv_cache_usage_ratio"
-    ] == "gauge"
+    types = {family.name: family.type for family in families}
+    assert types["engine_kv_cache_usage_perc"] == "gauge"
 
 
 def test_the_log_has_request_ids_and_none_of_the_users_text(limited):
@@ -186,7 +203,9 @@ def test_the_log_has_request_ids_and_none_of_the_users_text(limited):
     assert "Traceback" not in limited.log
 
 
-def test_health_fails_while_a_step_is_stuck_and_once_the_engine_stops(in_process, monkeypatch):
+def test_health_fails_while_a_step_is_stuck_and_once_the_engine_stops(
+    in_process, tiny_chat_llama, monkeypatch
+):
     from engine.worker.worker import ModelWorker
 
     release, submit = threading.Event(), ModelWorker.submit
@@ -197,7 +216,7 @@ def test_health_fails_while_a_step_is_stuck_and_once_the_engine_stops(in_process
 
     release.set()
     monkeypatch.setattr(ModelWorker, "submit", stuck)
-    with in_process(SMALL, max_model_len=256, server={"stall_timeout": 0.2}) as (client, llm):
+    with in_process(tiny_chat_llama, server={"stall_timeout": 0.2}) as (client, llm):
 
         def health():
             return client._client.get("/health")
@@ -223,7 +242,7 @@ def test_health_fails_while_a_step_is_stuck_and_once_the_engine_stops(in_process
 def test_a_failure_in_mid_reply_fails_that_request_alone(
     in_process, tiny_chat_llama, monkeypatch, caplog
 ):
-    from engine.server.conversation import MessageReader
+    from engine.server.message_reader import MessageReader
 
     def broken(reader, choice):
         raise KeyError("sword" + "fish")
@@ -248,11 +267,11 @@ def test_a_failure_in_mid_reply_fails_that_request_alone(
     assert "swordfish" not in caplog.text
 
 
-def test_a_key_guards_every_route_but_health(in_process):
-    with in_process(SMALL, max_model_len=256, server={"api_key": "sesame"}) as (client, _):
+def test_a_key_guards_every_route_but_health(in_process, tiny_chat_llama):
+    with in_process(tiny_chat_llama, server={"api_key": "sesame"}) as (client, _):
         http = client._client
         paths = http.get("/openapi.json", auth=("anyone", "sesame")).json()["paths"]
-        for path in [*paths, "/", "/openapi.json", "/unknown", "/health/"]:
+        for path in [*paths, "/unknown", "/health/"]:
             for method in ("GET", "POST"):
                 assert (http.request(method, path).status_code == 401) == (path != "/health")
         with pytest.raises(openai.AuthenticationError):

@@ -12,8 +12,9 @@ CHROMIUM = next(
 MARKUP = "<img src=x onerror=\"document.title='run'\"><b>bold</b>"
 
 
-def test_the_page_may_load_nothing_from_elsewhere(real):
-    reply = real.http.get("/")
+def test_the_page_may_load_nothing_from_elsewhere(in_process, tiny_chat_llama):
+    with in_process(tiny_chat_llama) as (client, _):
+        reply = client._client.get("/")
     assert "default-src 'none'" in reply.headers["content-security-policy"]
     assert not re.search(r"https?://|innerHTML", reply.text)
 

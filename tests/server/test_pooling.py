@@ -8,9 +8,10 @@ import openai
 import pytest
 from numpy.testing import assert_allclose
 
-from engine.server import endpoints
 from engine.server.batch import answer_lines
-from engine.server.service import Job, Service
+from engine.server.endpoints import ENDPOINTS
+from engine.server.job import Job
+from engine.server.service import Service
 from engine.server.settings import ApiSettings
 from tests.support.pooling import TEXTS, embeddings, save_tiny, write_modules
 
@@ -41,9 +42,9 @@ def test_embeddings(in_process, tmp_path):
 
         for texts, options, param, code in [
             ("a " * 99, {}, "input", "context_length_exceeded"),
-            ([], {}, "input", None),
+            ([], {}, "input", "invalid_value"),
             (["a"] * 2049, {}, "input", "invalid_value"),
-            ("a", {"dimensions": 33}, "dimensions", None),
+            ("a", {"dimensions": 33}, "dimensions", "invalid_value"),
         ]:
             with pytest.raises(openai.BadRequestError) as refusal:
                 embed(texts, **options)
@@ -60,19 +61,22 @@ def test_embeddings(in_process, tmp_path):
         line = {"custom_id": 1, "url": "/v1/embeddings", "body": {"input": TEXTS[0]}}
         lines, out = [(1, json.dumps(line).encode())], io.BytesIO()
         asyncio.run(answer_lines(Service(llm, "m", ApiSettings()), lines, out, print))
-        assert json.loads(out.getvalue())["response"]["body"]["data"][0]["embedding"] == expected[0]
+        result = json.loads(out.getvalue())
+        assert result["version"] == 1
+        assert result["response"]["body"]["data"][0]["embedding"] == expected[0]
 
 
 def test_inputs_count_against_the_queue_before_they_are_tokenised(in_process, tmp_path):
     async def two_at_once(service):
-        calls = (endpoints.embeddings(Job(service, "id"), {"input": TEXTS}) for _ in range(2))
+        embed = ENDPOINTS["/v1/embeddings"].answer
+        calls = (embed(Job(service, "id"), {"input": TEXTS}) for _ in range(2))
         return await asyncio.gather(*calls, return_exceptions=True)
 
     with in_process(save_tiny(tmp_path, "BertModel")) as (_, llm):
         service = Service(llm, "m", ApiSettings(), max_queued=len(TEXTS))
         first, second = asyncio.run(two_at_once(service))
         assert (len(first["data"]), second.status) == (len(TEXTS), 429)
-        service.check_room()
+        assert "data" in asyncio.run(two_at_once(service))[0]
 
 
 def test_rerank(in_process, tmp_path):

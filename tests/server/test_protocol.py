@@ -82,6 +82,7 @@ def test_refused_fields_are_named_unless_they_ask_for_nothing(model):
 
 
 LONG = "a" * 300_000
+STRAY = {"type": "text", "text": "a", "image_url": {"url": "data:,"}}
 AUDIO = {"input_audio": {"data": "", "format": "wav"}, "type": "input_audio"}
 
 
@@ -96,6 +97,10 @@ AUDIO = {"input_audio": {"data": "", "format": "wav"}, "type": "input_audio"}
         (CompletionRequest, {"prompt": ["a"] * 17, "n": 128}, "prompt", "limit is 2,048"),
         (CompletionRequest, {"temperature": float("inf")}, "temperature", "finite"),
         (CompletionRequest, {"max_tokens": 10**400}, "max_tokens", "less than"),
+        (CompletionRequest, {"logprobs": False}, "logprobs", "integer"),
+        (CompletionRequest, {"temperature": "0.5"}, "temperature", "number"),
+        (CompletionRequest, {"stream": "no"}, "stream", "boolean"),
+        (CompletionRequest, {"max_tokens": 1.5}, "max_tokens", "integer"),
         (CompletionRequest, {"n": limits.MAX_N + 1}, "n", "128"),
         (CompletionRequest, {"logit_bias": {"a": 1}}, "logit_bias.a", "integer"),
         (CompletionRequest, {"logit_bias": {"1": 101}}, "logit_bias.1", "100"),
@@ -109,7 +114,13 @@ AUDIO = {"input_audio": {"data": "", "format": "wav"}, "type": "input_audio"}
         (ChatRequest, {"tools": [WEATHER] * 513}, "tools", "limit is 512"),
         (ChatRequest, {"tool_choice": "any"}, "tool_choice", "'required'"),
         (ChatRequest, {"tool_choice": {"type": "function"}}, "tool_choice.function", "required"),
-        (ChatRequest, {"structured_outputs": {}}, "structured_outputs", "exactly one"),
+        (ChatRequest, {"messages": user([STRAY])}, "messages[0].content[0].image_url", "not go"),
+        (
+            ChatRequest,
+            {"response_format": {"type": "json_schema"}},
+            "response_format.json_schema",
+            "required",
+        ),
         (ChatRequest, {"stop_token_ids": [1] * 5000}, "stop_token_ids", "limit is 1,024"),
         (ChatRequest, {"structured_outputs": {"regex": LONG}}, "structured_outputs.regex", "4096"),
         (
@@ -143,6 +154,11 @@ def test_a_fault_is_named_by_its_path(model, fields, param, words):
 def test_what_is_not_strict_json_is_refused(body):
     with pytest.raises(ApiError, match="not valid JSON"):
         read_json(body)
+
+
+def test_a_whole_number_may_be_written_either_way():
+    request = CompletionRequest.parse({"prompt": "a", "max_tokens": 5.0, "temperature": 1})
+    assert repr((request.max_tokens, request.temperature)) == "(5, 1.0)"
 
 
 def test_a_body_with_a_bom_and_crlf_reads_as_the_clean_one():

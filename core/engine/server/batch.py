@@ -8,12 +8,16 @@ from pathlib import Path
 from typing import BinaryIO
 
 from engine.plugin import EngineError
-from engine.server.endpoints import BATCHED
+from engine.server.endpoints import ENDPOINTS
 from engine.server.errors import ApiError
+from engine.server.job import Job
 from engine.server.protocol.base import Json, Object, read_json, write_json
-from engine.server.service import Job, Service
+from engine.server.service import Service
 
 Line = tuple[int, bytes]  # Its number in the file, and its text.
+
+_VERSION = 1  # Of a result's line: OpenAI's shape, with this added.
+_URLS = [url for url, endpoint in ENDPOINTS.items() if endpoint.in_batch]
 
 
 class _Request(Object):
@@ -60,7 +64,7 @@ async def answer_lines(
             out.flush()
 
     # Twice the batch, so that a finished request's place is filled in the next step.
-    workers = 2 * (service.llm.config.max_num_seqs or 256)
+    workers = 2 * (service.loaded.config.max_num_seqs or 256)
     try:
         await asyncio.gather(*(work() for _ in range(workers)))
     finally:  # After Ctrl-C, what was finished is kept.
@@ -74,20 +78,24 @@ def _line(result: Json) -> bytes:
 async def _answer(
     service: Service, number: int, text: bytes, ids: dict[str | int, int]
 ) -> tuple[Json, str | None]:
-    result: Json = {"id": f"batch_req_{secrets.token_hex(12)}", "custom_id": None}
+    result: Json = {
+        "version": _VERSION,
+        "id": f"batch_req_{secrets.token_hex(12)}",
+        "custom_id": None,
+    }
     try:
         data = read_json(text)
         if isinstance(data, dict):
             result["custom_id"] = data.get("custom_id")
         request = _checked(data, number, ids)
     except ApiError as error:
-        fault = {"code": error.code or "invalid_request", "message": f"Line {number}: {error}"}
+        fault = {"code": error.code, "message": f"Line {number}: {error}"}
         return result | {"response": None, "error": fault}, error.message
 
     job = Job(service, f"req_{secrets.token_hex(12)}")
     try:
         status, message = 200, None
-        body = await BATCHED[request.url](job, request.body)
+        body = await ENDPOINTS[request.url].answer(job, request.body)
     except Exception as error:
         cause = job.explain(error)
         status, message, body = cause.status, cause.message, cause.body()
@@ -102,8 +110,8 @@ def _checked(data: object, number: int, ids: dict[str | int, int]) -> _Request:
     request.url = request.url.strip().lower()
     if request.method.strip().upper() != "POST":
         raise ApiError("`method` must be POST.", code="invalid_method")
-    if request.url not in BATCHED:
-        raise ApiError(f"`url` must be one of {', '.join(BATCHED)}.", code="invalid_url")
+    if request.url not in _URLS:
+        raise ApiError(f"`url` must be one of {', '.join(_URLS)}.", code="invalid_url")
     if request.body.pop("stream", None) not in (None, False):
         raise ApiError("A batch cannot stream. Remove `stream`.", code="unsupported_parameter")
     if (first := ids.setdefault(request.custom_id, number)) != number:

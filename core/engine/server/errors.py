@@ -2,18 +2,45 @@
 
 from typing import Any
 
+STATUS_OF_CODE = {
+    "context_length_exceeded": 400,
+    "invalid_json": 400,
+    "invalid_value": 400,
+    "missing_required_parameter": 400,
+    "unknown_parameter": 400,
+    "unsupported_parameter": 400,
+    "unsupported_value": 400,
+    "invalid_api_key": 401,
+    "forbidden_origin": 403,
+    "model_not_found": 404,
+    "unknown_url": 404,
+    "method_not_allowed": 405,
+    "request_timeout": 408,
+    "command_failed": 409,
+    "request_too_large": 413,
+    "queue_full": 429,
+    "internal_error": 500,
+    "engine_asleep": 503,
+    "engine_stalled": 503,
+    "engine_stopped": 503,
+    # Of a batch file's lines.
+    "duplicate_custom_id": 400,
+    "invalid_method": 400,
+    "invalid_url": 400,
+}
+
 
 class ApiError(Exception):
     """A refusal or failure of one request. `param` is the path of the field at fault."""
 
     def __init__(
-        self, message: str, param: str | None = None, *, status: int = 400, code: str | None = None
+        self, message: str, param: str | None = None, *, code: str = "invalid_value"
     ) -> None:
         super().__init__(message)
         self.message = message
         self.param = param
-        self.status = status
         self.code = code
+        self.status = STATUS_OF_CODE[code]
 
     def body(self) -> dict[str, Any]:
         kind = "server_error" if self.status >= 500 else "invalid_request_error"

@@ -1,4 +1,4 @@
-"""What every request passes through: its id, the API key, the count and the log line."""
+"""What every request passes through: its id, who may send it, the count and the log line."""
 
 import hmac
 import re
@@ -6,7 +6,10 @@ import secrets
 import time
 from base64 import b64decode
 from collections import Counter
+from collections.abc import Sequence
 
+from starlette.responses import Response
+from starlette.routing import Route
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from engine.server.errors import ApiError
@@ -24,7 +27,7 @@ class Gate:
         self,
         app: ASGIApp,
         settings: ServerSettings,
-        routes: frozenset[str],
+        routes: Sequence[Route],
         replies: Counter[tuple[str, int]],
     ) -> None:
         self._app = app
@@ -38,7 +41,7 @@ class Gate:
             return await self._app(scope, receive, send)
         started = time.perf_counter()
         headers = dict(scope["headers"])
-        request_id = headers.get(b"x-request-id") or headers.get(b"x-client-request-id", b"")
+        request_id = headers.get(b"x-request-id", b"")
         if not _REQUEST_ID.fullmatch(request_id):
             request_id = b"req_" + secrets.token_hex(12).encode()
         scope["request_id"] = request_id.decode()
@@ -53,20 +56,33 @@ class Gate:
                 finished = True
             await send(message)
 
-        app = self._app
-        if scope["path"] != "/health" and not self._admits(headers.get(b"authorization", b"")):
-            app = _unauthorized(scope["path"])
+        app = self._refusal(scope, headers) or self._app
         try:
             await app(scope, receive, send_with_id)
         finally:
-            # An unknown path is the client's own text, so it is neither logged nor a label.
-            route = scope["path"] if scope["path"] in self._routes else "other"
+            route = self._route(scope["path"])
             status = status if finished else _CLIENT_LEFT
             self._replies[route, status] += 1
             if self._log and not (route in _POLLED and status == 200):
                 seconds = time.perf_counter() - started
                 line = (scope["method"], route, status, seconds, scope["request_id"])
                 logger.info("%s %s %d %.3fs %s", *line)
+
+    def _route(self, path: str) -> str:
+        """The path is the client's own text, so it is neither logged nor a label."""
+        found = (route.path_format for route in self._routes if route.path_regex.match(path))
+        return next(found, "other")
+
+    def _refusal(self, scope: Scope, headers: dict[bytes, bytes]) -> Response | None:
+        if scope["path"] != "/health" and not self._admits(headers.get(b"authorization", b"")):
+            return _unauthorized(scope["path"])
+        # A browser sends any site's form or text here unasked, but JSON only with CORS's leave.
+        if scope["method"] == "POST" and b"origin" in headers:
+            media_type = headers.get(b"content-type", b"").partition(b";")[0]
+            if media_type.strip().lower() != b"application/json":
+                message = "A request from a web page needs `Content-Type: application/json`."
+                return error_response(ApiError(message, code="forbidden_origin"))
+        return None
 
     def _admits(self, authorization: bytes) -> bool:
         if self._key is None:
@@ -82,9 +98,9 @@ class Gate:
         return hmac.compare_digest(key.strip(), self._key)
 
 
-def _unauthorized(path: str) -> ASGIApp:
+def _unauthorized(path: str) -> Response:
     message = "The API key is missing or wrong. Send it as `Authorization: Bearer KEY`."
-    response = error_response(ApiError(message, status=401, code="invalid_api_key"))
+    response = error_response(ApiError(message, code="invalid_api_key"))
     if path == "/":
         response.headers["www-authenticate"] = 'Basic realm="The API key is the password"'
     return response

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from engine.frontend import StructuredOutputsParams, lark_json
+from engine.frontend import StructuredOutputsParams, lark_expression, lark_json
 from engine.server.errors import ApiError
 from engine.server.protocol.base import Json
 from engine.server.protocol.chat import Function
@@ -45,7 +45,7 @@ def reply_grammar(
             raise ApiError("Only a JSON form can go with tools.", "structured_outputs")
         answers += rules.calls(calls, thinking, after_text=not (form or calls.required))
     if form and not (calls and calls.required):
-        answers.append(rules.add("form", _form(form)))
+        answers.append(rules.add("form", lark_expression(form)))
     thought = ""
     if thinking != "over":
         start = rules.literal(THINK) if thinking == "possible" else ""
@@ -132,19 +132,3 @@ def _only_regular_patterns(node: Any) -> Any:
         for key, value in node.items()
         if not (key == "pattern" and isinstance(value, str) and _NOT_REGULAR.search(value))
     }
-
-
-def _form(form: StructuredOutputsParams) -> str:
-    from llguidance import gbnf_to_lark, regex_to_lark
-
-    if form.regex is not None:
-        return f"/{regex_to_lark(form.regex, '')}/"
-    if form.choice is not None:
-        return " | ".join(map(_quote, form.choice))
-    if form.grammar is not None:
-        source = form.grammar.removeprefix("\ufeff").replace("\r\n", "\n")
-        try:
-            return f"%lark {{\n{gbnf_to_lark.any_to_lark(source)}\n}}"
-        except Exception as error:  # Its parser has no error type of its own.
-            raise ApiError(f"The grammar cannot be used: {error}", "structured_outputs") from None
-    return lark_json({"type": "object"} if form.json is None else form.json)

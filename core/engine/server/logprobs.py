@@ -15,7 +15,7 @@ def _value(score: Logprob) -> float:
     return max(score.logprob, _IMPOSSIBLE)
 
 
-def _text(token: int, raw: bytes | None) -> str:
+def token_text(token: int, raw: bytes | None) -> str:
     if raw is None:
         return f"token_id:{token}"
     try:
@@ -30,7 +30,7 @@ def _likeliest(scores: Scores) -> list[tuple[int, Logprob]]:
 
 def _entry(token: int, score: Logprob) -> Json:
     raw = score.bytes
-    return {"token": _text(token, raw), "logprob": _value(score), "bytes": list(raw or b"")}
+    return {"token": token_text(token, raw), "logprob": _value(score), "bytes": list(raw or b"")}
 
 
 def chat_logprobs(positions: Sequence[Scores], top: int) -> list[Json]:
@@ -92,9 +92,9 @@ class CompletionLogprobs:
 
     def _add(self, token: int, raw: bytes | None, scores: Scores | None) -> None:
         self._offsets.append(self._offset)
-        self._tokens.append(_text(token, raw))
+        self._tokens.append(token_text(token, raw))
         self._values.append(_value(scores[token]) if scores else None)
         top: dict[str, float] = {}
         for other, score in _likeliest(scores or {}):
-            top.setdefault(_text(other, score.bytes), _value(score))
+            top.setdefault(token_text(other, score.bytes), _value(score))
         self._tops.append(top or None)

@@ -1,6 +1,10 @@
-"""Prometheus metrics, read from the engine's own counters when they are scraped."""
+"""Prometheus metrics, read from the engine's own counters when they are scraped.
+
+A metric that vLLM has takes its name, with `engine_` for `vllm:`, so that queries carry over.
+"""
 
 from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
 from itertools import accumulate
 
 from prometheus_client import CollectorRegistry, ProcessCollector, generate_latest
@@ -13,33 +17,34 @@ from prometheus_client.core import (
 from prometheus_client.registry import Collector
 from prometheus_client.utils import floatToGoString
 
-from engine.frontend import EngineStats, Histogram
+from engine.frontend import EngineStats, Histogram, Latencies
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
 
-def render_metrics(stats: EngineStats, replies: Mapping[tuple[str, int], int]) -> bytes:
-    """`replies` counts HTTP replies by route and status."""
-    registry = CollectorRegistry()
-    registry.register(_Snapshot(stats, replies))
-    ProcessCollector(registry=registry)
-    return generate_latest(registry)
+@dataclass(eq=False)
+class Metrics(Collector):
+    """One scrape."""
 
+    stats: EngineStats
+    latencies: Latencies
+    replies: Mapping[tuple[str, int], int]  # By route and status.
 
-class _Snapshot(Collector):
-    def __init__(self, stats: EngineStats, replies: Mapping[tuple[str, int], int]) -> None:
-        self._stats = stats
-        self._replies = replies
+    def render(self) -> bytes:
+        registry = CollectorRegistry()
+        registry.register(self)
+        ProcessCollector(registry=registry)
+        return generate_latest(registry)
 
     def collect(self) -> Iterator[Metric]:
-        stats = self._stats
+        stats, times = self.stats, self.latencies
         usage = stats.kv_blocks_used / stats.kv_blocks_total
         for name, help, value in (
             ("num_requests_waiting", "Sequences in the queue.", stats.waiting),
             ("num_requests_running", "Sequences in the batch.", stats.running),
             ("kv_cache_blocks_used", "KV blocks that sequences hold.", stats.kv_blocks_used),
             ("kv_cache_blocks", "KV blocks in all.", stats.kv_blocks_total),
-            ("kv_cache_usage_ratio", "The share of KV blocks that sequences hold.", usage),
+            ("kv_cache_usage_perc", "The share of KV blocks held, from 0 to 1.", usage),
         ):
             yield GaugeMetricFamily(f"engine_{name}", help, value)
         for name, help, value in (
@@ -57,18 +62,16 @@ class _Snapshot(Collector):
         ):
             yield CounterMetricFamily(f"engine_{name}", help, value)
         for name, help, histogram in (
-            (
-                "time_to_first_token",
-                "From admission to the first token.",
-                stats.time_to_first_token,
-            ),
-            ("inter_token_latency", "From one token to the next.", stats.inter_token_latency),
-            ("e2e_request_latency", "From admission to the last token.", stats.request_latency),
+            ("time_to_first_token", "From admission to first token.", times.time_to_first_token),
+            ("inter_token_latency", "From one token to the next.", times.inter_token_latency),
+            ("e2e_request_latency", "From admission to last token.", times.request_latency),
         ):
             yield _histogram(f"engine_{name}_seconds", help, histogram)
 
         finished = CounterMetricFamily(
-            "engine_requests_finished", "Sequences that ended.", labels=["reason"]
+            "engine_request_success",
+            "Sequences that ended, well or not.",
+            labels=["finished_reason"],
         )
         for reason, count in stats.finished.items():
             finished.add_metric([reason], count)
@@ -78,7 +81,7 @@ class _Snapshot(Collector):
             "HTTP requests. 499: the client left.",
             labels=["route", "status"],
         )
-        for (route, status), count in self._replies.items():
+        for (route, status), count in self.replies.items():
             replies.add_metric([route, str(status)], count)
         yield replies
 

@@ -1,38 +1,16 @@
-"""The OpenAPI description, made from the request models."""
+"""The OpenAPI description, made from the routes and the request models."""
 
+from collections.abc import Sequence
 from importlib import metadata
 
 from pydantic.json_schema import models_json_schema
+from starlette.routing import Route
 
-from engine.server.endpoints import GENERATING
-from engine.server.protocol.base import Json, Object
-from engine.server.protocol.chat import ChatRequest
-from engine.server.protocol.completions import CompletionRequest
-from engine.server.protocol.pooling import ClassifyRequest, EmbeddingRequest, RerankRequest
-from engine.server.protocol.responses import ResponsesRequest
-from engine.server.protocol.tokens import DetokenizeRequest, TokenizeChat, TokenizeText
+from engine.server.endpoints import ENDPOINTS
+from engine.server.protocol.base import Json
 
-_MESSAGES = [{"role": "user", "content": "Hello"}]
-_POSTS: dict[str, tuple[str, list[type[Object]], Json]] = {
-    "/v1/completions": ("Continue prompts", [CompletionRequest], {"prompt": "Once upon a time"}),
-    "/v1/chat/completions": ("Answer a chat", [ChatRequest], {"messages": _MESSAGES}),
-    "/v1/responses": ("Answer, in the Responses shape", [ResponsesRequest], {"input": "Hello"}),
-    "/v1/embeddings": ("Embed texts", [EmbeddingRequest], {"input": "Hello"}),
-    "/classify": ("Classify texts", [ClassifyRequest], {"input": "Hello"}),
-    **dict.fromkeys(
-        ("/v1/rerank", "/v2/rerank", "/rerank"),
-        ("Rank documents", [RerankRequest], {"query": "Hello", "documents": ["Hi", "Bye"]}),
-    ),
-    "/tokenize": ("Text or a chat to token ids", [TokenizeText, TokenizeChat], {"prompt": "Hello"}),
-    "/detokenize": ("Token ids to text", [DetokenizeRequest], {"tokens": [1, 2, 3]}),
-}
-_GETS = {
-    "/health": ("200 while the engine makes progress, else 503", "application/json"),
-    "/metrics": ("Prometheus metrics", "text/plain"),
-    "/v1/models": ("List the served model", "application/json"),
-    "/v1/models/{model}": ("Describe the served model", "application/json"),
-    "/version": ("The version, platform and backend", "application/json"),
-}
+_NOT_JSON = {"/": "text/html", "/metrics": "text/plain"}
+_QUERIES = {"/sleep": [{"name": "level", "in": "query", "schema": {"enum": [1, 2], "default": 1}}]}
 _ERROR = {
     "type": "object",
     "required": ["error"],
@@ -44,32 +22,33 @@ _ERROR = {
                 "message": {"type": "string"},
                 "type": {"type": "string"},
                 "param": {"type": ["string", "null"]},
-                "code": {"type": ["string", "null"]},
+                "code": {"type": "string"},
             },
         }
     },
 }
 
 
-def build_openapi(model_name: str) -> Json:
-    models = [model for _, bodies, _ in _POSTS.values() for model in bodies]
+def build_openapi(model_name: str, routes: Sequence[Route]) -> Json:
+    bodies = {
+        path: [body for body in (endpoint.body, endpoint.chat_body) if body]
+        for path, endpoint in ENDPOINTS.items()
+    }
     references, definitions = models_json_schema(
-        [(model, "validation") for model in models], ref_template="#/components/schemas/{model}"
+        [(body, "validation") for own in bodies.values() for body in own],
+        ref_template="#/components/schemas/{model}",
     )
     schemas = definitions["$defs"] | {"Error": _ERROR}
-    for model in models:
-        schemas[model.__name__]["properties"]["model"] = {"enum": [model_name, None]}
+    for body, _ in references:
+        schemas[body.__name__]["properties"]["model"] = {"enum": [model_name, None]}
 
-    paths: Json = {path: {"get": _operation(*about)} for path, about in _GETS.items()}
-    paths["/v1/models/{model}"]["parameters"] = [
-        {"name": "model", "in": "path", "required": True, "schema": {"type": "string"}}
-    ]
-    for path, (summary, bodies, example) in _POSTS.items():
-        streams = ["text/event-stream"] if path in GENERATING else []
-        options = [references[body, "validation"] for body in bodies]
+    paths = {route.path_format: _bodiless(route) for route in routes if route.path not in ENDPOINTS}
+    for path, endpoint in ENDPOINTS.items():
+        options = [references[body, "validation"] for body in bodies[path]]
         schema = options[0] if len(options) == 1 else {"anyOf": options}
-        content = {"application/json": {"schema": schema, "example": example}}
-        operation = _operation(summary, "application/json", *streams)
+        content = {"application/json": {"schema": schema, "example": endpoint.example}}
+        streams = ["text/event-stream"] if "stream" in endpoint.body.model_fields else []
+        operation = _operation(endpoint.handler.__doc__, "application/json", *streams)
         paths[path] = {"post": operation | {"requestBody": {"required": True, "content": content}}}
     return {
         "openapi": "3.1.0",
@@ -83,13 +62,22 @@ def build_openapi(model_name: str) -> Json:
     }
 
 
-def _operation(summary: str, *media_types: str) -> Json:
+def _bodiless(route: Route) -> Json:
+    operation = _operation(route.endpoint.__doc__, _NOT_JSON.get(route.path, "application/json"))
+    operation["parameters"] = _QUERIES.get(route.path, []) + [
+        {"name": name, "in": "path", "required": True, "schema": {"type": "string"}}
+        for name in route.param_convertors
+    ]
+    return {"post" if route.methods == {"POST"} else "get": operation}
+
+
+def _operation(summary: str | None, *media_types: str) -> Json:
     error = {"application/json": {"schema": {"$ref": "#/components/schemas/Error"}}}
     return {
         "summary": summary,
         "responses": {
             "200": {"description": "Success", "content": {kind: {} for kind in media_types}},
             "4XX": {"description": "The request was refused", "content": error},
-            "503": {"description": "The engine has stopped", "content": error},
+            "503": {"description": "The engine is stopped, stalled or asleep", "content": error},
         },
     }

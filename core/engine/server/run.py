@@ -7,15 +7,13 @@ import resource
 import signal
 import socket
 from collections.abc import Iterator
-from typing import Any
 
 import uvicorn
 import uvloop
-from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from engine.server.app import create_app
+from engine.server.connection import BoundedHeaders
 from engine.server.listener import url_of
-from engine.server.protocol.limits import MAX_HEADER_BYTES
 from engine.server.service import Service, logger
 from engine.server.settings import ServerSettings
 
@@ -30,7 +28,7 @@ def run_server(service: Service, settings: ServerSettings, listener: socket.sock
 
 class _Server(uvicorn.Server):
     def __init__(self, service: Service, settings: ServerSettings, url: str) -> None:
-        class Protocol(_BoundedHeaders):
+        class Protocol(BoundedHeaders):
             seconds = settings.client_timeout
 
         config = uvicorn.Config(
@@ -85,51 +83,3 @@ class _Server(uvicorn.Server):
         await asyncio.sleep(0.5)
         for connection in list(self.server_state.connections):
             connection.transport.abort()
-
-
-class _BoundedHeaders(HttpToolsProtocol):
-    """Uvicorn bounds neither the size of a request's headers nor the time that they take."""
-
-    seconds: float
-    _timer: asyncio.TimerHandle | None = None
-    _header_bytes = 0
-
-    def connection_made(self, transport: Any) -> None:
-        super().connection_made(transport)
-        self._await_headers()
-
-    def data_received(self, data: bytes) -> None:
-        super().data_received(data)
-        if self._timer:
-            self._header_bytes += len(data)
-            if self._header_bytes > MAX_HEADER_BYTES and not self.transport.is_closing():
-                self.send_400_response(f"The headers are over {MAX_HEADER_BYTES:,} bytes.")
-        elif self.cycle and self.cycle.response_complete:
-            # More of a request that was refused unread. Uvicorn has just stopped its idle timer.
-            self.timeout_keep_alive_task = self.loop.call_later(self.seconds, self.transport.close)
-
-    def on_message_begin(self) -> None:
-        super().on_message_begin()
-        self._await_headers()
-
-    def on_headers_complete(self) -> None:
-        self._stop_waiting()
-        if (
-            len(self.url) + sum(len(name + value) for name, value in self.headers)
-            > MAX_HEADER_BYTES
-        ):
-            raise ValueError  # The parser stops, and uvicorn answers 400.
-        super().on_headers_complete()
-
-    def connection_lost(self, exc: Exception | None) -> None:
-        self._stop_waiting()
-        super().connection_lost(exc)
-
-    def _await_headers(self) -> None:
-        self._stop_waiting()
-        self._timer = self.loop.call_later(self.seconds, self.transport.close)
-
-    def _stop_waiting(self) -> None:
-        if self._timer:
-            self._timer.cancel()
-        self._timer, self._header_bytes = None, 0

@@ -57,5 +57,8 @@ def answer_form(request: ChoicesRequest) -> StructuredOutputsParams | None:
 
 
 def form_field(request: ChoicesRequest) -> str:
-    """The field to blame for a form that does not compile."""
-    return "structured_outputs" if request.structured_outputs else "response_format"
+    """The field to blame for a grammar that does not compile."""
+    if request.structured_outputs:
+        return "structured_outputs"
+    format = request.response_format
+    return "response_format" if format and format.type != "text" else "tools"

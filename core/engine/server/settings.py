@@ -6,7 +6,7 @@ from typing import Literal
 from engine.plugin import setting
 
 ToolCallParser = Literal["auto", "hermes", "llama3_json", "mistral", "generic"]
-ReasoningParser = Literal["auto", "think", "none"]
+ReasoningParser = Literal["auto", "think", "deepseek_r1", "qwen3", "none"]
 
 
 @dataclass(frozen=True)
@@ -20,7 +20,9 @@ class ApiSettings:
         "auto", help="The format of tool calls. auto: the chat template's, else generic."
     )
     reasoning_parser: ReasoningParser = setting(
-        "auto", help="think: split <think> text from the answer. auto: if the template has it."
+        "auto",
+        help="think: split <think> text from the answer. deepseek_r1 and qwen3 are vLLM's names "
+        "for that. auto: if the template has it.",
     )
 
 

@@ -4,12 +4,15 @@ import asyncio
 from collections.abc import AsyncIterator
 
 from starlette.datastructures import Headers
+from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
+from engine.server.endpoints import Endpoint
 from engine.server.errors import ApiError
+from engine.server.job import Job
 from engine.server.protocol.base import read_json, write_json
-from engine.server.service import Handler, Job, Service
+from engine.server.service import Service
 from engine.server.settings import ServerSettings
 
 _STREAM_HEADERS = (
@@ -25,6 +28,11 @@ _ERROR_HEADERS = {
 }
 
 
+def service_of(request: Request) -> Service:
+    service: Service = request.app.state.service
+    return service
+
+
 def json_response(body: object, status: int = 200) -> Response:
     return Response(write_json(body), status, _ERROR_HEADERS.get(status), "application/json")
 
@@ -36,8 +44,8 @@ def error_response(error: ApiError) -> Response:
 class JsonEndpoint:
     """The ASGI application of one POST route."""
 
-    def __init__(self, handler: Handler, service: Service, settings: ServerSettings) -> None:
-        self._handler = handler
+    def __init__(self, endpoint: Endpoint, service: Service, settings: ServerSettings) -> None:
+        self._endpoint = endpoint
         self._service = service
         self._settings = settings
 
@@ -75,11 +83,10 @@ class JsonEndpoint:
         except TimeoutError:
             raise ApiError(
                 f"The request did not arrive within {seconds:g} seconds (--client-timeout).",
-                status=408,
+                code="request_timeout",
             ) from None
         raise ApiError(
             f"The request is larger than {limit:,} bytes. Split it, or raise --max-body-bytes.",
-            status=413,
             code="request_too_large",
         )
 
@@ -87,7 +94,7 @@ class JsonEndpoint:
         self, job: Job, body: bytes, scope: Scope, receive: Receive, send: Send
     ) -> None:
         try:
-            reply = await self._handler(job, await job.run(read_json, body))
+            reply = await self._endpoint.answer(job, await job.run(read_json, body))
             if not isinstance(reply, dict):
                 return await _stream(reply, send)
             response = json_response(reply)

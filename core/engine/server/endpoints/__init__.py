@@ -1,20 +1,55 @@
-"""The endpoints, free of HTTP, so that the server and `engine run-batch` share them."""
+"""The POST endpoints, free of HTTP, so that the server and `engine run-batch` share them."""
+
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from typing import Any
 
 from engine.server.endpoints.chat import chat_completion
 from engine.server.endpoints.completions import complete
-from engine.server.endpoints.pooling import classify, embeddings, rerank
+from engine.server.endpoints.pooling import classify, embed, rerank
 from engine.server.endpoints.responses import respond
 from engine.server.endpoints.tokens import detokenize, tokenize
-from engine.server.service import Handler
+from engine.server.job import Job, Reply
+from engine.server.protocol.base import Body, Json
+from engine.server.protocol.chat import ChatRequest
+from engine.server.protocol.completions import CompletionRequest
+from engine.server.protocol.pooling import ClassifyRequest, EmbeddingRequest, RerankRequest
+from engine.server.protocol.responses import ResponsesRequest
+from engine.server.protocol.tokens import DetokenizeRequest, TokenizeChat, TokenizeText
 
-GENERATING: dict[str, Handler] = {
-    "/v1/completions": complete,
-    "/v1/chat/completions": chat_completion,
-    "/v1/responses": respond,
+
+@dataclass(frozen=True)
+class Endpoint:
+    """/openapi.json shows the handler's docstring, and the example."""
+
+    handler: Callable[[Job, Any], Awaitable[Reply]]
+    body: type[Body]
+    example: Json
+    chat_body: type[Body] | None = None  # In place of `body`, if the request has `messages`.
+    in_batch: bool = True
+
+    async def answer(self, job: Job, data: object) -> Reply:
+        is_chat = isinstance(data, dict) and data.get("messages") is not None
+        body = self.chat_body if self.chat_body and is_chat else self.body
+        request = await job.run(body.parse, data)
+        job.choose_model(request.model)
+        return await self.handler(job, request)
+
+
+_RERANK = Endpoint(rerank, RerankRequest, {"query": "Hello", "documents": ["Hi", "Bye"]})
+ENDPOINTS = {
+    "/v1/completions": Endpoint(complete, CompletionRequest, {"prompt": "Once upon a time"}),
+    "/v1/chat/completions": Endpoint(
+        chat_completion, ChatRequest, {"messages": [{"role": "user", "content": "Hello"}]}
+    ),
+    "/v1/responses": Endpoint(respond, ResponsesRequest, {"input": "Hello"}),
+    "/v1/embeddings": Endpoint(embed, EmbeddingRequest, {"input": "Hello"}),
+    "/classify": Endpoint(classify, ClassifyRequest, {"input": "Hello"}),
+    "/v1/rerank": _RERANK,
+    "/v2/rerank": _RERANK,  # vLLM answers at all three.
+    "/rerank": _RERANK,
+    "/tokenize": Endpoint(
+        tokenize, TokenizeText, {"prompt": "Hello"}, chat_body=TokenizeChat, in_batch=False
+    ),
+    "/detokenize": Endpoint(detokenize, DetokenizeRequest, {"tokens": [1, 2, 3]}, in_batch=False),
 }
-BATCHED = GENERATING | {
-    "/v1/embeddings": embeddings,
-    "/classify": classify,
-    **dict.fromkeys(("/v1/rerank", "/v2/rerank", "/rerank"), rerank),
-}
-POSTS = BATCHED | {"/tokenize": tokenize, "/detokenize": detokenize}

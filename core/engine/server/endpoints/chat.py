@@ -1,55 +1,53 @@
 """/v1/chat/completions."""
 
 from engine.frontend import CompletionOutput, RequestOutput
-from engine.server.conversation import MessageReader, Piece, Turn, prepare_turn
-from engine.server.endpoints.choices import Usage, envelope, streamed, whole
+from engine.server.conversation import Turn, prepare_turn
+from engine.server.endpoints.choices import Choices
+from engine.server.job import Job, Reply
+from engine.server.message_reader import MessageReader, Piece
 from engine.server.protocol.base import Json
 from engine.server.protocol.chat import ChatRequest
 from engine.server.sampling import form_field
-from engine.server.service import Job, Reply, Service
 from engine.server.tools.parser import CallDelta
 from engine.server.tools.prompt import new_call_id
 
 
-async def chat_completion(job: Job, data: object) -> Reply:
-    request = await job.run(ChatRequest.parse, data)
+async def chat_completion(job: Job, request: ChatRequest) -> Reply:
+    """Answer a chat."""
     job.renames["prompt"] = "messages"
     turn = await start_turn(job, request)
-    choices = _Choices(job.service, request, turn)
-    if request.stream:
-        head = envelope(job, "chatcmpl", "chat.completion.chunk")
-        return streamed(job, request, head, choices.shape, choices.usage, choices.opening)
-    head = envelope(job, "chatcmpl", "chat.completion")
-    if request.metadata is not None:
-        head["metadata"] = request.metadata
-    return await whole(job, request, head, choices.shape, choices.usage)
+    return await _Messages(job, request, turn).reply()
 
 
 async def start_turn(job: Job, request: ChatRequest) -> Turn:
-    job.choose_model(request.model)
     blamed = form_field(request)
     job.renames["structured_outputs"] = job.renames.get(blamed, blamed)
     turn = await job.run(prepare_turn, job.service, request)
-    if turn.calls and not turn.has_form:
-        job.renames["structured_outputs"] = "tools"
     await job.submit([turn.prompt], turn.params)
     return turn
 
 
-class _Choices:
-    def __init__(self, service: Service, request: ChatRequest, turn: Turn) -> None:
-        self._service = service
+class _Messages(Choices):
+    def __init__(self, job: Job, request: ChatRequest, turn: Turn) -> None:
+        kind = "chat.completion.chunk" if request.stream else "chat.completion"
+        super().__init__(job, request, "chatcmpl", kind)
+        self._service = job.service
         self._request = request
         self._turn = turn
         self._readers: dict[int, MessageReader] = {}
         self._said: set[int] = set()  # `content` is null only beside calls.
-        self.usage = Usage()
         self._role = {"role": "assistant", "content": None if turn.calls else "", "refusal": None}
+        if request.metadata is not None and not request.stream:
+            self.once["metadata"] = request.metadata
+        if request.return_token_ids:
+            self.once["prompt_token_ids"] = job.prompt_token_ids
         # The `openai` client needs several choices opened in order, by chunks without logprobs.
-        self.opening = [
-            {"index": index, "delta": self._role, "logprobs": None, "finish_reason": None}
-            for index in range(request.n if request.stream and request.n > 1 else 0)
-        ]
+        self._opened = request.stream and request.n > 1
+        if self._opened:
+            self.opening = [
+                {"index": index, "delta": self._role, "logprobs": None, "finish_reason": None}
+                for index in range(request.n)
+            ]
 
     def shape(self, index: int, output: RequestOutput, choice: CompletionOutput) -> Json:
         first = index not in self._readers
@@ -67,12 +65,10 @@ class _Choices:
             part["logprobs"] = {"content": piece.logprobs, "refusal": None}
         if self._request.return_token_ids:
             part["token_ids"] = choice.token_ids
-            if first:
-                part["prompt_token_ids"] = output.prompt_token_ids
         return part
 
     def _message(self, index: int, piece: Piece, first: bool) -> Json:
-        message: Json = dict(self._role) if first and not self.opening else {}
+        message: Json = dict(self._role) if first and not self._opened else {}
         if piece.content or piece.calls:
             self._said.add(index)
         if piece.reasoning:  # Clients know it by either name.

@@ -1,17 +1,17 @@
 """/v1/completions."""
 
-from engine.frontend import CompletionOutput, Prompt, RequestOutput
-from engine.server.endpoints.choices import Usage, envelope, streamed, whole
+from engine.frontend import CompletionOutput, RequestOutput
+from engine.server.endpoints.choices import Choices
+from engine.server.job import Job, Reply
 from engine.server.logprobs import CompletionLogprobs
 from engine.server.protocol.base import Json
 from engine.server.protocol.completions import CompletionRequest
+from engine.server.protocol.prompts import engine_prompts
 from engine.server.sampling import answer_form, form_field, sampling_params
-from engine.server.service import Job, Reply
 
 
-async def complete(job: Job, data: object) -> Reply:
-    request = await job.run(CompletionRequest.parse, data)
-    job.choose_model(request.model)
+async def complete(job: Job, request: CompletionRequest) -> Reply:
+    """Continue prompts."""
     job.renames |= {"structured_outputs": form_field(request), "prompt_logprobs": "logprobs"}
     params = sampling_params(
         request,
@@ -20,25 +20,16 @@ async def complete(job: Job, data: object) -> Reply:
         prompt_logprobs=request.logprobs if request.echo else None,
         structured_outputs=answer_form(request),
     )
-    await job.submit([_prompt(prompt, request) for prompt in request.prompts], params)
-    head, shape = envelope(job, "cmpl", "text_completion"), _Choices(job, request).shape
-    if request.stream:
-        return streamed(job, request, head, shape, Usage())
-    return await whole(job, request, head, shape, Usage())
+    prompts = engine_prompts(request.prompt, request.add_special_tokens, request.cache_salt)
+    await job.submit(prompts, params)
+    return await _Texts(job, request).reply()
 
 
-def _prompt(prompt: str | list[int], request: CompletionRequest) -> Prompt:
-    return {
-        "prompt" if isinstance(prompt, str) else "prompt_token_ids": prompt,
-        "add_special_tokens": request.add_special_tokens,
-        "cache_salt": request.cache_salt,
-    }
-
-
-class _Choices:
+class _Texts(Choices):
     def __init__(self, job: Job, request: CompletionRequest) -> None:
+        super().__init__(job, request, "cmpl", "text_completion")
         self._request = request
-        self._tokenizer = job.service.llm.tokenizer
+        self._tokenizer = job.service.loaded.tokenizer
         self._started: dict[int, CompletionLogprobs | None] = {}
         self._firsts: dict[int, RequestOutput] = {}  # By prompt: only they have its logprobs.
 

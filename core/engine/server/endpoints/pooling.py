@@ -9,7 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from engine.frontend import PoolingParams, PoolingRequestOutput, Prompt
+from engine.frontend import PoolingParams, PoolingRequestOutput
+from engine.server.job import Job, Reply
 from engine.server.protocol.base import Json
 from engine.server.protocol.pooling import (
     ClassifyRequest,
@@ -17,12 +18,13 @@ from engine.server.protocol.pooling import (
     PoolingRequest,
     RerankRequest,
 )
-from engine.server.service import Job, Reply
+from engine.server.protocol.prompts import engine_prompts
 
 
-async def embeddings(job: Job, data: object) -> Reply:
-    request = await job.run(EmbeddingRequest.parse, data)
-    params, prompts = _params(job, request, "input", request.dimensions), _prompts(request)
+async def embed(job: Job, request: EmbeddingRequest) -> Reply:
+    """Embed texts."""
+    params = _params(job, request, "input", request.dimensions)
+    prompts = engine_prompts(request.input, request.add_special_tokens, request.cache_salt)
     with job.service.room_for(len(prompts)):
         outputs = await job.service.llm.embed(prompts, pooling_params=params)
     vectors: list[Any] = [output.outputs.embedding for output in outputs]
@@ -30,14 +32,15 @@ async def embeddings(job: Job, data: object) -> Reply:
         small = len(vectors) <= 16
         vectors = _base64(vectors) if small else await asyncio.to_thread(_base64, vectors)
     items = [{"object": "embedding", "index": i, "embedding": x} for i, x in enumerate(vectors)]
-    return _reply(job, "embd", outputs) | {"data": items}
+    return _reply(job, "embd", outputs) | _listed(items)
 
 
-async def classify(job: Job, data: object) -> Reply:
-    request, llm = await job.run(ClassifyRequest.parse, data), job.service.llm
-    params = _params(job, request, "input")
-    with job.service.room_for(len(request.inputs)):
-        outputs = await llm.classify(_prompts(request), pooling_params=params)
+async def classify(job: Job, request: ClassifyRequest) -> Reply:
+    """Classify texts."""
+    llm, params = job.service.llm, _params(job, request, "input")
+    prompts = engine_prompts(request.input, request.add_special_tokens, request.cache_salt)
+    with job.service.room_for(len(prompts)):
+        outputs = await llm.classify(prompts, pooling_params=params)
     items = [
         {
             "index": index,
@@ -47,11 +50,11 @@ async def classify(job: Job, data: object) -> Reply:
         }
         for index, probs in enumerate(output.outputs.probs for output in outputs)
     ]
-    return _reply(job, "classify", outputs) | {"data": items}
+    return _reply(job, "classify", outputs) | _listed(items)
 
 
-async def rerank(job: Job, data: object) -> Reply:
-    request = await job.run(RerankRequest.parse, data)
+async def rerank(job: Job, request: RerankRequest) -> Reply:
+    """Rank documents by how well they suit a query."""
     params = _params(job, request, "documents")
     texts = [each if isinstance(each, str) else each.text for each in request.documents]
     with job.service.room_for(len(texts)):
@@ -70,7 +73,6 @@ def _params(
     job: Job, request: PoolingRequest, field: str, dimensions: int | None = None
 ) -> PoolingParams:
     job.renames["prompt"] = field
-    job.service.check_model(request.model)
     return PoolingParams(
         dimensions=dimensions,
         use_activation=request.use_activation,
@@ -79,24 +81,18 @@ def _params(
     )
 
 
-def _prompts(request: ClassifyRequest) -> list[Prompt]:
-    shared = {"add_special_tokens": request.add_special_tokens, "cache_salt": request.cache_salt}
-    return [
-        {"prompt" if isinstance(each, str) else "prompt_token_ids": each, **shared}
-        for each in request.inputs
-    ]
-
-
 def _base64(vectors: list[list[float]]) -> list[str]:
     return [b64encode(np.array(vector, "<f4").tobytes()).decode() for vector in vectors]
+
+
+def _listed(items: list[Json]) -> Json:
+    return {"object": "list", "created": int(time.time()), "data": items}
 
 
 def _reply(job: Job, kind: str, outputs: Sequence[PoolingRequestOutput[Any]]) -> Json:
     tokens = sum(len(output.prompt_token_ids) for output in outputs)
     return {
         "id": f"{kind}-{secrets.token_hex(12)}",
-        "object": "list",
-        "created": int(time.time()),
         "model": job.model,
         "usage": {"prompt_tokens": tokens, "total_tokens": tokens},
     }

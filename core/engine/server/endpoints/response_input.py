@@ -14,7 +14,7 @@ from engine.server.protocol.chat import (
     ToolChoice,
     ToolMode,
 )
-from engine.server.protocol.generation import GenerationRequest, ResponseFormat
+from engine.server.protocol.generation import ResponseFormat, TurnRequest
 from engine.server.protocol.responses import (
     FunctionCallItem,
     FunctionChoice,
@@ -30,14 +30,12 @@ from engine.server.protocol.responses import (
 def as_chat(request: ResponsesRequest) -> ChatRequest:
     format = request.text.format
     return ChatRequest.model_construct(
-        **{name: getattr(request, name) for name in GenerationRequest.model_fields},
+        **{name: getattr(request, name) for name in TurnRequest.model_fields},
         messages=_messages(request),
         tools=_tools(request.tools),
         tool_choice=_tool_choice(request.tool_choice),
-        parallel_tool_calls=request.parallel_tool_calls,
         max_completion_tokens=request.max_output_tokens,
         logprobs="message.output_text.logprobs" in request.include or request.top_logprobs > 0,
-        top_logprobs=request.top_logprobs,
         reasoning_effort=request.reasoning.effort,
         chat_template_kwargs=request.chat_template_kwargs,
         response_format=format

@@ -2,7 +2,7 @@
 
 import secrets
 
-from engine.server.conversation import Piece
+from engine.server.message_reader import Piece
 from engine.server.protocol.base import Json
 from engine.server.tools.formats import ToolFormat
 from engine.server.tools.prompt import new_call_id

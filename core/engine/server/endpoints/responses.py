@@ -4,14 +4,14 @@ import secrets
 import time
 from collections.abc import AsyncIterator
 
-from engine.server.conversation import MessageReader, Piece
 from engine.server.endpoints.chat import start_turn
 from engine.server.endpoints.choices import Usage
 from engine.server.endpoints.response_input import as_chat
 from engine.server.endpoints.response_items import Event, OutputItems
+from engine.server.job import Job, Reply
+from engine.server.message_reader import MessageReader, Piece
 from engine.server.protocol.base import Json, write_json
 from engine.server.protocol.responses import ResponsesRequest
-from engine.server.service import Job, Reply
 
 _RENAMES = {
     "prompt": "input",
@@ -22,8 +22,8 @@ _RENAMES = {
 }
 
 
-async def respond(job: Job, data: object) -> Reply:
-    request = await job.run(ResponsesRequest.parse, data)
+async def respond(job: Job, request: ResponsesRequest) -> Reply:
+    """Answer a chat, in the Responses shape."""
     job.renames |= _RENAMES
     turn = await start_turn(job, await job.run(as_chat, request))
     response = _Response(job, request, MessageReader(job.service, turn))

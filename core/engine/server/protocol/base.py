@@ -1,8 +1,8 @@
 """What all request objects share: parsing, and refusing by name what we do not implement."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
 from difflib import get_close_matches
+from itertools import chain
 from typing import Annotated, Any, ClassVar, Self, TypeVar, get_args
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
@@ -17,16 +17,12 @@ Json = dict[str, Any]
 Items = Annotated[list[T], Field(fail_fast=True)]
 
 
-@dataclass(frozen=True, init=False)
 class Refused:
     """Why a field is not implemented, and its values that ask for nothing and so may pass."""
 
-    reason: str
-    harmless: tuple[object, ...]
-
     def __init__(self, reason: str, *harmless: object) -> None:
-        object.__setattr__(self, "reason", reason)
-        object.__setattr__(self, "harmless", harmless)
+        self.reason = reason
+        self.harmless = harmless
 
 
 def fault(field: str, message: str, code: str = "invalid_value") -> PydanticCustomError:
@@ -34,6 +30,10 @@ def fault(field: str, message: str, code: str = "invalid_value") -> PydanticCust
     return PydanticCustomError(
         "fault", "{message}", {"message": message, "field": field, "code": code}
     )
+
+
+def missing(field: str) -> PydanticCustomError:
+    return fault(field, "Field required", "missing_required_parameter")
 
 
 def at_most(count: int) -> BeforeValidator:
@@ -60,15 +60,17 @@ def write_json(value: object) -> bytes:
 
 
 class Object(BaseModel):
-    """A JSON object in a request. A null is the same as leaving the field out."""
+    """A JSON object in a request. A null is the same as leaving the field out, and 2.0 as 2."""
 
-    model_config = ConfigDict(allow_inf_nan=False, defer_build=True, extra="forbid")
+    model_config = ConfigDict(allow_inf_nan=False, defer_build=True, extra="forbid", strict=True)
     refused: ClassVar[Mapping[str, Refused]] = {}
+    # For each value of `type`, the fields that it needs. Those of the other types are refused.
+    fields_of_type: ClassVar[Mapping[str, tuple[str, ...]]] = {}
 
     @classmethod
     def parse(cls, data: object) -> Self:
         if not isinstance(data, dict):
-            raise ApiError("The request must be a JSON object.")
+            raise ApiError("The request must be a JSON object.", code="invalid_json")
         try:
             return cls.model_validate(data)
         except ValidationError as error:
@@ -81,18 +83,32 @@ class Object(BaseModel):
             return data
         if len(data) > MAX_FIELDS:
             raise ValueError(f"it has {len(data):,} keys and the limit is {MAX_FIELDS}")
-        fields = cls.model_fields
-        # An object of another type has other keys too, but its type is the cause.
-        if "type" in fields and data.get("type") is not None:
-            types = get_args(fields["type"].annotation)
-            if data["type"] not in types:
-                message = f"{str(data['type'])[:64]!r} is not supported. Use {' or '.join(types)}."
-                raise fault("type", message, "unsupported_value")
-        known = {field.alias or name for name, field in fields.items()}
-        for key, value in data.items():
-            if key not in known and value is not None:
-                cls._check_other_key(key[:64], value, known)
-        return {key: value for key, value in data.items() if key in known and value is not None}
+        given = {
+            key: int(value) if isinstance(value, float) and value.is_integer() else value
+            for key, value in data.items()
+            if value is not None
+        }
+        # First, as an object of an unknown type has unknown keys too.
+        if "type" in given and "type" in cls.model_fields:
+            cls._check_type(given)
+        known = {field.alias or name for name, field in cls.model_fields.items()}
+        for key in [key for key in given if key not in known]:
+            cls._check_other_key(key[:64], given.pop(key), known)
+        return given
+
+    @classmethod
+    def _check_type(cls, given: Json) -> None:
+        types = get_args(cls.model_fields["type"].annotation)
+        if given["type"] not in types:
+            message = f"{str(given['type'])[:64]!r} is not supported. Use {' or '.join(types)}."
+            raise fault("type", message, "unsupported_value")
+        needed = cls.fields_of_type.get(given["type"], ())
+        for field in needed:
+            if field not in given:
+                raise missing(field)
+        for field in chain(*cls.fields_of_type.values()):
+            if field not in needed and given.get(field):
+                raise fault(field, f"it does not go with the `type` {given['type']!r}. Remove it.")
 
     @classmethod
     def _check_other_key(cls, key: str, value: object, known: set[str]) -> None:
@@ -103,6 +119,12 @@ class Object(BaseModel):
         nearest = get_close_matches(key.strip().lower(), [*known, *cls.refused], n=1)
         hint = f"Did you mean {nearest[0]!r}?" if nearest else "Remove it."
         raise fault(key, f"unknown field. {hint}", "unknown_parameter")
+
+
+class Body(Object):
+    """The body of a POST request."""
+
+    model: str | None = None
 
 
 def _explain(error: ValidationError, data: Json) -> ApiError:

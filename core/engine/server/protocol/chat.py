@@ -1,27 +1,14 @@
 """The body of /v1/chat/completions."""
 
-# ruff: noqa: RUF012 (pydantic copies mutable defaults)
+# ruff: noqa: RUF012 (pydantic copies mutable defaults, and the class variables are only read)
 
-from collections.abc import Mapping
-from typing import Annotated, ClassVar, Literal, Self
+from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
-from engine.server.protocol.base import Items, Json, Object, Refused, at_most, fault
-from engine.server.protocol.generation import (
-    HOSTED_FEATURES,
-    ChoicesRequest,
-    Effort,
-    Metadata,
-    TokenCount,
-)
-from engine.server.protocol.limits import (
-    MAX_FIELDS,
-    MAX_LOGPROBS,
-    MAX_MESSAGES,
-    MAX_PARTS,
-    MAX_TOOLS,
-)
+from engine.server.protocol.base import Body, Items, Json, Object, Refused, at_most, fault, missing
+from engine.server.protocol.generation import ChoicesRequest, Effort, TokenCount, TurnRequest
+from engine.server.protocol.limits import MAX_FIELDS, MAX_MESSAGES, MAX_PARTS, MAX_TOOLS
 
 FunctionName = Annotated[str, Field(pattern=r"^[A-Za-z0-9_.:/-]{1,128}$")]
 Detail = Literal["auto", "low", "high", "original"]
@@ -34,19 +21,12 @@ class ImageUrl(Object):
 
 
 class ContentPart(Object):
-    refused: ClassVar[Mapping[str, Refused]] = {
-        "prompt_cache_breakpoint": Refused("prefixes are always cached")
-    }
+    refused = {"prompt_cache_breakpoint": Refused("prefixes are always cached")}
+    fields_of_type = {"text": ("text",), "refusal": ("refusal",), "image_url": ("image_url",)}
     type: Literal["text", "refusal", "image_url"]
     text: str | None = None
     refusal: str | None = None
     image_url: ImageUrl | str | None = None
-
-    @model_validator(mode="after")
-    def _has_its_content(self) -> Self:
-        if getattr(self, self.type) is None:
-            raise fault(self.type, "Field required", "missing_required_parameter")
-        return self
 
 
 class CalledFunction(Object):
@@ -63,7 +43,7 @@ class ToolCall(Object):
 
 
 class Message(Object):
-    refused: ClassVar[Mapping[str, Refused]] = {
+    refused = {
         "annotations": Refused("this server makes no citations", []),
         "audio": Refused("the model cannot hear"),
         "function_call": Refused("use `tool_calls`"),
@@ -94,13 +74,13 @@ class Message(Object):
     @model_validator(mode="after")
     def _fits_its_role(self) -> Self:
         if self.role != "assistant" and self.content is None:
-            raise fault("content", "Field required", "missing_required_parameter")
+            raise missing("content")
         if self.role != "assistant" and self.tool_calls:
             raise fault("tool_calls", "only an assistant message has them.")
         if self.role != "user" and self.has_images:
             raise fault("content", "only a user's message may hold images.")
         if self.role == "tool" and self.tool_call_id is None:
-            raise fault("tool_call_id", "Field required", "missing_required_parameter")
+            raise missing("tool_call_id")
         return self
 
 
@@ -122,18 +102,13 @@ class AllowedTools(Object):
 
 
 class ToolChoice(Object):
+    fields_of_type = {"function": ("function",), "allowed_tools": ("allowed_tools",)}
     type: Literal["function", "allowed_tools"]
     function: Function | None = None
     allowed_tools: AllowedTools | None = None
 
-    @model_validator(mode="after")
-    def _has_its_choice(self) -> Self:
-        if getattr(self, self.type) is None:
-            raise fault(self.type, "Field required", "missing_required_parameter")
-        return self
 
-
-class Conversation(Object):
+class Conversation(Body):
     """The fields that decide a chat's prompt."""
 
     messages: Annotated[Items[Message], Field(min_length=1), at_most(MAX_MESSAGES)]
@@ -147,9 +122,9 @@ class Conversation(Object):
     chat_template_kwargs: Annotated[Json, at_most(MAX_FIELDS)] = {}
 
 
-class ChatRequest(Conversation, ChoicesRequest):
-    refused: ClassVar[Mapping[str, Refused]] = {
-        **HOSTED_FEATURES,
+class ChatRequest(Conversation, TurnRequest, ChoicesRequest):
+    refused = {
+        **TurnRequest.refused,
         "audio": Refused("the model writes text only"),
         "chat_template": Refused("start the server with --chat-template"),
         "function_call": Refused("use `tool_choice`"),
@@ -162,13 +137,6 @@ class ChatRequest(Conversation, ChoicesRequest):
     max_completion_tokens: TokenCount | None = None
     max_tokens: TokenCount | None = None
     logprobs: bool = False
-    top_logprobs: Annotated[int, Field(ge=0, le=MAX_LOGPROBS)] = 0
-    parallel_tool_calls: bool = True
-
-    # Labels: they do not change the reply.
-    metadata: Metadata | None = None
-    prompt_cache_key: str | None = None
-    safety_identifier: str | None = None
 
     @model_validator(mode="after")
     def _fields_agree(self) -> Self:

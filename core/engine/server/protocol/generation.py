@@ -1,37 +1,26 @@
 """The fields that the three generating endpoints share."""
 
-# ruff: noqa: RUF012 (pydantic copies mutable defaults)
+# ruff: noqa: RUF012 (pydantic copies mutable defaults, and the class variables are only read)
 
-from collections.abc import Mapping
-from typing import Annotated, ClassVar, Literal, Self
+from typing import Annotated, Literal
 
-from pydantic import Field, StrictInt, model_validator
+from pydantic import Field, Strict
 
 from engine.frontend.grammar import MAX_GRAMMAR_CHARS, MAX_REGEX_CHARS
 from engine.frontend.params import MAX_STOP_TOKEN_IDS
-from engine.server.protocol.base import Items, Json, Object, Refused, at_most, fault
-from engine.server.protocol.limits import MAX_FIELDS, MAX_LOGIT_BIAS, MAX_N
+from engine.server.protocol.base import Body, Items, Json, Object, Refused, at_most
+from engine.server.protocol.limits import MAX_FIELDS, MAX_LOGIT_BIAS, MAX_LOGPROBS, MAX_N
+from engine.server.protocol.prompts import CacheSalt, TokenId
 
-TokenId = Annotated[StrictInt, Field(ge=0, lt=2**31)]
 TokenCount = Annotated[int, Field(ge=0, lt=2**31)]
 Penalty = Annotated[float, Field(ge=-2, le=2)]
-Metadata = Annotated[dict[str, str], at_most(MAX_FIELDS)]
+Bias = Annotated[float, Field(ge=-100, le=100)]
+Alternatives = Annotated[int, Field(ge=0, le=MAX_LOGPROBS)]
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
-
-# Of both /v1/chat/completions and /v1/responses.
-HOSTED_FEATURES = {
-    "moderation": Refused("this server has no moderation model"),
-    "prompt_cache_options": Refused("prefixes are always cached", {}, {"mode": "implicit"}),
-    "prompt_cache_retention": Refused("the cache is kept in memory", "in_memory"),
-    "service_tier": Refused("there is one tier", "auto", "default"),
-    "store": Refused("this server stores nothing, so send the whole conversation", False),
-}
 
 
 class StreamOptions(Object):
-    refused: ClassVar[Mapping[str, Refused]] = {
-        "include_obfuscation": Refused("chunks are not padded", False)
-    }
+    refused = {"include_obfuscation": Refused("chunks are not padded", False)}
     include_usage: bool = False
     continuous_usage_stats: bool = False
 
@@ -44,14 +33,9 @@ class JsonSchema(Object):
 
 
 class ResponseFormat(Object):
+    fields_of_type = {"json_schema": ("json_schema",)}
     type: Literal["text", "json_object", "json_schema"]
     json_schema: JsonSchema | None = None
-
-    @model_validator(mode="after")
-    def _schema_goes_with_its_type(self) -> Self:
-        if (self.type == "json_schema") != (self.json_schema is not None):
-            raise fault("json_schema", "give it when, and only when, `type` is json_schema.")
-        return self
 
 
 class StructuredOutputs(Object):
@@ -61,18 +45,10 @@ class StructuredOutputs(Object):
     choice: Annotated[Items[str], Field(min_length=1)] | None = None
     grammar: Annotated[str, Field(max_length=MAX_GRAMMAR_CHARS)] | None = None
 
-    @model_validator(mode="after")
-    def _exactly_one(self) -> Self:
-        given = [self.json_, self.json_object or None, self.regex, self.choice, self.grammar]
-        if sum(value is not None for value in given) != 1:
-            raise ValueError("give exactly one of json, json_object, regex, choice and grammar")
-        return self
 
-
-class GenerationRequest(Object):
+class GenerationRequest(Body):
     """None leaves a sampling field to the model's generation_config.json."""
 
-    model: str | None = None
     stream: bool = False
     stream_options: StreamOptions = Field(default_factory=StreamOptions)
     temperature: Annotated[float, Field(ge=0, le=2)] | None = None
@@ -81,9 +57,9 @@ class GenerationRequest(Object):
     presence_penalty: Penalty | None = None
     seed: Annotated[int, Field(ge=-(2**63), lt=2**64)] | None = None
     stop: Items[str] | str = []
+    # JSON's keys are strings.
     logit_bias: Annotated[
-        dict[Annotated[int, Field(ge=0, lt=2**31)], Annotated[float, Field(ge=-100, le=100)]],
-        at_most(MAX_LOGIT_BIAS),
+        dict[Annotated[TokenId, Strict(False)], Bias], at_most(MAX_LOGIT_BIAS)
     ] = {}
     user: str | None = None  # A label: it does not change the reply.
 
@@ -97,7 +73,7 @@ class GenerationRequest(Object):
     include_stop_str_in_output: bool = False
     skip_special_tokens: bool = True
     structured_outputs: StructuredOutputs | None = None
-    cache_salt: Annotated[str, Field(min_length=1, max_length=1024)] | None = None
+    cache_salt: CacheSalt | None = None
 
 
 class ChoicesRequest(GenerationRequest):
@@ -106,3 +82,22 @@ class ChoicesRequest(GenerationRequest):
     n: Annotated[int, Field(ge=1, le=MAX_N)] = 1
     response_format: ResponseFormat | None = None
     return_token_ids: bool = False
+
+
+class TurnRequest(GenerationRequest):
+    """A request for the assistant's next turn: a chat's, or a response's."""
+
+    refused = {
+        "moderation": Refused("this server has no moderation model"),
+        "prompt_cache_options": Refused("prefixes are always cached", {}, {"mode": "implicit"}),
+        "prompt_cache_retention": Refused("the cache is kept in memory", "in_memory"),
+        "service_tier": Refused("there is one tier", "auto", "default"),
+        "store": Refused("this server stores nothing, so send the whole conversation", False),
+    }
+    top_logprobs: Alternatives = 0
+    parallel_tool_calls: bool = True
+
+    # Labels: they do not change the reply.
+    metadata: Annotated[dict[str, str], at_most(MAX_FIELDS)] | None = None
+    prompt_cache_key: str | None = None
+    safety_identifier: str | None = None

@@ -1,4 +1,4 @@
-"""The fixed limits on one request. docs/serving.md states them."""
+"""The fixed limits on one request. docs/reference/http.md states them."""
 
 MAX_CHOICES = 2048  # Prompts times `n`.
 MAX_INPUTS = 2048  # Texts to embed, classify or rank.

@@ -1,24 +1,24 @@
 """The bodies of /v1/embeddings, /classify and /v1/rerank."""
 
-from collections.abc import Mapping
-from typing import Annotated, ClassVar, Literal, Self, cast
+# ruff: noqa: RUF012 (pydantic copies mutable defaults, and the class variables are only read)
+
+from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
-from engine.server.protocol.base import Items, Object, Refused, at_most, fault
-from engine.server.protocol.generation import TokenId
+from engine.server.protocol.base import Body, Items, Object, Refused, at_most, fault
 from engine.server.protocol.limits import MAX_INPUTS, MAX_QUERY_CHARACTERS
+from engine.server.protocol.prompts import CacheSalt, Prompts, each_prompt
 
 Count = Annotated[int, Field(ge=1, lt=2**31)]
 
 
-class PoolingRequest(Object):
-    refused: ClassVar[Mapping[str, Refused]] = {
+class PoolingRequest(Body):
+    refused = {
         "messages": Refused("send the text itself"),
         "max_tokens_per_doc": Refused("use `truncate_prompt_tokens`"),
         "rank_fields": Refused("send each document as one text"),
     }
-    model: str | None = None
     user: str | None = None  # A label: it does not change the reply.
     prompt_name: str | None = None  # sentence-transformers'.
 
@@ -28,21 +28,13 @@ class PoolingRequest(Object):
 
 
 class ClassifyRequest(PoolingRequest):
-    input: Annotated[
-        str | Items[TokenId] | Items[str] | Items[Items[TokenId]], Field(union_mode="left_to_right")
-    ]
+    input: Prompts
     add_special_tokens: bool = True
-    cache_salt: Annotated[str, Field(min_length=1, max_length=1024)] | None = None
-
-    @property
-    def inputs(self) -> list[str | list[int]]:
-        if isinstance(self.input, str) or not self.input or isinstance(self.input[0], int):
-            return [cast(str | list[int], self.input)]
-        return cast(list[str | list[int]], self.input)
+    cache_salt: CacheSalt | None = None
 
     @model_validator(mode="after")
     def _bound_inputs(self) -> Self:
-        if (count := len(self.inputs)) > MAX_INPUTS:
+        if (count := len(each_prompt(self.input))) > MAX_INPUTS:
             message = f"it has {count:,} items and the limit is {MAX_INPUTS:,}. Split the request."
             raise fault("input", message)
         return self

@@ -1,29 +1,15 @@
 """The body of /v1/responses."""
 
-# ruff: noqa: RUF012 (pydantic copies mutable defaults)
+# ruff: noqa: RUF012 (pydantic copies mutable defaults, and the class variables are only read)
 
-from collections.abc import Mapping
-from typing import Annotated, ClassVar, Literal, Self
+from typing import Annotated, Literal, Self
 
 from pydantic import Discriminator, Field, Tag, model_validator
 
 from engine.server.protocol.base import Items, Json, Object, Refused, at_most, fault
 from engine.server.protocol.chat import Detail, Function, ToolMode
-from engine.server.protocol.generation import (
-    HOSTED_FEATURES,
-    Effort,
-    GenerationRequest,
-    JsonSchema,
-    Metadata,
-    TokenCount,
-)
-from engine.server.protocol.limits import (
-    MAX_FIELDS,
-    MAX_LOGPROBS,
-    MAX_MESSAGES,
-    MAX_PARTS,
-    MAX_TOOLS,
-)
+from engine.server.protocol.generation import Effort, JsonSchema, TokenCount, TurnRequest
+from engine.server.protocol.limits import MAX_FIELDS, MAX_MESSAGES, MAX_PARTS, MAX_TOOLS
 
 _STATELESS = Refused("this server stores nothing, so send the whole conversation in `input`")
 _DIRECT_CALLS = {
@@ -34,9 +20,13 @@ _DIRECT_CALLS = {
 
 
 class Part(Object):
-    refused: ClassVar[Mapping[str, Refused]] = {
+    refused = {
         "file_id": Refused("this server stores no files, so send `image_url`"),
         "prompt_cache_breakpoint": Refused("prefixes are always cached"),
+    }
+    fields_of_type = {
+        "input_image": ("image_url",),
+        **dict.fromkeys(("input_text", "output_text", "reasoning_text", "summary_text"), ("text",)),
     }
     type: Literal["input_text", "input_image", "output_text", "reasoning_text", "summary_text"]
     text: str | None = None
@@ -46,12 +36,6 @@ class Part(Object):
     annotations: object = None
     logprobs: object = None
     parsed: object = None
-
-    @model_validator(mode="after")
-    def _has_its_content(self) -> Self:
-        if getattr(self, key := "image_url" if self.type == "input_image" else "text") is None:
-            raise fault(key, "Field required", "missing_required_parameter")
-        return self
 
 
 Content = Annotated[str | Items[Part], at_most(MAX_PARTS)]
@@ -70,16 +54,14 @@ class MessageItem(_Item):
 
 
 class ReasoningItem(_Item):
-    refused: ClassVar[Mapping[str, Refused]] = {
-        "encrypted_content": Refused("send the reasoning as `content`")
-    }
+    refused = {"encrypted_content": Refused("send the reasoning as `content`")}
     type: Literal["reasoning"]
     summary: Content = []
     content: Content = []
 
 
 class FunctionCallItem(_Item):
-    refused: ClassVar[Mapping[str, Refused]] = _DIRECT_CALLS
+    refused = _DIRECT_CALLS
     type: Literal["function_call"]
     call_id: str
     name: str
@@ -88,7 +70,7 @@ class FunctionCallItem(_Item):
 
 
 class FunctionOutputItem(_Item):
-    refused: ClassVar[Mapping[str, Refused]] = _DIRECT_CALLS
+    refused = _DIRECT_CALLS
     type: Literal["function_call_output"]
     call_id: str
     name: str | None = None
@@ -114,7 +96,7 @@ InputItem = Annotated[
 
 
 class FunctionTool(Function):
-    refused: ClassVar[Mapping[str, Refused]] = {
+    refused = {
         "allowed_callers": Refused("only the model calls tools", ["direct"]),
         "async": _DIRECT_CALLS["async"],
         "defer_loading": Refused("every tool is shown to the model", False),
@@ -124,38 +106,25 @@ class FunctionTool(Function):
 
 
 class FunctionChoice(Object):
+    fields_of_type = {"function": ("name",), "allowed_tools": ("mode", "tools")}
     type: Literal["function", "allowed_tools"]
     name: str | None = None
     mode: Literal["auto", "required"] | None = None
     tools: Annotated[Items[FunctionTool] | None, at_most(MAX_TOOLS)] = None
 
-    @model_validator(mode="after")
-    def _has_its_choice(self) -> Self:
-        for field in ("name",) if self.type == "function" else ("mode", "tools"):
-            if getattr(self, field) is None:
-                raise fault(field, "Field required", "missing_required_parameter")
-        return self
-
 
 class TextFormat(JsonSchema):
+    fields_of_type = {"json_schema": ("schema",)}
     type: Literal["text", "json_object", "json_schema"]
-
-    @model_validator(mode="after")
-    def _schema_goes_with_its_type(self) -> Self:
-        if (self.type == "json_schema") != ("schema_" in self.model_fields_set):
-            raise fault("schema", "give it when, and only when, `type` is json_schema.")
-        return self
 
 
 class TextOptions(Object):
-    refused: ClassVar[Mapping[str, Refused]] = {
-        "verbosity": Refused("ask for the length that you want in the prompt", "medium")
-    }
+    refused = {"verbosity": Refused("ask for the length that you want in the prompt", "medium")}
     format: TextFormat | None = None
 
 
 class ReasoningOptions(Object):
-    refused: ClassVar[Mapping[str, Refused]] = {
+    refused = {
         "context": Refused("the chat template decides what reasoning is kept", "auto"),
         "experimental": Refused("this server stores nothing"),
         "generate_summary": Refused("reasoning is returned whole", "auto"),
@@ -165,15 +134,15 @@ class ReasoningOptions(Object):
     effort: Effort | None = None
 
 
-class ResponsesRequest(GenerationRequest):
-    refused: ClassVar[Mapping[str, Refused]] = {
-        **HOSTED_FEATURES,
+class ResponsesRequest(TurnRequest):
+    refused = {
+        **TurnRequest.refused,
         "access_programs": Refused("this server has no access programs"),
         "background": Refused("this server stores nothing, so wait for the reply", False),
         "background_options": Refused("this server stores nothing, so wait for the reply"),
         "context_management": Refused("shorten `input` yourself", []),
         "conversation": _STATELESS,
-        "image": Refused("the model reads text only"),
+        "image": Refused("send images in `input`"),
         "max_tool_calls": Refused("it limits built-in tools, and this server has none"),
         "previous_response_id": _STATELESS,
         "prompt": _STATELESS,
@@ -185,18 +154,11 @@ class ResponsesRequest(GenerationRequest):
     max_output_tokens: TokenCount | None = None
     # Reasoning always comes in a form that can be sent back, which is what the second asks for.
     include: Items[Literal["message.output_text.logprobs", "reasoning.encrypted_content"]] = []
-    top_logprobs: Annotated[int, Field(ge=0, le=MAX_LOGPROBS)] = 0
     text: TextOptions = Field(default_factory=TextOptions)
     reasoning: ReasoningOptions = Field(default_factory=ReasoningOptions)
     tools: Annotated[Items[FunctionTool], at_most(MAX_TOOLS)] = []
     tool_choice: FunctionChoice | ToolMode = "auto"
-    parallel_tool_calls: bool = True
     chat_template_kwargs: Annotated[Json, at_most(MAX_FIELDS)] = {}
-
-    # Labels: they do not change the reply.
-    metadata: Metadata | None = None
-    prompt_cache_key: str | None = None
-    safety_identifier: str | None = None
 
     @model_validator(mode="after")
     def _has_no_running_usage(self) -> Self:
