@@ -3,8 +3,8 @@ import json
 import pytest
 
 from engine import EngineError, RequestError
-from engine.frontend import ChatTemplate, jinja_sandbox
-from engine.frontend.chat_template import load_chat_template
+from engine.frontend import jinja_sandbox
+from engine.frontend.chat_template import ChatTemplate, load_chat_template
 from engine.models.checkpoints.checkpoint import Checkpoint
 from tests.support.models import real_folder
 
@@ -144,6 +144,7 @@ def test_a_template_that_would_never_end_is_stopped(monkeypatch, source):
         ([{"role": "user", "content": "\ud800"}], {}, "messages"),
         ([{"role": "user", "content": [{"type": "image_url"}]}], {}, "messages"),
         (PLAIN, {"tools": TOOLS}, "tools"),
+        (PLAIN, {"chat_template_kwargs": '{"a": 1}'}, "chat_template_kwargs"),
         (PLAIN, {"chat_template_kwargs": {"messages": []}}, "chat_template_kwargs"),
     ],
 )

@@ -107,6 +107,8 @@ def test_a_grammar_of_the_empty_text_ends_at_once_or_blames_min_tokens(small):
         ([3, -1], {}, "prompt", "vocabulary"),
         ([1.5], {}, "prompt", "integers"),
         (b"bytes", {}, "prompt", "string or a list"),
+        ({"prompt": 5, "prompt_token_ids": [5]}, {}, "prompt", "string or a list"),
+        ({"prompt": "a", "add_special_tokens": "false"}, {}, "add_special_tokens", "True or"),
         ({"text": "a"}, {}, "prompt", "no key 'text'"),
         ([7] * 1024, {}, "prompt", "1,024 tokens.*context is 1,024.*--max-model-len"),
         (" a" * 2000, {}, "prompt", "2,000 tokens"),

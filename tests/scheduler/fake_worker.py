@@ -146,7 +146,13 @@ class FakeWorker:
             return StepOutput(tokens, pooled=logits)
         top = np.argsort(-logits, kind="stable")[:, : plan.num_logprobs]
         chosen = logits[np.arange(len(tokens)), tokens]
-        return StepOutput(tokens, chosen, top, np.take_along_axis(logits, top, 1), logits)
+        return StepOutput(
+            tokens,
+            logprobs=chosen,
+            top_ids=top,
+            top_logprobs=np.take_along_axis(logits, top, 1),
+            pooled=logits,
+        )
 
     def _check_limits(self, plan):
         limits, counts = self.capacity.limits, np.diff(plan.query_starts)

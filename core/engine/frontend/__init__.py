@@ -2,7 +2,6 @@
 
 from engine.frontend.async_llm import AsyncLLM, OutputStream
 from engine.frontend.base_llm import Tokenizer
-from engine.frontend.chat_template import ChatTemplate
 from engine.frontend.errors import EngineStoppedError, PromptTooLongError, RequestError
 from engine.frontend.grammar import lark_expression, lark_json
 from engine.frontend.llm import LLM
@@ -29,7 +28,6 @@ from engine.frontend.tokenizer import ModelTokenizer
 __all__ = [
     "LLM",
     "AsyncLLM",
-    "ChatTemplate",
     "ClassificationOutput",
     "CompletionOutput",
     "EmbeddingOutput",

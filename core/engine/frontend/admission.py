@@ -6,6 +6,7 @@ import itertools
 import operator
 import random
 import reprlib
+import time
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
@@ -77,24 +78,18 @@ class Admission:
         return str(next(self._ids))
 
     def prepare(
-        self,
-        prompt: Prompt,
-        params: SamplingParams,
-        request_id: str | None,
-        adapter: str | None,
+        self, prompt: Prompt, params: SamplingParams, request_id: str | None, adapter: str | None
     ) -> Request:
         """Raises `RequestError` for whatever is wrong with it."""
         self.require("generate")
         if not isinstance(params, SamplingParams):
             raise RequestError("`sampling_params` must be a SamplingParams.", "sampling_params")
         params = replace(params)  # A checked copy: the caller may have changed it, or may yet.
-        parts = prompt_parts(prompt)
+        parts, arrival = prompt_parts(prompt), time.monotonic()
         name = self.new_id() if request_id is None else request_id
-        text = unquoted(parts["prompt"]) if "prompt" in parts else None
-        request = Request(name, text, [], params, self.tokenizer)
         inputs: dict[str, Any] = {} if adapter is None else {"adapters": self._number(adapter)}
         expanded, tiles = self._with_images(parts)
-        ids = request.prompt_token_ids = self._tokenize(expanded)
+        ids = self._tokenize(expanded)
         if not ids:
             raise RequestError("The prompt is empty. Give at least one token.", "prompt")
         if len(ids) + (params.max_tokens != 0) > self.context:
@@ -108,6 +103,7 @@ class Admission:
             if self._grammars is None:
                 raise needs_tokenizer("structured_outputs")
             grammar = self._grammars.compile(params.structured_outputs)
+        choices = []
         for index in range(params.n):
             if index:
                 seed = sampling.seed + _CHOICE_SEED_STRIDE
@@ -121,9 +117,9 @@ class Admission:
                 token_inputs=inputs,
                 images=spans,
             )
-            request.choices.append(Choice(seq, params, self.tokenizer))
-        request.unfinished = params.n
-        return request
+            choices.append(Choice(seq, params, self.tokenizer))
+        text = unquoted(parts["prompt"]) if "prompt" in parts else None
+        return Request(name, text, ids, params, self.tokenizer, choices, arrival)
 
     def tokenize(self, parts: Mapping[str, Any]) -> list[int]:
         """The tokens of a prompt. One that is far past the context is refused unread."""
@@ -166,7 +162,7 @@ class Admission:
         text = parts["prompt"]
         if len(text) > _COUNTED_CHARS and self.tokenizer.clip(text, self.context) != text:
             raise self._too_long(f"more than {self.context:,}")
-        ids = self.tokenizer.encode(text, bool(parts.get("add_special_tokens", True)))
+        ids = self.tokenizer.encode(text, parts.get("add_special_tokens", True))
         return self.token_ids(ids, "prompt")
 
     def _sampling(self, params: SamplingParams) -> Sampling:

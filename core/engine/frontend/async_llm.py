@@ -160,8 +160,6 @@ class AsyncLLM(BaseLLM):
             return await asyncio.to_thread(tokenize, parts)
         return tokenize(parts)
 
-    tokenize = _tokenize  # OLD NAME
-
     def _readers(self, parts: dict[str, Any]) -> ThreadPoolExecutor:
         return self._downloaders if needs_download(parts) else self._image_readers
 

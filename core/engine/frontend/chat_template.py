@@ -63,6 +63,8 @@ class ChatTemplate:
             cause = "chat template has no place for images" if images else "model reads text only"
             raise RequestError(f"The {cause}. Leave the images out.", "messages")
         extra = chat_template_kwargs or {}
+        if not isinstance(extra, Mapping):
+            raise RequestError("`chat_template_kwargs` must be a mapping.", "chat_template_kwargs")
         if clash := _RESERVED.intersection(extra):
             raise RequestError(
                 f"`chat_template_kwargs` cannot set `{min(clash)}`; it is an argument of its own.",

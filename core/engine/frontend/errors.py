@@ -8,7 +8,6 @@ class RequestError(EngineError, ValueError):
 
     def __init__(self, message: str, param: str | None = None) -> None:
         super().__init__(message)
-        self.message = message
         self.param = param
 
 

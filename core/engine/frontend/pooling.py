@@ -76,9 +76,9 @@ class Pooling:
         requests = self._requests(_parts(prompts), self._prefix())
         return self._call(requests, lambda x: ClassificationOutput(probs=x))
 
-    def score(self, left_texts: object, right_texts: object) -> PoolingCall[ScoringOutput]:
+    def score(self, questions: object, answers: object) -> PoolingCall[ScoringOutput]:
         """A cross-encoder reads each pair. With an embedder, a score is a cosine."""
-        queries, documents = _texts(left_texts), _texts(right_texts)
+        queries, documents = _texts(questions), _texts(answers)
         if len(queries) not in (1, len(documents)):
             raise RequestError(
                 f"There are {len(queries)} queries and {len(documents)} documents. Give one query "
@@ -144,9 +144,8 @@ class Pooling:
                 extras["unpooled"] = (np.arange(len(ids)) < left_out).astype(np.int32)
             salt = cache_salt(inputs[index])
             seq = Sequence(ids, sampling, cache_salt=salt, token_inputs=extras, pooling=True)
-            request = Request(admission.new_id(), None, ids, params, None, unfinished=1)
-            request.choices.append(Choice(seq, params, None))
-            requests.append(request)
+            choices = [Choice(seq, params, None)]
+            requests.append(Request(admission.new_id(), None, ids, params, None, choices))
         return requests
 
     def _tokenize(self, inputs: SequenceOf[Mapping[str, Any]], prefix: str) -> list[Tokens]:
@@ -161,7 +160,7 @@ class Pooling:
                 ids = list(ids)[:limit] if cut else ids
                 found[index] = Tokens(admission.token_ids(ids, "prompt"), None)
             else:
-                special = bool(parts.get("add_special_tokens", True))
+                special = parts.get("add_special_tokens", True)
                 texts[special][index] = self._text(parts["prompt"], prefix)
         for special, batch in texts.items():
             if not batch:

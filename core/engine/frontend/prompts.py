@@ -39,10 +39,12 @@ def prompt_parts(prompt: object) -> dict[str, Any]:
             f"{', '.join(sorted(_PROMPT_KEYS))}; for messages, use `chat`.",
             "prompt",
         )
-    ids = parts.get("prompt_token_ids")
-    has_ids = hasattr(ids, "__len__") and not isinstance(ids, str | bytes | Mapping)
-    if not (isinstance(parts.get("prompt"), str) if ids is None else has_ids):
+    text, ids = parts.get("prompt"), parts.get("prompt_token_ids")
+    listed = hasattr(ids, "__len__") and not isinstance(ids, str | bytes | Mapping)
+    if not isinstance(text, str | None) or (text is None if ids is None else not listed):
         raise RequestError("A prompt must be a string or a list of token ids.", "prompt")
+    if not isinstance(parts.get("add_special_tokens", True), bool):
+        raise RequestError("`add_special_tokens` must be True or False.", "add_special_tokens")
     return parts
 
 

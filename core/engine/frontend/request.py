@@ -26,13 +26,13 @@ class Request:
     prompt_token_ids: list[int]
     params: SamplingParams
     tokenizer: ModelTokenizer | None
+    choices: list["Choice"]
     arrival: float = field(default_factory=time.monotonic)
-    choices: list["Choice"] = field(default_factory=list)
-    unfinished: int = 0
     error: EngineError | None = None
     on_news: Callable[[], None] = lambda: None  # For the consumer to set, and to call.
 
     def __post_init__(self) -> None:
+        self.unfinished = len(self.choices)
         self.streamed = self.params.output_kind != RequestOutputKind.FINAL_ONLY
 
 
