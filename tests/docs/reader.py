@@ -1,0 +1,116 @@
+"""Follows a page as its reader would. docs/contributing.md states the conventions."""
+
+import io
+import json
+import logging
+import subprocess
+from contextlib import ExitStack
+from pathlib import Path
+from unittest.mock import patch
+
+import pytest
+import yaml
+
+from engine.cli import main
+from tests.docs.pages import ROOT, Block
+from tests.support.models import SMALL
+from tests.support.server import serve
+
+ADDRESS = "http://127.0.0.1:8000"
+_CURL = 'curl() { command curl --noproxy "*" --silent --show-error --fail-with-body "$@"; }\n'
+
+
+class Servers:
+    """Runs one `engine serve` at a time. Pages that ask for the same one in turn share it."""
+
+    def __init__(self):
+        self._running = ExitStack()
+        self._arguments = self._url = None
+
+    def start(self, arguments):
+        if arguments != self._arguments:
+            self.close()
+            server = self._running.enter_context(serve(*arguments))
+            server.http.get("/health").raise_for_status()
+            self._arguments, self._url = arguments, server.url
+        return self._url
+
+    def close(self):
+        self._running.close()
+        self._arguments = None
+
+
+class Reader:
+    """Works in the current folder. Python and most commands run in this process, for speed."""
+
+    def __init__(self, servers, capfd):
+        self._servers = servers
+        self._capfd = capfd
+        self._url = None
+
+    def follow(self, block):
+        self._capfd.readouterr()
+        if block.file:
+            Path(block.file).write_text(block.code, "utf-8")
+        elif block.language == "python":
+            exec(compile(self._addressed(block.code), block.place, "exec"), {"__name__": "page"})
+        elif block.language == "sh":
+            for text, words in block.commands():
+                self._run(
+                    text, ["engine", *_with_model(words[1:])] if words[0] == "engine" else words
+                )
+        else:
+            {"json": _json_lines, "yaml": yaml.safe_load, "text": str}[block.language](block.code)
+        if block.promised:
+            block.check_output(self._capfd.readouterr().out)
+
+    def _run(self, text, words):
+        if words == ["make", "serve"]:
+            words = ["engine", *make_recipe("serve")[-1][1:]]
+        if words[:2] == ["engine", "serve"]:
+            self._url = self._servers.start(words[2:])
+        elif words[0] == "engine" and not {"|", ">", "&&"} & set(words):
+            assert run_engine([self._addressed(word) for word in words[1:]]) == 0, text
+        else:
+            assert not {"make", "pip", "docker"} & set(words), f"Mark this block as not run: {text}"
+            subprocess.run(
+                ["bash", "-eo", "pipefail", "-c", _CURL + self._addressed(text)], check=True
+            )
+
+    def _addressed(self, text):
+        """With the address of the page's own server, or else of the one that `make serve` runs."""
+        if ADDRESS in text:
+            self._url = self._url or self._servers.start([SMALL])
+            text = text.replace(ADDRESS, self._url)
+        assert ":8000" not in text, f"Write the server's address as {ADDRESS}"
+        return text
+
+
+def run_engine(arguments):
+    """The exit status of the `engine` command, to which a user types one line."""
+    typed = io.TextIOWrapper(io.BytesIO(b"Hello\n"))
+    logger = logging.getLogger("engine")  # A command sets this up for the rest of its process.
+    with ExitStack() as undo:
+        undo.callback(logger.setLevel, logger.level)
+        undo.enter_context(patch.multiple(logger, handlers=[], propagate=logger.propagate))
+        with patch("sys.stdin", typed), pytest.raises(SystemExit) as ending:
+            main(arguments)
+    return ending.value.code
+
+
+def make_recipe(target):
+    """The words of the commands that make would run. It runs none, and fails on no such target."""
+    command = ["make", "--dry-run", "--no-print-directory", target]
+    lines = subprocess.run(command, cwd=ROOT, check=True, capture_output=True, text=True).stdout
+    return [words for _, words in Block("Makefile", "sh", lines).commands()]
+
+
+def _with_model(words):
+    return [SMALL if word == "MODEL" else word for word in words]
+
+
+def _json_lines(text):
+    """One value, or one on each line."""
+    decoder = json.JSONDecoder()
+    while text := text.strip():
+        text = text[decoder.raw_decode(text)[1] :]
