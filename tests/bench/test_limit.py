@@ -4,8 +4,8 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from engine.bench.limit import Limit, model_costs
 from engine.bench.timing import Timing
-from engine.models.checkpoint import Checkpoint
-from engine.models.families import decoder_spec
+from engine.models.checkpoints.checkpoint import Checkpoint
+from engine.models.decoder_families import decoder_spec
 from engine.plugin import Peaks
 from tests.support.models import load_reference
 

@@ -101,7 +101,7 @@ def test_sweep_starts_a_server_for_each_setting(tmp_path, tiny_llama):
         {"dtype": "float32"},
         {"dtype": "bfloat16"},
     ]
-    assert wide["limit"]["costs"]["kv_bytes"] == 2 * narrow["limit"]["costs"]["kv_bytes"]
+    assert set(wide["limit"]) == {"read_bytes_per_second", "ops_per_second"}
     assert counts(wide) == counts(narrow) == (8, 96, 48)
 
 

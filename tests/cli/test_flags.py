@@ -5,7 +5,7 @@ import typer
 from typer.testing import CliRunner
 
 from engine.cli.flags import PlatformOptions, with_settings
-from engine.discovery import resolve_options
+from engine.discovery import load_plugins, resolve_options
 from engine.plugin import Config, EngineError, setting
 
 CLEAN = """\
@@ -40,11 +40,10 @@ def parse(tmp_path):
     def parse(flags="", file=None):
         received, app = [], typer.Typer()
 
-        @app.command()
-        @with_settings
         def command(config: Config, own: Own) -> None:
             received.extend([config, own])
 
+        app.command()(with_settings(command, load_plugins))
         arguments = flags.split()
         if file is not None:
             (tmp_path / "a.yaml").write_bytes(file if isinstance(file, bytes) else file.encode())
@@ -77,8 +76,10 @@ def test_flags_fill_the_config_and_the_command_s_own_settings(parse):
         CLEAN.replace("float32", "' Float32 '").replace("512", '"512"'),
         CLEAN.replace("enable-prefix-caching: false", "no-enable-prefix-caching: yes"),
         CLEAN.replace("port", "--port") + "seed:\nquantization: null\n",
+        CLEAN + "Version: '1'\n",
+        CLEAN + "trust-remote-code: true\n",
     ],
-    ids=range(11),
+    ids=range(13),
 )
 def test_a_file_as_people_save_it_gives_the_clean_file_s_result(parse, file):
     assert parse(file=file) == [EXPECTED, Own(port=9000, key="0123")]
@@ -116,8 +117,10 @@ def test_a_file_may_be_empty_hold_lists_and_hold_the_server_s_keys(parse):
         ("seed: " + "[" * 5000, "nested too deeply"),
         ("#" * 70_000, "too large"),
         ('key: "D:\\U20240101"', "single quotes"),
+        ("a-later-key: 1\nversion: 2", "line 2: .*version 1 only"),
+        ("download-dir: /data", "line 1: .*HF_HUB_CACHE"),
     ],
-    ids=range(17),
+    ids=range(19),
 )
 def test_a_faulty_file_is_named_with_the_line_and_the_cause(parse, file, message):
     with pytest.raises(EngineError, match=f"a.yaml.*{message}"):
@@ -150,11 +153,10 @@ def test_a_command_may_take_the_platforms_options_alone(install):
     install("tuned")
     received, app = [], typer.Typer()
 
-    @app.command()
-    @with_settings
     def command(options: PlatformOptions) -> None:
         received.append(options)
 
+    app.command()(with_settings(command, load_plugins))
     CliRunner().invoke(app, ["--tuned-pool-bytes", "1K"], catch_exceptions=False)
     assert received == [{"tuned_pool_bytes": 1024}]
 

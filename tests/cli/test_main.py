@@ -1,16 +1,17 @@
 import json
 import subprocess
+import sys
 import sysconfig
+from functools import reduce
 from importlib.metadata import version
 from pathlib import Path
 
 import pytest
 
+from engine.cli.app import COMMANDS, build_tree
 from tests.support.packages import run_engine
 
-COMMANDS = [
-    *("serve", "chat", "complete", "run-batch", "doctor", "backends", "bench", "cache", "plugin")
-]
+HEAVY = {"torch", "numpy", "pydantic", "rich", "jax", "triton", "huggingface_hub"}
 
 
 def test_the_installed_script_gives_its_version():
@@ -20,22 +21,41 @@ def test_the_installed_script_gives_its_version():
     )
 
 
-def test_help_lists_every_command():
-    listing = run_engine("--help").stdout.partition("Commands:")[2]
-    assert [line.split()[0] for line in listing.strip().splitlines()] == COMMANDS
+def imports(*words):
+    result = run_engine(*words, PYTHONPROFILEIMPORTTIME="1")
+    return result.stdout, {line.split("|")[-1].strip() for line in result.stderr.splitlines()}
 
 
-@pytest.mark.parametrize(
-    "command",
-    ["", "serve", "plugin check"]
-    + [pytest.param(c, marks=pytest.mark.slow) for c in [*COMMANDS[1:], "plugin new"]],
-)
-def test_help_imports_nothing_heavy(command):
-    result = run_engine(*command.split(), "--help", PYTHONPROFILEIMPORTTIME="1")
-    assert result.stdout.startswith(f"Usage: engine {command}")
-    imported = {line.split("|")[-1].strip() for line in result.stderr.splitlines()}
-    assert "typer" in imported
-    assert not imported & {"torch", "numpy", "pydantic", "jax", "triton", "huggingface_hub"}
+def test_help_lists_every_command_and_loads_none_of_them_nor_any_plugin():
+    text, imported = imports("--help")
+    assert [line.split()[0] for line in text.partition("Commands:")[2].strip().splitlines()] == [
+        *("serve", "chat", "complete", "run-batch", "doctor", "backends", "completion"),
+        *("bench", "cache", "plugin"),
+    ]
+    assert not imported & {*HEAVY, "pluggy", "importlib.metadata", "psutil", "asyncio"}
+    ours = {name for name in imported if name.startswith("engine")}
+    assert ours == {"engine", *(f"engine.cli{m}" for m in ("", ".app", ".signals", ".terminal"))}
+
+
+def test_no_command_imports_anything_heavy_until_it_runs():
+    code = "import sys, engine.cli.app as app; app.build_tree(); print(*sys.modules)"
+    imported = set(subprocess.check_output([sys.executable, "-c", code], text=True).split())
+    assert {"engine.cli.bench", "engine.cli.serve", "engine_cpu"} <= imported
+    assert not imported & HEAVY
+
+
+@pytest.mark.parametrize("words", ["plugin check --help", "__complete serve --p"])
+def test_help_and_completion_import_nothing_heavy(words):
+    text, imported = imports(*words.split())
+    assert "--cpu-bind" in text or "--platform" in text
+    assert not imported & HEAVY
+
+
+def test_every_command_and_flag_has_help():
+    root = build_tree()
+    for words in COMMANDS:
+        command = reduce(lambda group, word: group.commands[word], words.split(), root)
+        assert all(each.help for each in (command, *command.params)), words
 
 
 def test_help_shows_a_plugin_s_options_as_written_whatever_else_is_broken(install):
@@ -74,8 +94,11 @@ def test_backends_lists_a_stranger_s_backend_and_priorities_without_probing(inst
         "head_sizes": list(range(8, 257, 8)),
         "platforms": ["picky"],
     }
+    assert [(b["name"], b["distribution"]) for b in report["broken"]] == [
+        ("no_import", "sample_no_import")
+    ]
     assert report["priorities"]["picky"] == {"new": ["narrow", "lost"]}
     text = " ".join(run_engine("backends").stdout.split())
     assert "narrow - float16 8 to 256 in steps of 8 picky" in text
     assert "picky new narrow, lost (not installed)" in text
-    assert "no_import (from sample_no_import 1.2) is left out" in text
+    assert "no_import (from sample_no_import) is left out" in text

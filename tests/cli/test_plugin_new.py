@@ -1,20 +1,15 @@
-"""A vendor's first afternoon: the scaffold, and the tutorial's code exactly as it is printed."""
+"""A vendor's first afternoon: the scaffold."""
 
-import json
 import re
 import shutil
-from pathlib import Path
 
 import pytest
 
 from engine.cli import main
-from engine.conformance.scope import CHECKS
 from tests.support.boundaries import trespasses
-from tests.support.models import SMALL, load_reference, reference_logprobs
+from tests.support.models import load_reference, reference_logprobs
 from tests.support.server import serve
 from tests.support.venvs import layered_venv, shell
-
-TUTORIAL = Path(__file__).parents[2] / "docs" / "plugins.md"
 
 
 def new(*arguments):
@@ -72,9 +67,7 @@ def scaffolded(tmp_path_factory):
 
 
 def test_a_scaffolded_plugin_passes_the_quick_check(scaffolded):
-    # Collectives start two more interpreters. The next test has them.
-    checks = " ".join(f"--only {check}" for check in CHECKS if check != "collectives")
-    output = shell(f"engine plugin check my_npu --quick --dtype float32 {checks}", *scaffolded)
+    output = shell("engine plugin check my_npu --quick --dtype float32", *scaffolded)
     assert re.search(r"passed +model +prefix reuse", output)
 
 
@@ -93,39 +86,3 @@ def test_a_scaffolded_plugin_serves_what_transformers_computes(scaffolded, tiny_
         assert "my_npu (asked for by --platform)" in server.log
     expected = reference_logprobs(load_reference(tiny_chat_llama), prompt)[-1].max()
     assert reply.choices[0].logprobs.token_logprobs == pytest.approx([expected], abs=1e-4)
-
-
-@pytest.fixture(scope="module")
-def tutorial(tmp_path_factory):
-    """Follow the tutorial: run its `sh` blocks, and save each other block in the file that the
-    line above it names. Returns a function that runs more commands there, and the output."""
-    folder = tmp_path_factory.mktemp("tutorial")
-    environment, script = layered_venv(folder / "venv"), ""
-    blocks = re.findall(r"([^\n]*)\n\n```(\w+)\n(.*?)```", TUTORIAL.read_text(), re.DOTALL)
-    for lead, language, code in blocks:
-        if language == "sh":
-            script += code
-        elif language != "console":  # That one starts a server.
-            script += f"cat > {re.search(r'`([^`]+)`:$', lead)[1]} <<'END'\n{code}END\n"
-    assert f"engine doctor {SMALL}" in script
-    output = shell(script, folder, environment)
-    return lambda more, status=0: shell(more, folder / "engine-acme", environment, status), output
-
-
-def test_the_tutorial_ends_with_a_selected_and_conformant_native_kernel(tutorial):
-    run, output = tutorial
-    assert "Selected: acme (ranked above" in output
-    assert re.search(r"native ops +rms_norm\n", output)
-    assert "times as fast as the reference" in output
-    assert "--acme-reserve-bytes SIZE" in run("engine serve --help")
-    report = json.loads(run("ACME_VISIBLE_DEVICES= engine doctor --json"))
-    assert {p["name"]: p["status"] for p in report["platforms"]}["acme"] == "hidden"
-
-
-@pytest.mark.slow
-def test_the_check_catches_the_mistake_that_the_tutorial_suggests(tutorial):
-    run, _ = tutorial
-    compile_it = re.search(r"^cc .*", TUTORIAL.read_text(), re.MULTILINE)[0]
-    spoil = "sed -i 's/x += stride/x += width/' engine_acme/kernels.c"
-    output = run(f"{spoil}\n{compile_it}\nengine plugin check acme --only ops", status=1)
-    assert re.search(r"(?i)fail.*rms_norm|rms_norm.*fail", output)

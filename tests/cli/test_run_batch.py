@@ -85,6 +85,11 @@ def test_no_file_is_lost_to_a_mistake(run, tmp_path):
     assert run(GOOD[0], status=1, model=tmp_path) == [{"earlier": 1}]
 
 
+def test_a_model_that_cannot_load_leaves_no_empty_results(run, tmp_path):
+    with pytest.raises(FileNotFoundError, match=r"out\.jsonl"):
+        run(GOOD[0], status=1, model=tmp_path)
+
+
 def test_a_utf16_file_is_refused_by_name(run, tmp_path, capsys):
     (tmp_path / "out.jsonl").touch()
     run(GOOD[0].decode().encode("utf-16"), status=1)

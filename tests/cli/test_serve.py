@@ -1,3 +1,4 @@
+import logging
 import socket
 import time
 
@@ -5,6 +6,7 @@ import psutil
 import pytest
 
 from engine.cli import main
+from engine.discovery import Plugins
 from tests.support.server import serve
 
 
@@ -43,3 +45,13 @@ def test_a_windows_config_file_sets_up_a_server_that_sleeps_when_idle(tiny_chat_
         time.sleep(1)
         assert sum(process.cpu_times()[:2]) - before < 0.03  # CPU seconds, so load cannot fail it.
         assert "sesame" not in server.log
+
+
+@pytest.mark.parametrize("words", [["serve", "--port=0"], ["complete", "Hi"], ["doctor"]])
+def test_plugins_are_loaded_once(monkeypatch, tmp_path, words):
+    loads, load = [], Plugins.__init__
+    monkeypatch.setattr(Plugins, "__init__", lambda *given: loads.append(load(*given)))
+    monkeypatch.setattr(logging.getLogger("engine"), "handlers", [])
+    with pytest.raises(SystemExit, match="1"):
+        main([words[0], str(tmp_path), *words[1:], "--platform=cpu"])
+    assert len(loads) == 1

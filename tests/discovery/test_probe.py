@@ -69,8 +69,8 @@ def test_a_probe_that_hangs_is_ended_with_its_children(install, folder, monkeypa
     wait_until(lambda: all(map(has_ended, (folder / "pids").read_text().split())))
 
 
-@pytest.mark.parametrize(("sent", "status"), [(signal.SIGINT, 130), (signal.SIGKILL, -9)])
-def test_no_probe_outlives_the_command(install, folder, sent, status):
+@pytest.mark.parametrize("sent", [signal.SIGINT, signal.SIGKILL])
+def test_no_probe_outlives_the_command(install, folder, sent):
     install("hangs")
     command = [sys.executable, "-m", "engine", "doctor"]
     # A shell's background job ignores SIGINT, and so would its children.
@@ -80,7 +80,7 @@ def test_no_probe_outlives_the_command(install, folder, sent, status):
     with process:
         wait_until((folder / "pids").exists)
         process.send_signal(sent)
-        assert (process.stderr.read(), process.wait()) == (b"", status)
+        assert (process.stderr.read(), process.wait()) == (b"", -sent)
     wait_until(lambda: all(map(has_ended, (folder / "pids").read_text().split())))
 
 

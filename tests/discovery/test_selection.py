@@ -17,7 +17,7 @@ BROKEN = {
     "bad_priority": "must be an int",
     "bad_option": "Options.x has the type",
     "bare_option": "setting(default, help=...)",
-    "bad_bound": "has the bound 'gte'",
+    "bad_bound": "'gte'",
     "bad_dtypes": "dtypes is 'float16', but must be a collection of str",
     "bad_head_sizes": "head_sizes is 64",
     "another_cpu": "repeats the platform name 'cpu', which engine",

@@ -39,7 +39,7 @@ class Client:
             async with asyncio.timeout(self.timeout):
                 reply = await self.address.exchange(path, body)
         except TimeoutError:
-            return failure(start, f"not finished within {self.timeout:g} s (see --timeout)")
+            return failure(start, f"not finished within {self.timeout:g} s (--request-timeout)")
         except OSError as error:
             return failure(start, f"{self.address.url}: {error.strerror or error}")
         if reply.status != 200:

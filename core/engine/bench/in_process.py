@@ -3,7 +3,6 @@
 import time
 import uuid
 from collections.abc import Sequence
-from contextlib import closing
 from functools import partial
 from itertools import islice
 from typing import Any
@@ -14,36 +13,37 @@ from engine.bench.options import Batches
 from engine.bench.runs import Run
 from engine.bench.timing import Timing, failure, run_load
 from engine.bench.workloads import Request, Requests
+from engine.discovery import Plugins
 from engine.frontend import AsyncLLM, RequestError, RequestOutputKind, SamplingParams
 from engine.plugin import Config
 
 
-def measure_latency(config: Config, requests: Requests, batches: Batches) -> Run:
+def measure_latency(config: Config, plugins: Plugins, requests: Requests, batches: Batches) -> Run:
     """Batches, one after another, streamed."""
     size, skipped = batches.batch_size, batches.num_iters_warmup
-    with closing(AsyncLLM.from_config(config)) as llm:
+    with AsyncLLM._from_config(config, plugins) as llm:
         requests.check_fits(llm.max_model_len)
-        drawn = iter(requests.draw(size * (skipped + batches.num_iters), llm.vocab_size))
+        drawn = iter(requests.draw(size * (skipped + batches.num_iters), llm._model.vocab_size))
         rounds = [
             run_batch(llm, list(islice(drawn, size)), RequestOutputKind.DELTA)
             for _ in range(skipped + batches.num_iters)
         ][skipped:]
     timings = [timing for batch in rounds for timing in batch]
-    limit = measure_limit(config, llm.capacity)
+    limit = measure_limit(config, llm._model.capacity)
     succeeded = ([timing for timing in batch if not timing.error] for batch in rounds)
     least = sum(limit.least_seconds(batch) for batch in succeeded if batch)
     summary = summarise(timings, seconds=sum(map(duration, rounds)), least_seconds=least)
     return Run(summary, timings, limit)
 
 
-def measure_throughput(config: Config, requests: Requests, count: int) -> Run:
+def measure_throughput(config: Config, plugins: Plugins, requests: Requests, count: int) -> Run:
     """Every request at once, unstreamed."""
-    with closing(AsyncLLM.from_config(config)) as llm:
+    with AsyncLLM._from_config(config, plugins) as llm:
         requests.check_fits(llm.max_model_len)
-        run_batch(llm, [requests.warm_up(llm.vocab_size)])
-        timings = run_batch(llm, requests.draw(count, llm.vocab_size))
-    limit = measure_limit(config, llm.capacity)
-    least = limit.least_seconds(completed(timings), llm.capacity.limits.max_seqs)
+        run_batch(llm, [requests.warm_up(llm._model.vocab_size)])
+        timings = run_batch(llm, requests.draw(count, llm._model.vocab_size))
+    limit = measure_limit(config, llm._model.capacity)
+    least = limit.least_seconds(completed(timings), llm._model.capacity.limits.max_seqs)
     return Run(summarise(timings, least_seconds=least), timings, limit)
 
 

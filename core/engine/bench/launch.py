@@ -1,20 +1,18 @@
 """Start a server on a free local port, and stop it afterwards."""
 
 import json
-import os
 import socket
-import subprocess
 import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager, suppress
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from http.client import HTTPConnection, HTTPException
 from pathlib import Path
 
+from engine.bench.child import running
 from engine.bench.connection import Address
-from engine.plugin import Config, EngineError
 
 HOST = "127.0.0.1"
 _MOST_SECONDS = 3600  # It may have a model to download.
@@ -43,25 +41,13 @@ def launch(
     """Run `command(port)`, and wait until its /health answers."""
     with socket.create_server((HOST, 0)) as probe:
         port = probe.getsockname()[1]
-    words, env = command(port), {**os.environ, **(environment or {})}
-    with tempfile.TemporaryFile() as log:
-        launched = time.perf_counter()
-        process = subprocess.Popen(words, env=env, stdin=subprocess.DEVNULL, stdout=log, stderr=log)
-        try:
-            while not _is_healthy(port):
-                if process.poll() is not None or time.perf_counter() > launched + _MOST_SECONDS:
-                    log.seek(0)
-                    said = log.read()[-2000:].decode(errors="replace").strip()
-                    raise EngineError(f"The server did not start. It said:\n{said}")
-                time.sleep(0.01)
-            yield Server(Address(f"{HOST}:{port}"), process.pid, launched)
-        finally:
-            process.terminate()
-            try:
-                process.wait(10)
-            except subprocess.TimeoutExpired:
-                process.kill()
-                process.wait()
+    launched = time.perf_counter()
+    with running(command(port), environment) as child:
+        while not _is_healthy(port):
+            if child.process.poll() is not None or time.perf_counter() > launched + _MOST_SECONDS:
+                raise child.failure("The server did not start")
+            time.sleep(0.01)
+        yield Server(Address(f"{HOST}:{port}"), child.process.pid, launched)
 
 
 def _is_healthy(port: int) -> bool:
@@ -85,16 +71,3 @@ def launch_engine(
         env = {"ENGINE_API_KEY": "", **(environment or {})}
         with launch(lambda port: [*serve, f"--host={HOST}", f"--port={port}"], env) as up:
             yield up
-
-
-def given_settings(config: Config) -> dict[str, object]:
-    """The settings that `build_config` would turn into this config."""
-    values = {
-        field.name: getattr(config, field.name)
-        for field in fields(config)
-        if getattr(config, field.name) != field.default
-    }
-    values.pop("model_families", None)
-    for platform, options in values.pop("platform_options", {}).items():
-        values |= {f"{platform}_{name}": value for name, value in options.items()}
-    return values

@@ -6,14 +6,12 @@ share of the limit is flattered only by weights that stay in the processor's cac
 
 import math
 from collections.abc import Sequence
-from concurrent.futures import ProcessPoolExecutor
 from contextlib import closing
 from dataclasses import dataclass
-from multiprocessing import get_context
 
 from engine.bench.timing import Timing
 from engine.executor import measure_peaks, start_executor
-from engine.models.checkpoint import find_checkpoint
+from engine.models.checkpoints.finding import find_checkpoint
 from engine.models.parts import Parts
 from engine.models.spec import ModelSpec
 from engine.plugin import Capacity, Config, Peaks
@@ -101,8 +99,3 @@ def measure_limit(config: Config, capacity: Capacity | None = None) -> Limit:
     spec = find_checkpoint(config).spec
     costs = model_costs(spec, capacity.weight_bytes, capacity.block_bytes // capacity.block_size)
     return Limit(measure_peaks(config), costs)
-
-
-def child_process() -> ProcessPoolExecutor:
-    """Where a server's client measures a limit, so as to hold no device itself."""
-    return ProcessPoolExecutor(1, get_context("spawn"))

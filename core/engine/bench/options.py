@@ -12,8 +12,8 @@ MAX_LENGTH = 2**20
 
 @dataclass(frozen=True)
 class Workload:
-    dataset_name: Literal["random", "shared-prefix", "jsonl"] | None = setting(
-        None, help="Default: jsonl with --dataset-path, shared-prefix with --prefix-len, or random."
+    dataset_name: Literal["random", "shared_prefix", "jsonl"] | None = setting(
+        None, help="Default: jsonl with --dataset-path, shared_prefix with --prefix-len, or random."
     )
     dataset_path: Path | None = setting(
         None, help='A JSONL file. Each line has "prompt" or "messages", and may have "max_tokens".'
@@ -85,7 +85,7 @@ class Target:
         help="--base-url runs here, with MODEL's weights as --dtype or --quantization say: "
         "show its share of this machine's limit.",
     )
-    timeout: float = setting(600.0, help="Seconds until a request counts as failed.", gt=0)
+    request_timeout: float = setting(600.0, help="Seconds until a request counts as failed.", gt=0)
     goodput: tuple[str, ...] = setting(
         (), help="Limits in ms that a good request keeps: ttft:500,tpot:50,e2el:5000."
     )

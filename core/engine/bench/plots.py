@@ -1,9 +1,10 @@
 """Results as pictures. Needs matplotlib, which the `plots` extra installs."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import compress
 from pathlib import Path
+from typing import Any
 
 import matplotlib
 from matplotlib.axes import Axes
@@ -13,7 +14,6 @@ from engine.bench.metrics import by_request, completed, pareto_front
 from engine.bench.runs import Run
 from engine.bench.startup import Launch
 from engine.bench.tables import TITLES
-from engine.plugin import EngineError
 
 
 @contextmanager
@@ -26,14 +26,12 @@ def figure(file: Path, title: str, panels: int) -> Iterator[list[Axes]]:
         for axes in row:
             axes.spines[["top", "right"]].set_visible(False)
         yield row
-        try:
-            drawing.savefig(file, dpi=130)
-        except OSError as error:
-            raise EngineError(f"Cannot write {file}: {error.strerror}.") from None
+        drawing.savefig(file, dpi=130)
 
 
-def plot_run(file: Path, title: str, run: Run) -> None:
-    """How each latency is spread over the requests."""
+def plot_run(file: Path, title: str, runs: Sequence[Run]) -> None:
+    """How each latency is spread over the requests of one run."""
+    (run,) = runs
     found = {name: times for name, times in by_request(completed(run.timings)).items() if times}
     with figure(file, title, len(found)) as row:
         row[0].set_ylabel("Share of requests")
@@ -78,3 +76,11 @@ def plot_startup(file: Path, title: str, launches: Sequence[Launch]) -> None:
         axes.bar(names, [launch.import_torch_seconds for launch in launches], label="import torch")
         axes.set_ylabel("Seconds from launch")
         axes.legend()
+
+
+PLOTS: dict[str, Callable[[Path, str, Sequence[Any]], None]] = {
+    **dict.fromkeys(("latency", "throughput", "serve"), plot_run),
+    "sweep": plot_sweep,
+    "startup": plot_startup,
+}
+"""By benchmark."""

@@ -47,6 +47,6 @@ class Run:
             "varied": dict(self.varied),
             **asdict(self.load),
             **asdict(self.summary),
-            "limit": asdict(self.limit) if self.limit else None,
+            "limit": asdict(self.limit.peaks) if self.limit else None,
             "requests": requests,
         }

@@ -6,16 +6,18 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import replace
 
+from engine.bench.child import call_in_child
 from engine.bench.client import RUNNING_COUNTS, Client, first_model
 from engine.bench.connection import Address
-from engine.bench.launch import given_settings, launch_engine
-from engine.bench.limit import child_process, measure_limit
+from engine.bench.launch import launch_engine
+from engine.bench.limit import measure_limit
 from engine.bench.metrics import completed, parse_goodput, summarise
 from engine.bench.options import MAX_PROMPTS, Load, Target
 from engine.bench.runs import Run
 from engine.bench.timing import run_load
 from engine.bench.workloads import Requests
-from engine.models.checkpoint import find_checkpoint
+from engine.discovery import given_settings
+from engine.models.checkpoints.finding import find_checkpoint
 from engine.plugin import Config, EngineError
 
 
@@ -32,8 +34,7 @@ def measure_server(
         spec = find_checkpoint(config).spec
         requests.check_fits(config.max_model_len or spec.context)
         vocab_size = spec.vocab_size if ours and not chat else None
-        with child_process() as child:
-            limit = child.submit(measure_limit, config).result()
+        limit = call_in_child(measure_limit, config)
 
     with ExitStack() as stack:
         if target.base_url is None:
@@ -42,9 +43,8 @@ def measure_server(
         else:
             address = Address(target.base_url, target.api_key)
         name = None if ours else target.served_model_name or config.model
-        client = Client(
-            address, name or first_model(address, target.timeout), chat, timeout=target.timeout
-        )
+        timeout = target.request_timeout
+        client = Client(address, name or first_model(address, timeout), chat, timeout=timeout)
         completed(run_load(client.send, [requests.warm_up(vocab_size)]))
         for load in loads:
             if ours:  # The salt keeps a run from using the KV that an earlier one left.
@@ -55,6 +55,12 @@ def measure_server(
             least = limit.least_seconds(done, load.max_concurrency) if limit else None
             summary = summarise(timings, least_seconds=least, goodput=goodput)
             yield Run(summary, timings, limit, load)
+
+
+def describe_load(target: Target, requests: Requests) -> dict[str, object]:
+    """What the results say of all their runs."""
+    goodput = parse_goodput(target.goodput)
+    return {"workload": requests.to_json(), "base_url": target.base_url, "goodput_ms": goodput}
 
 
 def _check_target(config: Config, target: Target) -> None:

@@ -1,7 +1,6 @@
 """`startup`: from launching `engine serve` to its first token."""
 
 import os
-import subprocess
 import sys
 import tempfile
 import time
@@ -9,13 +8,15 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
+from engine.bench.child import running
 from engine.bench.client import Client
-from engine.bench.launch import given_settings, launch_engine
+from engine.bench.launch import launch_engine
 from engine.bench.metrics import completed
 from engine.bench.options import Launches
 from engine.bench.timing import run_load
 from engine.bench.workloads import Request
-from engine.models.checkpoint import find_checkpoint
+from engine.discovery import given_settings
+from engine.models.checkpoints.finding import find_checkpoint
 from engine.plugin import Config
 
 
@@ -49,7 +50,9 @@ def time_launch(
     kind: str, settings: Mapping[str, object], environment: Mapping[str, str] | None = None
 ) -> Launch:
     start = time.perf_counter()
-    subprocess.run([sys.executable, "-P", "-c", "import torch"], check=True)
+    with running([sys.executable, "-P", "-c", "import torch"]) as child:
+        if child.process.wait():
+            raise child.failure("Importing torch failed")
     floor = time.perf_counter() - start
     with launch_engine({**settings, "served_model_name": "model"}, environment) as server:
         ready = time.perf_counter() - server.launched

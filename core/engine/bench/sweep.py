@@ -4,9 +4,15 @@ import math
 from collections.abc import Iterator
 from itertools import product
 
-from engine.bench.launch import given_settings
 from engine.bench.options import Load, Loads
-from engine.discovery import Plugins, build_config, check_settings, engine_settings, settings_of
+from engine.discovery import (
+    Plugins,
+    build_config,
+    check_settings,
+    engine_settings,
+    given_settings,
+    settings_of,
+)
 from engine.plugin import Config, EngineError
 
 MAX_RUNS = 1000

@@ -2,7 +2,7 @@
 
 import json
 import random
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from itertools import cycle, islice
 from pathlib import Path
 from typing import Any
@@ -42,8 +42,12 @@ class Requests:
         self.seed = random.randrange(2**31) if seed is None else seed
         self.kind = _kind(workload)
         self._random = random.Random(self.seed)
-        self._prefix_len = (workload.prefix_len or 1024) if self.kind == "shared-prefix" else 0
+        self._prefix_len = (workload.prefix_len or 1024) if self.kind == "shared_prefix" else 0
         self._file = self._read(workload.dataset_path) if workload.dataset_path else []
+
+    def to_json(self) -> dict[str, object]:
+        """The flags that would draw the same requests again."""
+        return asdict(self.workload) | {"dataset_name": self.kind, "seed": self.seed}
 
     def default_count(self, concurrency: int | None) -> int:
         return len(self._file) or (4 * concurrency if concurrency else 64)
@@ -142,9 +146,9 @@ def _is_list_of(kind: type, value: object) -> bool:
 
 def _kind(workload: Workload) -> str:
     path, prefix = workload.dataset_path, workload.prefix_len
-    kind = workload.dataset_name or ("jsonl" if path else "shared-prefix" if prefix else "random")
+    kind = workload.dataset_name or ("jsonl" if path else "shared_prefix" if prefix else "random")
     if (kind == "jsonl") != (path is not None):
         raise EngineError("--dataset-name jsonl and --dataset-path FILE go together.")
-    if prefix and kind != "shared-prefix":
-        raise EngineError(f"--prefix-len is for --dataset-name shared-prefix, not {kind}.")
+    if prefix and kind != "shared_prefix":
+        raise EngineError(f"--prefix-len is for --dataset-name shared_prefix, not {kind}.")
     return kind

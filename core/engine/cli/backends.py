@@ -1,30 +1,30 @@
 """`engine backends`. It reads what plugins declare, and probes no hardware."""
 
 import json
-from typing import Annotated, Any
+from typing import Any
 
-import typer
-
+from engine.cli.flags import JsonFlag
 from engine.cli.terminal import columns, printable, stdout_to_stderr
-from engine.discovery import Plugins, load_plugins
+from engine.discovery import Plugins
 
 
-def backends(
-    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
-) -> None:
+def backends(plugins: Plugins, as_json: JsonFlag = False) -> None:
     """List the attention backends, and the order in which each platform tries them.
 
     `engine doctor MODEL` says which one a model gets here, and why others refuse it.
     """
     with stdout_to_stderr():
-        report = describe_backends(load_plugins())
+        report = describe_backends(plugins)
     if as_json:
         print(json.dumps(report, indent=2))
         return
     sections = [
         "Attention backends\n" + columns(backend_rows(report)),
         "Priorities\n" + columns(priority_rows(report)),
-        *(f"{plugin} is left out. {fault}" for plugin, fault in report["broken"].items()),
+        *(
+            "{name} (from {distribution}) is left out. {fault}".format(**b)
+            for b in report["broken"]
+        ),
     ]
     print(printable("\n\n".join(sections)))
 
@@ -32,7 +32,7 @@ def backends(
 def describe_backends(plugins: Plugins) -> dict[str, Any]:
     """The backends and the priority lists, as JSON values."""
     priorities = {}
-    broken = {f"{p.name} (from {p.origin})": p.fault for p in plugins.installed if p.fault}
+    broken = [(p.name, p.distribution, p.fault) for p in plugins.installed if p.fault]
     for plugin in plugins.installed:
         for platform in plugin.platforms:
             try:
@@ -40,7 +40,7 @@ def describe_backends(plugins: Plugins) -> dict[str, Any]:
                 priorities[platform.name] = {label: list(names) for label, names in lists.items()}
             except Exception as error:
                 fault = f"Its attention_priorities raised {type(error).__name__}: {error}"
-                broken[f"{platform.name} (from {plugin.origin})"] = fault
+                broken.append((platform.name, plugin.distribution, fault))
     priorities = dict(sorted(priorities.items()))
     rows = [
         {
@@ -59,7 +59,8 @@ def describe_backends(plugins: Plugins) -> dict[str, Any]:
         for backend in plugin.attention_backends
     ]
     rows.sort(key=lambda row: str(row["name"]))
-    return {"version": 1, "backends": rows, "priorities": priorities, "broken": broken}
+    faults = [dict(zip(("name", "distribution", "fault"), each, strict=True)) for each in broken]
+    return {"version": 1, "backends": rows, "priorities": priorities, "broken": faults}
 
 
 def backend_rows(report: dict[str, Any]) -> list[list[str]]:

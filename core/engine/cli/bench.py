@@ -1,72 +1,70 @@
-"""`engine bench`: measure speed."""
+"""`engine bench`. What measures is imported late, so that help and completion are quick."""
 
 from __future__ import annotations
 
-import signal
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, replace
-from functools import partial
-from typing import TYPE_CHECKING
-
-import typer
+from importlib.util import find_spec
+from typing import TYPE_CHECKING, Any
 
 from engine.bench.options import Amount, Batches, Launches, Load, Loads, Output, Target, Workload
-from engine.cli.flags import with_settings
+from engine.bench.workloads import Requests
+from engine.cli.flags import OptionalModel
+from engine.cli.output_files import check_writable, writing
+from engine.cli.signals import uninterrupted
 from engine.cli.terminal import columns, printable
-from engine.discovery import Plugins
+from engine.discovery import Plugins, given_settings
 from engine.plugin import Config, EngineError
 
 if TYPE_CHECKING:
     from engine.bench.runs import Run
-    from engine.bench.workloads import Requests
-
-app = typer.Typer(help="Measure speed, as a share of this machine's limit.", no_args_is_help=True)
-
-_model_optional = partial(with_settings, needs_model=False)
 
 
-@app.command()
-@with_settings
-def latency(config: Config, workload: Workload, batches: Batches, output: Output) -> None:
+def latency(
+    config: Config, plugins: Plugins, workload: Workload, batches: Batches, output: Output
+) -> None:
     """Time one batch after another, without HTTP."""
     from engine.bench.in_process import measure_latency
 
-    requests = _prepare(config, workload, output)
-    run = measure_latency(config, requests, batches)
-    _report("latency", config, requests, output, [run], **asdict(batches))
+    _check(output)
+    requests = Requests(workload, config.seed)
+    run = measure_latency(config, plugins, requests, batches)
+    _report("latency", config, output, [run], {"workload": requests.to_json(), **asdict(batches)})
 
 
-@app.command()
-@with_settings
-def throughput(config: Config, workload: Workload, amount: Amount, output: Output) -> None:
+def throughput(
+    config: Config, plugins: Plugins, workload: Workload, amount: Amount, output: Output
+) -> None:
     """Time many requests given at once, without HTTP."""
     from engine.bench.in_process import measure_throughput
 
-    requests = _prepare(config, workload, output)
-    run = measure_throughput(config, requests, amount.num_prompts or requests.default_count(None))
-    _report("throughput", config, requests, output, [run])
+    _check(output)
+    requests = Requests(workload, config.seed)
+    count = amount.num_prompts or requests.default_count(None)
+    run = measure_throughput(config, plugins, requests, count)
+    _report("throughput", config, output, [run], {"workload": requests.to_json()})
 
 
-@app.command()
-@_model_optional
 def serve(
-    config: Config, target: Target, workload: Workload, amount: Amount, load: Load, output: Output
+    config: OptionalModel,
+    target: Target,
+    workload: Workload,
+    amount: Amount,
+    load: Load,
+    output: Output,
 ) -> None:
     """Put a server under load: any at --base-url, or ours, started with MODEL."""
-    from engine.bench.metrics import parse_goodput
-    from engine.bench.serving import measure_server
+    from engine.bench.serving import describe_load, measure_server
 
-    requests = _prepare(config, workload, output)
+    _check(output)
+    requests = Requests(workload, config.seed)
     runs = list(measure_server(config, target, requests, amount.num_prompts, [load]))
-    goodput = parse_goodput(target.goodput)
-    _report("serve", config, requests, output, runs, base_url=target.base_url, goodput_ms=goodput)
+    _report("serve", config, output, runs, describe_load(target, requests))
 
 
-@app.command()
-@_model_optional
 def sweep(
-    config: Config,
+    config: OptionalModel,
     target: Target,
     workload: Workload,
     amount: Amount,
@@ -75,14 +73,13 @@ def sweep(
     plugins: Plugins,
 ) -> None:
     """Repeat `serve` over loads and engine settings, and find the Pareto front."""
-    from engine.bench.metrics import parse_goodput
-    from engine.bench.serving import measure_server
+    from engine.bench.serving import describe_load, measure_server
     from engine.bench.sweep import plan_sweep
 
     if asked.vary and target.base_url:
         raise EngineError("--vary starts a server for each value, so it cannot have --base-url.")
-    requests = _prepare(config, workload, output)
-    details = {"base_url": target.base_url, "goodput_ms": parse_goodput(target.goodput)}
+    _check(output)
+    requests = Requests(workload, config.seed)
     variants, loads = plan_sweep(plugins, config, asked)
     runs: list[Run] = []
     try:
@@ -92,55 +89,34 @@ def sweep(
                 print(f"Run {len(runs)} of {len(variants) * len(loads)} done", file=sys.stderr)
     finally:  # What was measured before a failure or Ctrl-C is kept.
         if runs:
-            _report("sweep", config, requests, output, runs, **details)
+            with uninterrupted():
+                _report("sweep", config, output, runs, describe_load(target, requests))
 
 
-@app.command()
-@with_settings
 def startup(config: Config, launches: Launches, output: Output) -> None:
     """Time `engine serve` from launch to first token, cold and warm."""
     from engine.bench import tables
-    from engine.bench.launch import given_settings
-    from engine.bench.results import write_results
     from engine.bench.startup import measure_startup
 
-    _begin(output)
+    _check(output)
     timed = list(measure_startup(config, launches))
     print(columns(tables.startup(timed), indent=""))
-    if output.output_json:
-        body = {"settings": given_settings(config), "launches": [asdict(each) for each in timed]}
-        write_results(output.output_json, "startup", body)
-    if output.plot:
-        from engine.bench.plots import plot_startup
-
-        plot_startup(output.plot, config.model, timed)
+    _save("startup", config, output, {"launches": list(map(asdict, timed))}, timed)
 
 
-def _begin(output: Output) -> None:
-    from engine.bench.results import check_output
-
-    check_output(output)
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that a started server is ended.
-
-
-def _prepare(config: Config, workload: Workload, output: Output) -> Requests:
-    from engine.bench.workloads import Requests
-
-    _begin(output)
-    return Requests(workload, config.seed)
+def _check(output: Output) -> None:
+    for file in filter(None, (output.output_json, output.plot)):
+        check_writable(file)
+    if output.plot and output.plot.suffix.lower() not in (".png", ".svg", ".pdf"):
+        raise EngineError("--plot must name a .png, .svg or .pdf file.")
+    if output.plot and not find_spec("matplotlib"):
+        raise EngineError("--plot needs matplotlib. Run `pip install matplotlib`.")
 
 
 def _report(
-    name: str,
-    config: Config,
-    requests: Requests,
-    output: Output,
-    runs: Sequence[Run],
-    **details: object,
+    name: str, config: Config, output: Output, runs: Sequence[Run], details: Mapping[str, object]
 ) -> None:
     from engine.bench import tables
-    from engine.bench.launch import given_settings
-    from engine.bench.results import write_results
 
     documents = [run.to_json() for run in runs]
     if name == "sweep":
@@ -150,20 +126,21 @@ def _report(
     else:
         print(columns(tables.totals(runs[0]), indent=""), end="\n\n")
         print(columns(tables.latencies(runs[0]), indent=""))
-    if output.output_json:
-        workload = asdict(requests.workload) | {
-            "dataset_name": requests.kind,
-            "seed": requests.seed,
-        }
-        body = {"settings": given_settings(config), "workload": workload, **details}
-        write_results(output.output_json, name, body | {"runs": documents})
-    if output.plot:
-        from engine.bench.plots import plot_run, plot_sweep
-
-        title = config.model or str(details["base_url"])
-        if name == "sweep":
-            plot_sweep(output.plot, title, runs)
-        else:
-            plot_run(output.plot, title, runs[0])
+    _save(name, config, output, {**details, "runs": documents}, runs)
     if errors := [timing.error for run in runs for timing in run.timings if timing.error]:
         raise EngineError(f"{len(errors):,} of the requests failed, the first with: {errors[0]}")
+
+
+def _save(
+    name: str, config: Config, output: Output, body: Mapping[str, object], drawn: Sequence[Any]
+) -> None:
+    from engine.bench.results import write_results
+
+    if output.output_json:
+        with uninterrupted(), writing(output.output_json):
+            write_results(output.output_json, name, {"settings": given_settings(config), **body})
+    if output.plot:
+        from engine.bench.plots import PLOTS
+
+        with uninterrupted(), writing(output.plot):
+            PLOTS[name](output.plot, config.model or str(body["base_url"]), drawn)

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import io
+import signal
 import sys
 from collections.abc import Iterator
-from contextlib import closing, suppress
+from contextlib import closing, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 
-from engine.cli.flags import with_settings
 from engine.cli.generation import SamplingSettings, StopStrings, load, show_reply
+from engine.cli.signals import own_handlers
+from engine.discovery import Plugins
 from engine.plugin import Config, EngineError, setting
 
 _KEYS = "/clear starts afresh, Ctrl-C stops a reply, and /exit or Ctrl-D leaves."
@@ -20,9 +22,12 @@ class ChatSettings:
     system_prompt: str | None = setting(None, help="The system message that opens the chat.")
 
 
-@with_settings
 def chat(
-    config: Config, settings: ChatSettings, sampling: SamplingSettings, stop: StopStrings = None
+    config: Config,
+    plugins: Plugins,
+    settings: ChatSettings,
+    sampling: SamplingSettings,
+    stop: StopStrings = None,
 ) -> None:
     """Talk to a model. Each line of standard input is a message.
 
@@ -34,8 +39,8 @@ def chat(
     system = settings.system_prompt
     opening = [{"role": "system", "content": system}] if system else []
     interactive = sys.stdin.isatty()
-    with load(config) as llm:
-        if llm.chat_template is None:
+    with load(config, plugins) as llm:
+        if llm._model.chat_template is None:
             raise EngineError(
                 f"{config.model} has no chat template. Give one with --chat-template, or use "
                 "`engine complete`."
@@ -50,15 +55,32 @@ def chat(
             messages = [*history, {"role": "user", "content": line}]
             pieces: list[str] = []
             try:
-                with closing(llm.stream(llm.chat_prompt(messages), params)) as deltas:
+                deltas = llm.stream(llm.chat_prompt(messages), params)
+                with _stoppable() if interactive else nullcontext(), closing(deltas):
                     show_reply(deltas, pieces)
-            except (KeyboardInterrupt, RequestError) as error:
+            except RequestError as error:
                 if not interactive:
                     raise
-                if isinstance(error, RequestError):
-                    print(f"Error: {error} /clear starts afresh.", file=sys.stderr)
+                print(f"Error: {error} /clear starts afresh.", file=sys.stderr)
             if pieces:
                 history = [*messages, {"role": "assistant", "content": "".join(pieces)}]
+
+
+class _Stopped(BaseException):
+    """Not a `KeyboardInterrupt`, which SIGTERM raises too, to end the chat."""
+
+
+@contextmanager
+def _stoppable() -> Iterator[None]:
+    """Ctrl-C ends only this block."""
+
+    def stop(*_: object) -> None:
+        signal.signal(signal.SIGINT, signal.SIG_IGN)  # Until the request has been withdrawn.
+        raise _Stopped
+
+    with suppress(_Stopped), own_handlers():
+        signal.signal(signal.SIGINT, stop)
+        yield
 
 
 def _typed_lines() -> Iterator[str]:

@@ -5,16 +5,16 @@ from typing import Annotated
 
 import typer
 
-from engine.cli.flags import with_settings
 from engine.cli.generation import SamplingSettings, StopStrings, load, show_reply
+from engine.discovery import Plugins
 from engine.plugin import Config, EngineError
 
 _MAX_TOKENS = 256
 
 
-@with_settings
 def complete(
     config: Config,
+    plugins: Plugins,
     prompt: Annotated[
         str, typer.Argument(metavar="PROMPT", help="The text to continue; - reads standard input.")
     ],
@@ -28,5 +28,5 @@ def complete(
             prompt = sys.stdin.buffer.read().decode("utf-8-sig").replace("\r\n", "\n")
         except UnicodeDecodeError:
             raise EngineError("Standard input is not UTF-8 text. Convert it first.") from None
-    with load(config) as llm:
+    with load(config, plugins) as llm:
         show_reply(llm.stream(prompt, params), [])

@@ -7,8 +7,12 @@ from pathlib import Path
 
 import yaml
 
+from engine.discovery import vllm
 from engine.discovery.settings import Setting, suggestion
 from engine.plugin import EngineError
+
+FORMAT_VERSION = 1
+"""The optional key `version`."""
 
 MAX_BYTES = 64 * 1024
 MAX_DEPTH = 8
@@ -19,12 +23,18 @@ def read_config_file(path: Path, settings: Iterable[Setting]) -> dict[str, objec
     known = {setting.name: setting for setting in settings}
     values: dict[str, object] = {}
     lines: dict[str, int] = {}
-    for key, node in _entries(path):
-        line = key.start_mark.line + 1
+    # The version first: it explains a later release's keys.
+    for key, node in sorted(_entries(path), key=lambda entry: _name(entry[0]) != "version"):
+        line, name = key.start_mark.line + 1, _name(key)
         try:
-            if not isinstance(key, yaml.ScalarNode):
+            if not name:
                 raise EngineError("A key must be the name of a flag.")
-            setting, negated = _find(key.value, known)
+            if name == "version":
+                _check_version(node)
+                continue
+            if name not in known and vllm.is_needless(name):
+                continue
+            setting, negated = _find(key, known)
             if setting.name in lines:
                 raise EngineError(
                     f"{key.value!r} is already set on line {lines[setting.name]}. Keep one of them."
@@ -70,9 +80,22 @@ def _entries(path: Path) -> list[tuple[yaml.Node, yaml.Node]]:
     return list(root.value)
 
 
-def _find(key: str, known: dict[str, Setting]) -> tuple[Setting, bool]:
+def _name(key: yaml.Node) -> str:
+    text = key.value if isinstance(key, yaml.ScalarNode) else ""
+    return str(text).strip().lower().lstrip("-").replace("-", "_")
+
+
+def _check_version(node: yaml.Node) -> None:
+    if str(node.value).strip().removesuffix(".0") != str(FORMAT_VERSION):
+        raise EngineError(
+            f"This engine reads config files of version {FORMAT_VERSION} only. If the file was "
+            "written for a later engine, update this one."
+        )
+
+
+def _find(node: yaml.Node, known: dict[str, Setting]) -> tuple[Setting, bool]:
     """The setting that a key names, and whether the key is its `no-` form."""
-    name = key.strip().lower().lstrip("-").replace("-", "_")
+    key, name = node.value, _name(node)
     if name in known:
         return known[name], False
     if (positive := known.get(name.removeprefix("no_"))) and positive.kind is bool:

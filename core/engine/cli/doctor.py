@@ -7,14 +7,13 @@ import re
 import resource
 from contextlib import suppress
 from dataclasses import asdict, replace
-from functools import partial
 from importlib.metadata import PackageNotFoundError, version
-from typing import Annotated, Any
+from typing import Any
 
 import typer
 
 from engine.cli.doctor_text import render
-from engine.cli.flags import with_settings
+from engine.cli.flags import JsonFlag, OptionalModel
 from engine.cli.terminal import printable, stdout_to_stderr
 from engine.discovery import Plugins, Selection, Verdict, choose, resolve_options, survey
 from engine.plugin import Config, EngineError
@@ -36,12 +35,7 @@ _SHORTEST_SECRET = 6  # Hiding every "1" or "true" would hide the report.
 _HIDDEN = "[hidden]"
 
 
-@partial(with_settings, needs_model=False)
-def doctor(
-    config: Config,
-    plugins: Plugins,
-    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
-) -> None:
+def doctor(config: OptionalModel, plugins: Plugins, as_json: JsonFlag = False) -> None:
     """Explain what would run on this machine, and why.
 
     With MODEL it also opens the device and reports the dtype, attention backend, kernels and
@@ -93,8 +87,9 @@ def _examine(config: Config, plugins: Plugins) -> dict[str, Any]:
         if config.model:
             from engine.executor import describe_setup
 
-            setup = describe_setup(replace(config, platform=selection.platform.name))
-            report |= {"model": {"name": config.model, **asdict(setup)}, "error": setup.shortfall}
+            setup = describe_setup(replace(config, platform=selection.platform.name), plugins)
+            report["model"] = {"name": config.model, **asdict(setup)}
+            report["error"] = report["model"].pop("shortfall")
     except EngineError as error:
         report["error"] = str(error)
     except Exception as error:  # A device that fails to open is just what the report is for.
@@ -118,7 +113,6 @@ def _platform(verdict: Verdict) -> dict[str, Any]:
         **asdict(verdict.detection),
         "distribution": verdict.plugin.distribution,
         "priority": verdict.platform.priority if verdict.platform else None,
-        "fallback": bool(verdict.platform and verdict.platform.fallback),
     }
 
 

@@ -8,87 +8,80 @@ from typing import Annotated, Any, NewType, get_type_hints
 
 import typer
 
-from engine.cli.terminal import stdout_to_stderr
 from engine.discovery import (
     Plugins,
     Setting,
     build_config,
     check_settings,
     engine_settings,
-    load_plugins,
-    options_of,
+    platform_settings,
     settings_of,
 )
 from engine.plugin import Config, EngineError
 
-Command = Callable[..., None]
+OptionalModel = NewType("OptionalModel", Config)
 PlatformOptions = NewType("PlatformOptions", dict[str, Any])
+JsonFlag = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+
+_WITH_MODEL = (Config, OptionalModel)
 
 
-def with_settings(command: Command, *, needs_model: bool = True) -> Command:
-    """Fill a command's parameters from flags and the config file, according to their types.
+def with_settings(
+    command: Callable[..., None], plugins: Callable[[], Plugins]
+) -> Callable[..., None]:
+    """Fill a command's parameters according to their types. The others are left to typer.
 
-    - `Config` brings the argument MODEL, the engine's flags and every platform's options.
+    - `Config` brings the argument MODEL, the engine's flags, every platform's, and `--config`.
+    - `OptionalModel` is a `Config` whose model may be "".
+    - `PlatformOptions` brings the platforms' flags alone, and receives those that were given.
     - Any other dataclass brings a flag for each of its `setting` fields.
-    - `PlatformOptions`, in place of `Config`, brings the platforms' options alone, and receives
-      those that were given.
     - `Plugins` receives the loaded plugins.
 
-    Other parameters are left to typer. Without `needs_model`, `Config.model` may be "".
+    The result's `settings` are those of each such parameter, by its type.
     """
-    with stdout_to_stderr():
-        plugins = load_plugins()
     hints = get_type_hints(command, include_extras=True)
     plain: list[inspect.Parameter] = []
-    groups: dict[str, list[Setting]] = {}
+    groups: dict[Any, list[Setting]] = {}
     for name, parameter in inspect.signature(command).parameters.items():
-        if hints[name] is Config:
-            groups[name] = engine_settings(plugins)
-        elif hints[name] is PlatformOptions:
-            groups[name] = [o for p in plugins.platforms.values() for o in options_of(p)]
-        elif is_dataclass(hints[name]):
-            groups[name] = settings_of(hints[name])
-        elif hints[name] is not Plugins:
-            plain.append(parameter.replace(annotation=hints[name], kind=parameter.KEYWORD_ONLY))
+        if is_dataclass(kind := hints[name]) and kind is not Config:
+            groups[kind] = settings_of(hints[name])
+        elif kind not in (*_WITH_MODEL, PlatformOptions, Plugins):
+            plain.append(parameter.replace(annotation=kind, kind=parameter.KEYWORD_ONLY))
     # The command's own names win over a platform's options, so that no plugin can disable it.
-    open_to_plugins = {name for name in groups if hints[name] in (Config, PlatformOptions)}
-    own = {p.name for p in plain} | {_CONFIG_FILE.name, "model_argument"}
-    own |= {setting.name for name in groups.keys() - open_to_plugins for setting in groups[name]}
-    for name in open_to_plugins:
-        groups[name] = [setting for setting in groups[name] if setting.name not in own]
+    taken = {each.name for group in (plain, *groups.values()) for each in group}
+    taken |= {_CONFIG_FILE.name, "model_argument"}
+    parameters = list(plain)
+    for kind in hints.values():
+        if kind in (*_WITH_MODEL, PlatformOptions):
+            offered = (engine_settings if kind in _WITH_MODEL else platform_settings)(plugins())
+            groups[kind] = [setting for setting in offered if setting.name not in taken]
+        if kind in _WITH_MODEL:
+            parameters = [_model_argument(groups[kind][0]), *plain, _CONFIG_FILE]
     settings = [setting for group in groups.values() for setting in group]
+    parameters += map(_option, settings)
 
     def run(**flags: Any) -> None:
         arguments = {parameter.name: flags.pop(parameter.name) for parameter in plain}
-        arguments |= {name: plugins for name, hint in hints.items() if hint is Plugins}
         given = _given(flags, settings)
-        for name, group in groups.items():
-            values = {s.name: given[s.name] for s in group if s.name in given}
-            if hints[name] is PlatformOptions:
-                arguments[name] = check_settings(group, values)
-            elif hints[name] is not Config:
-                arguments[name] = _instance(hints[name], group, values)
-            elif needs_model or "model" in values:
-                arguments[name] = build_config(plugins, values)
-            else:
-                arguments[name] = replace(build_config(plugins, values | {"model": "-"}), model="")
+        for name, kind in hints.items():
+            if kind is Plugins:
+                arguments[name] = plugins()
+            elif kind in groups:
+                values = {s.name: given[s.name] for s in groups[kind] if s.name in given}
+                arguments[name] = _build(kind, groups[kind], values, plugins)
         command(**arguments)
 
-    parameters = [*plain, _CONFIG_FILE]
-    for name in sorted(groups, key=lambda name: name in open_to_plugins):
-        parameters += map(_option, groups[name])
-        if hints[name] is Config:
-            parameters.insert(0, _model_argument(groups[name][0]))
     run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
     run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
     run.__name__, run.__doc__ = command.__name__, command.__doc__
+    run.settings = groups  # type: ignore[attr-defined]
     return run
 
 
 def _given(flags: dict[str, Any], settings: list[Setting]) -> dict[str, object]:
     """What the user set. Flags win over the file."""
     given: dict[str, object] = {}
-    if path := flags.pop("config_file"):
+    if path := flags.pop("config_file", None):
         from engine.cli.config_file import read_config_file
         from engine.server.settings import ServerSettings
 
@@ -101,11 +94,15 @@ def _given(flags: dict[str, Any], settings: list[Setting]) -> dict[str, object]:
     return given | {name: value for name, value in flags.items() if value is not None}
 
 
-def _instance(cls: type, settings: list[Setting], given: Mapping[str, object]) -> object:
-    for setting in settings:
-        if setting.default is MISSING and setting.name not in given:
-            raise EngineError(f"{setting.flag} is required. {setting.help}")
-    return cls(**check_settings(settings, given))
+def _build(
+    kind: Any, settings: list[Setting], given: Mapping[str, object], plugins: Callable[[], Plugins]
+) -> object:
+    if kind is OptionalModel and "model" not in given:
+        return replace(build_config(plugins(), {**given, "model": "-"}), model="")
+    if kind in _WITH_MODEL:
+        return build_config(plugins(), given)
+    values = check_settings(settings, given)
+    return values if kind is PlatformOptions else kind(**values)
 
 
 def _parameter(name: str, kind: Any, info: Any) -> inspect.Parameter:

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from engine.cli.terminal import log_to_stderr, printable
+from engine.discovery import Plugins
 from engine.plugin import Config, EngineError, setting
 
 if TYPE_CHECKING:
@@ -45,13 +46,13 @@ class SamplingSettings:
         return SamplingParams(**asdict(settings), stop=stop)
 
 
-def load(config: Config) -> LLM:
+def load(config: Config, plugins: Plugins) -> LLM:
     from engine.frontend import LLM
 
     if config.skip_tokenizer_init:
         raise EngineError("Text needs a tokenizer. Leave out --skip-tokenizer-init.")
     log_to_stderr()
-    return LLM.from_config(config)
+    return LLM._from_config(config, plugins)
 
 
 def show_reply(deltas: Iterable[RequestOutput], pieces: list[str]) -> None:

@@ -8,17 +8,16 @@ from typing import Annotated
 
 import typer
 
-from engine.cli.flags import PlatformOptions, with_settings
+from engine.cli.flags import JsonFlag, PlatformOptions
 from engine.cli.terminal import printable, stdout_to_stderr
-from engine.conformance import Result, Scope, check_platform
+from engine.conformance import CheckSettings, Result, check_platform
 
 
-@with_settings
 def plugin_check(
     platform: Annotated[str, typer.Argument(metavar="PLATFORM", help="See `engine doctor`.")],
-    scope: Scope,
+    settings: CheckSettings,
     options: PlatformOptions,
-    as_json: Annotated[bool, typer.Option("--json", help="Print the report as JSON.")] = False,
+    as_json: JsonFlag = False,
 ) -> None:
     """Check a platform against the reference, offline, on tiny random models.
 
@@ -26,7 +25,7 @@ def plugin_check(
     """
     faulthandler.enable(sys.__stderr__ or sys.stderr)  # A kernel that crashes is at least named.
     with stdout_to_stderr():
-        report = check_platform(platform, on_result=_progress, **asdict(scope), **options)
+        report = check_platform(platform, on_result=_progress, **asdict(settings), **options)
     if sys.stderr.isatty():
         print("\r\x1b[K", end="", file=sys.stderr, flush=True)
     print(json.dumps(report.to_json(), indent=2) if as_json else printable(report.to_text()))

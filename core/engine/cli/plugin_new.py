@@ -10,7 +10,8 @@ from typing import Annotated
 
 import typer
 
-from engine.discovery import load_plugins
+from engine.cli.signals import uninterrupted
+from engine.discovery import Plugins
 from engine.plugin import EngineError
 from engine.plugin.hookspecs import ENTRY_POINT_GROUP
 
@@ -32,9 +33,11 @@ def plugin_new(
         Path | None,
         typer.Option("--dir", metavar="DIR", help="The folder to make. Default: engine-NAME."),
     ] = None,
+    *,
+    plugins: Plugins,
 ) -> None:
     """Write the package engine-NAME, whose platform NAME already serves on reference ops."""
-    name = _checked(name)
+    name = _checked(name, plugins)
     package, distribution = f"engine_{name}", f"engine-{name}".replace("_", "-")
     try:
         folder = (folder or Path(distribution)).expanduser()
@@ -50,11 +53,8 @@ def plugin_new(
     try:
         if folder.is_dir() and any(entry.name != ".git" for entry in folder.iterdir()):
             raise EngineError(f"{folder} is not empty. Give --dir a new or empty folder.")
-        for file in _FILES:
-            path = folder / file.format(package=package)
-            template = files("engine.cli") / "scaffold" / f"{path.name}.tmpl"
-            path.parent.mkdir(parents=True, exist_ok=True)
-            path.write_text(Template(template.read_text("utf-8")).substitute(words), "utf-8")
+        with uninterrupted():
+            _write(folder, words)
     except OSError as error:
         raise EngineError(f"Cannot write to {folder}: {error.strerror}. Change --dir.") from None
     print(
@@ -65,14 +65,21 @@ def plugin_new(
     )
 
 
-def _checked(typed: str) -> str:
+def _write(folder: Path, words: dict[str, str]) -> None:
+    for file in _FILES:
+        path = folder / file.format_map(words)
+        template = files("engine.cli") / "scaffold" / f"{path.name}.tmpl"
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(Template(template.read_text("utf-8")).substitute(words), "utf-8")
+
+
+def _checked(typed: str, plugins: Plugins) -> str:
     name = typed.strip().lower().replace("-", "_").removeprefix("engine_")
     if not _NAME.fullmatch(name) or len(name) > _MAX_NAME:
         raise EngineError(
             f"{typed!r} cannot name a platform. Use up to {_MAX_NAME} letters and digits, starting "
             "with a letter, with underscores between words."
         )
-    plugins = load_plugins()
     taken = {"auto", *plugins.platforms, *(plugin.name for plugin in plugins.installed)}
     module = find_spec(f"engine_{name}")
     if name in taken or (module and module.origin):

@@ -1,24 +1,24 @@
 """`engine run-batch`."""
 
 import sys
-from contextlib import suppress
 from pathlib import Path
-from typing import Annotated, BinaryIO
+from typing import Annotated
 
 import typer
 
-from engine.cli.flags import with_settings
+from engine.cli.output_files import check_writable, writing
 from engine.cli.terminal import log_to_stderr, printable
+from engine.discovery import Plugins
 from engine.plugin import Config, EngineError
 from engine.server.settings import ApiSettings
 
 _ERRORS_SHOWN = 10
 
 
-@with_settings
 def run_batch(
     config: Config,
     api: ApiSettings,
+    plugins: Plugins,
     input_file: Annotated[
         Path, typer.Option("--input-file", "-i", metavar="FILE", help="The requests, in JSONL.")
     ],
@@ -26,7 +26,10 @@ def run_batch(
         Path, typer.Option("--output-file", "-o", metavar="FILE", help="Where the results go.")
     ],
 ) -> None:
-    """Answer an OpenAI batch file. Results keep its order, and a bad line fails alone."""
+    """Answer an OpenAI batch file. Results keep its order, and a bad line fails alone.
+
+    The exit status is 1 if every line fails. After Ctrl-C, the finished results are kept.
+    """
     import asyncio
 
     from rich.console import Console
@@ -37,6 +40,9 @@ def run_batch(
     from engine.server.service import Service
 
     lines = read_lines(input_file)
+    check_writable(output_file)
+    if output_file.is_file() and output_file.samefile(input_file):
+        raise EngineError("-o is the input file, which would be lost. Choose another.")
     console = Console(stderr=True)
     bar = Progress(
         *Progress.get_default_columns(),
@@ -57,31 +63,16 @@ def run_batch(
             print(f"{done:,}/{len(lines):,} requests", file=sys.stderr)
 
     log_to_stderr()
-    with _open_results(output_file, input_file) as out, AsyncLLM.from_config(config) as llm, bar:
+    # Opened last, so that earlier results survive a model that fails to load.
+    with (
+        AsyncLLM._from_config(config, plugins) as llm,
+        bar,
+        writing(output_file),
+        output_file.open("wb") as out,
+    ):
         task = bar.add_task("Requests", total=len(lines))
-        try:
-            if output_file.is_file():
-                out.truncate(0)
-            asyncio.run(answer_lines(Service(llm, config.model, api), lines, out, report))
-        except OSError as error:
-            with suppress(OSError):  # Closing tries once more to write what is left.
-                out.close()
-            raise _unwritable(output_file, error) from None
+        asyncio.run(answer_lines(Service(llm, config.model, api), lines, out, report))
     summary = f"{done - failed:,} answered, {failed:,} failed. The results are in {output_file}."
     if failed == done:
         raise EngineError(summary)
     print(summary, file=sys.stderr)
-
-
-def _open_results(path: Path, requests: Path) -> BinaryIO:
-    """Not emptied yet: earlier results survive a model that fails to load."""
-    try:
-        if path.is_file() and path.samefile(requests):
-            raise EngineError("-o is the input file, which would be lost. Choose another.")
-        return path.open("ab")
-    except OSError as error:
-        raise _unwritable(path, error) from None
-
-
-def _unwritable(path: Path, error: OSError) -> EngineError:
-    return EngineError(f"Cannot write {path}: {error.strerror}. Check -o.")

@@ -3,14 +3,14 @@
 import os
 from dataclasses import replace
 
-from engine.cli.flags import with_settings
+from engine.cli.signals import own_handlers
 from engine.cli.terminal import log_to_stderr
+from engine.discovery import Plugins
 from engine.plugin import Config
 from engine.server.settings import ServerSettings
 
 
-@with_settings
-def serve(config: Config, server: ServerSettings) -> None:
+def serve(config: Config, server: ServerSettings, plugins: Plugins) -> None:
     """Serve a model over the OpenAI API."""
     from engine.server.listener import listen
 
@@ -22,6 +22,7 @@ def serve(config: Config, server: ServerSettings) -> None:
         from engine.server.service import Service
 
         log_to_stderr()
-        with AsyncLLM.from_config(config) as llm:
+        with AsyncLLM._from_config(config, plugins) as llm:
             service = Service(llm, config.model, server, server.max_queued_requests)
-            run_server(service, server, listener)
+            with own_handlers():  # A server that is ready drains before it ends.
+                run_server(service, server, listener)

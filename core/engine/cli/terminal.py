@@ -15,6 +15,11 @@ def printable(text: str) -> str:
     return text.replace("\r\n", "\n").translate(_CONTROLS)
 
 
+def dashed(word: str) -> str:
+    """Commands and flags may be typed with underscores."""
+    return word.replace("_", "-")
+
+
 def columns(rows: Sequence[Sequence[str]], indent: str = "  ") -> str:
     """Align rows of cells. Nothing is wrapped or cut, so it can be pasted and searched."""
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]

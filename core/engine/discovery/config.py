@@ -1,16 +1,21 @@
 """From what the user gave to a checked `Config`."""
 
 from collections.abc import Mapping
-from dataclasses import replace
+from dataclasses import fields, replace
 
-from engine.discovery.plugins import Plugins, options_of
-from engine.discovery.settings import Setting, check_settings, settings_of, suggestion
+from engine.discovery import vllm
+from engine.discovery.plugins import Plugins
+from engine.discovery.settings import Setting, check_settings, options_of, settings_of, suggestion
 from engine.plugin import Config, EngineError, Platform
 
 
 def engine_settings(plugins: Plugins) -> list[Setting]:
     """`Config`'s settings, then every platform's options."""
-    return settings_of(Config) + [o for p in plugins.platforms.values() for o in options_of(p)]
+    return settings_of(Config) + platform_settings(plugins)
+
+
+def platform_settings(plugins: Plugins) -> list[Setting]:
+    return [option for platform in plugins.platforms.values() for option in options_of(platform)]
 
 
 def build_config(plugins: Plugins, settings: Mapping[str, object]) -> Config:
@@ -19,7 +24,9 @@ def build_config(plugins: Plugins, settings: Mapping[str, object]) -> Config:
     Which platform will be selected is not known yet, so `platform_options` holds the options by
     platform, as plain dicts, until `resolve_options`.
     """
-    values = check_settings(engine_settings(plugins), settings)
+    known = {setting.name: setting for setting in engine_settings(plugins)}
+    kept = {k: value for k, value in settings.items() if k in known or not vllm.is_needless(k)}
+    values = check_settings(known.values(), kept)
     if "model" not in values:
         raise EngineError("No model was given. Name a Hugging Face model, or a folder with one.")
     for name in ("platform", "attention_backend"):
@@ -37,6 +44,19 @@ def build_config(plugins: Plugins, settings: Mapping[str, object]) -> Config:
             by_platform[name] = {key.removeprefix(f"{name}_"): values.pop(key) for key in given}
     families = tuple(family for plugin in plugins.installed for family in plugin.models)
     return Config(**values, platform_options=by_platform or None, model_families=families)
+
+
+def given_settings(config: Config) -> dict[str, object]:
+    """The settings that `build_config` would turn into this config."""
+    values = {
+        field.name: getattr(config, field.name)
+        for field in fields(config)
+        if getattr(config, field.name) != field.default
+    }
+    values.pop("model_families", None)
+    for platform, options in values.pop("platform_options", {}).items():
+        values |= {f"{platform}_{name}": value for name, value in options.items()}
+    return values
 
 
 def resolve_options(platform: Platform, config: Config) -> Config:

@@ -2,21 +2,19 @@
 
 import re
 import sys
-from collections.abc import Collection, Iterable, Mapping
-from dataclasses import MISSING, dataclass, fields, is_dataclass
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, fields
 from importlib.metadata import EntryPoint, entry_points
 from typing import Any
 
 import pluggy
 
-from engine.discovery.model_families import check_family
+from engine.discovery.declarations import check_backend, check_family, check_platform
 from engine.discovery.probe import fatal_imports
-from engine.discovery.settings import Setting, settings_of
-from engine.plugin import AttentionBackend, Config, EngineError, ModelFamily, Platform, hookspecs
+from engine.discovery.settings import options_of
+from engine.discovery.supervisor import new_manager
+from engine.plugin import AttentionBackend, Config, EngineError, ModelFamily, Platform
 from engine.plugin.hookspecs import ENTRY_POINT_GROUP
-
-NAME = re.compile(r"[a-z][a-z0-9_]*")
-"""What a platform or an attention backend may be called."""
 
 OWN_DISTRIBUTION = "engine"
 
@@ -46,7 +44,7 @@ class Plugins:
     """Everything that is installed, in a fixed order."""
 
     def __init__(self, found: Iterable[EntryPoint]) -> None:
-        self._manager = _new_manager()
+        self._manager = new_manager()
         self.installed: list[Plugin] = []
         entries = list(found)
         # A stranger's native library may crash on import, so it is first tried in a child.
@@ -116,21 +114,16 @@ def _contributions(
     implementation: object,
 ) -> tuple[tuple[Platform, ...], tuple[AttentionBackend, ...], tuple[ModelFamily, ...]]:
     """Call one plugin's hooks, apart from all others."""
-    manager = _new_manager()
+    manager = new_manager()
     manager.register(implementation)
     manager.check_pending()
     if not manager.get_hookcallers(implementation):
         raise EngineError("It implements no hook. Mark its functions with @hookimpl.")
     return (
-        _collect(manager.hook.engine_platforms, Platform),
-        _collect(manager.hook.engine_attention_backends, AttentionBackend),
-        _collect(manager.hook.engine_models, ModelFamily),
+        _collect(manager.hook.engine_platforms, Platform, check_platform),
+        _collect(manager.hook.engine_attention_backends, AttentionBackend, check_backend),
+        _collect(manager.hook.engine_models, ModelFamily, check_family),
     )
-
-
-def options_of(platform: Platform) -> list[Setting]:
-    """A platform's options, under the names that users give them."""
-    return settings_of(platform.options, f"{platform.name}_") if platform.options else []
 
 
 def _target(entry: EntryPoint) -> str:
@@ -143,58 +136,15 @@ def _is_untried(entry: EntryPoint) -> bool:
     return entry.group == ENTRY_POINT_GROUP and not ours and not imported
 
 
-def _new_manager() -> pluggy.PluginManager:
-    manager = pluggy.PluginManager("engine")
-    manager.add_hookspecs(hookspecs)
-    return manager
-
-
-def _collect(hook: pluggy.HookCaller, kind: type) -> tuple[Any, ...]:
+def _collect(hook: pluggy.HookCaller, kind: type, check: Callable[[Any], None]) -> tuple[Any, ...]:
     items: list[Any] = []
     for result in hook():
         if not isinstance(result, list | tuple) or not all(isinstance(i, kind) for i in result):
             raise EngineError(f"{hook.name} must return a list of {kind.__name__} instances.")
         items += result
     for item in items:
-        if isinstance(item, ModelFamily):
-            check_family(item)
-            continue
-        if not isinstance(name := getattr(item, "name", None), str) or not NAME.fullmatch(name):
-            raise EngineError(
-                f"{type(item).__name__}.name is {name!r}, but must be lower-case letters, digits "
-                "and underscores, starting with a letter."
-            )
-        if isinstance(item, Platform):
-            _check_platform(item)
-        else:
-            _check_backend(item)
+        check(item)
     return tuple(items)
-
-
-def _check_backend(backend: AttentionBackend) -> None:
-    for name, kind in (("features", str), ("dtypes", str), ("head_sizes", int)):
-        declared = getattr(backend, name)
-        if name == "head_sizes" and declared is None:
-            continue
-        listed = isinstance(declared, Collection) and not isinstance(declared, str)
-        if not (listed and all(isinstance(item, kind) for item in declared)):
-            raise EngineError(
-                f"{type(backend).__name__}.{name} is {declared!r}, but must be a collection of "
-                f"{kind.__name__}."
-            )
-
-
-def _check_platform(platform: Platform) -> None:
-    title = type(platform).__name__
-    if not isinstance(platform.priority, int):
-        raise EngineError(f"{title}.priority is {platform.priority!r}, but must be an int.")
-    if platform.options is None:
-        return
-    if not (isinstance(platform.options, type) and is_dataclass(platform.options)):
-        raise EngineError(f"{title}.options must be a dataclass.")
-    options = options_of(platform)
-    if len(options) < len(fields(platform.options)) or any(o.default is MISSING for o in options):
-        raise EngineError(f"Each field of {title}.options must be `setting(default, help=...)`.")
 
 
 def _check_names(plugin: Plugin, others: list[Plugin]) -> None:

@@ -100,8 +100,8 @@ def _by_priority(verdicts: Sequence[Verdict]) -> Selection:
     broken = [v for v in verdicts if v.detection.status == "broken"]
     usable = [(v.platform, v) for v in verdicts if v.platform and v.detection.status == "usable"]
     for platform, verdict in usable:
-        if platform.fallback and broken:
-            break  # What ranks below a fallback is no better.
+        if platform.priority <= 0 and broken:
+            break  # It is a fallback, as are those after it.
         others = [other.name for _, other in usable if other is not verdict]
         reason = f"ranked above {', '.join(others)}" if others else "the only usable platform"
         for other in verdicts:

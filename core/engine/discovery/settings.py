@@ -15,7 +15,8 @@ from pathlib import Path
 from types import NoneType, UnionType
 from typing import Any, Literal, Union, get_args, get_origin, get_type_hints
 
-from engine.plugin import EngineError
+from engine.discovery.vllm import INSTEAD
+from engine.plugin import EngineError, Platform
 
 _BOUNDS = {
     "gt": (operator.gt, "more than"),
@@ -103,12 +104,14 @@ class Setting:
         except (ValueError, TypeError, LookupError, OverflowError, RecursionError):
             pass
         shown = "empty" if value is None or value == "" else reprlib.repr(value)
-        raise EngineError(f"{self.name} ({self.flag}) is {shown}, but must be {self.accepts}.")
+        message = f"{self.name} ({self.flag}) is {shown}, but must be {self.accepts}."
+        advice = isinstance(value, str) and INSTEAD.get(f"{self.name}={value.strip().lower()}")
+        raise EngineError(f"{message} {advice}" if advice else message)
 
     def _convert(self, value: Any) -> Any:
         if self.choices:
-            word = str(value).lower().removeprefix("torch.")
-            by_word = {str(choice).lower(): choice for choice in self.choices}
+            word = str(value).lower().removeprefix("torch.").replace("-", "_")
+            by_word = {str(choice).lower().replace("-", "_"): choice for choice in self.choices}
             return by_word[word if word in by_word else _SYNONYMS[word]]
         if self.kind is bool:
             return _BOOLEANS[str(value).lower()]
@@ -148,12 +151,7 @@ def settings_of(cls: type, prefix: str = "") -> list[Setting]:
     for field in fields(cls):
         if "help" not in field.metadata:
             continue
-        bounds = {k: v for k, v in field.metadata.items() if k not in ("help", "affects_code")}
-        if unknown := bounds.keys() - _BOUNDS.keys():
-            raise TypeError(
-                f"{cls.__name__}.{field.name} has the bound {min(unknown)!r}, but the bounds are "
-                + ", ".join(_BOUNDS)
-            )
+        bounds = {key: limit for key, limit in field.metadata.items() if key in _BOUNDS}
         default = field.default if field.default_factory is MISSING else field.default_factory()
         members = _members(hints[field.name])
         optional = NoneType in members
@@ -175,6 +173,11 @@ def settings_of(cls: type, prefix: str = "") -> list[Setting]:
             Setting(name, members[0], default, help, bounds, choices, optional, collection)
         )
     return found
+
+
+def options_of(platform: Platform) -> list[Setting]:
+    """A platform's options, under the names that users give them."""
+    return settings_of(platform.options, f"{platform.name}_") if platform.options else []
 
 
 def _members(hint: Any) -> list[Any]:

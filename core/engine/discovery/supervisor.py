@@ -109,10 +109,15 @@ class _Child:
         return outcome | Outcome(printed=printed)
 
 
+def new_manager() -> pluggy.PluginManager:
+    manager = pluggy.PluginManager("engine")
+    manager.add_hookspecs(hookspecs)
+    return manager
+
+
 def _attempt(target: str, name: str | None) -> str:
     try:
-        manager = pluggy.PluginManager("engine")
-        manager.add_hookspecs(hookspecs)
+        manager = new_manager()
         module, _, path = target.partition(":")
         manager.register(reduce(getattr, filter(None, path.split(".")), import_module(module)))
         platforms = {p.name: p for found in manager.hook.engine_platforms() for p in found}

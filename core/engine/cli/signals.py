@@ -1,0 +1,123 @@
+"""Ending a command on Ctrl-C, SIGTERM or SIGHUP: in silence, soon, and with nothing left behind.
+
+The command is unwound by one `KeyboardInterrupt`, so that its `with` blocks clean up. Then any
+child that remains is killed, and the process ends by the signal, which stops a shell's loop too.
+"""
+
+import atexit
+import os
+import signal
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from types import FrameType
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from psutil import Process
+
+_ENDING = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+_CLEAN_UP_SECONDS = 5.0
+_RETRY_SECONDS = 0.02
+
+
+def end_cleanly_on_signals() -> None:
+    """For the rest of this process's life. A signal that it was started to ignore stays so."""
+    ending = _Ending()
+    atexit.register(ending.finish)  # The first to be registered runs last.
+    for number in _ENDING:
+        if signal.getsignal(number) != signal.SIG_IGN:
+            signal.signal(number, ending.begin)
+
+
+@contextmanager
+def own_handlers() -> Iterator[None]:
+    """A block that sets handlers of its own. The earlier ones come back after it."""
+    before = {number: signal.getsignal(number) for number in (*_ENDING, signal.SIGALRM)}
+    try:
+        yield
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)
+
+
+@contextmanager
+def uninterrupted() -> Iterator[None]:
+    """A short block that writes files. Signals wait for its end."""
+    held: list[int] = []
+    try:
+        with own_handlers():
+            for number in (*_ENDING, signal.SIGALRM):
+                signal.signal(number, lambda received, _: held.append(received))
+            yield
+    finally:
+        for received in held:
+            signal.raise_signal(received)
+
+
+class _Ending:
+    def __init__(self) -> None:
+        self._signal = 0
+        self._unwinding = False
+        self._children: list[Process] = []
+
+    def begin(self, number: int, frame: FrameType | None) -> None:
+        if self._unwinding:  # Another exception would cut the cleaning up short.
+            return
+        impatient, self._signal = bool(self._signal), number
+        if impatient or "torch" in _being_imported(frame):  # It is slow, and precedes all work.
+            self.finish()
+        signal.signal(signal.SIGALRM, self._unwind)
+        self._unwind(number, frame)
+
+    def _unwind(self, _: int, frame: FrameType | None) -> None:
+        if self._unwinding:  # Its time is up.
+            self.finish()
+        elif _being_imported(frame):  # A native module may swallow the exception, or abort.
+            signal.setitimer(signal.ITIMER_REAL, _RETRY_SECONDS)
+        else:
+            self._unwinding = True
+            signal.setitimer(signal.ITIMER_REAL, _CLEAN_UP_SECONDS)
+            _silence()
+            self._children = _descendants()  # Now, while those of a dying child can be found.
+            raise KeyboardInterrupt
+
+    def finish(self) -> None:
+        """End the process, if a signal has asked for that."""
+        if not self._signal:
+            return
+        try:
+            for child in (*self._children, *_descendants()):
+                with suppress(Exception):
+                    child.kill()
+            sys.stdout.flush()
+        finally:
+            signal.signal(self._signal, signal.SIG_DFL)
+            signal.raise_signal(self._signal)
+            os._exit(128 + self._signal)  # A container's first process outlives its own signal.
+
+
+def _being_imported(frame: FrameType | None) -> set[str]:
+    modules = set()
+    while frame:
+        if frame.f_code.co_filename.startswith("<frozen importlib"):
+            modules.add(str(frame.f_locals.get("name")))
+        frame = frame.f_back
+    return modules
+
+
+def _descendants() -> "list[Process]":
+    import psutil
+
+    return psutil.Process().children(recursive=True)
+
+
+def _silence() -> None:
+    """Whatever fails from here on does so because it was interrupted."""
+    import logging
+    import threading
+    import warnings
+
+    sys.excepthook = sys.unraisablehook = threading.excepthook = lambda *_: None
+    logging.disable()
+    warnings.simplefilter("ignore")

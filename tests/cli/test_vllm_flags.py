@@ -1,0 +1,53 @@
+import re
+
+import pytest
+
+from engine.cli.app import COMMANDS, find_command, flags_of
+from engine.cli.vllm_flags import translate
+from engine.discovery import build_config, load_plugins, vllm
+from engine.plugin import Config, EngineError
+
+
+@pytest.fixture(scope="module")
+def flags():
+    """Of each command."""
+    plugins = load_plugins()
+    return {words: flags_of(find_command(words.split(), plugins)) for words in COMMANDS}
+
+
+@pytest.mark.parametrize(
+    ("typed", "meant"),
+    [
+        ("m -tp 2 -q=int8", "m --tensor-parallel-size 2 --quantization=int8"),
+        ("m --disable_log_requests", "m --no-enable-log-requests"),
+        ("--trust-remote-code m --no-enable-chunked-prefill --port 1", "m --port 1"),
+        ("--lora_modules a=x b=y m c=z", "--lora-modules a=x --lora-modules b=y m c=z"),
+        ("--lora-modules=a=x b=y", "--lora-modules=a=x --lora-modules b=y"),
+        ("m --api-key -tp --unknown", "m --api-key -tp --unknown"),
+        ("-- -tp", "-- -tp"),
+    ],
+)
+def test_a_command_line_for_vllm_is_respelt(flags, typed, meant):
+    assert translate(typed.split(), flags["serve"]) == meant.split()
+
+
+def test_what_we_lack_is_refused_with_advice(flags):
+    with pytest.raises(EngineError, match=r"--kv-offloading-size.* Use --swap-space"):
+        translate(["m", "--kv-offloading-size=4"], flags["serve"])
+
+
+def test_python_arguments_get_the_same_note_and_advice(caplog):
+    plugins = load_plugins()
+    assert build_config(plugins, {"model": "m", "trust_remote_code": True}) == Config("m")
+    assert "Code that comes with a model is never run" in caplog.text
+    with pytest.raises(EngineError, match="Set HF_HUB_CACHE"):
+        build_config(plugins, {"model": "m", "download_dir": "/data"})
+    with pytest.raises(EngineError, match="quantised already"):
+        build_config(plugins, {"model": "m", "quantization": "AWQ"})
+
+
+def test_the_tables_recommend_only_flags_that_exist_and_describe_only_others(flags):
+    ours = {flag for each in flags.values() for flag in each}
+    said = " ".join([*vllm.SPELLINGS.values(), *vllm.NEEDLESS.values(), *vllm.INSTEAD.values()])
+    assert set(re.findall(r"--[a-z-]+", said)) <= ours
+    assert not {"--" + name.replace("_", "-") for name in vllm.NEEDLESS | vllm.INSTEAD} & ours
