@@ -82,6 +82,7 @@ def test_refused_fields_are_named_unless_they_ask_for_nothing(model):
 
 
 LONG = "a" * 300_000
+STORED = {"type": "input_image", "file_id": "file-1"}
 STRAY = {"type": "text", "text": "a", "image_url": {"url": "data:,"}}
 AUDIO = {"input_audio": {"data": "", "format": "wav"}, "type": "input_audio"}
 
@@ -137,6 +138,7 @@ AUDIO = {"input_audio": {"data": "", "format": "wav"}, "type": "input_audio"}
         ),
         (ResponsesRequest, {"input": [{"type": "item_reference"}]}, "input[0]", "must be message"),
         (ResponsesRequest, {"input": [{"role": "user"}]}, "input[0].content", "required"),
+        (ResponsesRequest, {"input": user([STORED])}, "input[0].content[0].file_id", "no files"),
         (ResponsesRequest, {"tools": [{"type": "web_search"}]}, "tools[0].type", "'web_search'"),
     ],
 )

@@ -29,7 +29,7 @@ _INLINE_BYTES = 16_384  # For a request up to this size, a thread costs more tha
 
 @dataclass
 class Job:
-    """`close` frees whatever is left of it."""
+    """Whoever makes one must `close` it, which frees what is left of its work."""
 
     service: Service
     id: str

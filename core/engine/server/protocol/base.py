@@ -89,19 +89,24 @@ class Object(BaseModel):
             if value is not None
         }
         # First, as an object of an unknown type has unknown keys too.
-        if "type" in given and "type" in cls.model_fields:
-            cls._check_type(given)
+        if has_type := "type" in given and "type" in cls.model_fields:
+            cls._check_type(given["type"])
         known = {field.alias or name for name, field in cls.model_fields.items()}
         for key in [key for key in given if key not in known]:
             cls._check_other_key(key[:64], given.pop(key), known)
+        if has_type:
+            cls._check_fields_of_type(given)
         return given
 
     @classmethod
-    def _check_type(cls, given: Json) -> None:
+    def _check_type(cls, kind: object) -> None:
         types = get_args(cls.model_fields["type"].annotation)
-        if given["type"] not in types:
-            message = f"{str(given['type'])[:64]!r} is not supported. Use {' or '.join(types)}."
+        if kind not in types:
+            message = f"{str(kind)[:64]!r} is not supported. Use {' or '.join(types)}."
             raise fault("type", message, "unsupported_value")
+
+    @classmethod
+    def _check_fields_of_type(cls, given: Json) -> None:
         needed = cls.fields_of_type.get(given["type"], ())
         for field in needed:
             if field not in given:
