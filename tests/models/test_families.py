@@ -146,7 +146,7 @@ def test_kv_use_stops_growing(tmp_path, family, config):
     folder = save_tiny(family, tmp_path, **config)
     settings = {"block_size": 32, "max_num_batched_tokens": 32}
     with tiny_llm(folder, **settings) as llm:
-        two_blocks = 2 * llm.capacity.block_bytes
+        two_blocks = 2 * llm._model.capacity.block_bytes
     # Were all of it kept, this would take 32 blocks.
     with tiny_llm(folder, kv_cache_memory_bytes=two_blocks, **settings) as llm:
         assert llm.stats().kv_blocks_total == 2
@@ -159,14 +159,15 @@ def test_kv_use_stops_growing(tmp_path, family, config):
 
 def test_latent_attention_stores_the_latent_alone(tmp_path):
     with tiny_llm(save_tiny("deepseek_v3", tmp_path, kv_lora_rank=48, qk_rope_head_dim=16)) as llm:
-        floats = llm.capacity.block_bytes / llm.capacity.block_size / SIZES["num_hidden_layers"] / 4
+        capacity = llm._model.capacity
+        floats = capacity.block_bytes / capacity.block_size / SIZES["num_hidden_layers"] / 4
     assert floats == 48 + 16  # The four heads' keys and values would be 224.
 
 
 def test_layers_that_share_kv_store_none_and_see_only_the_logit_rows(tmp_path, monkeypatch):
     folder, seen = save_tiny("gemma3n_text", tmp_path), []
     with tiny_llm(folder, enforce_eager=True, attention_backend="reference") as llm:
-        capacity = llm.capacity
+        capacity = llm._model.capacity
         forward = ReferenceAttention.forward
 
         def counted(self, layer, queries):

@@ -10,7 +10,7 @@ import tokenizers
 import torch
 
 from engine import LLM, EngineError
-from engine.frontend.tokenizer import Tokenizer
+from engine.frontend.tokenizer import ModelTokenizer
 from engine.models.checkpoints.finding import find_checkpoint
 from engine.models.checkpoints.reader import Reader
 from engine.plugin import Config
@@ -221,7 +221,7 @@ def test_a_byte_level_tokenizer_splits_as_the_original_does(llama, tmp_path, pre
         words = steps.Split(tokenizers.Regex(patterns[pre]), "isolated")
         original.pre_tokenizer = steps.Sequence([words, steps.ByteLevel(False, use_regex=False)])
     checkpoint = find_checkpoint(Config(str(path)))
-    ours, splitter = Tokenizer(checkpoint), checkpoint.tokenizer().pre_tokenizer
+    ours, splitter = ModelTokenizer(checkpoint), checkpoint.tokenizer().pre_tokenizer
     for text in TEXTS:
         ids = original.encode(text).ids
         assert splitter.pre_tokenize_str(text) == original.pre_tokenizer.pre_tokenize_str(text)
@@ -257,7 +257,7 @@ def test_a_sentencepiece_tokenizer_splits_as_sentencepiece_does(llama, tmp_path)
         writer.add_bos_token_id(1)
 
     path = with_vocabulary(llama, tmp_path / "model.gguf", "llama", tokens, special, more)
-    ours = Tokenizer(find_checkpoint(Config(str(path))))
+    ours = ModelTokenizer(find_checkpoint(Config(str(path))))
     for text in [*filter(None, lines), *TEXTS]:
         assert ours.encode(text) == original.encode(text, add_bos=True)
         assert ours.decode(ours.encode(text), skip_special_tokens=True) == text
@@ -274,7 +274,7 @@ def test_chat_uses_the_files_own_template_and_tokens(llama, tmp_path):
 def test_an_unknown_pre_tokenizer_is_refused_by_name(llama, tmp_path):
     path, *_ = byte_level(llama, tmp_path / "model.gguf", "novel", 300)
     with pytest.raises(EngineError, match=r"the pre-tokenizer 'novel'.*--skip-tokenizer-init"):
-        Tokenizer(find_checkpoint(Config(str(path))))
+        ModelTokenizer(find_checkpoint(Config(str(path))))
 
 
 def test_listed_merges_count_where_scores_say_nothing_and_padding_spells_nothing(llama, tmp_path):
@@ -284,7 +284,7 @@ def test_listed_merges_count_where_scores_say_nothing_and_padding_spells_nothing
 
     tokens, special = ["▁▁", "▁a", "▁", "a", "b", "[PAD5]"], {"[PAD5]": gguf.TokenType.UNUSED}
     path = with_vocabulary(llama, tmp_path / "model.gguf", "llama", tokens, special, more)
-    ours = Tokenizer(find_checkpoint(Config(str(path))))
+    ours = ModelTokenizer(find_checkpoint(Config(str(path))))
     assert ours.encode(" a") == [2, 1]
     assert (ours.token_bytes(5), ours.decode([4, 5])) == (b"", "b")
 

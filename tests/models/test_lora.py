@@ -6,8 +6,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from engine import LLM, EngineError, SamplingParams
-from engine.frontend import RequestError
+from engine import LLM, EngineError, RequestError, SamplingParams
 from tests.support.adapters import save_adapter
 from tests.support.families import save_random, save_tiny
 from tests.support.images import noise, question, save_tiny_vlm

@@ -161,7 +161,8 @@ def test_its_matrices_are_quantised_like_a_native_models(olmo):
             params = SamplingParams(max_tokens=1, prompt_logprobs=0)
             [output] = llm.generate([{"prompt_token_ids": tokens}], params)
             scored = zip(tokens[1:], output.prompt_logprobs[1:], strict=True)
-            return [entries[token].logprob for token, entries in scored], llm.capacity.weight_bytes
+            logprobs = [entries[token].logprob for token, entries in scored]
+            return logprobs, llm._model.capacity.weight_bytes
 
     tokens = list(range(5, 40))
     (expected, full), (found, small) = run(), run(dtype="bfloat16", quantization="int8")
@@ -182,7 +183,7 @@ def test_experts_that_cannot_be_packed_are_served_counted_and_survive_sleep(tmp_
     whole = pytest.approx(4 * reference.num_parameters(), rel=0.05)
     assert describe_setup(Config(str(folder), platform="cpu")).weight_bytes == whole
     with tiny_llm(folder) as llm:
-        assert llm.capacity.weight_bytes == whole
+        assert llm._model.capacity.weight_bytes == whole
         for level in (1, 2):
             llm.sleep(level)
             llm.wake_up()

@@ -1,1 +1,0 @@
-from engine.models.step.layer_cache import *  # noqa: F403

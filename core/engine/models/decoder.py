@@ -1,1 +1,0 @@
-from engine.models.step.decoder import *  # noqa: F403

@@ -1,1 +1,0 @@
-from engine.models.decoder_families import *  # noqa: F403

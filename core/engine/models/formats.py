@@ -1,1 +1,0 @@
-from engine.models.weights.formats import *  # noqa: F403

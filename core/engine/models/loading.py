@@ -1,1 +1,0 @@
-from engine.models.weights.loading import *  # noqa: F403

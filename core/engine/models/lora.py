@@ -1,1 +1,0 @@
-from engine.models.lora_adapters.attaching import *  # noqa: F403

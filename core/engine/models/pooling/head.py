@@ -1,1 +1,0 @@
-from engine.models.pooling.spec import *  # noqa: F403

@@ -1,1 +1,0 @@
-from engine.models.decoder_families.rope import *  # noqa: F403

@@ -1,1 +1,0 @@
-from engine.models.checkpoints.reader import *  # noqa: F403
