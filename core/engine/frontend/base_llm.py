@@ -32,23 +32,6 @@ class BaseLLM:
     def _attach(self, model: LoadedModel) -> None:
         self._model = model
 
-    # OLD NAMES BEGIN
-    from_config = _from_config
-
-    def __getattr__(self, name: str) -> Any:
-        if name in (
-            "config",
-            "selection",
-            "capacity",
-            "adapters",
-            "vocab_size",
-            "tokenizer",
-            "chat_template",
-        ):
-            return getattr(self._model, name)
-        raise AttributeError(name)
-
-    # OLD NAMES END
     @property
     def task(self) -> str:
         """What the model is for: "generate", "embed" or "classify"."""

@@ -141,6 +141,3 @@ def _byte_level_alphabet() -> dict[str, bytes]:
     others = [byte for byte in range(256) if byte not in visible]
     codes = [*zip(visible, visible, strict=True), *enumerate(others, start=0x100)]
     return {chr(code): bytes([byte]) for code, byte in codes}
-
-
-Tokenizer = ModelTokenizer  # OLD NAME
