@@ -16,11 +16,12 @@ from benchmarks.harness import options
 from benchmarks.harness.comparison import plot, table
 from benchmarks.harness.corpus import Prompts
 from benchmarks.harness.driver import ask, serve_ours
+from benchmarks.harness.rival import child_process
 from benchmarks.harness.rows import ROWS
 from benchmarks.harness.tables import show
 from benchmarks.peers import llama_cpp, openvino
 from engine.bench.launch import Server
-from engine.bench.limit import child_process, find_capacity, measure_limit
+from engine.bench.limit import find_capacity, measure_limit
 from engine.discovery import build_config, load_plugins
 from engine.plugin import Peaks
 

@@ -11,7 +11,8 @@ from benchmarks.harness import options
 from benchmarks.harness.checks import Check, run_checks
 from benchmarks.harness.corpus import Prompts
 from benchmarks.harness.driver import ask, serve_ours
-from engine.bench.limit import child_process, find_capacity
+from engine.bench.child import call_in_child
+from engine.bench.limit import find_capacity
 from engine.discovery import build_config, load_plugins
 from engine.plugin import EngineError
 
@@ -32,8 +33,7 @@ def _idle_check(process: psutil.Process) -> Check:
 
 
 def measure(args: Namespace, settings: dict[str, Any]) -> Iterator[Check]:
-    with child_process() as child:
-        capacity = child.submit(find_capacity, build_config(load_plugins(), settings)).result()
+    capacity = call_in_child(find_capacity, build_config(load_plugins(), settings))
     prompts = Prompts(args.model)
     with serve_ours(settings) as server:
         # Each round's KV is in use afterwards too: it stays in the prefix cache.

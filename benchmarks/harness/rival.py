@@ -14,10 +14,15 @@ from benchmarks.harness.checks import Check
 TARGET = 1.3
 
 
+def child_process() -> ProcessPoolExecutor:
+    """One that lasts, so that it imports its libraries once."""
+    return ProcessPoolExecutor(1, get_context("spawn"))
+
+
 @contextmanager
 def rival() -> Iterator[Callable[..., tuple[float, Any]]]:
     """Gives `timed`, run in that process. Enter it before our engine binds any thread."""
-    with ProcessPoolExecutor(1, get_context("spawn")) as pool:
+    with child_process() as pool:
         pool.submit(int).result()
         yield lambda work, *arguments: pool.submit(timed, work, *arguments).result()
 
