@@ -6,8 +6,8 @@ import numpy as np
 import torch
 
 from engine import SamplingParams
-from engine.compilation.session import Session
-from engine.compilation.subject import Subject
+from engine.compilation.model_part import ModelPart
+from engine.compilation.part_compiler import PartCompiler
 from engine.plugin import Config, Limits
 from tests.support.families import tiny_llm
 
@@ -57,7 +57,8 @@ def assert_like_eager(model, *, batches=None, **settings):
 def compile_function(device, model, ops=None, *, inputs=None, recordable=True, config=None):
     """Compile `model(ops, **inputs)` with no engine around it. Returns it, and the counters."""
     limits = Limits(BUDGET, 4, 4, 96)
-    session = Session(config or Config("model"), device, limits)
+    compiler = PartCompiler(config or Config("model"), device, limits)
     ops, inputs = ops or device.ops("float32"), inputs or {"x": torch.ones(2, 8)}
-    compiled = session.compile(Subject("backbone", 0, model, recordable, ops, inputs, [], limits))
-    return compiled and compiled.model, counters(session.describe())
+    part = ModelPart("backbone", 0, model, recordable, ops, inputs, [], limits)
+    compiled = compiler.compile(part)
+    return compiled and compiled.model, counters(compiler.describe())

@@ -9,7 +9,7 @@ from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from engine import EngineError
 from engine.discovery import load_plugins
-from engine.executor.target import enter_target
+from engine.executor.device_choice import choose_device
 from engine.models.checkpoints.checkpoint import Checkpoint
 from engine.models.decoder_families.rope import read_rope
 from engine.models.hf_config import HfConfig
@@ -25,9 +25,9 @@ from tests.support.published import BILLIONS, PUBLISHED, save_config
 def settled(tmp_path):
     def run(name, rank=0, **settings):
         plugins, folder = load_plugins(), save_config(name, tmp_path)
-        target = enter_target(plugins, Config(str(folder), platform="cpu", **settings))
-        config, backends = target.config, plugins.attention_backends
-        with closing(target.selection.platform.open(target.placement, config)) as device:
+        choice = choose_device(plugins, Config(str(folder), platform="cpu", **settings))
+        config, backends = choice.config, plugins.attention_backends
+        with closing(choice.open()) as device:
             shard = Shard.of_rank(config, rank)
             return settle(config, [Checkpoint(folder)], device, backends, shard)
 

@@ -18,7 +18,7 @@ from typing import Any
 
 from engine.discovery import build_config, choose, load_plugins, survey
 from engine.executor import start_executor
-from engine.executor.target import enter_target
+from engine.executor.device_choice import choose_device
 from engine.plugin import AttentionSpec, Config, Device, DType, EngineError
 from tools.gpu_check.shapes import BATCH, LAYERS, SHAPES, Shape
 
@@ -46,8 +46,7 @@ def machine(emit: Emit, platform: str | None) -> None:
 
 
 def conformance(emit: Emit, platform: str, dtypes: list[DType], quick: bool) -> None:
-    from engine.conformance import Result, check_platform
-    from engine.conformance.scope import CHECKS
+    from engine.conformance import CHECKS, Result, check_platform
 
     results = []
 
@@ -171,8 +170,8 @@ def _config(platform: str, **settings: object) -> Config:
 
 
 def _open(platform: str) -> Device:
-    target = enter_target(load_plugins(), _config(platform))
-    return target.selection.platform.open(target.placement, target.config)
+    choice = choose_device(load_plugins(), _config(platform))
+    return choice.open()
 
 
 def _prompts(model: Shape, count: int) -> list[list[int]]:

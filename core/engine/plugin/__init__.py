@@ -6,12 +6,19 @@ Importing it does not import torch. The names that need torch load when first us
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from engine.plugin.attention import Attention, AttentionBackend, AttentionKind, AttentionSpec, Batch, BatchArrays
+from engine.plugin.attention import (
+    Attention,
+    AttentionBackend,
+    AttentionKind,
+    AttentionSpec,
+    Batch,
+    BatchArrays,
+)
 from engine.plugin.compiler import Compiler, Pass
 from engine.plugin.config import Config, DType, Quantization, WeightFormat, setting
 from engine.plugin.errors import EngineError
 from engine.plugin.family import ModelFamily
-from engine.plugin.graphs import AXES, Axis, Bucket, GraphWrapper, Step
+from engine.plugin.graphs import Axis, Bucket, GraphWrapper, Step
 from engine.plugin.hookspecs import hookimpl
 from engine.plugin.host import HostResources, host_resources
 from engine.plugin.peaks import Peaks
@@ -33,7 +40,7 @@ if TYPE_CHECKING:
     from engine.plugin.communicator import Communicator, Group
     from engine.plugin.device import Device
     from engine.plugin.inductor import Inductor
-    from engine.plugin.ops import COMPOSITES, PRIMITIVES, SAMPLING_OPS, Activation, Ops
+    from engine.plugin.ops import COMPOSITES, PRIMITIVES, Activation, Ops
     from engine.plugin.recorder import Call, Recording, Value, record
     from engine.plugin.toolkit import Layout, SubBatch, page_view
 
@@ -41,7 +48,7 @@ _NEEDS_TORCH = {
     "communicator": ("Communicator", "Group"),
     "device": ("Device",),
     "inductor": ("Inductor",),
-    "ops": ("COMPOSITES", "PRIMITIVES", "SAMPLING_OPS", "Activation", "Ops"),
+    "ops": ("COMPOSITES", "PRIMITIVES", "Activation", "Ops"),
     "recorder": ("Call", "Recording", "Value", "record"),
     "toolkit": ("Layout", "SubBatch", "page_view"),
 }

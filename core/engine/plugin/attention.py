@@ -130,7 +130,8 @@ class Attention(ABC):
     """The KV cache of one group of layers, and the kernels that use it.
 
     It owns the block size and the layout inside a block. A block may hold anything, NaN included,
-    until it is written, and results must not depend on slots past a sequence's length.
+    until it is written, and results must not depend on slots past a sequence's length. Nor may they
+    depend on the padding rows of the inputs, which may hold NaN too.
     """
 
     spec: AttentionSpec

@@ -55,7 +55,10 @@ class Device(ABC):
         return torch.zeros(size, dtype=torch.uint8, device=self.torch_device)
 
     def attention_priority(self, spec: AttentionSpec) -> Sequence[str]:
-        """The names of attention backends, best first. One that is not installed is skipped."""
+        """The names of attention backends, best first. One that is not installed is skipped.
+
+        For each of `dtypes`, one must accept standard attention with grouped heads of 64.
+        """
         return ["reference"]
 
     def graph_wrapper(self, ops: Ops, attentions: Sequence[Attention]) -> GraphWrapper:

@@ -2,8 +2,10 @@
 
 Primitives have a reference in torch. Composites are written in primitives, so a plugin that
 covers the primitives runs every model. A plugin subclasses `Ops` and overrides what it can do
-faster. The first axis of a value is its rows; inputs may be views with strided rows. No op changes
-its inputs, and only those that take an `Attention` or a `Communicator` touch anything else.
+faster. The first axis of a value is its rows; inputs may be views with strided rows, and a
+primitive's may also be what `narrow` made of [rows, heads, width]. No op changes its inputs or an
+earlier call's result, and only those that take an `Attention` or a `Communicator` touch anything
+else. Unless its op says otherwise, a result has the dtype of the first floating-point input.
 """
 
 from collections.abc import Callable, Sequence
@@ -66,7 +68,8 @@ _REDUCTIONS: dict[Reduction, Callable[..., Tensor]] = {
 
 
 class Ops(SamplingOps):
-    """The reference ops, on any torch device. `dtype` is the type of activations between ops."""
+    """The reference ops, on any torch device. `dtype` is the type of activations between ops:
+    the model's, or float32."""
 
     quantizations: tuple[Quantization, ...] = ()
     """The integer formats that `pack` takes."""

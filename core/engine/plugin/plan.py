@@ -36,9 +36,6 @@ class Retention:
     chunk: int | None = None
     recurrent: bool = False
 
-    def most_blocks(self, length: int, block_size: int) -> int:  # TEMP
-        return most_blocks(self, length, block_size)
-
 
 def most_blocks(retention: Retention, length: int, block_size: int) -> int:
     """The blocks that let one sequence reach this length, in steps as short as need be."""

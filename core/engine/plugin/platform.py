@@ -16,7 +16,8 @@ Status = Literal["usable", "absent", "hidden", "broken"]
 
 @dataclass(frozen=True)
 class DeviceInfo:
-    """One visible device. `details` holds whatever else the plugin learnt, as JSON values."""
+    """One visible device. It needs a name, and no two may have the same `uuid` unless it is empty.
+    `details` holds whatever else the plugin learnt, as JSON values."""
 
     name: str
     uuid: str = ""
@@ -26,7 +27,7 @@ class DeviceInfo:
 
 @dataclass(frozen=True)
 class Detection:
-    """A platform's verdict on this machine.
+    """A platform's verdict on this machine, with a `reason` whatever it is.
 
     `status` is "usable", "absent" (no such hardware), "hidden" (the user's mask hides all of it)
     or "broken" (the hardware is there, the software is wrong). `devices` are the visible ones, in
@@ -64,8 +65,6 @@ class Platform(ABC):
     """The usable platform of highest priority is selected. One of 0 or less is a fallback, which
     is never selected automatically while another platform is broken."""
 
-    fallback: bool = False  # TEMP
-
     options: type | None = None
     """A frozen dataclass of `setting` fields. Field `x` is the flag `--NAME-x` and `LLM`'s
     argument `NAME_x`; the checked values arrive as `Config.platform_options`."""
@@ -93,4 +92,7 @@ class Platform(ABC):
 
     @abstractmethod
     def open(self, placement: Placement, config: Config) -> Device:
-        """Initialise the device, in the worker's process. Import torch here, not before."""
+        """Initialise the device, in the worker's process. Import torch here, not before.
+
+        One process may open it again, even before the last `Device` is closed.
+        """

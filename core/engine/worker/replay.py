@@ -16,11 +16,11 @@ class Replays:
         self._eager = config.enforce_eager
         self._device = device
         self._rank = rank
-        self._session = None
+        self._compiler = None
         if config.compile:
-            from engine.compilation.session import Session
+            from engine.compilation.part_compiler import PartCompiler
 
-            self._session = Session(config, device, limits)
+            self._compiler = PartCompiler(config, device, limits)
         elif rank == 0:
             for name in _NEED_COMPILE:
                 if getattr(config, name) not in ("auto", ()):
@@ -31,18 +31,18 @@ class Replays:
     ) -> tuple[Runnable, GraphWrapper]:
         """What to run in place of `runnable`, and what captures its steps."""
         attentions = list(runnable.attentions)
-        if self._session:
-            from engine.compilation.subject import Subject
+        if self._compiler:
+            from engine.compilation.model_part import ModelPart
 
             inputs = Runner(self._device, ops, runnable, limits).inputs()
-            subject = Subject(
+            model_part = ModelPart(
                 part, self._rank, runnable.model, recordable, ops, inputs, attentions, limits
             )
-            if compiled := self._session.compile(subject):
+            if compiled := self._compiler.compile(model_part):
                 return replace(runnable, model=compiled.model), compiled.wrapper
         if self._eager or not recordable:
             return runnable, GraphWrapper()
         return runnable, self._device.graph_wrapper(ops, attentions)
 
     def notes(self) -> dict[str, str]:
-        return {"compile": self._session.describe()} if self._session else {}
+        return {"compile": self._compiler.describe()} if self._compiler else {}

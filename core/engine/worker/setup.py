@@ -13,6 +13,7 @@ from engine.models.parts import Parts
 from engine.models.shard import Shard
 from engine.models.spec import Model
 from engine.models.vision.spec import VisionModel
+from engine.models.weights.estimate import estimate
 from engine.models.weights.formats import Formats
 from engine.plugin import (
     AttentionBackend,
@@ -122,14 +123,13 @@ def settle(
         models[0] = replace(models[0], lora=Lora(adapters, spec, models[0].parts, whole[0].parts))
     choose = partial(choose_attention, backends, device=device, forced=config.attention_backend)
     cache = KvCache(config, device, [m.parts for m in models], [m.parts for m in whole], choose)
-    weight_bytes = _unpacked_bytes(models, ops) + sum(
-        formats_of(config, m).estimate_bytes(each.matrices, m.checkpoint, ops.quantizations)
+    estimates = [
+        estimate(each.matrices, formats_of(config, m), m.checkpoint, ops)
         for m in models
         for each in m.weights
-    )
-    format = formats_of(config, served := models[0]).commonest(
-        served.parts.matrices, served.checkpoint, ops.quantizations
-    )
+    ]
+    weight_bytes = _unpacked_bytes(models, ops) + sum(each.bytes for each in estimates)
+    served, format = models[0], estimates[0].format
     tower = None
     if isinstance(served.model, VisionModel) and shard.first:
         tower = choose(served.model.tower_cache.spec, forced=None)

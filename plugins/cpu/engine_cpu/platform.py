@@ -52,7 +52,6 @@ class CpuOptions:
 class CpuPlatform(Platform):
     name = "cpu"
     priority = 0
-    fallback = True  # TEMP
     options = CpuOptions
 
     def detect(self) -> Detection:
