@@ -1,0 +1,102 @@
+"""Routes, their fields and the metrics, as a running server gives them."""
+
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import httpx
+from prometheus_client.parser import text_string_to_metric_families
+
+from engine.bench.launch import launch_engine
+from engine.server.errors import STATUS_OF_CODE
+from tools.surface.facts import Fact, marks
+from tools.surface.outputs import MODEL, key_facts
+
+Json = dict[str, Any]
+
+
+def server_facts(folder: Path) -> Iterator[Fact]:
+    settings = {"model": MODEL, "load_format": "dummy", "platform": "cpu", "seed": 0}
+    settings |= {"max_model_len": 64, "enable_sleep_mode": True, "profile_dir": folder}
+    with (
+        launch_engine(settings) as server,
+        httpx.Client(base_url=server.address.url, timeout=120, trust_env=False) as client,
+    ):
+        description = client.get("/openapi.json").json()
+        yield from route_facts(description)
+        client.post("/start_profile").raise_for_status()
+        yield from _replies(client, description)
+        client.post("/stop_profile").raise_for_status()
+        for family in text_string_to_metric_families(client.get("/metrics").text):
+            if family.name.startswith("engine_"):  # The process's own are the library's.
+                labels = sorted({label for sample in family.samples for label in sample.labels})
+                name = family.name + ("_total" if family.type == "counter" else "")
+                yield f"metric {name}", [family.type, *(f"label {n}" for n in labels)]
+    yield from ((f"error {code}", [f"status={n}"]) for code, n in STATUS_OF_CODE.items())
+    [trace] = folder.glob("*/rank0.json")
+    yield from key_facts("json trace", json.loads(trace.read_text()))
+
+
+def _replies(client: httpx.Client, description: Json) -> Iterator[Fact]:
+    """To each route's own example, where a model that generates can answer it."""
+    yield from key_facts("reply error", client.post("/v1/completions", json={}).json())
+    for path, methods in description["paths"].items():
+        if body := _body(methods.get("post", {})):
+            reply = client.post(path, json=body["example"])
+        elif "get" in methods and path != "/openapi.json":
+            reply = client.get(path)
+        else:
+            continue
+        if reply.is_success and reply.headers["content-type"].startswith("application/json"):
+            yield from key_facts(f"reply {path}", reply.json())
+
+
+def route_facts(description: Json) -> Iterator[Fact]:
+    """From an OpenAPI description."""
+    schemas = description["components"]["schemas"]
+    for path, methods in description["paths"].items():
+        for method in methods.keys() & {"get", "post", "put", "patch", "delete"}:
+            subject = f"route {method.upper()} {path}"
+            yield subject, []
+            for each in methods[method].get("parameters", ()):
+                if each["in"] == "query":
+                    yield f"{subject} ?{each['name']}", marks(required=each.get("required"))
+            if body := _body(methods[method]):
+                yield from _fields(subject, body["schema"], schemas)
+
+
+def _body(operation: Json) -> Any:
+    return operation.get("requestBody", {}).get("content", {}).get("application/json")
+
+
+def _fields(subject: str, schema: Json, schemas: Json) -> Iterator[Fact]:
+    schema = _resolved(schema, schemas)
+    traits = [schema["type"]] if schema.get("type", "null") != "null" else []
+    traits += [f"default={schema['default']!r}"] if schema.get("default") is not None else []
+    values = [] if subject.endswith(" model") else _values(schema)  # Those are one server's names.
+    yield subject, traits + list(map(repr, values))
+    members = [_resolved(each, schemas) for each in schema.get("anyOf", schema.get("oneOf", ()))]
+    objects = [each for each in members if "properties" in each]
+    for member in members:
+        # Each further shape of object is apart, so that a new one may require fields of its own.
+        shape = f" {{{_tag(member)}}}" if member in objects[1:] else ""
+        yield from _fields(subject + shape, member, schemas)
+    if schema.get("items"):
+        yield from _fields(f"{subject} []", schema["items"], schemas)
+    for name, field in schema.get("properties", {}).items():
+        yield f"{subject} {name}", marks(required=name in schema.get("required", ()))
+        yield from _fields(f"{subject} {name}", field, schemas)
+
+
+def _resolved(schema: Json, schemas: Json) -> Json:
+    return {**schemas.get(schema.get("$ref", "").rpartition("/")[2], {}), **schema}
+
+
+def _values(schema: Json) -> list[object]:
+    return [schema["const"]] if "const" in schema else list(schema.get("enum", ()))
+
+
+def _tag(schema: Json) -> object:
+    """What tells an object from the others that may stand in its place."""
+    return [*_values(schema["properties"].get("type", {})), *schema.get("required", ()), ""][0]
