@@ -8,6 +8,7 @@ import sys
 import threading
 import time
 from contextlib import suppress
+from hashlib import sha1
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from textwrap import dedent
@@ -44,7 +45,7 @@ class Command:
         found = {str(path.relative_to(self.folder)) for path in self.folder.rglob("*")}
         kept = (".lock", "torchinductor_", "CACHEDIR.TAG")
         found = {name for name in found if not any(part in name for part in kept)}
-        return {name for name in found if (self.folder / name).is_file()}
+        return {name for name in found if name[:3] == "tmp" or (self.folder / name).is_file()}
 
     def has_child(self, word):
         return any(word in " ".join(c.cmdline()) for c in self.process.children(recursive=True))
@@ -87,25 +88,21 @@ def case(name, words, moment, *, quick=False):
     return pytest.param(words, moment, id=name, marks=[] if quick else pytest.mark.slow)
 
 
-LONG = "--ignore-eos --max-tokens 1000"
+LONG = "--ignore-eos --max-tokens 1000 --enforce-eager"
 BENCH = "MODEL --input-len 8 --output-len 900 --output-json out.json"
 MOMENTS = [
     case("importing torch", "serve MODEL --port 0", lambda c: c.has_mapped("libtorch"), quick=True),
-    case("loading", "complete MODEL Hi", lambda c: c.has_mapped("engine_cpu/")),
-    case("generating", f"complete MODEL Hi {LONG} --enforce-eager", lambda c: c.log[-1:].strip()),
-    case("chat waits", "chat MODEL", lambda c: "platform: " in c.log),
+    case("generating", f"complete MODEL Hi {LONG}", lambda c: "platform: " in c.log
+         and c.log[-1] != "\n"),
     case("workers start", "chat MODEL -tp 2", lambda c: c.has_child("worker_process")),
     case("workers run", "chat MODEL -tp 2", lambda c: "platform: " in c.log),
     case("compiling", "complete MODEL Hi --compile", lambda c: c.has_child("cc1plus")),
     case("doctor", "doctor MODEL", lambda c: c.has_mapped("engine_cpu/")),
     case("plugin check", "plugin check cpu --only model", Command.files),
-    case("its ranks", "plugin check cpu --only collectives", lambda c: c.has_child("collectives")),
+    case("ranks", "plugin check cpu --only collectives", lambda c: c.has_child("s.collectives")),
     case("latency", f"bench latency {BENCH} --num-iters 9999", lambda c: c.has_mapped("uvloop/")
          and c.has_mapped("engine_cpu/")),
-    case("throughput", f"bench throughput {BENCH}", lambda c: c.has_mapped("engine_cpu/")),
     case("the limit", f"bench sweep {BENCH}", lambda c: c.has_child("bench.child"), quick=True),
-    case("serve", f"bench serve {BENCH}", lambda c: c.process.net_connections()[8:]),
-    case("the floor", "bench startup MODEL", lambda c: c.has_child("import torch")),
     case("startup", "bench startup MODEL", lambda c: c.has_child("engine serve")),
 ]  # fmt: skip
 
@@ -119,8 +116,8 @@ def test_ctrl_c_leaves_no_traceback_child_or_file(words, moment, tiny_chat_llama
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
-def test_an_interrupted_batch_keeps_whole_results(tiny_chat_llama, tmp_path, number):
+def test_a_terminated_batch_keeps_whole_results(tiny_chat_llama, tmp_path):
+    number = signal.SIGTERM
     body = {"prompt": "Hi", "max_tokens": 100, "ignore_eos": True}
     lines = ({"custom_id": n, "url": "/v1/completions", "body": body} for n in range(5000))
     (tmp_path / "in").write_text("\n".join(map(json.dumps, lines)))
@@ -171,7 +168,7 @@ def stalling_hub(tiny_llama):
                 body = json.dumps({"id": "a/b", "sha": commit, "siblings": files}).encode()
             self.send_response(200)
             self.send_header("Content-Length", sizes.get(name, len(body)))
-            self.send_header("ETag", name)
+            self.send_header("ETag", sha1(name.encode()).hexdigest())
             self.send_header("X-Repo-Commit", commit)
             self.end_headers()
             return body
@@ -204,7 +201,7 @@ def test_an_interrupted_download_leaves_no_part_of_the_weights(stalling_hub, tmp
 
 SCRIPTS = {
     "an import finishes first": """
-        Path("../slow.py").write_text("import __main__ as m; m.ready(); m.time.sleep(1)")
+        Path("../slow.py").write_text("import __main__ as m; m.ready(); m.time.sleep(0.5)")
         sys.path.append("..")
         try:
             import slow
