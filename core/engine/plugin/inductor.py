@@ -22,7 +22,7 @@ _SHELL_SYNTAX = re.compile(r"""[\s'"\\]""")
 
 
 class Inductor(Compiler):
-    """`options` are fields of `torch._inductor.config`."""
+    """Subclass it to add a platform's passes or factors."""
 
     name = "inductor"
     # It fuses these with their neighbours, which a kernel of their own prevents.
@@ -31,9 +31,8 @@ class Inductor(Compiler):
         | {"rms_norm", "add_rms_norm", "layer_norm", "gated_act", "rope", "weighted_sum"}
     )
 
-    def __init__(self, device: torch.device, options: Mapping[str, Any] | None = None) -> None:
+    def __init__(self, device: torch.device) -> None:
         self._device = device
-        self._options = dict(options or {})
 
     def factors(self) -> Mapping[str, str]:
         # The host's side of the code is built for this very processor and number of threads.
@@ -43,7 +42,6 @@ class Inductor(Compiler):
             "host features": " ".join(sorted(name for name, has in host.items() if has is True)),
             "vectors": torch.backends.cpu.get_cpu_capability(),
             "threads": str(torch.get_num_threads()),
-            "options": repr(sorted(self._options.items())),
         }
         runtime = getattr(torch, self._device.type, None)
         if chip := getattr(runtime, "get_device_name", None):
@@ -73,7 +71,7 @@ class Inductor(Compiler):
         # A new folder each time: Inductor would trust a file that a killed build left half written.
         with tempfile.TemporaryDirectory(prefix="engine-") as folder, temporary_cache_dir(folder):
             with warnings.catch_warnings(action="ignore", category=FutureWarning):
-                files: Any = aot_compile(graph, tuple(inputs), options=options | self._options)
+                files: Any = aot_compile(graph, tuple(inputs), options=options)
             package_aoti(package := f"{folder}/piece.pt2", files)
             return Path(package).read_bytes()
 
