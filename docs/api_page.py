@@ -1,32 +1,43 @@
-"""The plugin API's reference, from the signatures and docstrings of `engine.plugin`."""
+"""The plugin API's reference, from the signatures and docstrings of its public names."""
 
 import ast
 import inspect
 from collections.abc import Iterator
+from pathlib import Path
+from types import ModuleType
 
 import engine.plugin
-from tools.checkout import ROOT
+import engine_triton
 
-API = ROOT / "core/engine/plugin"
 # The modules of the API in reading order. Any other that has a public name comes last.
 READING_ORDER = ("platform", "config", "errors", "device", "ops", "weights", "attention", "graphs")
 
 
 def api_page() -> Iterator[str]:
-    sources = {path.stem: path.read_text("utf-8") for path in sorted(API.glob("[a-z]*.py"))}
-    order = ["hookspecs", *READING_ORDER]
-    for module in order + [name for name in sources if name not in order]:
-        tree = ast.parse(sources[module])
-        parts = []
-        for node, text in _documented(tree.body, sources[module]):
-            hook = module == "hookspecs" and isinstance(node, ast.FunctionDef)
-            if hook or _name(node) in engine.plugin.__all__:
-                parts += [f"### `{_name(node)}`", f"```python\n{_signature(node)}\n```", text]
-                if isinstance(node, ast.ClassDef):
-                    parts.append("\n".join(_members(node, sources[module], sources)))
-        if parts:
+    sources = _sources(engine.plugin)
+    for module in dict.fromkeys(["hookspecs", *READING_ORDER, *sources]):
+        if entries := list(_entries(engine.plugin, module, sources)):
             yield f"## {'Hooks' if module == 'hookspecs' else module.title()}"
-            yield from filter(None, [ast.get_docstring(tree), *parts])
+            yield from filter(None, [ast.get_docstring(ast.parse(sources[module])), *entries])
+    yield from ("## For GPUs: `engine_triton`", inspect.getdoc(engine_triton))
+    sources = _sources(engine_triton)
+    for module in dict.fromkeys(["platform", *sources]):
+        yield from filter(None, _entries(engine_triton, module, sources))
+
+
+def _sources(package: ModuleType) -> dict[str, str]:
+    files = sorted(Path(package.__file__).parent.glob("[a-z]*.py"))
+    return {path.stem: path.read_text("utf-8") for path in files}
+
+
+def _entries(package: ModuleType, module: str, sources: dict[str, str]) -> Iterator[str]:
+    """A heading, a signature and a description for each public name or hook of one module."""
+    for node, text in _documented(ast.parse(sources[module]).body, sources[module]):
+        hook = module == "hookspecs" and isinstance(node, ast.FunctionDef)
+        if hook or _name(node) in package.__all__:
+            yield from (f"### `{_name(node)}`", f"```python\n{_signature(node)}\n```", text)
+            if isinstance(node, ast.ClassDef):
+                yield "\n".join(_members(node, sources[module], sources))
 
 
 def _documented(body: list[ast.stmt], source: str) -> Iterator[tuple[ast.stmt, str]]:
@@ -84,6 +95,6 @@ def _signature(node: ast.stmt) -> str:
             )
         case ast.AnnAssign(value=ast.Call(func=ast.Name(id="setting"))):
             return f"{_name(node)}: {ast.unparse(node.annotation)}"  # cli.md has the rest.
-        case ast.Assign(value=ast.Tuple()):
-            return f"{_name(node)} = {getattr(engine.plugin, _name(node), ())}"
+        case ast.Assign(value=ast.Tuple()) if _name(node) in engine.plugin.__all__:
+            return f"{_name(node)} = {getattr(engine.plugin, _name(node))}"
     return ast.unparse(node)

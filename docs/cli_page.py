@@ -85,7 +85,8 @@ def vllm_page() -> Iterator[str | Rows]:
     yield "### Refused, with advice"
     flags: dict[str, list[str]] = {}
     for name, advice in vllm.INSTEAD.items():
-        flags.setdefault(advice, []).append(_flag(name))
+        if _flag(name).strip("`") not in vllm.SPELLINGS:  # As a flag, that one works.
+            flags.setdefault(advice, []).append(_flag(name))
     yield [["vLLM's", "What to do"], *([", ".join(each), what] for what, each in flags.items())]
 
 

@@ -3,6 +3,7 @@
 import io
 import json
 import logging
+import re
 import subprocess
 from contextlib import ExitStack
 from pathlib import Path
@@ -79,10 +80,11 @@ class Reader:
 
     def _addressed(self, text):
         """With the address of the page's own server, or else of the one that `make serve` runs."""
+        others = re.findall(r"//(?:localhost|127\.0\.0\.1)\S*", text.replace(ADDRESS, ""))
+        assert not others, f"The only server is at {ADDRESS}"
         if ADDRESS in text:
             self._url = self._url or self._servers.start([SMALL])
             text = text.replace(ADDRESS, self._url)
-        assert ":8000" not in text, f"Write the server's address as {ADDRESS}"
         return text
 
 

@@ -4,6 +4,7 @@ import sys
 from pathlib import Path
 
 import engine.plugin
+import engine_triton
 from engine.cli.app import COMMANDS, find_command, flags_of
 from engine.plugin import hookspecs
 
@@ -21,7 +22,7 @@ def test_the_reference_has_every_public_name_and_hook():
         r"^### `(\w+)`", (DOCS / "reference/plugin-api.md").read_text(), re.MULTILINE
     )
     hooks = [name for name in vars(hookspecs) if name.startswith("engine_")]
-    assert sorted(headings) == sorted(engine.plugin.__all__ + hooks)
+    assert sorted(headings) == sorted(engine.plugin.__all__ + engine_triton.__all__ + hooks)
 
 
 def test_the_command_reference_has_every_flag_of_every_command():

@@ -1,4 +1,4 @@
-"""What the manual names exists: pages, headings, files, commands, flags and make targets."""
+"""What the manual names exists, and what is public is named in it."""
 
 import re
 from functools import cache, wraps
@@ -107,3 +107,23 @@ def test_a_command_is_parsed_by_the_real_cli_and_not_run():
     assert parses(["complete", "./no-such-model", "Hello", "--max-tokens", "1"])
     assert not parses(["complete", "./no-such-model", "Hello", "--max-tokns", "1"])
     assert not parses(["complete", "./no-such-model", "Hello", "--dtype", "int3"])
+
+
+@pytest.mark.parametrize(
+    ("pattern", "pages"),
+    [
+        (r"export engine ([A-Z]\w+)", ["docs/python.md", "docs/workloads.md"]),
+        (r"python (?:Sampling|Pooling)Params \(\) (\w+)", ["docs/python.md", "docs/workloads.md"]),
+        (r"route \w+ (/[\w/.]*?)/?(?:[\s:{]|$)", ["docs/serving.md", "docs/workloads.md"]),
+        (r"metric engine_(\w+)", ["docs/reference/http.md"]),
+        (r"variable (ENGINE_\w+)", ["docs/reference/cli.md"]),
+        (r"extra \S+\[(.+)\]", ["README.md"]),
+    ],
+    ids=["classes", "parameters", "routes", "metrics", "variables", "extras"],
+)
+def test_what_is_public_is_in_the_manual(pattern, pages):
+    surface = (ROOT / "tests/compatibility/surface.txt").read_text("utf-8")
+    names = re.findall(f"^{pattern}", surface, re.MULTILINE)
+    mentioned = {w for page in pages for s in code_spans(page) for w in re.findall(r"[\w/.-]+", s)}
+    assert names
+    assert set(names) - mentioned == set()
