@@ -44,23 +44,19 @@ class Venv:
     """A new virtual environment. Its commands run in its own folder, far from any source."""
 
     def __init__(self, folder, libraries_of=None):
-        venv.create(folder, symlinks=True, with_pip=True)
+        venv.create(folder, symlinks=True, with_pip=libraries_of is None)
         self.folder = folder
         self.site = Path(sysconfig.get_path("purelib", vars={"base": str(folder)}))
         # Other people's packages are linked, where installing them again would take a minute.
-        ours = ("engine", "pip")
         for path in libraries_of.site.iterdir() if libraries_of else ():
-            if not path.name.startswith(ours) and not self._has(path.name.partition("-")[0]):
+            if not path.name.startswith("engine"):
                 (self.site / path.name).symlink_to(path)
-
-    def _has(self, name):
-        return (self.site / name).exists() and not (self.site / name).is_symlink()
 
     def run(self, program, *arguments):
         return run(self.folder / "bin" / program, *arguments, cwd=self.folder)
 
     def install(self, *arguments):
-        self.run("pip", "install", "--no-compile", *arguments)
+        self.run("python", "-m", "pip", "install", "--no-compile", *arguments)
 
 
 @pytest.fixture(scope="module")
@@ -135,7 +131,7 @@ def test_an_install_serves_the_real_model_and_passes_the_checks(route, request, 
     script = "import engine, engine_cuda; print(engine.__file__); print(engine_cuda.__file__)"
     for file in installed.run("python", "-c", script).splitlines():
         assert Path(file).resolve().is_relative_to(installed.site.resolve())
-    installed.run("pip", "check")
+    installed.run("python", "-m", "pip", "check")
     report = json.loads(installed.run("engine", "doctor", "--json"))
     statuses = {each["name"]: each["status"] for each in report["platforms"]}
     assert statuses in [{"cpu": "usable", "cuda": status} for status in ("absent", "hidden")]
