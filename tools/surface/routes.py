@@ -76,7 +76,8 @@ def _fields(subject: str, schema: Json, schemas: Json) -> Iterator[Fact]:
     traits += [f"default={schema['default']!r}"] if schema.get("default") is not None else []
     values = [] if subject.endswith(" model") else _values(schema)  # Those are one server's names.
     yield subject, traits + list(map(repr, values))
-    members = [_resolved(each, schemas) for each in schema.get("anyOf", schema.get("oneOf", ()))]
+    union = (*schema.get("anyOf", ()), *schema.get("oneOf", ()))
+    members = [_resolved(each, schemas) for each in union]
     objects = [each for each in members if "properties" in each]
     for member in members:
         # Each further shape of object is apart, so that a new one may require fields of its own.
