@@ -48,8 +48,8 @@ def with_settings(
         elif kind not in (*_WITH_MODEL, PlatformOptions, Plugins):
             plain.append(parameter.replace(annotation=kind, kind=parameter.KEYWORD_ONLY))
     # The command's own names win over a platform's options, so that no plugin can disable it.
-    taken = {each.name for group in (plain, *groups.values()) for each in group}
-    taken |= {_CONFIG_FILE.name, "model_argument"}
+    taken = {parameter.name for parameter in (*plain, _CONFIG_FILE)} | {"model_argument"}
+    taken |= {setting.name for group in groups.values() for setting in group}
     parameters = list(plain)
     for kind in hints.values():
         if kind in (*_WITH_MODEL, PlatformOptions):

@@ -118,6 +118,8 @@ def _silence() -> None:
     import threading
     import warnings
 
-    sys.excepthook = sys.unraisablehook = threading.excepthook = lambda *_: None
+    def ignore(*_: object) -> None: ...
+
+    sys.excepthook = sys.unraisablehook = threading.excepthook = ignore
     logging.disable()
     warnings.simplefilter("ignore")
