@@ -19,14 +19,14 @@ def api_page() -> Iterator[str]:
         if entries := list(_entries(engine.plugin, module, sources)):
             yield f"## {'Hooks' if module == 'hookspecs' else module.title()}"
             yield from filter(None, [ast.get_docstring(ast.parse(sources[module])), *entries])
-    yield from ("## For GPUs: `engine_triton`", inspect.getdoc(engine_triton))
+    yield from ("## For GPUs: `engine_triton`", inspect.cleandoc(str(engine_triton.__doc__)))
     sources = _sources(engine_triton)
     for module in dict.fromkeys(["platform", *sources]):
         yield from filter(None, _entries(engine_triton, module, sources))
 
 
 def _sources(package: ModuleType) -> dict[str, str]:
-    files = sorted(Path(package.__file__).parent.glob("[a-z]*.py"))
+    files = sorted(Path(package.__path__[0]).glob("[a-z]*.py"))
     return {path.stem: path.read_text("utf-8") for path in files}
 
 

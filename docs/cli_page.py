@@ -13,7 +13,7 @@ Rows = list[list[str]]
 _HEADING = ["Flag", "Takes", "Default", "Meaning"]
 _ENGINES = "[the engine's flags](#the-engines-flags)"
 _PLATFORMS = "[the platforms' flags](#the-platforms-flags)"
-_SHARED = {Config: [_ENGINES, _PLATFORMS], PlatformOptions: [_PLATFORMS]}
+_SHARED: dict[object, list[str]] = {Config: [_ENGINES, _PLATFORMS], PlatformOptions: [_PLATFORMS]}
 _SHARED[OptionalModel] = _SHARED[Config]
 
 

@@ -141,7 +141,7 @@ TINY_FAMILIES = {
 """By transformers' model type: what each adds to `SIZES`."""
 
 
-def tiny_config(family):
+def tiny_config(family: str) -> dict:
     """The config.json that `save_tiny` writes."""
     from transformers import AutoConfig
 
