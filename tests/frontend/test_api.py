@@ -63,6 +63,12 @@ def test_an_argument_of_the_wrong_shape_is_named(llm, arguments, message):
     assert caught.value.param == min(arguments)
 
 
+@pytest.mark.parametrize("prompt", [QUESTION, ["a", "b"]])
+def test_stream_says_that_it_takes_one_prompt(llm, prompt):
+    with pytest.raises(RequestError, match=r"one text.*chat_prompt"):
+        llm.stream(prompt)
+
+
 def test_an_async_engine_sleeps_wakes_and_profiles_by_await(tiny_llama, tmp_path):
     async def main():
         async with AsyncLLM(tiny_llama, skip_tokenizer_init=True, profile_dir=tmp_path) as llm:

@@ -110,7 +110,7 @@ def test_the_loop_is_woken_for_first_and_last_tokens_and_once_for_all(
     assert run(main()) == wakes
 
 
-@pytest.mark.parametrize("how", ["break", "cancel", "drop", "by id"])
+@pytest.mark.parametrize("how", ["break", "cancel", "drop", "by id", "by ids"])
 def test_a_consumer_that_leaves_frees_its_work(llm, how):
     async def consume():
         async for _ in llm.generate("Hi", ENDLESS):
@@ -121,9 +121,9 @@ def test_a_consumer_that_leaves_frees_its_work(llm, how):
     async def main():
         if how == "drop":
             await llm.submit("Hi", ENDLESS)
-        elif how == "by id":
+        elif how.startswith("by id"):
             stream = await llm.submit("Hi", ENDLESS, "mine")
-            await llm.abort("mine")
+            await llm.abort("mine" if how == "by id" else ("none", "mine"))
             assert (await stream.result()).outputs[0].finish_reason == "abort"
         else:
             await asyncio.wait([asyncio.create_task(consume())])

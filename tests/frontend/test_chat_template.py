@@ -136,6 +136,31 @@ def test_a_template_that_would_never_end_is_stopped(monkeypatch, source):
 
 
 @pytest.mark.parametrize(
+    "expression", ["9 ** 99999", "'a' * 10**8", "n * [0]", "2**9999 * 2**9999", "2 ** n"]
+)
+def test_a_huge_product_or_power_is_refused(expression):
+    template = ChatTemplate("{{ (" + expression + ") is none }}", {})
+    with pytest.raises(RequestError, match="too large"):
+        template.render(PLAIN, chat_template_kwargs={"n": 2**26 + 1})
+
+
+def test_ordinary_products_and_powers_are_as_pythons():
+    source = "{{ ['=' * 3, 2 * [0], 6 * 7, 0.5 * 3, 2 ** 10, 2 ** -1, 1 ** 99999] }}"
+    assert ChatTemplate(source, {}).render(PLAIN) == "['===', [0, 0], 42, 1.5, 1024, 0.5, 1]"
+
+
+@pytest.mark.parametrize(
+    "source",
+    ["{{ tools | tojson(indent=4) | length }}", "{% for _ in range(99) %}{{ tools }}{% endfor %}"],
+)
+def test_a_small_request_cannot_make_a_huge_text(monkeypatch, source):
+    monkeypatch.setattr(jinja_sandbox, "MAX_CHARS", 10_000)
+    nested = json.loads("[" * 50 + "0," * 100 + "0" + "]" * 50)
+    with pytest.raises(RequestError, match="more than 10,000 characters"):
+        ChatTemplate(source, {}).render(PLAIN, tools=[{"parameters": nested}])
+
+
+@pytest.mark.parametrize(
     ("messages", "options", "param"),
     [
         ([], {}, "messages"),

@@ -131,12 +131,21 @@ def test_extreme_values_are_served_or_refused(limited, fields, status):
 
 
 def test_unknown_routes_get_openais_error_shape(limited):
-    reply = limited.http.post("/chat/completions")
-    assert reply.status_code == 404
-    assert "Use /v1/chat/completions" in reply.json()["error"]["message"]
+    for path, advice in {
+        "/chat/completions": "Use /v1/chat/completions.",
+        "/v1/v1/chat/completions/": "Use /v1/chat/completions.",
+        "/v1/tokenize": "Use /tokenize.",
+        "/v1": "base URL",
+        "/start_profile": "--profile-dir",
+        "/v1/images": "/openapi.json",
+    }.items():
+        reply = limited.http.post(path)
+        assert reply.status_code == 404
+        assert advice in reply.json()["error"]["message"]
     reply = limited.http.get("/v1/completions")
     assert (reply.status_code, reply.headers["allow"]) == (405, "POST")
     assert reply.json()["error"]["code"] == "method_not_allowed"
+    assert "Use POST" in reply.json()["error"]["message"]
     assert limited.http.get("/v1/models/").status_code == 404
 
 

@@ -92,6 +92,9 @@ AUDIO = {"input_audio": {"data": "", "format": "wav"}, "type": "input_audio"}
     [
         (CompletionRequest, {"temprature": 1}, "temprature", "Did you mean 'temperature'?"),
         (CompletionRequest, {"MAX_TOKENS": 1}, "MAX_TOKENS", "Did you mean 'max_tokens'?"),
+        (CompletionRequest, {"messages": []}, "messages", "/v1/chat/completions"),
+        (ChatRequest, {"guided_json": {}}, "guided_json", '"structured_outputs": {"json"'),
+        (ChatRequest, {"stream_options": {"prompt": 1}}, "stream_options.prompt", "Remove it"),
         (CompletionRequest, {"prompt": None}, "prompt", "required"),
         (CompletionRequest, {"prompt": [1, -1]}, "prompt[1]", "greater than or equal to 0"),
         (CompletionRequest, {"prompt": [[1], [2, 2**40]]}, "prompt[1][1]", "less than"),

@@ -196,7 +196,11 @@ class Admission:
         try:
             ids = list(map(operator.index, values))
         except TypeError:
-            raise RequestError(f"The token ids in `{param}` must be integers.", param) from None
+            raise RequestError(
+                f"`{param}` must be one text, or one list of integers. To make a prompt of "
+                "messages, use `chat_prompt`.",
+                param,
+            ) from None
         if ids and not 0 <= min(ids) <= max(ids) < self._vocab_size:
             index = next(i for i, token in enumerate(ids) if not 0 <= token < self._vocab_size)
             raise RequestError(
@@ -209,7 +213,7 @@ class Admission:
     def _too_long(self, count: str) -> RequestError:
         return PromptTooLongError(
             f"The prompt has {count} tokens but the model's context is {self.context:,}, reply "
-            "included. Shorten it, or raise --max-model-len.",
+            "included. Shorten it, or raise --max-model-len if the model can take more.",
             "prompt",
         )
 

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, Self, TypeVar
+from typing import Any, Self, TypeVar, cast
 from weakref import WeakKeyDictionary, WeakValueDictionary
 
 from engine.frontend.base_llm import BaseLLM
@@ -85,10 +85,12 @@ class AsyncLLM(BaseLLM):
         self._streams[request.request_id] = stream
         return stream
 
-    async def abort(self, request_id: str) -> None:
-        """End the latest request of this id, if it is still going, with the reason "abort"."""
-        if stream := self._streams.get(request_id):
-            stream.abort()
+    async def abort(self, request_id: str | Iterable[str]) -> None:
+        """End the latest request of each id, if it is still going, with the reason "abort"."""
+        several = isinstance(request_id, Iterable) and not isinstance(request_id, str)
+        for name in request_id if several else [cast(str, request_id)]:
+            if stream := self._streams.get(name):
+                stream.abort()
 
     async def embed(
         self,

@@ -136,5 +136,5 @@ class Tokenizer:
         def __getattr__(self, name):
             raise AttributeError(
                 f"engine's Tokenizer has no {name!r}. To apply the chat template, use `llm.chat` "
-                "or `llm.chat_prompt`; for the rest, load transformers' AutoTokenizer."
+                "or `llm.chat_prompt`; for the rest, load transformers' PreTrainedTokenizerFast."
             )

@@ -27,7 +27,7 @@ def lark_json(schema: Mapping[str, Any] | str) -> str:
     try:
         parsed = json.loads(_checked(schema)) if isinstance(schema, str) else schema
         if not isinstance(parsed, Mapping):
-            raise refusal("a JSON schema must be an object")
+            raise refusal("a JSON schema must be an object, as from pydantic's model_json_schema()")
         _check_shape(parsed)
         options = {**parsed.get("x-guidance", {}), **_WHITESPACE}
         text = json.dumps({**parsed, "x-guidance": options}, allow_nan=False, ensure_ascii=False)

@@ -1,16 +1,18 @@
-"""Jinja as transformers sets it up for chat templates, with a limit on time."""
+"""Jinja as transformers sets it up for chat templates, with limits on time and size."""
 
 import json
 import time
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sized
 from datetime import datetime
 from typing import Any, NoReturn
 
 from jinja2 import TemplateError, ext, meta, nodes, parser, sandbox
 
 MAX_CPU_SECONDS = 2.0
+MAX_CHARS = 1 << 26
 
 _CHECK = "_check_time"
+_MAX_BITS = 1 << 14  # Of an integer. Python refuses to print one so large.
 
 
 class SandboxedTemplate:
@@ -39,7 +41,7 @@ class SandboxedTemplate:
                     "another template with --chat-template."
                 )
 
-        return self._template.render({**variables, _CHECK: check})
+        return _joined(self._template.generate({**variables, _CHECK: check}))
 
 
 class _Generation(ext.Extension):
@@ -52,8 +54,28 @@ class _Generation(ext.Extension):
         return nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True))
 
 
-def _environment() -> sandbox.ImmutableSandboxedEnvironment:
-    environment = sandbox.ImmutableSandboxedEnvironment(
+class _Sandbox(sandbox.ImmutableSandboxedEnvironment):
+    """One product or power can take any time and memory, and a request may give its operands."""
+
+    intercepted_binops = frozenset({"*", "**"})
+
+    def call_binop(self, context: Any, operator: str, left: Any, right: Any) -> Any:
+        match left, right:
+            case int(), int() if operator == "**":
+                too_large = (left.bit_length() - 1) * right > _MAX_BITS
+            case int(), int():
+                too_large = left.bit_length() + right.bit_length() > _MAX_BITS
+            case (Sized() as items, int(times)) | (int(times), Sized() as items):
+                too_large = len(items) * times > MAX_CHARS
+            case _:
+                too_large = False
+        if too_large:
+            raise TemplateError(f"the result of its `{operator}` would be too large.")
+        return super().call_binop(context, operator, left, right)
+
+
+def _environment() -> _Sandbox:
+    environment = _Sandbox(
         trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, ext.loopcontrols]
     )
     environment.filters["tojson"] = _tojson
@@ -67,4 +89,19 @@ def _refuse(message: str) -> NoReturn:
 
 
 def _tojson(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
-    return json.dumps(value, ensure_ascii=ensure_ascii, **options)  # Jinja's escapes HTML.
+    """Jinja's own escapes HTML."""
+    encoder = json.JSONEncoder(ensure_ascii=ensure_ascii, **options)
+    # Indentation makes a deeply nested value hundreds of times longer than it was in the request.
+    return _joined(encoder.iterencode(value)) if encoder.indent else encoder.encode(value)
+
+
+def _joined(pieces: Iterable[str]) -> str:
+    kept, size = [], 0
+    for piece in pieces:
+        if (size := size + len(piece)) > MAX_CHARS:
+            raise TemplateError(
+                f"it wrote more than {MAX_CHARS:,} characters. Send fewer messages, or smaller "
+                "tools."
+            )
+        kept.append(piece)
+    return "".join(kept)

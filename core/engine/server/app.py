@@ -1,7 +1,9 @@
 """The ASGI application: every route, behind the gate."""
 
 import asyncio
+import re
 from collections import Counter
+from collections.abc import Sequence
 
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
@@ -44,9 +46,25 @@ async def _refuse(request: Request, error: Exception) -> Response:
         return error_response(error)
     assert isinstance(error, HTTPException)
     path = request.scope["path"][:200]
-    hint = f"Use /v1{path}." if f"/v1{path}" in (*ENDPOINTS, "/v1/models") else "See /openapi.json."
-    code = "method_not_allowed" if error.status_code == 405 else "unknown_url"
+    if allowed := (error.headers or {}).get("Allow"):
+        code, hint = "method_not_allowed", f"Use {'POST' if 'POST' in allowed else 'GET'}."
+    else:
+        code, hint = "unknown_url", _way_from(path, request.app.routes)
     message = f"There is no route {request.method} {path}. {hint}"
     response = error_response(ApiError(message, code=code))
     response.headers.update(error.headers or {})
     return response
+
+
+def _way_from(path: str, routes: Sequence[Route]) -> str:
+    """What to do about a path that has no route."""
+    bare = re.sub(r"^(/v1)+", "", path).rstrip("/")
+    if not bare:
+        return "It is the base URL to give a client. The chat page is at /."
+    for route in routes:
+        if route.path in (bare, f"/v1{bare}"):
+            return f"Use {route.path}."
+    for flag, optional in ("--enable-sleep-mode", SLEEP_ROUTES), ("--profile-dir", PROFILE_ROUTES):
+        if any(route.path == bare for route in optional):
+            return f"Start the server with {flag}."
+    return "See /openapi.json."

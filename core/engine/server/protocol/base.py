@@ -16,6 +16,18 @@ Json = dict[str, Any]
 # Stops at the first bad item, so that a million of them cost no more than one.
 Items = Annotated[list[T], Field(fail_fast=True)]
 
+# What the sender of an unknown field of a body most likely meant.
+_MEANT = {
+    "prompt": "It belongs to /v1/completions.",
+    "messages": "It belongs to /v1/chat/completions.",
+    "input": "It belongs to /v1/responses, /v1/embeddings and /classify.",
+    "extra_body": "Put its fields at the top level of the request.",
+    **{
+        f"guided_{form}": f'Use "structured_outputs": {{"{form}": ...}}.'
+        for form in ("json", "regex", "choice", "grammar")
+    },
+}
+
 
 class Refused:
     """Why a field is not implemented, and its values that ask for nothing and so may pass."""
@@ -123,6 +135,8 @@ class Object(BaseModel):
             return
         nearest = get_close_matches(key.strip().lower(), [*known, *cls.refused], n=1)
         hint = f"Did you mean {nearest[0]!r}?" if nearest else "Remove it."
+        if issubclass(cls, Body):
+            hint = _MEANT.get(key, hint)
         raise fault(key, f"unknown field. {hint}", "unknown_parameter")
 
 
