@@ -10,7 +10,7 @@ import torch
 class Gpu:
     """A device as torch describes it. `vendor` is None for anything that is not a GPU."""
 
-    vendor: Literal["nvidia", "amd", "intel"] | None
+    vendor: Literal["nvidia", "amd", "intel", "other"] | None
     processors: int
     """Streaming multiprocessors, compute units or Xe cores."""
     capability: tuple[int, int] = (0, 0)
@@ -34,8 +34,11 @@ def identify(device: torch.device) -> Gpu:
     """Describe a device that is already open."""
     if device.type == "xpu":
         return Gpu("intel", torch.xpu.get_device_properties(device).gpu_subslice_count)
-    if device.type != "cuda":
+    if device.type == "cpu":
         return Gpu(None, 1)
+    if device.type != "cuda":  # A plugin's own, whose module need not describe it.
+        describe = getattr(getattr(torch, device.type, None), "get_device_properties", None)
+        return Gpu("other", getattr(describe and describe(device), "multi_processor_count", 1))
     found = torch.cuda.get_device_properties(device)
     if torch.version.hip:
         return Gpu("amd", found.multi_processor_count, gfx=found.gcnArchName.partition(":")[0])

@@ -231,6 +231,14 @@ def test_platforms_and_kernels_agree_on_each_gpus_fp8():
         assert (fp8 and getattr(torch, fp8)) == Gpu("amd", 1, gfx=gfx).fp8
 
 
+def test_a_new_vendor_needs_no_details_and_counts_as_a_gpu(on_toy):
+    assert on_toy(toy_scenarios.open_new_vendor) == ("Triton on Toy", "other")
+
+
+def test_a_verdict_on_no_devices_is_absent():
+    assert XpuPlatform().verdict([], []).status == "absent"
+
+
 def test_missing_collectives_are_named(on_toy):
     with pytest.raises(EngineError, match="built without toyccl"):
         on_toy(toy_scenarios.communicate)

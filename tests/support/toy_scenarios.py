@@ -28,7 +28,8 @@ from engine.plugin import (
 from engine.scheduler import Scheduler, Sequence
 from engine.worker.worker import ModelWorker
 from engine_attention import engine_attention_backends
-from engine_triton import TRITON_ATTENTION, Abilities, Runtime
+from engine_attention.hardware import identify
+from engine_triton import TRITON_ATTENTION, Abilities, GpuPlatform, Runtime
 from engine_triton.device import GpuDevice
 from tests.support.toy_device import Graph, install_triton
 
@@ -45,6 +46,33 @@ def open_toy(config=None, *, total=1024 * MIB, used_by_others=0, unified=False):
     lists = TRITON_ATTENTION if triton else {"standard": ("dense", "reference")}
     can = Abilities(("float32",), None, triton, lists)
     return GpuDevice(Runtime("toy", "toy", "toyccl", Graph), info, can, config or Config(""))
+
+
+class _NewVendor(GpuPlatform):
+    """No more than the reference asks for."""
+
+    name = "toy"
+
+    def detect(self):
+        return self.verdict([DeviceInfo("Toy")], [])
+
+    def abilities(self, device):
+        return Abilities(("float32",), None, True, TRITON_ATTENTION)
+
+    def pin(self, devices):
+        return {}
+
+    def runtime(self):
+        return Runtime("toy", "toy", "toyccl", Graph)
+
+
+def open_new_vendor():
+    """What its device calls itself, and the vendor that the shared kernels take it for."""
+    platform = _NewVendor()
+    found = platform.detect()
+    config = platform.configure(Config(""), found)
+    with closing(platform.open(platform.placement(found, config, 1)[0], config)) as device:
+        return device.describe(), identify(device.torch_device).vendor
 
 
 class _ToyPlatform(Platform):

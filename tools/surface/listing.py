@@ -12,7 +12,10 @@ from tools.surface.facts import Fact, Facts, gather
 from tools.surface.names import package_facts, plugin_facts, variable_facts
 from tools.surface.outputs import file_facts, printed_facts
 from tools.surface.python import PythonSurface
-from tools.surface.routes import server_facts
+from tools.surface.routes import pooling_facts, server_facts
+
+SLOW = ("file ", "pooled ")
+"""How the subjects of `list_files` begin."""
 
 _FOR_PLUGINS = ("engine.plugin", "engine_triton", "engine_attention")
 _MADE_BY_THE_ENGINE = (
@@ -29,7 +32,7 @@ def python_facts() -> Iterator[Fact]:
 
 
 def list_interfaces() -> Facts:
-    """Everything but the facts of the kind `file`."""
+    """Everything but the facts of the `SLOW` kinds."""
     plugins = repository_plugins()
     with tempfile.TemporaryDirectory() as folder:
         parts = (
@@ -47,4 +50,4 @@ def list_interfaces() -> Facts:
 
 def list_files() -> Facts:
     with tempfile.TemporaryDirectory() as folder:
-        return gather(file_facts(Path(folder)))
+        return gather(chain(file_facts(Path(folder)), pooling_facts(Path(folder))))

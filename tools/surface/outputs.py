@@ -26,8 +26,8 @@ _OPEN = {
 def key_facts(subject: str, value: object) -> Iterator[Fact]:
     is_version = subject.endswith(" version") and isinstance(value, int)
     yield subject, [f"version={value}"] if is_version else []
-    if subject.rpartition(" ")[2] in _OPEN:
-        return
+    if subject.rpartition(" ")[2] in _OPEN or subject.endswith("[] logprobs top_logprobs"):
+        return  # A completion's alternatives have tokens for keys.
     if isinstance(value, dict):
         for key, item in value.items():
             yield from key_facts(f"{subject} {key}", item)

@@ -1,7 +1,9 @@
 """Routes, their fields and the metrics, as a running server gives them."""
 
 import json
+import shutil
 from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -15,19 +17,31 @@ from tools.surface.outputs import MODEL, key_facts
 
 Json = dict[str, Any]
 
+_SERVED = {"load_format": "dummy", "platform": "cpu", "seed": 0, "max_model_len": 64}
+_POOLING = ("/embeddings", "/classify", "/rerank")
+# What each route needs in order to give its optional keys too.
+_CHOICES = {"max_tokens": 8, "ignore_eos": True, "return_token_ids": True}
+_FULLEST: dict[str, Json] = {
+    "/v1/completions": _CHOICES | {"logprobs": 1},
+    "/v1/chat/completions": _CHOICES | {"logprobs": True, "top_logprobs": 1},
+    "/v1/responses": {
+        "max_output_tokens": 16,
+        "temperature": 0,
+        "include": ["message.output_text.logprobs"],
+        "top_logprobs": 1,
+    },
+}
+
 
 def server_facts(folder: Path) -> Iterator[Fact]:
-    settings = {"model": MODEL, "load_format": "dummy", "platform": "cpu", "seed": 0}
-    settings |= {"max_model_len": 64, "enable_sleep_mode": True, "profile_dir": folder}
-    with (
-        launch_engine(settings) as server,
-        httpx.Client(base_url=server.address.url, timeout=120, trust_env=False) as client,
-    ):
+    with _serving(model=MODEL, enable_sleep_mode=True, profile_dir=folder) as client:
         description = client.get("/openapi.json").json()
         yield from route_facts(description)
         client.post("/start_profile").raise_for_status()
-        yield from _replies(client, description)
+        yield from key_facts("reply error", client.post("/v1/completions", json={}).json())
+        yield from _replies("reply", client, description)
         client.post("/stop_profile").raise_for_status()
+        yield from _streams(client, description)
         for family in text_string_to_metric_families(client.get("/metrics").text):
             if family.name.startswith("engine_"):  # The process's own are the library's.
                 labels = sorted({label for sample in family.samples for label in sample.labels})
@@ -38,9 +52,49 @@ def server_facts(folder: Path) -> Iterator[Fact]:
     yield from key_facts("json trace", json.loads(trace.read_text()))
 
 
-def _replies(client: httpx.Client, description: Json) -> Iterator[Fact]:
-    """To each route's own example, where a model that generates can answer it."""
-    yield from key_facts("reply error", client.post("/v1/completions", json={}).json())
+def pooling_facts(folder: Path) -> Iterator[Fact]:
+    """The replies of a model that embeds, and of one that classifies and scores."""
+    for architecture in ("LlamaModel", "LlamaForSequenceClassification"):
+        model = shutil.copytree(MODEL, folder / architecture)
+        config = json.loads((model / "config.json").read_text())
+        config |= {"architectures": [architecture], "id2label": {"0": "relevant"}}
+        (model / "config.json").write_text(json.dumps(config))
+        with _serving(model=model, max_model_len=256) as client:
+            description = client.get("/openapi.json").json()
+            paths = {p: v for p, v in description["paths"].items() if p.endswith(_POOLING)}
+            yield from _replies("pooled", client, {"paths": paths})
+
+
+@contextmanager
+def _serving(**settings: object) -> Iterator[httpx.Client]:
+    with (
+        launch_engine(_SERVED | settings) as server,
+        httpx.Client(base_url=server.address.url, timeout=120, trust_env=False) as client,
+    ):
+        yield client
+
+
+def _streams(client: httpx.Client, description: Json) -> Iterator[Fact]:
+    """Each route's fullest reply, whole and in chunks."""
+    for path, fields in _FULLEST.items():
+        body = _body(description["paths"][path]["post"])["example"] | fields
+        yield from key_facts(
+            f"reply {path}", client.post(path, json=body).raise_for_status().json()
+        )
+        body |= {"stream": True}
+        if "max_tokens" in body:
+            body |= {"stream_options": {"include_usage": True}}
+        for line in client.post(path, json=body).raise_for_status().iter_lines():
+            if line.startswith("data: {"):
+                chunk = json.loads(line.removeprefix("data: "))
+                if "response" in chunk:
+                    chunk["response"] = None  # It is the whole reply, whose keys are listed.
+                event = f" {chunk['type']}" if "type" in chunk else ""
+                yield from key_facts(f"chunk {path}{event}", chunk)
+
+
+def _replies(kind: str, client: httpx.Client, description: Json) -> Iterator[Fact]:
+    """To each route's own example, where the model can answer it."""
     for path, methods in description["paths"].items():
         if body := _body(methods.get("post", {})):
             reply = client.post(path, json=body["example"])
@@ -49,7 +103,7 @@ def _replies(client: httpx.Client, description: Json) -> Iterator[Fact]:
         else:
             continue
         if reply.is_success and reply.headers["content-type"].startswith("application/json"):
-            yield from key_facts(f"reply {path}", reply.json())
+            yield from key_facts(f"{kind} {path}", reply.json())
 
 
 def route_facts(description: Json) -> Iterator[Fact]:

@@ -40,7 +40,7 @@ if TYPE_CHECKING:
     from engine.plugin.communicator import Communicator, Group
     from engine.plugin.device import Device
     from engine.plugin.inductor import Inductor
-    from engine.plugin.ops import COMPOSITES, PRIMITIVES, Activation, Ops
+    from engine.plugin.ops import COMPOSITES, PRIMITIVES, Activation, Binary, Ops, Reduction, Unary
     from engine.plugin.recorder import Call, Recording, Value, record
     from engine.plugin.toolkit import Layout, SubBatch, page_view
 
@@ -48,7 +48,7 @@ _NEEDS_TORCH = {
     "communicator": ("Communicator", "Group"),
     "device": ("Device",),
     "inductor": ("Inductor",),
-    "ops": ("COMPOSITES", "PRIMITIVES", "Activation", "Ops"),
+    "ops": ("COMPOSITES", "PRIMITIVES", "Activation", "Binary", "Ops", "Reduction", "Unary"),
     "recorder": ("Call", "Recording", "Value", "record"),
     "toolkit": ("Layout", "SubBatch", "page_view"),
 }
@@ -64,6 +64,7 @@ __all__ = [
     "Axis",
     "Batch",
     "BatchArrays",
+    "Binary",
     "Bucket",
     "Call",
     "Capacity",
@@ -93,6 +94,7 @@ __all__ = [
     "Quantization",
     "Quantized",
     "Recording",
+    "Reduction",
     "Retention",
     "Span",
     "Status",
@@ -101,6 +103,7 @@ __all__ = [
     "StepPlan",
     "SubBatch",
     "TokenMasks",
+    "Unary",
     "Value",
     "Weight",
     "WeightFormat",

@@ -84,7 +84,10 @@ class AttentionSpec:
 
     @property
     def features(self) -> frozenset[str]:
-        """What a backend must list in order to be asked."""
+        """What a backend must list in order to be asked: the kind, unless it is "standard"; the
+        name of each of `window`, `chunk`, `soft_cap`, `sinks`, `lookahead`, `partial`,
+        `shared_pages` and `block_copies` that is set; "gqa" if standard or encoder layers have
+        fewer KV heads than heads; "fp8_kv"; and "sparse" for mla with `top_k`."""
         needs = {
             self.kind: self.kind != "standard",
             "gqa": self.kind in ("standard", "encoder") and self.num_heads != self.num_kv_heads,
@@ -135,7 +138,7 @@ class Attention(ABC):
     """
 
     spec: AttentionSpec
-    """What `AttentionBackend.create` was given."""
+    """What `AttentionBackend.create` was given. Set it, `block_size` and `block_bytes` at once."""
 
     block_size: int
     """Tokens in a block."""

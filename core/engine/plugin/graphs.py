@@ -75,7 +75,8 @@ class GraphWrapper:
         return limits
 
     def buckets(self, limits: Limits) -> list[Bucket]:
-        """The shapes to capture. A step takes the smallest that holds it, or else runs eagerly."""
+        """The shapes to capture, each of which `Bucket.largest(limits)` must hold. A step takes
+        the smallest that holds it, or else runs eagerly."""
         return []
 
     def capture(self, step: Step, bucket: Bucket) -> Callable[[], Tensor]:

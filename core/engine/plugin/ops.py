@@ -6,6 +6,8 @@ faster. The first axis of a value is its rows; inputs may be views with strided 
 primitive's may also be what `narrow` made of [rows, heads, width]. No op changes its inputs or an
 earlier call's result, and only those that take an `Attention` or a `Communicator` touch anything
 else. Unless its op says otherwise, a result has the dtype of the first floating-point input.
+
+A later release may add kinds, so an override passes a `kind` that it does not know to `super()`.
 """
 
 from collections.abc import Callable, Sequence

@@ -70,7 +70,7 @@ class GpuDevice(Device):
         return TritonOps(getattr(torch, dtype), self.torch_device)
 
     def describe(self) -> str:
-        architecture = self._info.details["architecture"]
+        architecture = self._info.details.get("architecture", self._info.name)
         if self._abilities.triton:
             return f"Triton on {architecture}"
         return f"torch ops: Triton does not support {architecture}"

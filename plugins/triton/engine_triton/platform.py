@@ -32,7 +32,7 @@ class Abilities:
     dtypes: tuple[DType, ...]
     """The first is used for a model whose own dtype is not listed."""
     fp8: str | None
-    """The torch dtype of an fp8 KV cache, if it can have one."""
+    """The name of torch's dtype for an fp8 KV cache, or None if it cannot have one."""
     triton: bool
     """False for a GPU too old for Triton, which runs torch's ops."""
     attention: Mapping[str, Sequence[str]]
@@ -41,7 +41,13 @@ class Abilities:
 
 @dataclass(frozen=True)
 class Runtime:
-    """How torch drives a vendor's GPUs."""
+    """How torch drives a vendor's GPUs.
+
+    torch's module for the device needs these of `torch.cuda`'s: `set_device`, `synchronize`,
+    `Event`, `get_device_properties`, `mem_get_info`, `empty_cache`, `memory_reserved`,
+    `max_memory_reserved` and `reset_peak_memory_stats`. For graphs it also needs `graph`,
+    `graph_pool_handle`, `Stream`, `stream` and `current_stream`.
+    """
 
     name: str
     """What the log calls its graphs."""
@@ -58,7 +64,9 @@ class Runtime:
 class GpuPlatform(Platform):
     """A vendor supplies `detect`, `abilities`, `pin` and `runtime`.
 
-    `root` is where /sys, /dev, /proc and /etc are found.
+    Two keys of a device's `details` are read, if they are there: "architecture", a name for the
+    log, and "unified_memory", true if it shares the host's memory. `root` is where /sys, /dev,
+    /proc and /etc are found.
     """
 
     cluster_resource = "GPU"
@@ -79,7 +87,10 @@ class GpuPlatform(Platform):
         """Called in the worker's process, so it may import torch."""
 
     def verdict(self, devices: Sequence[DeviceInfo], faults: Sequence[Fault]) -> Detection:
-        """Usable, or broken by all of `faults`. The devices' details gain their abilities."""
+        """Broken by all of `faults`; else usable, or absent if there are no devices. The devices'
+        details gain their abilities."""
+        if not (devices or faults):
+            return Detection("absent", "no GPU was found")
         described = []
         for device in devices:
             can = self.abilities(device)
@@ -96,7 +107,8 @@ class GpuPlatform(Platform):
     def configure(self, config: Config, detection: Detection) -> Config:
         device = detection.devices[0]
         can = self.abilities(device)
-        gpu = f"{device.name} ({device.details['architecture']})"
+        architecture = device.details.get("architecture")
+        gpu = f"{device.name} ({architecture})" if architecture else device.name
         if config.dtype != "auto" and config.dtype not in can.dtypes:
             raise EngineError(f"{gpu} cannot run {config.dtype}. Use --dtype {can.dtypes[0]}.")
         if config.kv_cache_dtype == "fp8" and can.fp8 is None:

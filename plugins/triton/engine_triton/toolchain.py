@@ -40,7 +40,8 @@ class TorchBuild:
         return cls(values["__version__"], "CPU")
 
     def faults(self, runtime: str, *, triton: bool) -> list[Fault]:
-        """What is missing for a GPU of that runtime, which runs Triton kernels or does not."""
+        """What is missing for a GPU of that runtime, which runs Triton kernels or does not. For a
+        GPU that an extension adds to torch, name the build that the extension needs."""
         if self.runtime != runtime:
             return [
                 Fault(

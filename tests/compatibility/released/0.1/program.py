@@ -35,10 +35,10 @@ with LLM(MODEL, max_model_len=128, dtype="float32", **SETTINGS) as llm:
 
     first, second = llm.generate(["Hello", {"prompt_token_ids": ids}], GREEDY)
     reply = first.outputs[0]
-    assert first.finished and first.prompt == "Hello" and first.prompt_token_ids == ids
+    assert (first.finished, first.prompt, first.prompt_token_ids) == (True, "Hello", ids)
     assert (reply.index, reply.finish_reason, len(reply.token_ids)) == (0, "length", 6)
     assert reply.token_ids == second.outputs[0].token_ids
-    best = [each[token] for token, each in zip(reply.token_ids, reply.logprobs)]
+    best = [each[token] for token, each in zip(reply.token_ids, reply.logprobs, strict=True)]
     assert all(each.rank == 1 for each in best)
     assert abs(sum(each.logprob for each in best) - reply.cumulative_logprob) < 1e-4
     assert "".join(part.outputs[0].text for part in llm.stream("Hello", GREEDY)) == reply.text
@@ -46,7 +46,8 @@ with LLM(MODEL, max_model_len=128, dtype="float32", **SETTINGS) as llm:
     choice = StructuredOutputsParams(choice=["yes", "no"])
     params = SamplingParams(n=2, seed=1, temperature=0.8, top_p=0.9, structured_outputs=choice)
     [answer] = llm.chat([{"role": "user", "content": "Is it?"}], params, use_tqdm=False)
-    assert len(answer.outputs) == 2 and {each.text for each in answer.outputs} <= {"yes", "no"}
+    assert len(answer.outputs) == 2
+    assert {each.text for each in answer.outputs} <= {"yes", "no"}
 
     assert refusal(lambda: SamplingParams(temperature=-1)).param == "temperature"
     assert isinstance(refusal(lambda: llm.generate("x" * 500)), RequestError)
@@ -64,7 +65,8 @@ async def main():
     )
     async with AsyncLLM(MODEL, max_model_len=128, dtype="float32", **SETTINGS) as llm:
         parts = [part async for part in llm.generate("Hello", params, "mine")]
-        assert parts[-1].finished and parts[-1].request_id == "mine"
+        assert parts[-1].finished
+        assert parts[-1].request_id == "mine"
         assert [token for part in parts for token in part.outputs[0].token_ids] == reply.token_ids
         with await llm.submit("Hello", GREEDY) as stream:
             assert (await stream.result()).outputs[0].text == reply.text

@@ -15,10 +15,14 @@ class GatheringAttention(Attention):
         self.spec = spec
         self.block_size = spec.block_size or 16
         self._shape = (spec.num_kv_heads, spec.head_size)
-        self.block_bytes = 2 * spec.num_layers * self.block_size * self._shape[0] * self._shape[1] * 4
+        self.block_bytes = (
+            2 * spec.num_layers * self.block_size * self._shape[0] * self._shape[1] * 4
+        )
 
     def allocate(self, num_blocks):
-        self._cache = torch.zeros(self.spec.num_layers, 2, num_blocks * self.block_size, *self._shape)
+        self._cache = torch.zeros(
+            self.spec.num_layers, 2, num_blocks * self.block_size, *self._shape
+        )
 
     def write(self, layer, keys, values):
         slots = self.batch.device.slots.long()
@@ -56,7 +60,8 @@ class Interpreter(GraphWrapper):
             tensors = {value: step.inputs[name] for name, value in recording.inputs.items()}
             for call in recording.calls:
                 result = getattr(self._ops, call.op)(**call.bind(tensors.__getitem__))
-                tensors.update(zip(call.outputs, result if isinstance(result, tuple) else [result]))
+                results = result if isinstance(result, tuple) else [result]
+                tensors.update(zip(call.outputs, results, strict=False))  # `write_kv` gives None.
             return tensors[recording.outputs[0]]
 
         return replay
