@@ -1,5 +1,6 @@
 """Images as people have them, and their tiles against transformers' processor."""
 
+import json
 import struct
 import zlib
 
@@ -8,8 +9,9 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from PIL import Image
 
-from engine import RequestError
+from engine import EngineError, RequestError
 from engine.frontend.image_tiles import cut_tiles, upright_rgb
+from engine.models.checkpoints.checkpoint import Checkpoint
 from engine.models.vision.spec import Preparation
 from tests.support.images import drawing, file_of, noise
 
@@ -114,3 +116,15 @@ def test_tiles_are_those_of_transformers(longest, split):
         expected = theirs([noise(*size)], input_data_format="channels_last")["pixel_values"][0]
         tiles = np.array([*(tile for row in rows for tile in row), whole])
         assert_array_equal(tiles.transpose(0, 3, 1, 2), expected)
+
+
+@pytest.mark.parametrize("key", ["do_rescale", "do_normalize", "do_resize", "do_image_splitting"])
+def test_a_switch_in_quotes_is_not_taken_for_true(tmp_path, key):
+    text = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "vocab_size": 9}
+    text |= {"num_attention_heads": 1, "max_position_embeddings": 8, "rms_norm_eps": 1e-6}
+    config = {"architectures": ["Idefics3ForConditionalGeneration"], "text_config": text}
+    config |= {"image_token_id": 1, "scale_factor": 1}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    (tmp_path / "preprocessor_config.json").write_text(json.dumps({key: "false"}))
+    with pytest.raises(EngineError, match=f"{key} = 'false'.*true or false"):
+        _ = Checkpoint(tmp_path).spec

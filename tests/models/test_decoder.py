@@ -59,3 +59,21 @@ def test_a_tied_matrix_may_be_stored_as_the_head(tmp_path, names):
 @pytest.mark.parametrize("backend", [None, "reference"])
 def test_every_way_of_running_matches_transformers(tiny_llama, eager, backend):
     assert_matches_transformers(tiny_llama, enforce_eager=eager, attention_backend=backend)
+
+
+def test_dropping_a_model_frees_its_weights_with_no_collection(tiny_llama):
+    import gc
+    import weakref
+
+    from engine.models.checkpoints.checkpoint import Checkpoint
+    from engine.models.parts import Parts
+
+    gc.disable()
+    try:
+        Checkpoint(tiny_llama).spec.build(parts := Parts("float32", 16))
+        matrices = [weakref.ref(matrix) for matrix in parts.matrices]
+        del parts
+        assert matrices
+        assert not any(matrix() for matrix in matrices)
+    finally:
+        gc.enable()

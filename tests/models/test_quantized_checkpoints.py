@@ -244,6 +244,16 @@ def test_the_estimate_allows_for_a_device_that_declines_to_repack(original, tmp_
     assert setup.weight_bytes == pytest.approx(capacity.weight_bytes, rel=0.03)
 
 
+def test_one_declined_matrix_does_not_decide_the_estimate(original, tmp_path):
+    folder, _ = quantize(original, tmp_path, "int8-channel")
+    tensors = load_file(folder / "model.safetensors")
+    tensors["model.layers.0.self_attn.o_proj.weight_scale"][0] = 1e-9  # A row that is unused.
+    folder = rewrite(folder, tmp_path / "odd", tensors)
+    capacity, setup = scores(folder)[1], describe_setup(Config(str(folder), platform="cpu"))
+    assert "float32 (dequantised from" in capacity.notes["weights"]
+    assert setup.weight_bytes == pytest.approx(capacity.weight_bytes, rel=0.15)
+
+
 def test_fewer_bits_can_be_asked_for(original, tmp_path):
     folder, _ = quantize(original, tmp_path, "packed-8")
     _, capacity = scores(folder, quantization="int4")

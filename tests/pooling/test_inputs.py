@@ -123,3 +123,17 @@ def test_what_is_not_implemented_is_refused_by_name(folder, tmp_path, modules, f
         (tmp_path / name).write_text(json.dumps(Checkpoint(tmp_path).read_json(name) | values))
     with pytest.raises(EngineError, match=message):
         _ = Checkpoint(tmp_path).spec
+
+
+def test_the_weights_of_a_dense_module_are_named_if_they_are_missing_or_wrong(folder, tmp_path):
+    import torch
+    from safetensors.torch import save_file
+
+    for name in ("config.json", "model.safetensors", "tokenizer.json"):
+        shutil.copyfile(folder / name, tmp_path / name)
+    write_modules(tmp_path, Pooling=MEAN, Dense={"in_features": 32, "out_features": 4})
+    with pytest.raises(EngineError, match=r"2_Dense.* is missing.*sentence-transformers"):
+        LLM(tmp_path)
+    save_file({"linear.weight": torch.ones(5, 32)}, tmp_path / "2_Dense" / "model.safetensors")
+    with pytest.raises(EngineError, match=r"2_Dense has shape \[5, 32\]"):
+        LLM(tmp_path)

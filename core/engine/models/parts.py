@@ -126,12 +126,13 @@ class Parts:
 
     def by_position(self, key: Hashable, width: int, make: Callable[[Tensor], Tensor]) -> Constant:
         """A shared float32 table, [context, width]. `make` gives the rows of some positions."""
+        context = self.context  # Were `fill` to hold self, the weights would be in a cycle.
 
         def fill(_: ReadTensor) -> Tensor:
             import torch
 
-            table = torch.empty(self.context, width)
-            for positions in torch.arange(self.context).split(_TABLE_ROWS):
+            table = torch.empty(context, width)
+            for positions in torch.arange(context).split(_TABLE_ROWS):
                 table[positions] = make(positions)
             return table
 

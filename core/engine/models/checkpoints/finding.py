@@ -5,13 +5,15 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from engine.models.checkpoints.checkpoint import INDEX, Checkpoint
+from engine.models.checkpoints.downloading import download
 from engine.plugin import Config, EngineError
 
+_MODULES = "modules.json"
 _SMALL_FILES = [
     *("config.json", "generation_config.json", INDEX, "*processor_config.json"),
     *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "vocab.txt"),
     *("chat_template.*", "additional_chat_templates/*"),
-    *("modules.json", "sentence_bert_config.json", "config_sentence_transformers.json"),
+    *(_MODULES, "sentence_bert_config.json", "config_sentence_transformers.json"),
     *("[0-9]*_*/config.json", "[0-9]*_Dense/model.safetensors"),
 ]
 
@@ -38,7 +40,10 @@ def find_checkpoint(config: Config, *, weights: bool = True) -> Checkpoint:
             if not (config.skip_tokenizer_init or (checkpoint.folder / "vocab.txt").exists()):
                 needed.append(checkpoint.folder / "tokenizer.json")
             if all(file.exists() for file in needed):
-                return checkpoint
+                # transformers fills the same cache, and leaves out the files that say how to pool.
+                known = try_to_load_from_cache(name, _MODULES, revision=config.revision)
+                if known or not weights or checkpoint.spec.task != "embed":
+                    return checkpoint
         return _download(name, config, weights)
 
 
@@ -68,7 +73,7 @@ def _find_gguf(name: str, path: Path, config: Config) -> Checkpoint:
 
 
 def _download(name: str, config: Config, weights: bool) -> Checkpoint:
-    from huggingface_hub import errors, hf_hub_download, snapshot_download
+    from huggingface_hub import errors, snapshot_download
 
     folder = snapshot_download(name, revision=config.revision, allow_patterns=_SMALL_FILES)
     checkpoint = Checkpoint(Path(folder), config)
@@ -77,10 +82,13 @@ def _download(name: str, config: Config, weights: bool) -> Checkpoint:
             f"{name} has no config.json. If it holds GGUF files, name one, as in {name}:Q8_0."
         )
     _ = checkpoint.spec  # Refuse an unsupported model before fetching gigabytes of it.
-    # In this thread, where Ctrl-C can end it. The folder is named for its commit.
-    for file in checkpoint.weight_files() if weights else []:
-        with suppress(errors.RemoteEntryNotFoundError):  # Opening it will say what engine reads.
-            hf_hub_download(name, file.name, revision=checkpoint.folder.name)
+    commit = checkpoint.folder.name
+    if checkpoint.spec.task == "embed":
+        with suppress(errors.EntryNotFoundError):  # The cache then notes that there is none.
+            download(name, [_MODULES], commit)
+    missing = [file.name for file in checkpoint.weight_files() if weights and not file.exists()]
+    with suppress(errors.RemoteEntryNotFoundError):  # Opening it will say what engine reads.
+        download(name, missing, commit)
     return checkpoint
 
 

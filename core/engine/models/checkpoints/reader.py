@@ -61,7 +61,8 @@ class Reader:
         found = source.shape or (values.values if isinstance(values, Quantized) else values).shape
         if tuple(found) != shape:
             raise EngineError(
-                f"{name} has shape {list(found)}, but config.json implies {list(shape)}. {_FIX}"
+                f"{name} in {self._where} has shape {list(found)}, but config.json implies "
+                f"{list(shape)}. {_FIX}"
             )
         if isinstance(values, Tensor) and values.dtype not in _FLOATS:
             raise EngineError(

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Literal
 from engine.models.parts import Constant, Parts
 from engine.models.spec import Model, ModelSpec
 from engine.models.weights.stored import Stored
-from engine.plugin import Limits
+from engine.plugin import EngineError, Limits
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -111,5 +111,10 @@ def _read_apart(file: Path, stored: Stored, _: ReadTensor) -> Tensor:
     from engine.models.checkpoints.reader import Reader
     from engine.models.checkpoints.safetensors_files import open_sources
 
+    if not file.exists():
+        raise EngineError(
+            f"{file} is missing. Download the model again, or save it with a recent "
+            "sentence-transformers, which writes safetensors."
+        )
     with open_sources([file]) as sources:
         return stored.read(Reader(sources, file.parent)).float()

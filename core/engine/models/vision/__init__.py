@@ -81,7 +81,7 @@ def _preparation(
         config = checkpoint.read_config("preprocessor_config.json")
 
     def channels(key: str, default: float, switch: str, off: float) -> list[float]:
-        value = config.get(key, default) if config.get(switch, True) else off
+        value = config.get(key, default) if config.flag(switch, True) else off
         each = value if isinstance(value, list) else [value] * 3
         if len(each) != 3 or not all(type(x) in (int, float) and (x or not off) for x in each):
             config.refuse(key, "it must be a number, or one for each of three channels")
@@ -105,7 +105,7 @@ def _preparation(
         config.refuse("max_image_size", f"the encoder takes a longest_edge of {side}")
     match config.get("size", {"longest_edge": 4 * side}):
         case {"longest_edge": int(edge)} if edge > 0:
-            longest = edge if config.get("do_resize", True) else None
-            split = bool(config.get("do_image_splitting", True))
+            longest = edge if config.flag("do_resize", True) else None
+            split = config.flag("do_image_splitting", True)
             return Preparation(style, resample, scale, shift, longest, split)
-    config.refuse("size", "it must have a longest_edge")
+    config.refuse("size", "its longest_edge must be a whole number above 0")

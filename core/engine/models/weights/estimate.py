@@ -37,8 +37,7 @@ def estimate(
             alike[stored, usual].append(matrix)
     for (stored, _), group in alike.items():
         # A device may decline to keep integers, as ours do if their scales do not fit float16.
-        found = _try_loading(min(group, key=_size), formats, checkpoint, ops)
-        counts[found or stored] += sum(map(_size, group))
+        counts[_likely_format(group, stored, formats, checkpoint, ops)] += sum(map(_size, group))
     bits = sum(count * BITS[format] for format, count in counts.items())
     return Estimate(int(bits / 8), formats.quantization or counts.most_common(1)[0][0])
 
@@ -54,15 +53,23 @@ def _stored_integers(matrix: Matrix, checkpoint: Checkpoint) -> Quantization | N
     return None if None in bits else "int4" if bits == {4} else "int8"
 
 
-def _try_loading(
-    matrix: Matrix, formats: Formats, checkpoint: Checkpoint, ops: Ops
-) -> WeightFormat | None:
-    """What becomes of it. None if the weights are not on disk, or are damaged."""
-    sample = replace(matrix, pieces=matrix.pieces[:3])  # Only a stack of experts has more.
+def _likely_format(
+    group: list[Matrix], stored: Quantization, formats: Formats, checkpoint: Checkpoint, ops: Ops
+) -> WeightFormat:
+    """What becomes of the smallest. `stored`, if the weights are not on disk, or are damaged.
+
+    An estimate that is too high refuses a model that fits, so one odd matrix must not decide it.
+    """
+    least = min(map(_size, group))
+    small = [matrix for matrix in group if _size(matrix) == least]
+    found: WeightFormat = stored
     with suppress(EngineError), checkpoint.sources() as sources:
-        load_matrix(sample, Reader(sources, checkpoint.folder), ops, formats)
-        return sample.value.format
-    return None
+        for matrix in dict.fromkeys((small[0], small[len(small) // 2], small[-1])):
+            sample = replace(matrix, pieces=matrix.pieces[:3])  # Only a stack of experts has more.
+            load_matrix(sample, Reader(sources, checkpoint.folder), ops, formats)
+            if (found := sample.value.format) == stored:
+                break
+    return found
 
 
 def _size(matrix: Matrix) -> int:

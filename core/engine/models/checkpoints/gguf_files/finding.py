@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterable
 from pathlib import Path
 
+from engine.models.checkpoints.downloading import download
 from engine.models.checkpoints.gguf_files.checkpoint import SPLIT, GgufCheckpoint
 from engine.plugin import Config, EngineError
 
@@ -15,7 +16,7 @@ def in_folder(folder: Path, quant: str, config: Config) -> GgufCheckpoint:
 
 def on_hub(repo: str, quant: str, config: Config) -> GgufCheckpoint:
     """The network is used only if the files are not on disk."""
-    from huggingface_hub import errors, hf_hub_download, list_repo_files, snapshot_download
+    from huggingface_hub import errors, list_repo_files, snapshot_download
 
     revision = config.revision
     try:
@@ -28,9 +29,7 @@ def on_hub(repo: str, quant: str, config: Config) -> GgufCheckpoint:
     except (errors.LocalEntryNotFoundError, EngineError):
         pass
     first = GgufCheckpoint(Path(_choose(list_repo_files(repo, revision=revision), quant, repo)))
-    paths = [
-        hf_hub_download(repo, file.as_posix(), revision=revision) for file in first.weight_files()
-    ]
+    paths = download(repo, [file.as_posix() for file in first.weight_files()], revision)
     return GgufCheckpoint(Path(paths[0]), config)
 
 
