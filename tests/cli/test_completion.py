@@ -49,7 +49,8 @@ SHELLS = {
 LINES = {
     "engine plu\tch\tcp\t": "plugin check cpu",
     "engine serve --cpu-bi\tauto --dtype=bf\t": "serve --cpu-bind auto --dtype=bfloat16",
-    "engine doctor --config my\t": "doctor --config my.yaml",
+    "~/engine doctor --conf\tmy\t": "doctor --config my file.yaml",
+    "engine odd a\t": "odd a:b $(c);d",
 }
 
 
@@ -62,10 +63,11 @@ def test_tab_completes_in_the_real_shell(shell, tmp_path):
     # This `engine` passes completion on to the real one, and only notes any other command.
     real = os.path.join(sysconfig.get_path("scripts"), "engine")
     (tmp_path / "engine").write_text(
-        f'#!/bin/sh\ncase $1 in *complet*) exec "{real}" "$@";; esac\necho "$@" >> ran\n'
+        '#!/bin/sh\n[ "$1 $2" = "__complete odd" ] && exec printf "%s\\t\\n" \'a:b $(c);d\'\n'
+        f'case $1 in *complet*) exec "{real}" "$@";; esac\necho "$@" >> ran\n'
     )
     (tmp_path / "engine").chmod(0o755)
-    (tmp_path / "my.yaml").touch()
+    (tmp_path / "my file.yaml").touch()
     (tmp_path / "ran").touch()
     flags, setup = SHELLS[shell]
     ours, theirs = pty.openpty()

@@ -1,4 +1,5 @@
 from dataclasses import dataclass
+from typing import Annotated
 
 import pytest
 import typer
@@ -177,3 +178,24 @@ def test_an_object_may_be_json_or_yaml(parse):
 def test_what_is_not_an_object_is_refused(parse, typed):
     with pytest.raises(EngineError, match="must be a JSON object"):
         parse(f"m --speculative-config {typed}")
+
+
+@pytest.mark.parametrize("words", ["m hi", "--model m hi", "hi --config e.yaml"])
+def test_the_only_argument_is_the_prompt_if_the_model_is_named_elsewhere(
+    words, tmp_path, monkeypatch
+):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "e.yaml").write_text("model: m")
+    received, app = [], typer.Typer()
+
+    def command(config: Config, prompt: Annotated[str | None, typer.Argument()] = None) -> None:
+        received.extend([config.model, prompt])
+
+    app.command()(with_settings(command, load_plugins))
+    CliRunner().invoke(app, words, catch_exceptions=False)
+    assert received == ["m", "hi"]
+
+
+def test_a_config_file_given_as_the_model_is_refused(parse, tmp_path):
+    with pytest.raises(EngineError, match="use --config"):
+        parse(str(tmp_path / "a.yaml"), "port: 1")

@@ -1,4 +1,5 @@
 import json
+import os
 import subprocess
 import sys
 import sysconfig
@@ -19,6 +20,15 @@ def test_the_installed_script_gives_its_version():
     assert subprocess.check_output([script, "--version"], text=True) == (
         f"engine {version('engine')}\n"
     )
+
+
+def test_a_reader_that_has_gone_ends_a_command_in_silence():
+    reading, writing = os.pipe()
+    os.close(reading)
+    with open(writing) as pipe:
+        command = [sys.executable, "-E", "-m", "engine", "--version"]  # -E: output is buffered.
+        result = subprocess.run(command, stdout=pipe, stderr=subprocess.PIPE)
+    assert (result.returncode, result.stderr) == (1, b"")
 
 
 def imports(*words):

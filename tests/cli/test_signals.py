@@ -220,6 +220,12 @@ SCRIPTS = {
         finally:
             os.kill(os.getpid(), 2), time.sleep(0.1), print("whole")
     """,
+    "the time for cleaning up outlasts a block with handlers of its own": """
+        signals._CLEAN_UP_SECONDS = 0.2
+        with suppress(KeyboardInterrupt), signals.own_handlers():
+            ready(), time.sleep(600)
+        print("whole"), time.sleep(600)
+    """,
     "a command that will not stop is ended, with its child": """
         signals._CLEAN_UP_SECONDS = 0.2
         subprocess.Popen(["sleep", "600"], start_new_session=True)
@@ -243,3 +249,12 @@ def test_the_hard_moments(name, tmp_path):
     command = Command(tmp_path, ["-c", dedent(opening) + dedent(SCRIPTS[name])])
     assert command.interrupt(lambda c: "ready" in c.log) == -signal.SIGINT
     assert command.log.split() == ["ready", "whole"]
+
+
+def test_a_child_that_the_command_did_not_start_is_spared():
+    code = (
+        "import engine.cli.signals as s, os; s.end_cleanly_on_signals(); os.kill(os.getpid(), 15)"
+    )
+    script = 'exec "$0" -c "$1" > >(cat; echo spared)'
+    result = subprocess.run(["bash", "-c", script, sys.executable, code], capture_output=True)
+    assert (result.returncode, result.stdout) == (-signal.SIGTERM, b"spared\n")

@@ -3,6 +3,7 @@ import re
 import pytest
 
 from engine.cli.app import COMMANDS, find_command, flags_of
+from engine.cli.config_file import read_config_file
 from engine.cli.vllm_flags import translate
 from engine.discovery import build_config, load_plugins, vllm
 from engine.plugin import Config, EngineError
@@ -20,7 +21,7 @@ def flags():
     [
         ("m -tp 2 -q=int8", "m --tensor-parallel-size 2 --quantization=int8"),
         ("m --disable_log_requests", "m --no-enable-log-requests"),
-        ("--trust-remote-code m --no-enable-chunked-prefill --port 1", "m --port 1"),
+        ("--trust-remote-code m --enable-lora=false --port 1", "m --port 1"),
         ("--lora_modules a=x b=y m c=z", "--lora-modules a=x --lora-modules b=y m c=z"),
         ("--lora-modules=a=x b=y", "--lora-modules=a=x --lora-modules b=y"),
         ("m --api-key -tp --unknown", "m --api-key -tp --unknown"),
@@ -34,6 +35,34 @@ def test_a_command_line_for_vllm_is_respelt(flags, typed, meant):
 def test_what_we_lack_is_refused_with_advice(flags):
     with pytest.raises(EngineError, match=r"--kv-offloading-size.* Use --swap-space"):
         translate(["m", "--kv-offloading-size=4"], flags["serve"])
+    with pytest.raises(EngineError, match="use --base-url"):
+        translate(["--port", "8000"], flags["bench serve"])
+
+
+@pytest.mark.parametrize("typed", ["--no-enable-chunked-prefill", "--enable-chunked-prefill=False"])
+def test_turning_off_what_is_always_on_is_refused(flags, typed, tmp_path):
+    (file := tmp_path / "engine.yaml").write_text("enable-chunked-prefill: no")
+    for attempt in (
+        lambda: translate(["m", typed], flags["serve"]),
+        lambda: read_config_file(file, []),
+        lambda: build_config(load_plugins(), {"model": "m", "enable_chunked_prefill": False}),
+    ):
+        with pytest.raises(EngineError, match=r"--no-enable-chunked-prefill.* always prefilled"):
+            attempt()
+
+
+def test_a_needless_switch_is_noted_with_its_value_which_must_be_one(caplog):
+    plugins = load_plugins()
+    build_config(plugins, {"model": "m", "enable_lora": False, "enable_chunked_prefill": None})
+    assert "enable_lora=False (--no-enable-lora) changes nothing" in caplog.text
+    with pytest.raises(EngineError, match="must be true or false"):
+        build_config(plugins, {"model": "m", "enable_lora": "adapters/sql"})
+
+
+@pytest.mark.parametrize("name", ["enable-prefix-caching", "enable-chunked-prefill"])
+def test_a_value_after_a_switch_is_not_taken_for_the_model(flags, name):
+    with pytest.raises(EngineError, match=f"Write --{name} or --no-{name}"):
+        translate([f"--{name}", "False"], flags["serve"])
 
 
 def test_python_arguments_get_the_same_note_and_advice(caplog):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import io
+import os
 import sys
 from collections.abc import Callable, Sequence
 from functools import cache
@@ -49,17 +50,13 @@ def run(arguments: Sequence[str]) -> NoReturn:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # A model's emoji in an ASCII locale.
     try:
-        if arguments and arguments[0] == "__complete":
-            from engine.cli.completion import print_candidates
-
-            print_candidates(arguments[1:])
-        else:
-            root = build_tree(arguments)
-            if "--model" in (flags := flags_of(_descend(root, arguments))):
-                from engine.cli.vllm_flags import translate
-
-                arguments = translate(arguments, flags)
-            root.main(arguments, prog_name="engine")
+        try:
+            _dispatch(arguments)
+        finally:
+            print(end="", flush=True)
+    except BrokenPipeError:  # Its reader has had enough, as `head` does.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # Python flushes once more as it exits.
+        sys.exit(1)
     except Exception as error:
         from engine.plugin import EngineError
 
@@ -68,6 +65,20 @@ def run(arguments: Sequence[str]) -> NoReturn:
         print(f"Error: {printable(str(error))}", file=sys.stderr)
         sys.exit(1)
     sys.exit(0)
+
+
+def _dispatch(arguments: Sequence[str]) -> None:
+    if arguments and arguments[0] == "__complete":
+        from engine.cli.completion import print_candidates
+
+        print_candidates(arguments[1:])
+        return
+    root = build_tree(arguments)
+    if "--model" in (flags := flags_of(_descend(root, arguments))):
+        from engine.cli.vllm_flags import translate
+
+        arguments = translate(arguments, flags)
+    root.main(arguments, prog_name="engine")
 
 
 def build_tree(arguments: Sequence[str] | None = None, plugins: Plugins | None = None) -> Command:

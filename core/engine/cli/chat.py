@@ -52,11 +52,16 @@ def chat(
             if line.lower() == "/clear":
                 history = opening
                 continue
+            if line.lower() == "/help":
+                print(_KEYS, file=sys.stderr)
+                continue
             messages = [*history, {"role": "user", "content": line}]
             pieces: list[str] = []
             try:
-                deltas = llm.stream(llm.chat_prompt(messages), params)
-                with _stoppable() if interactive else nullcontext(), closing(deltas):
+                with (
+                    _stoppable() if interactive else nullcontext(),
+                    closing(llm.stream(llm.chat_prompt(messages), params)) as deltas,
+                ):
                     show_reply(deltas, pieces)
             except RequestError as error:
                 if not interactive:

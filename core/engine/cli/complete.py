@@ -15,13 +15,16 @@ _MAX_TOKENS = 256
 def complete(
     config: Config,
     plugins: Plugins,
-    prompt: Annotated[
-        str, typer.Argument(metavar="PROMPT", help="The text to continue; - reads standard input.")
-    ],
     sampling: SamplingSettings,
+    prompt: Annotated[
+        str | None,
+        typer.Argument(metavar="PROMPT", help="The text to continue; - reads standard input."),
+    ] = None,
     stop: StopStrings = None,
 ) -> None:
     """Continue a prompt. Only the new text goes to standard output."""
+    if prompt is None:
+        raise typer.BadParameter("Give MODEL, and then the text to continue.", param_hint="PROMPT")
     params = sampling.params(stop, _MAX_TOKENS)
     if prompt == "-":
         try:

@@ -21,8 +21,9 @@ _engine() {
     local word _
     COMPREPLY=()
     while IFS=$'\t' read -r word _; do
+        printf -v word %q "$word"
         COMPREPLY+=("$word")
-    done < <("$1" __complete "${COMP_WORDS[@]:1:COMP_CWORD-1}" "$2" 2>/dev/null)
+    done < <("${1/#\~/$HOME}" __complete "${COMP_WORDS[@]:1:COMP_CWORD-1}" "$2" 2>/dev/null)
 }
 complete -o default -F _engine engine
 """,
@@ -30,9 +31,10 @@ complete -o default -F _engine engine
 #compdef engine
 _engine() {
     local -a found
-    found=(${(f)"$($words[1] __complete "${(@)words[2,CURRENT-1]}" "$PREFIX" 2>/dev/null)"})
+    local program=${${(Q)words[1]}/#\~/$HOME}
+    found=(${(f)"$($program __complete "${(@)words[2,CURRENT-1]}" "$PREFIX" 2>/dev/null)"})
     if (( $#found )); then
-        found=("${(@)${(@)found%$'\t'}/$'\t'/:}")
+        found=("${(@)${(@)${(@)found//:/\\:}%$'\t'}/$'\t'/:}")
         _describe engine found
     else
         compset -P '--*='
@@ -45,7 +47,8 @@ if [[ $funcstack[1] == _engine ]]; then _engine; else compdef _engine engine; fi
 function __engine_candidates
     set -l words (commandline --current-process --tokenize --cut-at-cursor)
     set -l last (commandline --current-token --cut-at-cursor)
-    set -l found ($words[1] __complete $words[2..] "$last" 2>/dev/null)
+    set -l program (string replace --regex '^~/' "$HOME/" -- $words[1])
+    set -l found ($program __complete $words[2..] "$last" 2>/dev/null)
     if set -q found[1]
         printf '%s\n' $found
     else
@@ -80,7 +83,7 @@ def print_candidates(words: Sequence[str]) -> None:
         flag, _, last = last.partition("=")
         before, kept = [*before, flag], f"{flag}="
     for word, help in _candidates(before, last).items():
-        if dashed(word.lower()).startswith(dashed(last.lower())):
+        if word.isprintable() and dashed(word.lower()).startswith(dashed(last.lower())):
             summary = " ".join(help.split()).partition(". ")[0].removesuffix(".")
             print(printable(f"{kept}{word}\t{summary}"))
 

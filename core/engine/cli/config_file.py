@@ -7,8 +7,7 @@ from pathlib import Path
 
 import yaml
 
-from engine.discovery import vllm
-from engine.discovery.settings import Setting, suggestion
+from engine.discovery.settings import Setting, is_needless, suggestion
 from engine.plugin import EngineError
 
 FORMAT_VERSION = 1
@@ -32,7 +31,7 @@ def read_config_file(path: Path, settings: Iterable[Setting]) -> dict[str, objec
             if name == "version":
                 _check_version(node)
                 continue
-            if name not in known and vllm.is_needless(name):
+            if name not in known and is_needless(name, None if _is_null(node) else node.value):
                 continue
             setting, negated = _find(key, known)
             if setting.name in lines:
@@ -88,8 +87,8 @@ def _name(key: yaml.Node) -> str:
 def _check_version(node: yaml.Node) -> None:
     if str(node.value).strip().removesuffix(".0") != str(FORMAT_VERSION):
         raise EngineError(
-            f"This engine reads config files of version {FORMAT_VERSION} only. If the file was "
-            "written for a later engine, update this one."
+            f"This engine reads config files of version {FORMAT_VERSION} only. Write `version: "
+            f"{FORMAT_VERSION}`, or update the engine if the file was written for a later one."
         )
 
 

@@ -62,6 +62,8 @@ def with_settings(
 
     def run(**flags: Any) -> None:
         arguments = {parameter.name: flags.pop(parameter.name) for parameter in plain}
+        if arguments.get("prompt", "") is None and (flags["model"] or flags["config_file"]):
+            arguments["prompt"] = flags.pop("model_argument")  # The only argument was not MODEL.
         given = _given(flags, settings)
         for name, kind in hints.items():
             if kind is Plugins:
@@ -88,6 +90,8 @@ def _given(flags: dict[str, Any], settings: list[Setting]) -> dict[str, object]:
         # A server's file also does for the other commands, which check its keys and skip them.
         given = read_config_file(path, [*settings_of(ServerSettings), *settings])
     if (model := flags.pop("model_argument", None)) is not None:
+        if model.lower().endswith((".yaml", ".yml")) and Path(model).is_file():
+            raise EngineError(f"{model} is not a model. For a file of settings, use --config.")
         if flags["model"] not in (None, model):
             raise EngineError(f"Two models were given: {model!r} and {flags['model']!r}. Keep one.")
         flags["model"] = model

@@ -1,14 +1,14 @@
 """Ending a command on Ctrl-C, SIGTERM or SIGHUP: in silence, soon, and with nothing left behind.
 
-The command is unwound by one `KeyboardInterrupt`, so that its `with` blocks clean up. Then any
-child that remains is killed, and the process ends by the signal, which stops a shell's loop too.
+The command is unwound by one `KeyboardInterrupt`, so that its `with` blocks clean up. Then the
+children that it started are killed, and it ends by the signal, which stops a shell's loop too.
 """
 
 import atexit
 import os
 import signal
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from types import FrameType
 from typing import TYPE_CHECKING
@@ -31,9 +31,9 @@ def end_cleanly_on_signals() -> None:
 
 
 @contextmanager
-def own_handlers() -> Iterator[None]:
+def own_handlers(numbers: Iterable[int] = _ENDING) -> Iterator[None]:
     """A block that sets handlers of its own. The earlier ones come back after it."""
-    before = {number: signal.getsignal(number) for number in (*_ENDING, signal.SIGALRM)}
+    before = {number: signal.getsignal(number) for number in numbers}
     try:
         yield
     finally:
@@ -46,8 +46,8 @@ def uninterrupted() -> Iterator[None]:
     """A short block that writes files. Signals wait for its end."""
     held: list[int] = []
     try:
-        with own_handlers():
-            for number in (*_ENDING, signal.SIGALRM):
+        with own_handlers(numbers := (*_ENDING, signal.SIGALRM)):
+            for number in numbers:
                 signal.signal(number, lambda received, _: held.append(received))
             yield
     finally:
@@ -60,6 +60,7 @@ class _Ending:
         self._signal = 0
         self._unwinding = False
         self._children: list[Process] = []
+        self._inherited = _inherited_children()
 
     def begin(self, number: int, frame: FrameType | None) -> None:
         if self._unwinding:  # Another exception would cut the cleaning up short.
@@ -79,7 +80,7 @@ class _Ending:
             self._unwinding = True
             signal.setitimer(signal.ITIMER_REAL, _CLEAN_UP_SECONDS)
             _silence()
-            self._children = _descendants()  # Now, while those of a dying child can be found.
+            self._children = self._descendants()  # Now, while a dying child's can be found.
             raise KeyboardInterrupt
 
     def finish(self) -> None:
@@ -87,7 +88,7 @@ class _Ending:
         if not self._signal:
             return
         try:
-            for child in (*self._children, *_descendants()):
+            for child in (*self._children, *self._descendants()):
                 with suppress(Exception):
                     child.kill()
             sys.stdout.flush()
@@ -95,6 +96,15 @@ class _Ending:
             signal.signal(self._signal, signal.SIG_DFL)
             signal.raise_signal(self._signal)
             os._exit(128 + self._signal)  # A container's first process outlives its own signal.
+
+    def _descendants(self) -> "list[Process]":
+        import psutil
+
+        found = []
+        for child in set(psutil.Process().children()) - self._inherited:
+            with suppress(psutil.Error):
+                found += [child, *child.children(recursive=True)]
+        return found
 
 
 def _being_imported(frame: FrameType | None) -> set[str]:
@@ -106,10 +116,15 @@ def _being_imported(frame: FrameType | None) -> set[str]:
     return modules
 
 
-def _descendants() -> "list[Process]":
+def _inherited_children() -> "set[Process]":
+    """A shell may have started some before it became us, as for `engine serve > >(tee log)`."""
+    try:
+        os.waitpid(-1, os.WNOHANG)
+    except ChildProcessError:
+        return set()  # As is usual, and without the time of an import.
     import psutil
 
-    return psutil.Process().children(recursive=True)
+    return set(psutil.Process().children())
 
 
 def _silence() -> None:

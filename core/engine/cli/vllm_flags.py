@@ -5,15 +5,21 @@ from itertools import islice
 from typing import Any
 
 from engine.cli.terminal import dashed
-from engine.discovery import vllm
+from engine.discovery.settings import is_needless
+from engine.discovery.vllm import SPELLINGS
+from engine.plugin import EngineError
 
 
 def translate(arguments: Sequence[str], flags: Mapping[str, Any]) -> list[str]:
     """`flags` are the command's own. Raises `EngineError` with advice for one that we lack."""
     result: list[str] = []
     words = iter(arguments)
-    last_flag = None
+    last_flag = switch = None
     for word in words:
+        if switch and word.lower() in ("true", "false"):  # It would be taken for MODEL or PROMPT.
+            name = switch.removeprefix("--").removeprefix("no-")
+            raise EngineError(f"{switch} takes no value. Write --{name} or --no-{name}.")
+        switch = None
         if word == "--":
             return [*result, word, *words]
         typed, equals, value = word.partition("=")
@@ -23,12 +29,17 @@ def translate(arguments: Sequence[str], flags: Mapping[str, Any]) -> list[str]:
             result += [last_flag, word] if last_flag else [word]
             continue
         last_flag = dashed(typed)
-        if vllm.SPELLINGS.get(last_flag) in flags:
-            last_flag = vllm.SPELLINGS[last_flag]
+        if SPELLINGS.get(last_flag) in flags:
+            last_flag = SPELLINGS[last_flag]
         if last_flag in flags:
             result.append(last_flag + equals + value)
             if not equals and not flags[last_flag].is_flag:
                 result += islice(words, 1)  # Its value, whatever that looks like.
-        elif not vllm.is_needless(last_flag.removeprefix("--").replace("-", "_")):
+            switch = last_flag if flags[last_flag].secondary_opts else None
+        elif last_flag in ("--host", "--port") and "--base-url" in flags:
+            raise EngineError(f"In place of {last_flag}, use --base-url http://HOST:PORT.")
+        elif is_needless(last_flag.removeprefix("--").replace("-", "_"), value if equals else True):
+            switch = None if equals else last_flag
+        else:
             result.append(word)
     return result

@@ -3,9 +3,15 @@
 from collections.abc import Mapping
 from dataclasses import fields, replace
 
-from engine.discovery import vllm
 from engine.discovery.plugins import Plugins
-from engine.discovery.settings import Setting, check_settings, options_of, settings_of, suggestion
+from engine.discovery.settings import (
+    Setting,
+    check_settings,
+    is_needless,
+    options_of,
+    settings_of,
+    suggestion,
+)
 from engine.plugin import Config, EngineError, Platform
 
 
@@ -25,7 +31,7 @@ def build_config(plugins: Plugins, settings: Mapping[str, object]) -> Config:
     platform, as plain dicts, until `resolve_options`.
     """
     known = {setting.name: setting for setting in engine_settings(plugins)}
-    kept = {k: value for k, value in settings.items() if k in known or not vllm.is_needless(k)}
+    kept = {k: value for k, value in settings.items() if k in known or not is_needless(k, value)}
     values = check_settings(known.values(), kept)
     if "model" not in values:
         raise EngineError("No model was given. Name a Hugging Face model, or a folder with one.")

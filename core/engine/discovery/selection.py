@@ -83,9 +83,11 @@ def _by_name(verdicts: Sequence[Verdict], name: str, source: str) -> Selection:
     verdict = next((v for v in verdicts if v.name.lower().replace("-", "_") == name), None)
     if verdict is None:
         names = [v.name for v in verdicts if v.platform]
+        advice = suggestion(name, names) or "Install its plugin, as engine's README shows."
+        if name == "gpu":  # The nearest name may be the CPU's, which is not what was meant.
+            advice = "Each make of GPU has a platform of its own."
         lines = [
-            f"{source} asks for {name!r}, but no installed plugin has that platform. "
-            + (suggestion(name, names) or "Install its plugin.")
+            f"{source} asks for {name!r}, but no installed plugin has that platform. {advice}"
             + f" Installed: {', '.join(names) or 'none'}."
         ]
         raise EngineError("\n".join(lines + [v.explain() for v in verdicts if not v.platform]))

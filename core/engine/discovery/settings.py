@@ -1,6 +1,7 @@
 """Dataclass fields as settings. Flags, the config file and Python arguments share these checks."""
 
 import json
+import logging
 import math
 import operator
 import os
@@ -15,7 +16,7 @@ from pathlib import Path
 from types import NoneType, UnionType
 from typing import Any, Literal, Union, get_args, get_origin, get_type_hints
 
-from engine.discovery.vllm import INSTEAD
+from engine.discovery.vllm import INSTEAD, NEEDLESS
 from engine.plugin import EngineError, Platform
 
 _BOUNDS = {
@@ -191,9 +192,24 @@ def check_settings(settings: Iterable[Setting], given: Mapping[str, object]) -> 
         if name not in known:
             raise EngineError(
                 f"There is no setting {name!r}. "
-                + (suggestion(name, known) or "`engine serve --help` lists them.")
+                + (suggestion(name, known) or "`engine doctor --help` lists the engine's.")
             )
     return {name: known[name].parse(value) for name, value in given.items()}
+
+
+def is_needless(name: str, value: object = True) -> bool:
+    """Whether a name that is none of ours is vLLM's, and can be skipped. Raises with advice."""
+    positive = name.removeprefix("no_")
+    if positive in NEEDLESS:
+        on = Setting(name, bool, None, "", {}, optional=True).parse(value)
+        name = positive if on is None or on == (name == positive) else f"no_{positive}"
+    flag = "--" + name.replace("_", "-")
+    title = f"vLLM's {positive}{'' if name == positive else '=False'} ({flag})"
+    if advice := INSTEAD.get(name) or INSTEAD.get(positive):
+        raise EngineError(f"There is no setting like {title}. {advice}")
+    if note := NEEDLESS.get(positive):
+        logging.getLogger("engine").warning("%s changes nothing here. %s", title, note)
+    return bool(note)
 
 
 def suggestion(word: str, known: Iterable[str]) -> str:

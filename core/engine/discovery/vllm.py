@@ -1,9 +1,5 @@
 """What becomes of the flags, keys and arguments that vLLM has and we do not."""
 
-import logging
-
-from engine.plugin import EngineError
-
 SPELLINGS = {
     "-tp": "--tensor-parallel-size",
     "-pp": "--pipeline-parallel-size",
@@ -21,8 +17,8 @@ NEEDLESS = {
     "trust_remote_code": "Code that comes with a model is never run.",
     "enable_auto_tool_choice": "Tool calls are always on.",
     "enable_chunked_prefill": "Long prompts are always prefilled in chunks.",
-    "enable_lora": "--lora-modules is enough.",
-    "enable_reasoning": "--reasoning-parser is enough.",
+    "enable_lora": "Adapters are loaded if --lora-modules names any, and not otherwise.",
+    "enable_reasoning": "Only --reasoning-parser decides whether reasoning is split off.",
     "enable_prompt_tokens_details": "Usage always counts the cached tokens.",
     "async_scheduling": "Steps overlap wherever the device allows it.",
     "disable_log_stats": "Statistics go to /metrics, and not to the log.",
@@ -32,6 +28,13 @@ NEEDLESS = {
 """Switches that are accepted with a note, and why they change nothing."""
 
 _ADVICE = {
+    "no_enable_chunked_prefill": "Prompts are always prefilled in chunks, of up to "
+    "--max-num-batched-tokens.",
+    "no_enable_auto_tool_choice": "Tool calls are always on, but a request may set `tool_choice` "
+    'to "none".',
+    "no_async_scheduling": "Leave it out: steps overlap wherever the device allows it.",
+    "url model_name": "`engine chat` and `engine complete` load MODEL themselves. A running "
+    "server has a chat page at its root.",
     "tokenizer tokenizer_mode tokenizer_revision": "The model's own tokenizer.json is used. For "
     "another, copy it into the model's folder.",
     "download_dir": "Set HF_HUB_CACHE.",
@@ -59,20 +62,13 @@ _ADVICE = {
     "save_result result_dir": "Use --output-json FILE.",
     "random_prefix_len": "Use --prefix-len, and leave out --dataset-name.",
     "request_rate=inf": "Leave it out to send all requests at once.",
+    "max_model_len=auto max_model_len=-1": "Leave it out for the model's own context.",
+    "load_format=safetensors load_format=gguf": "Leave it out: the model's files say how.",
+    "kv_cache_dtype=fp8_e4m3": "That is fp8 here.",
+    "quantization=bitsandbytes": "Use int8 or int4.",
     "quantization=awq quantization=awq_marlin quantization=gptq quantization=gptq_marlin "
     "quantization=compressed-tensors quantization=gguf quantization=fp8": "Leave it out for a "
     "model that is quantised already: its files say how.",
 }
 INSTEAD = {name: advice for names, advice in _ADVICE.items() for name in names.split()}
 """What to do about a setting that is refused, by its name or by `name=value`."""
-
-
-def is_needless(name: str) -> bool:
-    """Whether a name that is none of our settings can be skipped. Raises if there is advice."""
-    name = name.removeprefix("no_")
-    title = f"vLLM's {name} (--{name.replace('_', '-')})"
-    if name in INSTEAD:
-        raise EngineError(f"There is no setting like {title}. {INSTEAD[name]}")
-    if name in NEEDLESS:
-        logging.getLogger("engine").warning("%s changes nothing here. %s", title, NEEDLESS[name])
-    return name in NEEDLESS
