@@ -64,8 +64,11 @@ def record(step: Step, ops: Ops, keep: Collection[str] = ()) -> Recording:
     """Record `step` as `ops` would run it. Composites not in `keep` are broken into primitives."""
     recorder = _Recorder(ops, keep)
     inputs = {n: Value(tuple(t.shape), t.dtype, step.axes[n]) for n, t in step.inputs.items()}
-    outputs = _as_tuple(step.function(recorder, **inputs))
-    return Recording(inputs, tuple(recorder.calls), outputs)
+    try:
+        outputs = _as_tuple(step.function(recorder, **inputs))
+        return Recording(inputs, tuple(recorder.calls), outputs)
+    finally:
+        vars(recorder).clear()  # Its methods refer to it, and its calls to the weights.
 
 
 class _Recorder(Ops):

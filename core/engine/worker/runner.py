@@ -62,7 +62,7 @@ class Runner:
         self._ops = ops
         self._model = runnable.model
         self._feeds = runnable.feeds
-        self._finish = runnable.finish or self._sample
+        self._finish = runnable.finish  # A bound method here would be a cycle that holds the model.
         self._limits = limits
         layouts = list(dict.fromkeys(runnable.attentions.values()))
         self._attentions = [(each, layouts.index(at)) for each, at in runnable.attentions.items()]
@@ -89,7 +89,7 @@ class Runner:
         return Step(self._model, view.inputs, axes, view.batch.device.counts), view
 
     def run(self, plan: StepPlan) -> Pending[StepOutput]:
-        return self._finish(plan, self.forward(plan))
+        return (self._finish or self._sample)(plan, self.forward(plan))
 
     def forward(self, plan: StepPlan) -> Tensor:
         """The model's own output. Rows past the live ones are padding."""

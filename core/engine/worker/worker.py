@@ -2,6 +2,7 @@
 
 import gc
 import time
+import weakref
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 
@@ -100,7 +101,7 @@ class ModelWorker(Worker):
         elif self._setup:
             self._setup.cache.allocate(1)
             self._setup.move_weights(torch.device("cpu"))
-        gc.collect()
+        _collect_frozen_too()
         self._device.free_memory()  # It gives back what an allocator holds on to.
 
     def wake(self) -> None:
@@ -121,8 +122,11 @@ class ModelWorker(Worker):
         return [] if steps is None else steps + self._stop_profile()
 
     def close(self) -> None:
+        held = _watch_memory(self._setup) if self._setup else []
         device, self._device, self._setup, self._runners = self._device, None, None, []
         self._host = self._assembly = None
+        if any(each() is not None for each in held):
+            gc.collect()  # It is slow, so only if a cycle keeps the weights or the cache.
         if device is not None:
             device.close()
 
@@ -130,3 +134,20 @@ class ModelWorker(Worker):
         self._setup, self._runners = setup, assembly.runners(setup)
         if self._config.swap_space:
             self._host = HostBlocks(setup.cache, self._config.swap_space, self._meeting)
+
+
+def _collect_frozen_too() -> None:
+    """A server freezes its objects once the model is loaded, and the collector then skips them."""
+    frozen = gc.get_freeze_count() > 10_000  # Some Pythons begin with a few hundred.
+    if frozen:
+        gc.unfreeze()
+    gc.collect()
+    if frozen:
+        gc.freeze()
+
+
+def _watch_memory(setup: Setup) -> list[weakref.ref[object]]:
+    """What owns the weights and the KV cache."""
+    weights = [parts for built in setup.models for parts in built.weights]
+    attentions = [group.attention for group in setup.cache.groups]
+    return [weakref.ref(each) for each in (*weights, *attentions)]
