@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from engine import LLM, EngineError
-from engine.plugin import Config
+from engine.plugin import Config, host_resources
 from engine_cpu import binding, host
 from engine_cpu.platform import CpuPlatform
 from engine_cpu.topology import Topology, format_cpus
@@ -35,6 +35,12 @@ def describe(root, nodes, smt, allowed=None, architecture="x86_64", numa=True, m
         (root / name).parent.mkdir(parents=True, exist_ok=True)
         (root / name).write_text(text + "\n")
     return Topology.read(allowed or everything, root, architecture)
+
+
+def limit_time(monkeypatch, cpus):
+    limited = replace(host_resources(), cpu_quota=cpus)
+    for module in ("host", "topology"):
+        monkeypatch.setattr(f"engine_cpu.{module}.host_resources", lambda root: limited)
 
 
 def two_sockets(root, **more):
@@ -74,7 +80,7 @@ def test_a_quota_counts_hardware_threads_and_is_shared_by_this_hosts_ranks(tmp_p
     power = describe(tmp_path, {0: [0, 1]}, lambda c: range(8 * c, 8 * c + 8), None, "ppc64le")
     monkeypatch.setattr(Topology, "read", lambda allowed: replace(power, quota=2))
     monkeypatch.setattr(host, "core_count", lambda *arguments: 2)
-    monkeypatch.setattr(host, "quota", lambda root=None: 2)
+    limit_time(monkeypatch, cpus=2)
     platform, config = CpuPlatform(), Config("", tensor_parallel_size=2)
     (place,) = platform.placement(platform.detect(), config, 1)  # The other is on another host.
     assert not place.cores
@@ -125,7 +131,7 @@ def test_bad_lists_are_refused(tmp_path, lists, message):
 
 def test_a_quota_of_time_binds_to_no_cores(monkeypatch, tiny_llama):
     monkeypatch.setattr(host, "allowed_cpus", lambda: set(range(1000, 1064)))
-    monkeypatch.setattr(host, "quota", lambda root=None: 1)
+    limit_time(monkeypatch, cpus=1)
     with LLM(tiny_llama, platform="cpu", skip_tokenizer_init=True) as llm:
         assert "on 1 thread" in llm.notes["kernels"]
 
