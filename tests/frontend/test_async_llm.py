@@ -134,6 +134,20 @@ def test_a_consumer_that_leaves_frees_its_work(llm, how):
     assert after.kv_blocks_used == 0
 
 
+def test_a_request_can_be_aborted_while_it_is_being_prepared(llm):
+    async def main():
+        submitting = asyncio.create_task(llm.submit("Hi", replace(ENDLESS, n=2), "mine"))
+        await asyncio.sleep(0)
+        assert not submitting.done()
+        await llm.abort("mine")
+        aborted = await (await submitting).result()
+        return aborted, await (await llm.submit("Hi", SHORT, "mine")).result()
+
+    aborted, next_of_that_id = run(main())
+    assert [choice.finish_reason for choice in aborted.outputs] == ["abort", "abort"]
+    assert next_of_that_id.outputs[0].finish_reason == "length"
+
+
 def test_consumers_that_never_read_hold_up_nobody_and_lose_nothing(llm):
     async def main():
         unread = [await llm.submit("Hi", SHORT) for _ in range(9)]

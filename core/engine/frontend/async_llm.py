@@ -39,6 +39,7 @@ class AsyncLLM(BaseLLM):
     def _attach(self, model: LoadedModel) -> None:
         super()._attach(model)
         self._streams: WeakValueDictionary[str, OutputStream] = WeakValueDictionary()
+        self._preparing: dict[str, threading.Event] = {}  # `abort` sets the event.
         # Grammars, images and downloads have threads of their own: no other request waits for them.
         self._compilers = ThreadPoolExecutor(2, "grammar")
         self._image_readers = ThreadPoolExecutor(DECODERS, "image")
@@ -72,24 +73,28 @@ class AsyncLLM(BaseLLM):
         loop, parts = asyncio.get_running_loop(), prompt_parts(prompt)
         params = SamplingParams() if sampling_params is None else sampling_params
         prepare = partial(self._model.admission.prepare, parts, params, request_id, lora_request)
-        if "multi_modal_data" in parts:
-            request = await loop.run_in_executor(self._readers(parts), self._tiles.admit, prepare)
-        elif getattr(params, "structured_outputs", None) is not None:
-            request = await loop.run_in_executor(self._compilers, prepare)
-        elif _size(parts) > _INLINE_SIZE or getattr(params, "n", 1) != 1:
-            request = await asyncio.to_thread(prepare)
-        else:
-            request = prepare()
+        aborted = threading.Event()
+        if request_id is not None:
+            self._preparing[request_id] = aborted
+        try:
+            request = await self._prepare(prepare, parts, params)
+        finally:
+            if request_id is not None and self._preparing.get(request_id) is aborted:
+                del self._preparing[request_id]
         stream = OutputStream(self._model, request)
         self._model.router.submit([request], _Waker(loop))
         self._streams[request.request_id] = stream
+        if aborted.is_set():
+            stream.abort()
         return stream
 
     async def abort(self, request_id: str | Iterable[str]) -> None:
         """End the latest request of each id, if it is still going, with the reason "abort"."""
         several = isinstance(request_id, Iterable) and not isinstance(request_id, str)
         for name in request_id if several else [cast(str, request_id)]:
-            if stream := self._streams.get(name):
+            if aborted := self._preparing.get(name):
+                aborted.set()
+            elif stream := self._streams.get(name):
                 stream.abort()
 
     async def embed(
@@ -151,6 +156,19 @@ class AsyncLLM(BaseLLM):
 
     async def __aexit__(self, *exception: object) -> None:
         await asyncio.to_thread(self.close)
+
+    async def _prepare(
+        self, prepare: Callable[[], Request], parts: dict[str, Any], params: SamplingParams
+    ) -> Request:
+        """Call `prepare` on the thread that suits its cost."""
+        loop = asyncio.get_running_loop()
+        if "multi_modal_data" in parts:
+            return await loop.run_in_executor(self._readers(parts), self._tiles.admit, prepare)
+        if getattr(params, "structured_outputs", None) is not None:
+            return await loop.run_in_executor(self._compilers, prepare)
+        if _size(parts) > _INLINE_SIZE or getattr(params, "n", 1) != 1:
+            return await asyncio.to_thread(prepare)
+        return prepare()
 
     async def _tokenize(self, prompt: Prompt) -> list[int]:
         """For the server: the tokens that `submit` would give the model."""
