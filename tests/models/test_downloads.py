@@ -136,11 +136,16 @@ def test_an_embedder_that_transformers_has_cached_gets_its_pooling_files(hub, mo
     assert not hub.asked
 
 
-def test_such_an_embedder_starts_offline_too(hub, monkeypatch):
+def test_such_an_embedder_starts_offline_once_its_pooling_is_known(hub, monkeypatch):
     from huggingface_hub import hf_hub_download
 
     hub.files |= {"config.json": json.dumps(BERT).encode(), "model.safetensors": b"weights"}
     for name in hub.files:
         hf_hub_download("a/b", name)
+    with monkeypatch.context() as offline:
+        offline.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+        with pytest.raises(EngineError, match=f"lacks modules.json.*once online.*{COMMIT}"):
+            find()
+    find()
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
     assert find().spec.task == "embed"

@@ -84,8 +84,14 @@ def _download(name: str, config: Config, weights: bool) -> Checkpoint:
     _ = checkpoint.spec  # Refuse an unsupported model before fetching gigabytes of it.
     commit = checkpoint.folder.name
     if checkpoint.spec.task == "embed":
-        with suppress(errors.EntryNotFoundError):  # The cache then notes that there is none.
-            download(name, [_MODULES], commit)
+        try:
+            with suppress(errors.RemoteEntryNotFoundError):  # The cache notes that there is none.
+                download(name, [_MODULES], commit)
+        except errors.LocalEntryNotFoundError as error:
+            raise EngineError(
+                f"The cached {name} lacks {_MODULES}, which says how to pool, and the hub cannot be "
+                f"asked for it. Start once online or, to take the tokens' mean, give {folder}."
+            ) from error
     missing = [file.name for file in checkpoint.weight_files() if weights and not file.exists()]
     with suppress(errors.RemoteEntryNotFoundError):  # Opening it will say what engine reads.
         download(name, missing, commit)
