@@ -40,6 +40,19 @@ def test_they_are_held_exactly_and_multiply_alike_at_any_row_count(matrix, forma
     assert torch.equal(got[:2], ops.linear(x[:2], weight))
 
 
+@pytest.mark.parametrize("isa", [kernels.name for kernels in kernel_sets()])
+@pytest.mark.parametrize("bits", [8, 4])
+def test_the_largest_integers_saturate_no_sum(bits, isa):
+    torch.manual_seed(0)
+    values = torch.full((32, 32), 2**bits - 1, dtype=torch.uint8)
+    matrix = Quantized(bits, values, torch.ones(32, 1), torch.full((32, 1), 2.0 ** (bits - 1)))
+    ops = CpuDevice(isa, 1).ops("float32")
+    x = torch.cat([torch.ones(1, 32), 1 + torch.rand(19, 32) / 8])
+    x[1::2] *= -1
+    got = ops.linear(x, ops.pack_quantized(matrix))
+    torch.testing.assert_close(got, x @ matrix.unpack().T, rtol=0.01, atol=0)
+
+
 def test_what_would_lose_a_bit_is_declined():
     ops, good = CpuDevice("auto", 1).ops("float32"), stored(4, (8, 9))
     for bad in (

@@ -12,7 +12,10 @@ constexpr Encoding operand_for(Format format) {
 
 INLINE void quantize(const F (&x)[kVectors], QuantizedGroup& group) {
   I bits{};  // Compared as integers, a NaN is the largest, and so reaches the scale.
-  UNROLL for (F part : x) bits = max(bits, I(part) & 0x7fffffff);
+  UNROLL for (F part : x) {
+    bits = max(bits, I(part) & 0x7fffffff);
+    if (kPairsSaturate) bits = max(bits, I(part + swapped<1>(part)) & 0x7fffffff);
+  }
   const float largest = __builtin_bit_cast(float, max_of(bits));
   const F inverse = splat(127 / max(1e-30f, largest));
   I total{};

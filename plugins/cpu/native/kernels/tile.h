@@ -96,6 +96,8 @@ struct Tile {
   INLINE void add_line(const char* x, ptrdiff_t stride, const char* line) {
     constexpr bool pairs = Weights == Format::bfloat16, widened = pairs && !kHasBfloat16;
     UNROLL for (int half = 0; half < (widened ? 2 : 1); ++half) {
+      // A tall tile reads the line again: keeping it would push sums out of AVX2's 16 registers.
+      if (half && kLanes == 8 && M > 4) asm("" : "+r"(line));
       U w[N];
       UNROLL for (int n = 0; n < N; ++n) {
         w[n] = load<U>(line + n * sizeof(F));

@@ -28,7 +28,7 @@ constexpr int kLanes = 16, kTileVectors = 2, kFloatRows = 8, kIntRows = 6;
 #define X86(name) _mm512_##name
 using Native = __m512i;
 #elif defined(__AVX2__)
-constexpr int kLanes = 8, kTileVectors = 2, kFloatRows = 6, kIntRows = 4;
+constexpr int kLanes = 8, kTileVectors = 2, kFloatRows = 5, kIntRows = 4;
 #define X86(name) _mm256_##name
 using Native = __m256i;
 #elif defined(__aarch64__)
@@ -111,16 +111,21 @@ INLINE V min(V a, V b) {
   return a < b ? a : b;
 }
 
+// Each lane changes places with the one `Step` away.
+template <int Step, class V>
+INLINE V swapped(V v) {
+  return [&]<int... Lane>(std::integer_sequence<int, Lane...>) {
+    return __builtin_shufflevector(v, v, (Lane ^ Step)...);
+  }(std::make_integer_sequence<int, kLanes>());
+}
+
 // Combines the lanes pairwise, always in the same order. Every lane gets the result.
 template <int Step = kLanes / 2, class V, class Op>
 INLINE V fold(V v, Op op) {
-  const V swapped = [&]<int... Lane>(std::integer_sequence<int, Lane...>) {
-    return __builtin_shufflevector(v, v, (Lane ^ Step)...);
-  }(std::make_integer_sequence<int, kLanes>());
   if constexpr (Step == 1)
-    return op(v, swapped);
+    return op(v, swapped<Step>(v));
   else
-    return fold<Step / 2>(op(v, swapped), op);
+    return fold<Step / 2>(op(v, swapped<Step>(v)), op);
 }
 template <class V>
 INLINE auto sum_of(V v) {
@@ -214,10 +219,11 @@ F dot_pairs(F sum, I a, I b);
 
 // dot_bytes adds, in each lane, four products of a weight and an activation. Weights are stored
 // plus kWeightBias. dot_nibbles is the same for weights of 0 to 15; up to eight of them may be
-// chained from zero, and nibble_total then gives the sum.
+// chained from zero, and nibble_total then gives the sum. Under kPairsSaturate, neighbouring products
+// are first added in 16 bits, so the sum of their two activations must be within 128 of zero.
 #if defined(__AVX512VNNI__) || defined(__AVXVNNI__)
 constexpr int kWeightBias = 128;
-constexpr bool kNibblesAreFaster = false;
+constexpr bool kNibblesAreFaster = false, kPairsSaturate = false;
 INLINE I dot_bytes(I sum, I w, I a) {
 #if defined(__AVX512VNNI__)
   return I(_mm512_dpbusd_epi32(Native(sum), Native(w), Native(a)));
@@ -228,25 +234,23 @@ INLINE I dot_bytes(I sum, I w, I a) {
 INLINE I dot_nibbles(I sum, I w, I a) { return dot_bytes(sum, w, a); }
 INLINE I nibble_total(I sum) { return sum; }
 #elif defined(__AVX2__)
-constexpr int kWeightBias = 0;
-constexpr bool kNibblesAreFaster = true;
+constexpr int kWeightBias = 128;
+constexpr bool kNibblesAreFaster = true, kPairsSaturate = true;
+// Else GCC regroups a chain of additions into a tree, whose terms do not fit in the registers.
+INLINE I in_order(I sum) {
+  asm("" : "+v"(sum));
+  return sum;
+}
 INLINE I nibble_total(I sum) { return I(X86(madd_epi16)(Native(sum), X86(set1_epi16)(1))); }
 INLINE I dot_nibbles(I sum, I w, I a) {
-  return I(Shorts(sum) + Shorts(X86(maddubs_epi16)(Native(w), Native(a))));
+  return in_order(I(Shorts(sum) + Shorts(X86(maddubs_epi16)(Native(w), Native(a)))));
 }
 INLINE I dot_bytes(I sum, I w, I a) {
-  // The instruction saturates on large unsigned bytes, so the weight's sign moves across.
-#if defined(__AVX512F__)
-  const Native moved =
-      _mm512_mask_sub_epi8(Native(a), _mm512_movepi8_mask(Native(w)), Native{}, Native(a));
-#else
-  const Native moved = _mm256_sign_epi8(Native(a), Native(w));
-#endif
-  return sum + nibble_total(I(X86(maddubs_epi16)(X86(abs_epi8)(Native(w)), moved)));
+  return in_order(sum + nibble_total(I(X86(maddubs_epi16)(Native(w), Native(a)))));
 }
 #else
 constexpr int kWeightBias = 0;
-constexpr bool kNibblesAreFaster = false;
+constexpr bool kNibblesAreFaster = false, kPairsSaturate = false;
 INLINE I dot_bytes(I sum, I w, I a) {
 #if defined(__ARM_FEATURE_DOTPROD)
   return vdotq_s32(sum, int8x16_t(w), int8x16_t(a));
