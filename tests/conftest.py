@@ -2,14 +2,15 @@ import os
 
 # Triton reads this once, when torch or transformers first imports it.
 os.environ.setdefault("TRITON_INTERPRET", "1")
-# Some tests run make, which must not inherit the variables of `make test ARGS=...`.
-for name in ("MAKEFLAGS", "ARGS", "MODEL"):
-    os.environ.pop(name, None)
 
 import pytest
 from hypothesis import settings
 
 from tests.support.models import save_tiny_llama
+
+# Some tests run make, which must not inherit the variables of `make test ARGS=...`.
+for name in ("MAKEFLAGS", "ARGS", "MODEL"):
+    os.environ.pop(name, None)
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")

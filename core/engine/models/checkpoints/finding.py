@@ -89,8 +89,8 @@ def _download(name: str, config: Config, weights: bool) -> Checkpoint:
                 download(name, [_MODULES], commit)
         except errors.LocalEntryNotFoundError as error:
             raise EngineError(
-                f"The cached {name} lacks {_MODULES}, which says how to pool, and the hub cannot be "
-                f"asked for it. Start once online or, to take the tokens' mean, give {folder}."
+                f"The cached {name} lacks {_MODULES}, which says how to pool, and the hub is out "
+                f"of reach. Start once online or, to take the tokens' mean, give {folder}."
             ) from error
     missing = [file.name for file in checkpoint.weight_files() if weights and not file.exists()]
     with suppress(errors.RemoteEntryNotFoundError):  # Opening it will say what engine reads.
