@@ -12,7 +12,6 @@ from torch import Tensor
 
 from engine.models.blocks.projection import padded
 from engine.models.checkpoints.reader import ReadTensor
-from engine.models.checkpoints.safetensors_files import open_sources
 from engine.models.checkpoints.source import Source, floats
 from engine.models.lora_adapters.peft_files import MERGE, WEIGHTS, Adapter
 from engine.models.parts import Linear, Matrix, Parts
@@ -68,6 +67,9 @@ class Lora:
 
     @contextmanager
     def _files(self) -> Iterator[list[_File]]:
+        # Late, since `make gpu-check` starts a worker where safetensors may be missing.
+        from engine.models.checkpoints.safetensors_files import open_sources
+
         with ExitStack() as stack:
             paths = (adapter.folder / WEIGHTS for adapter in self._adapters)
             yield [stack.enter_context(open_sources([path])) for path in paths]
