@@ -214,6 +214,33 @@ SCRIPTS = {
             ready(), time.sleep(1), print("whole")
         time.sleep(600)
     """,
+    "an event loop's callback finishes first": """
+        import asyncio
+        signals._LOOP_SECONDS = 600
+        async def main():
+            ready(), time.sleep(1), print("whole")
+            await asyncio.sleep(600)
+        asyncio.run(main())
+    """,
+    "a blocked event loop is interrupted all the same": """
+        import asyncio
+        signals._LOOP_SECONDS = 0.1
+        async def main():
+            try:
+                ready(), time.sleep(600)
+            finally:
+                print("whole")
+        asyncio.run(main())
+    """,
+    "an interrupt that a finaliser drops comes again": """
+        class Slow:
+            def __del__(self): ready(), time.sleep(600)
+        try:
+            Slow()
+            time.sleep(600)
+        finally:
+            print("whole")
+    """,
     "a second Ctrl-C spares the cleaning up": """
         try:
             ready(), time.sleep(600)

@@ -8,6 +8,7 @@ import atexit
 import os
 import signal
 import sys
+import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from types import FrameType
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
 
 _ENDING = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 _CLEAN_UP_SECONDS = 5.0
+_LOOP_SECONDS = 1.0  # An event loop that takes longer is blocked.
 _RETRY_SECONDS = 0.02
 
 
@@ -59,6 +61,7 @@ class _Ending:
     def __init__(self) -> None:
         self._signal = 0
         self._unwinding = False
+        self._since = 0.0  # The time of the signal, and then of the exception.
         self._children: list[Process] = []
         self._inherited = _inherited_children()
 
@@ -68,20 +71,41 @@ class _Ending:
         impatient, self._signal = bool(self._signal), number
         if impatient or "torch" in _being_imported(frame):  # It is slow, and precedes all work.
             self.finish()
+        self._since = time.monotonic()
         signal.signal(signal.SIGALRM, self._unwind)
         self._unwind(number, frame)
 
     def _unwind(self, _: int, frame: FrameType | None) -> None:
-        if self._unwinding:  # Its time is up.
-            self.finish()
+        waited = time.monotonic() - self._since
+        if self._unwinding:
+            if waited >= _CLEAN_UP_SECONDS:
+                self.finish()
+            signal.setitimer(signal.ITIMER_REAL, _CLEAN_UP_SECONDS - waited)
         elif _being_imported(frame):  # A native module may swallow the exception, or abort.
             signal.setitimer(signal.ITIMER_REAL, _RETRY_SECONDS)
+        elif _in_event_loop(frame) and waited < _LOOP_SECONDS:
+            # Raised inside a callback, it can hang the loop, or pass for one request's failure.
+            signal.setitimer(signal.ITIMER_REAL, _RETRY_SECONDS)
+            with suppress(RuntimeError):  # The loop is starting or stopping.
+                sys.modules["asyncio"].get_running_loop().call_soon_threadsafe(self._interrupt)
         else:
-            self._unwinding = True
-            signal.setitimer(signal.ITIMER_REAL, _CLEAN_UP_SECONDS)
-            _silence()
-            self._children = self._descendants()  # Now, while a dying child's can be found.
-            raise KeyboardInterrupt
+            self._interrupt()
+
+    def _interrupt(self) -> None:
+        if self._unwinding:
+            return
+        self._since, self._unwinding = time.monotonic(), True
+        signal.setitimer(signal.ITIMER_REAL, _CLEAN_UP_SECONDS)
+        _silence()
+        sys.unraisablehook = self._lost
+        self._children = self._descendants()  # Now, while a dying child's can be found.
+        raise KeyboardInterrupt
+
+    def _lost(self, unraisable: "sys.UnraisableHookArgs") -> None:
+        """Python drops an exception that is raised in a finaliser, so try again."""
+        if unraisable.exc_type is KeyboardInterrupt:
+            self._unwinding = False
+            signal.setitimer(signal.ITIMER_REAL, _RETRY_SECONDS)
 
     def finish(self) -> None:
         """End the process, if a signal has asked for that."""
@@ -107,13 +131,22 @@ class _Ending:
         return found
 
 
-def _being_imported(frame: FrameType | None) -> set[str]:
-    modules = set()
+def _stack(frame: FrameType | None) -> Iterator[FrameType]:
     while frame:
-        if frame.f_code.co_filename.startswith("<frozen importlib"):
-            modules.add(str(frame.f_locals.get("name")))
+        yield frame
         frame = frame.f_back
-    return modules
+
+
+def _being_imported(frame: FrameType | None) -> set[str]:
+    return {
+        str(each.f_locals.get("name"))
+        for each in _stack(frame)
+        if each.f_code.co_filename.startswith("<frozen importlib")
+    }
+
+
+def _in_event_loop(frame: FrameType | None) -> bool:
+    return any(each.f_globals.get("__name__") == "asyncio.runners" for each in _stack(frame))
 
 
 def _inherited_children() -> "set[Process]":
@@ -135,6 +168,6 @@ def _silence() -> None:
 
     def ignore(*_: object) -> None: ...
 
-    sys.excepthook = sys.unraisablehook = threading.excepthook = ignore
+    sys.excepthook = threading.excepthook = ignore
     logging.disable()
     warnings.simplefilter("ignore")
