@@ -61,7 +61,7 @@ def variants(row: str) -> list[str]:
     wide = "bf16" if "_bf16" in Path("/proc/cpuinfo").read_text() else "f16"
     return [
         f"max_num_batched_tokens={tokens} KV_CACHE_PRECISION={kv}"
-        for tokens in (256, 2048)
+        for tokens in ((256, 2048) if wide == "bf16" else (2048, 256))
         for kv in (wide, "u8")
     ]
 
