@@ -1,4 +1,4 @@
-"""The time to a 64-token answer about an image, against transformers in bf16.
+"""The time to a 64-token answer about an image, against transformers.
 
 Both start from a 1,024 by 768 image, which is 13 tiles. Each round has a new one.
 """
@@ -13,11 +13,12 @@ from PIL import Image
 
 from benchmarks.harness.cache import model_folder
 from benchmarks.harness.checks import Check, run_checks
-from benchmarks.harness.rival import rival, speedup, timed
+from benchmarks.harness.rival import fair_dtype, rival, speedup, timed
 from engine import LLM, SamplingParams
 from engine.plugin import EngineError
 
 _TOKENS = 64
+_THEIR_DTYPE = fair_dtype("bfloat16")
 
 
 def _chat(image: object) -> list[dict[str, Any]]:
@@ -29,7 +30,7 @@ def _chat(image: object) -> list[dict[str, Any]]:
 def _their_model(folder: str) -> Any:
     from tests.support.images import Reference
 
-    return Reference(folder, "bfloat16")  # type: ignore[no-untyped-call]
+    return Reference(folder, _THEIR_DTYPE)  # type: ignore[no-untyped-call]
 
 
 def _theirs(folder: str, image: Image.Image, tokens: int, split: bool) -> list[int]:
@@ -56,7 +57,7 @@ def measure(args: Namespace, settings: dict[str, Any]) -> Iterator[Check]:
             if prompt != expected:
                 raise EngineError("The two prompts differ, so their times cannot be compared.")
     what = f"A {_TOKENS}-token answer about one image ({len(prompt):,} prompt tokens)"
-    yield speedup(what, "transformers in bf16", ours[1:], theirs[1:])
+    yield speedup(what, f"transformers in {_THEIR_DTYPE}", ours[1:], theirs[1:])
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Embedding 1,000 texts of mixed lengths, against sentence-transformers at the same dtype.
+"""Embedding 1,000 texts of mixed lengths, against sentence-transformers.
 
 Both start from strings and end with vectors. It sorts texts by length, so it pads little.
 """
@@ -14,7 +14,7 @@ import numpy as np
 
 from benchmarks.harness.cache import model_folder
 from benchmarks.harness.checks import Check, run_checks
-from benchmarks.harness.rival import rival, speedup, timed
+from benchmarks.harness.rival import fair_dtype, rival, speedup, timed
 from engine import LLM
 from engine.plugin import EngineError
 
@@ -48,11 +48,11 @@ def _ours(llm: LLM, texts: list[str]) -> Any:
 def measure(args: Namespace, settings: dict[str, Any]) -> Iterator[Check]:
     if "dtype" not in settings:
         raise EngineError("sentence-transformers has no such weights. Use --widths fp32,bf16.")
-    texts, model = _texts(), (str(model_folder(args.model)), settings["dtype"])
+    texts, folder, dtype = _texts(), str(model_folder(args.model)), fair_dtype(settings["dtype"])
     ours, theirs = [], []
     with rival() as ask_them, LLM(**settings) as llm:
         for batch in [texts[:32]] + [texts] * args.rounds:  # The first warms both up.
-            seconds, expected = ask_them(_theirs, *model, batch)
+            seconds, expected = ask_them(_theirs, folder, dtype, batch)
             theirs.append(seconds)
             seconds, outputs = timed(_ours, llm, batch)
             ours.append(seconds)
@@ -61,7 +61,8 @@ def measure(args: Namespace, settings: dict[str, Any]) -> Iterator[Check]:
     if difference > 0.02:
         raise EngineError(f"The two sets of embeddings differ by up to {difference:.3f}.")
     what = f"Embedding {_COUNT:,} texts of mixed lengths ({tokens:,} tokens)"
-    yield speedup(what, "sentence-transformers", ours[1:], theirs[1:], difference=float(difference))
+    name = f"sentence-transformers in {dtype}"
+    yield speedup(what, name, ours[1:], theirs[1:], difference=float(difference))
 
 
 if __name__ == "__main__":

@@ -57,7 +57,9 @@ def headline(results: Mapping[str, Any]) -> Table:
         [ROWS[key].title, *(cell(measured["rows"][key]) for measured in widths.values())]
         for key in next(iter(widths.values()))["rows"]
     ]
-    title = f"{model_label(results['model'])}, tokens a second, and times llama-server's speed"
+    kernels = next(iter(widths.values()))["notes"]["kernels"].partition(";")[0]
+    model = model_label(results["model"])
+    title = f"{model} ({kernels}), tokens a second, and times llama-server's speed"
     return Table(title, ["", *widths], lines)
 
 

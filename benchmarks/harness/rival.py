@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager
 from multiprocessing import get_context
+from pathlib import Path
 from statistics import median
 from time import perf_counter
 from typing import Any
@@ -12,6 +13,15 @@ from typing import Any
 from benchmarks.harness.checks import Check
 
 TARGET = 1.3
+
+
+def has_bfloat16() -> bool:
+    return "bf16" in Path("/proc/cpuinfo").read_text()
+
+
+def fair_dtype(ours: str) -> str:
+    """Without the CPU's own bfloat16, torch is several times faster in float32."""
+    return ours if has_bfloat16() else "float32"
 
 
 def child_process() -> ProcessPoolExecutor:

@@ -5,6 +5,7 @@ from contextlib import AbstractContextManager
 from pathlib import Path
 
 from benchmarks.harness.cache import making, model_folder, model_label, peers_folder, run
+from benchmarks.harness.rival import has_bfloat16
 from engine.bench.launch import Server, launch
 
 VERSION = "2026.4.1"
@@ -58,7 +59,7 @@ def prepare(model: str, width: str) -> None:
 
 def variants(row: str) -> list[str]:
     """The settings worth trying for a row, the one that has been fastest first."""
-    wide = "bf16" if "_bf16" in Path("/proc/cpuinfo").read_text() else "f16"
+    wide = "bf16" if has_bfloat16() else "f16"
     return [
         f"max_num_batched_tokens={tokens} KV_CACHE_PRECISION={kv}"
         for tokens in ((256, 2048) if wide == "bf16" else (2048, 256))
