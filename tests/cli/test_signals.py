@@ -214,11 +214,11 @@ SCRIPTS = {
             ready(), time.sleep(1), print("whole")
         time.sleep(600)
     """,
-    "an event loop's callback finishes first": """
+    "an event loop's callback finishes first, even after a second Ctrl-C": """
         import asyncio
         signals._LOOP_SECONDS = 600
         async def main():
-            ready(), time.sleep(1), print("whole")
+            ready(), time.sleep(1), os.kill(os.getpid(), 2), time.sleep(0.1), print("whole")
             await asyncio.sleep(600)
         asyncio.run(main())
     """,

@@ -66,10 +66,11 @@ class _Ending:
         self._inherited = _inherited_children()
 
     def begin(self, number: int, frame: FrameType | None) -> None:
-        if self._unwinding:  # Another exception would cut the cleaning up short.
-            return
+        importing = _being_imported(frame)
+        if self._unwinding or (self._signal and not importing):
+            return  # Signals often come in pairs, and the second must spare the cleaning up.
         impatient, self._signal = bool(self._signal), number
-        if impatient or "torch" in _being_imported(frame):  # It is slow, and precedes all work.
+        if impatient or "torch" in importing:  # It is slow, and precedes all work.
             self.finish()
         self._since = time.monotonic()
         signal.signal(signal.SIGALRM, self._unwind)
