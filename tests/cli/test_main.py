@@ -31,6 +31,18 @@ def test_a_reader_that_has_gone_ends_a_command_in_silence():
     assert (result.returncode, result.stderr) == (1, b"")
 
 
+@pytest.mark.parametrize("buffering", ["-E", "-u"])
+@pytest.mark.parametrize("words", [["--help"], ["cache", "list", "--json"]], ids=" ".join)
+def test_a_full_disk_under_the_output_is_an_error_with_a_remedy(buffering, words):
+    with open("/dev/full", "w") as full:
+        command = [sys.executable, buffering, "-m", "engine", *words]
+        result = subprocess.run(command, stdout=full, stderr=subprocess.PIPE, text=True)
+    assert (result.returncode, result.stderr) == (
+        1,
+        "Error: [Errno 28] No space left on device. Free some space, or write to another disk.\n",
+    )
+
+
 def imports(*words):
     result = run_engine(*words, PYTHONPROFILEIMPORTTIME="1")
     return result.stdout, {line.split("|")[-1].strip() for line in result.stderr.splitlines()}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import io
 import os
 import sys
@@ -54,7 +55,12 @@ def run(arguments: Sequence[str]) -> NoReturn:
             _dispatch(arguments)
         finally:
             print(end="", flush=True)
-    except BrokenPipeError:  # Its reader has had enough, as `head` does.
+    except OSError as error:
+        if error.errno in (errno.ENOSPC, errno.EDQUOT):
+            remedy = "Free some space, or write to another disk."
+            print(f"Error: {printable(str(error))}. {remedy}", file=sys.stderr)
+        elif not isinstance(error, BrokenPipeError):  # A reader may have had enough, as `head` has.
+            raise
         os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # Python flushes once more as it exits.
         sys.exit(1)
     except Exception as error:
