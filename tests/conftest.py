@@ -24,5 +24,5 @@ def tiny_llama(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def tiny_chat_llama(tmp_path_factory):
-    """The folder of a random Llama with SmolLM2's tokenizer and chat template."""
+    """The folder of a random Llama with a byte-level tokenizer of 1,024 tokens and ChatML."""
     return save_tiny_llama(tmp_path_factory.mktemp("tiny-chat"), tokenizer=True)

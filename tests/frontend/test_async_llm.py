@@ -215,7 +215,7 @@ def test_long_prompts_and_grammars_are_prepared_on_other_threads(llm, monkeypatc
     spy = lambda *args, **kw: threads.add(threading.current_thread()) or encode(*args, **kw)  # noqa: E731
     monkeypatch.setattr(llm._model.tokenizer, "encode", spy)
     form = StructuredOutputsParams(json_object=True)
-    run(llm.submit(" representation" * 200, SamplingParams(max_tokens=0)))
+    run(llm.submit(" information" * 250, SamplingParams(max_tokens=0)))
     run(llm.submit("Hi", SamplingParams(max_tokens=0, structured_outputs=form)))
     assert len(run(llm._tokenize(" a" * 2000))) == 2000
     assert threads

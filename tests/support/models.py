@@ -1,12 +1,22 @@
 """Models for tests, and transformers as their independent reference."""
 
-import shutil
+from functools import cache
 from pathlib import Path
 
 import numpy as np
+import pytest
 
+from tests.support.tiny_tokenizer import VOCAB_SIZE, save_tiny_tokenizer
+
+# Trained weights that every machine can download. Neither has a chat template.
+GPT2 = "openai-community/gpt2"
+DISTILGPT2 = "distilbert/distilgpt2"
+
+# Trained to chat. Some mirrors of the hub refuse these, so a test calls `real_folder` before it
+# names one, and uses one only if no other model will do.
 SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MEDIUM = "HuggingFaceTB/SmolLM2-360M-Instruct"
+SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 
 TINY = {
     "vocab_size": 300,
@@ -21,20 +31,41 @@ TINY = {
 
 
 def real_folder(name=SMALL):
-    """The folder of a hub model, downloaded if need be."""
-    from engine.models.checkpoints.finding import find_checkpoint
-    from engine.plugin import Config
+    """The folder of a hub model, downloaded if need be. Skips the test if it is a chat model and
+    the hub refuses it. Any other failure fails the test."""
+    found = _download(name)
+    if isinstance(found, int):
+        pytest.skip(f"needs {name}, whose download the hub refuses (HTTP {found})")
+    return found
 
-    return find_checkpoint(Config(name)).folder
+
+@cache
+def _download(name):
+    """The model's folder, or the status with which a chat model was refused."""
+    from engine.models.checkpoints.finding import find_checkpoint
+    from engine.plugin import Config, EngineError
+
+    try:
+        return find_checkpoint(Config(name)).folder
+    except EngineError as error:
+        if name in (SMALL, MEDIUM, SMOLVLM) and (status := _http_status(error)) in (403, 404):
+            return status
+        raise
+
+
+def _http_status(error):
+    while error and getattr(error, "response", None) is None:
+        error = error.__cause__
+    return error and error.response.status_code
 
 
 def save_tiny_llama(folder, *, tokenizer=False, max_shard_size="1GB", **config):
-    """Have transformers write a random float32 Llama. With `tokenizer`, it gets SmolLM2's
-    tokenizer, template and vocabulary size."""
+    """Have transformers write a random float32 Llama. With `tokenizer`, it gets the tiny
+    tokenizer, its ChatML template and its vocabulary size."""
     import torch
     from transformers import LlamaConfig, LlamaForCausalLM
 
-    defaults = TINY | ({"vocab_size": 49152, "tie_word_embeddings": True} if tokenizer else {})
+    defaults = TINY | ({"vocab_size": VOCAB_SIZE, "tie_word_embeddings": True} if tokenizer else {})
     with torch.random.fork_rng(), torch.no_grad():
         torch.manual_seed(0)
         model = LlamaForCausalLM(LlamaConfig(**defaults | config))
@@ -43,8 +74,7 @@ def save_tiny_llama(folder, *, tokenizer=False, max_shard_size="1GB", **config):
                 parameter += 0.2 * torch.randn_like(parameter)
     model.save_pretrained(folder, max_shard_size=max_shard_size)
     if tokenizer:
-        for name in ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json"):
-            shutil.copyfile(real_folder() / name, Path(folder) / name)
+        save_tiny_tokenizer(folder)
     return Path(folder)
 
 
