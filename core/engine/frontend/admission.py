@@ -103,6 +103,8 @@ class Admission:
             if self._grammars is None:
                 raise needs_tokenizer("structured_outputs")
             grammar = self._grammars.compile(params.structured_outputs)
+        # The decoder must not trim a space that the user's own grammar asked for.
+        continues = not parts.get("new_turn") or grammar is not None
         choices = []
         for index in range(params.n):
             if index:
@@ -117,7 +119,7 @@ class Admission:
                 token_inputs=inputs,
                 images=spans,
             )
-            choices.append(Choice(seq, params, self.tokenizer))
+            choices.append(Choice(seq, params, self.tokenizer, continues=continues))
         text = unquoted(parts["prompt"]) if "prompt" in parts else None
         return Request(name, text, ids, params, self.tokenizer, choices, arrival)
 

@@ -5,9 +5,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Self
 
 from engine.discovery import Plugins, build_config, load_plugins
-from engine.frontend.errors import RequestError, needs_tokenizer
 from engine.frontend.loaded_model import LoadedModel
-from engine.frontend.messages import Message, images_in
+from engine.frontend.messages import Message
 from engine.frontend.stats import EngineStats
 from engine.frontend.tokenizer import ModelTokenizer
 from engine.models.pooling.spec import PoolingSpec
@@ -67,29 +66,14 @@ class BaseLLM:
         continue_final_message: bool = False,
         chat_template_kwargs: Mapping[str, Any] | None = None,
     ) -> dict[str, Any]:
-        """A conversation as a prompt. The template alone supplies its special tokens."""
-        model = self._model
-        model.admission.require("generate")
-        if model.tokenizer is None:
-            raise needs_tokenizer("messages")
-        if model.chat_template is None:
-            raise RequestError(
-                "The model has no chat template. Give one with --chat-template, or send a plain "
-                "prompt.",
-                "messages",
-            )
-        text = model.chat_template.render(
+        """A conversation as a prompt. The template alone supplies its control tokens."""
+        return self._model.chat_prompts().prompt(
             messages,
-            tools=tools,
+            tools,
+            chat_template_kwargs,
             add_generation_prompt=add_generation_prompt,
             continue_final_message=continue_final_message,
-            chat_template_kwargs=chat_template_kwargs,
-            quote=model.tokenizer.quote,
-            images=model.admission.images is not None,
         )
-        prompt = {"prompt": text, "add_special_tokens": False}
-        images = images_in(messages)
-        return prompt | {"multi_modal_data": {"image": images}} if images else prompt
 
     def stats(self) -> EngineStats:
         """The engine's counters and health, as they are now."""

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from engine.frontend.errors import RequestError, check_unicode
-from engine.frontend.messages import Message, images_in, plain_messages
+from engine.frontend.messages import Chat, parts_of
 from engine.plugin import EngineError
 
 if TYPE_CHECKING:
@@ -39,29 +39,27 @@ class ChatTemplate:
                 "Mend it, or give another file with --chat-template."
             ) from error
         self.supports_tools = "tools" in self._with_tools.variables
-        self._takes_parts = "'image'" in source or '"image"' in source
+        self.takes_parts = "'image'" in source or '"image"' in source
+        self.every_source = source + (tool_source or "")
+        self.removed = list(dict.fromkeys(self._plain.removed + self._with_tools.removed))
+        """What it may cut out of a message's text."""
 
     def render(
         self,
-        messages: Sequence[Message],
+        chat: Chat,
         *,
         tools: Sequence[Mapping[str, Any]] | None = None,
         add_generation_prompt: bool = True,
         continue_final_message: bool = False,
         chat_template_kwargs: Mapping[str, Any] | None = None,
-        quote: Callable[[str], str] = str,
-        images: bool = False,
+        as_parts: bool = False,
     ) -> str:
-        """With `continue_final_message`, the text ends inside the last message.
-
-        `quote` is applied to every string in the messages and tools. `images` says that the model
-        reads them: its template then gets each content as a list of parts.
-        """
-        as_parts = images and self._takes_parts
-        chat = plain_messages(messages, as_parts)
-        if not as_parts and images_in(messages):
-            cause = "chat template has no place for images" if images else "model reads text only"
-            raise RequestError(f"The {cause}. Leave the images out.", "messages")
+        """With `continue_final_message`, the text ends inside the last message. With `as_parts`,
+        the template gets every content as a list of parts."""
+        if continue_final_message:
+            chat = [*chat[:-1], _with_end_mark(chat[-1])]
+        if as_parts:
+            chat = [m | {"content": parts_of(m["content"])} if "content" in m else m for m in chat]
         extra = chat_template_kwargs or {}
         if not isinstance(extra, Mapping):
             raise RequestError("`chat_template_kwargs` must be a mapping.", "chat_template_kwargs")
@@ -76,20 +74,11 @@ class ChatTemplate:
                 "another template with --chat-template.",
                 "tools",
             )
-        if continue_final_message:
-            last, key = chat[-1], "content"
-            if isinstance(parts := last.get(key), list) and parts:
-                last, key = parts[-1], "text"
-            if not isinstance(last.get(key), str):
-                raise RequestError("The final message has no text to continue.", "messages")
-            last[key] += _END_MARK
         variables = {"documents": None, **self._named_tokens, **extra}
         variables["add_generation_prompt"] = add_generation_prompt and not continue_final_message
         template = self._with_tools if tools else self._plain
         try:
-            text = template.render(
-                variables | _quoted({"messages": chat, "tools": tools or None}, quote)
-            )
+            text = template.render(variables | {"messages": chat, "tools": tools or None})
         except Exception as error:  # A template can raise anything.
             reason = str(error).encode(errors="replace").decode()
             raise RequestError(
@@ -148,12 +137,13 @@ def _read(path: Path) -> str:
     return source
 
 
-def _quoted(value: Any, quote: Callable[[str], str]) -> Any:
-    if isinstance(value, Mapping):
-        return {_quoted(key, quote): _quoted(item, quote) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_quoted(item, quote) for item in value]
-    return quote(value) if isinstance(value, str) else value
+def _with_end_mark(message: dict[str, Any]) -> dict[str, Any]:
+    match message.get("content"):
+        case str(text):
+            return message | {"content": text + _END_MARK}
+        case [*parts, {"text": str(text)} as last]:
+            return message | {"content": [*parts, {**last, "text": text + _END_MARK}]}
+    raise RequestError("The final message has no text to continue.", "messages")
 
 
 def _cut_at_mark(text: str) -> str:

@@ -21,6 +21,9 @@ class SandboxedTemplate:
         environment = _environment()
         tree = environment.parse(source)
         self.variables = meta.find_undeclared_variables(tree)
+        calls = tree.find_all((nodes.Call, nodes.Filter))
+        self.removed = list(filter(None, map(_removed_by, calls)))
+        """The strings that it replaces with nothing, or splits a text at."""
         # A thread cannot be interrupted, so whatever can repeat begins by looking at the clock.
         repeats: list[Any] = [
             *tree.find_all((nodes.For, nodes.Macro, nodes.CallBlock, nodes.Block))
@@ -42,6 +45,14 @@ class SandboxedTemplate:
                 )
 
         return _joined(self._template.generate({**variables, _CHECK: check}))
+
+
+def _removed_by(node: Any) -> str | None:
+    name = node.name if isinstance(node, nodes.Filter) else getattr(node.node, "attr", None)
+    match name, [getattr(argument, "value", None) for argument in node.args]:
+        case ("replace", [str(text), "", *_]) | ("split", [str(text), *_]):
+            return text
+    return None
 
 
 class _Generation(ext.Extension):

@@ -8,9 +8,10 @@ from contextlib import suppress
 from engine.discovery import Plugins
 from engine.executor import start_executors
 from engine.frontend.admission import Admission
+from engine.frontend.chat_prompts import ChatPrompts
 from engine.frontend.chat_template import ChatTemplate, load_chat_template
 from engine.frontend.engine_thread import EngineThread
-from engine.frontend.errors import RequestError
+from engine.frontend.errors import RequestError, needs_tokenizer
 from engine.frontend.router import Router
 from engine.frontend.tokenizer import ModelTokenizer
 from engine.frontend.trace import write_traces
@@ -43,6 +44,10 @@ class LoadedModel:
             schedulers = [Scheduler.from_config(config, e.capacity, e.submit) for e in executors]
             self.max_model_len = min(scheduler.max_model_len for scheduler in schedulers)
             self.admission = Admission(checkpoint, self.tokenizer, self.max_model_len, config)
+            self._chat_prompts = None
+            if self.tokenizer and self.chat_template:
+                images = self.admission.images is not None
+                self._chat_prompts = ChatPrompts(self.chat_template, self.tokenizer, images)
         except BaseException:
             for executor in executors:
                 executor.close()
@@ -53,6 +58,18 @@ class LoadedModel:
         weakref.finalize(self, self.router.close)  # Also runs when the interpreter exits.
         for topic, note in self.notes.items():
             logging.getLogger("engine").info("%s: %s", topic, note)
+
+    def chat_prompts(self) -> ChatPrompts:
+        self.admission.require("generate")
+        if self.tokenizer is None:
+            raise needs_tokenizer("messages")
+        if self._chat_prompts is None:
+            raise RequestError(
+                "The model has no chat template. Give one with --chat-template, or send a plain "
+                "prompt.",
+                "messages",
+            )
+        return self._chat_prompts
 
     def sleep(self, level: int) -> None:
         if level not in (1, 2) or isinstance(level, bool):

@@ -17,6 +17,7 @@ _PROMPT_KEYS = {
     "add_special_tokens",
     "multi_modal_data",
 }
+_FROM_CHAT = {"new_turn"}  # The reply is a text of its own, not the rest of the prompt's.
 
 
 def as_batch(prompts: Any) -> list[Prompt]:
@@ -33,7 +34,7 @@ def prompt_parts(prompt: object) -> dict[str, Any]:
     if not isinstance(prompt, Mapping):
         prompt = {"prompt" if isinstance(prompt, str) else "prompt_token_ids": prompt}
     parts = {key: value for key, value in prompt.items() if value is not None}
-    if unknown := [key for key in parts if key not in _PROMPT_KEYS]:
+    if unknown := [key for key in parts if key not in _PROMPT_KEYS and key not in _FROM_CHAT]:
         raise RequestError(
             f"A prompt has no key {reprlib.repr(unknown[0])}. Its keys are "
             f"{', '.join(sorted(_PROMPT_KEYS))}; for messages, use `chat`.",

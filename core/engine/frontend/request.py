@@ -40,17 +40,26 @@ class Choice:
     """A sequence and its text. It points to no request, so a finished one is freed at once."""
 
     def __init__(
-        self, seq: Sequence, params: SamplingParams, tokenizer: ModelTokenizer | None
+        self,
+        seq: Sequence,
+        params: SamplingParams,
+        tokenizer: ModelTokenizer | None,
+        *,
+        continues: bool = True,
     ) -> None:
+        """A text that `continues` another keeps the space that its first token starts with."""
         self.seq = seq
         self.pieces: list[str] = []  # One for each token; it announces the token and its logprobs.
         self.stop_reason: str | int | None = None
         self.finish_reason: FinishReason | None = None
         self.last_token_time = 0.0
         self._params = params
-        self._tokenizer = tokenizer
         self._hidden = tokenizer.special_ids if tokenizer and params.skip_special_tokens else ()
-        self._detokenizer = Detokenizer(params.stop or (), params.include_stop_str_in_output)
+        self._detokenizer = tokenizer and Detokenizer(
+            tokenizer.stream(continues=continues),
+            params.stop or (),
+            params.include_stop_str_in_output,
+        )
 
     def take_token(self) -> FinishReason | None:
         """Detokenise the sequence's next token, and say whether that is the end."""
@@ -61,8 +70,11 @@ class Choice:
         if reason == "stop" and token in seq.sampling.stop_token_ids:
             hidden = hidden or not params.include_stop_str_in_output
             self.stop_reason = token if token in (params.stop_token_ids or ()) else None
+        if self._detokenizer is None:
+            self.pieces.append("")
+            return reason
         text = self._detokenizer.feed(
-            b"" if hidden or self._tokenizer is None else self._tokenizer.token_bytes(token),
+            None if hidden else token,
             last=reason is not None,
             may_stop=len(self.pieces) >= params.min_tokens,
         )

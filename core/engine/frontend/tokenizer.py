@@ -2,58 +2,72 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
+from engine.frontend.detokenizer import TextStream
 from engine.frontend.errors import RequestError, check_unicode
+from engine.models.checkpoints.added_tokens import named_tokens, tokenizer_settings
 
 if TYPE_CHECKING:
     from engine.models.checkpoints.checkpoint import Checkpoint
 
-_FALLBACK_BYTE = re.compile(r"<0x([0-9A-Fa-f]{2})>")
-# Two of the code points that Unicode keeps for a program's own use. Put inside a special token's
-# text, they keep it from being recognised, and are dropped before the text is split into words.
-_QUOTE = "\ufdd0\ufdd1"
+QUOTE = "\ufdd0\ufdd1"
+"""Two of the code points that Unicode keeps for a program's own use. Put inside an added token's
+text, they keep it from being recognised, and are dropped before the text becomes tokens."""
 
 
 class ModelTokenizer:
     """Safe to use from several threads."""
 
     def __init__(self, checkpoint: Checkpoint) -> None:
-        import tokenizers
-
         self._backend = checkpoint.tokenizer()
         self._backend.no_truncation()
         self._backend.no_padding()
+        self._drop_quotes()
 
-        settings = checkpoint.read_json("tokenizer_config.json")
-        if "added_tokens_decoder" not in settings:  # The older layout.
-            settings |= checkpoint.read_json("special_tokens_map.json")
-        self.named_tokens = _named_tokens(settings)
+        self.named_tokens = named_tokens(tokenizer_settings(checkpoint.read_json))
         """`bos_token`, `eos_token` and the like, as text."""
-        added_tokens = self._backend.get_added_tokens_decoder()
-        self._added = {token: added.content for token, added in added_tokens.items()}
+        added = self._backend.get_added_tokens_decoder()
+        self.added_tokens: dict[int, str] = {id: token.content for id, token in added.items()}
         self.special_ids = frozenset(
-            token
-            for token, added in added_tokens.items()
-            if added.special or added.content in self.named_tokens.values()
+            id
+            for id, token in added.items()
+            if token.special or token.content in self.named_tokens.values()
         )
         """The tokens that `skip_special_tokens` leaves out."""
+        normalizer, sample = self._backend.normalizer, "A \uff5ce\u0301\u00e9"
+        changes_text = normalizer is not None and normalizer.normalize_str(sample) != sample
+        self.normalized_ids = frozenset(
+            id for id, token in added.items() if token.normalized and changes_text
+        )
+        """The added tokens that text other than their own can stand for."""
         eos = self.named_tokens.get("eos_token")
         self.eos_id = None if eos is None else self.token_id(eos)
 
-        specials = sorted(self._added[token] for token in self.special_ids)
-        starts = (f"{re.escape(text[0])}(?={re.escape(text[1:])})" for text in specials)
-        self._special_start = re.compile("|".join(starts) or "(?!)")
-        unquote = tokenizers.pre_tokenizers.Split(_QUOTE, "removed")
-        steps = [step for step in (unquote, self._backend.pre_tokenizer) if step is not None]
-        self._backend.pre_tokenizer = tokenizers.pre_tokenizers.Sequence(steps)
+        spelt = {byte: f"<0x{byte:02X}>" for byte in range(256)}
+        self._bytes = {
+            token: bytes([byte])
+            for byte, piece in spelt.items()
+            if (token := self.token_id(piece)) is not None and self.decode([token]) != piece
+        }
+        self._byte_ids = frozenset(self._bytes)
+        self._byte_of = _byte_level_alphabet()
+        # Decoders treat a text's first token specially, so one that goes on follows a word.
+        pieces = ((id, self._backend.id_to_token(id)) for id in range(4096))
+        word = next((id for id, text in pieces if text and text.encode().isalnum()), None)
+        self._word = [] if word is None else [word]
+        self._word_size = len(self.decode(self._word))
 
-        decoder = repr(self._backend.decoder)
-        self._byte_of = _byte_level_alphabet() if "ByteLevel" in decoder else None
-        self._byte_fallback = "ByteFallback" in decoder
-        self._bytes: dict[int, bytes] = {}
+    def _drop_quotes(self) -> None:
+        from tokenizers.pre_tokenizers import Sequence, Split
+
+        own, unquote = self._backend.pre_tokenizer, Split(QUOTE, "removed")
+        steps = [unquote] if own is None else [unquote, own]
+        # A step may put a space before each piece, so ours comes last if the mark gets that far.
+        if own is not None and any(QUOTE in piece for piece, _ in own.pre_tokenize_str(QUOTE)):
+            steps.reverse()
+        self._backend.pre_tokenizer = Sequence(steps)
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         """The text's tokens. If it begins with the BOS token, no second one is added."""
@@ -73,6 +87,18 @@ class ModelTokenizer:
             self._backend.encode_batch_fast(list(texts), add_special_tokens=add_special_tokens)
         )
 
+    def spans(self, text: str) -> Iterable[tuple[int, tuple[int, int]]]:
+        """Each token of a text, with where it starts and ends."""
+        check_unicode(text, "messages")
+        [encoding] = self._backend.encode_batch([text], add_special_tokens=False)
+        return zip(encoding.ids, encoding.offsets, strict=True)
+
+    def around_text(self) -> tuple[list[int], list[int]]:
+        """The special tokens that `encode` puts before a text, and those after it."""
+        [encoding] = self.encode_batch(["a"])
+        own = [index for index, owner in enumerate(encoding.sequence_ids) if owner is not None]
+        return (encoding.ids[: own[0]], encoding.ids[own[-1] + 1 :]) if own else ([], [])
+
     def clip(self, text: str, limit: int) -> str:
         """The text, or if it has far more than `limit` tokens, a start of it that has more too."""
         size = max(8 * limit, 4096)
@@ -81,10 +107,6 @@ class ModelTokenizer:
             size *= 2
         return text[:size]
 
-    def quote(self, text: str) -> str:
-        """Mark the special tokens written in a text, so that `encode` takes them as plain text."""
-        return self._special_start.sub(rf"\g<0>{_QUOTE}", text)
-
     def decode(self, token_ids: Iterable[int], skip_special_tokens: bool = False) -> str:
         ids = list(token_ids)
         if not all(0 <= token < 2**31 for token in ids):
@@ -92,6 +114,10 @@ class ModelTokenizer:
         if skip_special_tokens:
             ids = [token for token in ids if token not in self.special_ids]
         return str(self._backend.decode(ids, skip_special_tokens=False))
+
+    def stream(self, *, continues: bool) -> TextStream:
+        """A decoder for a text of its own, or for one that goes on from another."""
+        return TextStream(self._backend, self._word if continues else (), self._byte_ids)
 
     def token_id(self, token: str) -> int | None:
         """The id of an entry of the vocabulary, such as "<|im_end|>"."""
@@ -106,38 +132,22 @@ class ModelTokenizer:
             return self._bytes.setdefault(token_id, self._spell(token_id))
 
     def _spell(self, token_id: int) -> bytes:
-        if token_id in self._added:
-            return str(self._added[token_id]).encode()
-        piece: str | None = self._backend.id_to_token(token_id)
-        if piece is None:  # A model's vocabulary may be padded past its tokenizer's.
-            return b""
-        if self._byte_of is not None:
-            return b"".join(self._byte_of.get(char) or char.encode() for char in piece)
-        if self._byte_fallback and (byte := _FALLBACK_BYTE.fullmatch(piece)):
-            return bytes.fromhex(byte[1])
-        # Decoders treat a text's first token specially, so put another in front.
-        decoder = self._backend.decoder
-        return str(decoder.decode(["a", piece])[1:] if decoder else f" {piece}").encode()
+        whole: str = self._backend.decode([*self._word, token_id], skip_special_tokens=False)
+        text = whole[self._word_size :]
+        if "\ufffd" in text:  # Decoding has lost part of a character, unless the token has this.
+            piece = self._backend.id_to_token(token_id)
+            if all(char in self._byte_of for char in piece):
+                return bytes(map(self._byte_of.__getitem__, piece))
+        return text.encode()
 
 
 def unquoted(text: str) -> str:
-    """Undo `ModelTokenizer.quote`."""
-    return text.replace(_QUOTE, "")
+    return text.replace(QUOTE, "")
 
 
-def _named_tokens(settings: dict[str, Any]) -> dict[str, str]:
-    extra = settings.get("extra_special_tokens")
-    named = {}
-    for name, value in (settings | (extra if isinstance(extra, dict) else {})).items():
-        text = value.get("content") if isinstance(value, dict) else value
-        if name.endswith("_token") and isinstance(text, str):
-            named[name] = text
-    return named
-
-
-def _byte_level_alphabet() -> dict[str, bytes]:
+def _byte_level_alphabet() -> dict[str, int]:
     """Byte-level vocabularies write a visible Latin-1 byte as itself, and the rest from U+0100."""
     visible = [byte for byte in range(256) if chr(byte).isprintable() and byte != 0x20]
     others = [byte for byte in range(256) if byte not in visible]
     codes = [*zip(visible, visible, strict=True), *enumerate(others, start=0x100)]
-    return {chr(code): bytes([byte]) for code, byte in codes}
+    return {chr(code): byte for code, byte in codes}

@@ -12,7 +12,6 @@ from engine.server.reasoning import END_THINK, THINK, Thinking, thinking_after
 from engine.server.sampling import answer_form, sampling_params
 from engine.server.service import Service
 from engine.server.tools.formats import CONTROL_WORDS
-from engine.server.tools.prompt import adapt_messages
 
 
 def render(service: Service, chat: Conversation) -> Json:
@@ -21,13 +20,13 @@ def render(service: Service, chat: Conversation) -> Json:
         {"type": "function", "function": _described(tool.function)}
         for tool in (chat.tools if chat.tool_choice != "none" else ())
     ]
-    messages = [_for_template(message) for message in chat.messages]
-    return service.llm.chat_prompt(
-        adapt_messages(messages, tools, service.tool_format),
-        tools=tools if tools and service.tool_format.native else None,
-        add_generation_prompt=chat.add_generation_prompt and not chat.continue_final_message,
+    return service.loaded.chat_prompts().prompt(
+        [_for_template(message) for message in chat.messages],
+        tools,
+        _effort(service, chat) | chat.chat_template_kwargs,
+        add_generation_prompt=chat.add_generation_prompt,
         continue_final_message=chat.continue_final_message,
-        chat_template_kwargs=_effort(service, chat) | chat.chat_template_kwargs,
+        generic_tools=not service.tool_format.native,
     )
 
 

@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+import math
+from collections import Counter
 from contextlib import AbstractContextManager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from engine.models.checkpoints.added_tokens import add_listed_tokens
 from engine.models.checkpoints.quantization_config import Scheme, read_scheme
-from engine.models.checkpoints.source import Source
+from engine.models.checkpoints.quantization_files import scheme_beside
+from engine.models.checkpoints.source import Source, damaged, floats
 from engine.models.decoder_families import added_family, decoder_spec, is_native
 from engine.models.hf_config import HfConfig, read_json
 from engine.models.pooling import pooling_spec
@@ -23,18 +27,21 @@ if TYPE_CHECKING:
 
 _WEIGHTS = "model.safetensors"
 INDEX = "model.safetensors.index.json"
+_FLOATS = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}
 
 
 @dataclass(frozen=True)
 class Checkpoint:
-    """A folder in transformers' layout. It pickles as its two fields, and is read again."""
+    """A folder in transformers' layout. It pickles as its fields, and is read again."""
 
     folder: Path
     config: Config = Config("")
     """For the settings that choose the model's code."""
+    untied: bool = False
+    """Overrules a config.json that ties the head to the embedding: see `as_stored`."""
 
-    def __reduce__(self) -> tuple[type, tuple[Path, Config]]:
-        return type(self), (self.folder, self.config)
+    def __reduce__(self) -> tuple[type, tuple[Path, Config, bool]]:
+        return type(self), (self.folder, self.config, self.untied)
 
     def read_json(self, name: str) -> dict[str, Any]:
         """The object in one of its JSON files; empty if there is no such file."""
@@ -53,7 +60,8 @@ class Checkpoint:
                 f"{self.folder} has no config.json. Give a model in transformers' layout: "
                 "config.json, tokenizer.json and safetensors weights."
             )
-        return self.read_json("config.json")
+        values = self.read_json("config.json")
+        return values | {"tie_word_embeddings": False} if self.untied else values
 
     @cached_property
     def spec(self) -> ModelSpec:
@@ -70,7 +78,56 @@ class Checkpoint:
 
     @cached_property
     def scheme(self) -> Scheme | None:
-        return read_scheme(self.hf_config)
+        if scheme := read_scheme(self.hf_config):
+            return scheme
+        try:
+            return scheme_beside(self.folder, self.hf_config)
+        except EngineError:
+            types = {kind for kind, _ in self._stored().values()}
+            if types and types <= _FLOATS.keys():  # A dequantised copy, with the original's files.
+                return None
+            raise
+
+    @property
+    def notes(self) -> dict[str, str]:
+        """What its files left to be chosen, by topic, for the start-up log."""
+        return {}
+
+    @property
+    def dtype(self) -> str | None:
+        """The one that it declares, or else that of most of the weights that are on disk."""
+        if self.spec.dtype:
+            return self.spec.dtype
+        counts = Counter[str]()
+        for kind, shape in self._stored().values():
+            counts[kind] += math.prod(shape)
+        return next((_FLOATS[kind] for kind, _ in counts.most_common() if kind in _FLOATS), None)
+
+    def as_stored(self) -> Checkpoint:
+        """As in transformers, a stored head that differs from the embedding is not tied to it."""
+        return replace(self, untied=True) if self.head_differs else self
+
+    @cached_property
+    def head_differs(self) -> bool:
+        """Whether it stores two matrices where its config has one. Ask once they are on disk."""
+        if not (tied := self.spec.tied) or not self._stored():
+            return False
+        with self.sources() as sources:
+            if any(name not in sources for name in tied):
+                return False
+            try:
+                embedding, head = (floats(sources[name].read()) for name in tied)
+            except (TypeError, ValueError, RuntimeError) as error:  # Pieces that do not fit.
+                raise damaged(self.folder, error) from error
+        if embedding.dtype != head.dtype:
+            embedding, head = embedding.float(), head.float()
+        return not embedding.equal(head)
+
+    def kv_scales(self) -> dict[str, tuple[int, ...]]:
+        """The shapes of the tensors that may be scales for an fp8 KV cache, by name."""
+        stored = self._stored() if self.scheme and self.scheme.kv_scales else {}
+        scales = {name: shape for name, (_, shape) in stored.items() if name.endswith("_scale")}
+        return {self.spec.rename(name): shape for name, shape in scales.items()}
 
     @property
     def vocab_size(self) -> int:
@@ -87,11 +144,19 @@ class Checkpoint:
             )
         try:
             text = path.read_text(encoding="utf-8-sig")
-            return Tokenizer.from_str(text if path.suffix == ".json" else self._word_piece(text))
+            made = Tokenizer.from_str(text if path.suffix == ".json" else self._word_piece(text))
         except Exception as error:  # The library raises nothing narrower.
             raise EngineError(
                 f"{path} cannot be read ({error}). Mend the file, or download the model again."
             ) from error
+        try:
+            add_listed_tokens(made, self.read_json)
+        except (AttributeError, TypeError, ValueError) as error:
+            raise EngineError(
+                f"The tokens that tokenizer_config.json or added_tokens.json lists in "
+                f"{self.folder} cannot be read ({error}). Mend it, or download the model again."
+            ) from error
+        return made
 
     def _word_piece(self, lines: str) -> str:
         """The tokenizer.json that a BERT's vocab.txt stands for."""
@@ -111,18 +176,31 @@ class Checkpoint:
         bits = self.scheme.bits if self.scheme and in_layer else None
         return bits if bits and name not in self._left_as_floats else None
 
+    def needs_float32(self, name: str) -> bool:
+        """Whether this is an embedding or a head that no narrower format holds as it is stored."""
+        return False
+
     @cached_property
     def _left_as_floats(self) -> set[str]:
         """The tensors that a quantiser passed over, as far as the files are on disk."""
+        stored = self._stored()
+        return {self.spec.rename(name) for name, (kind, _) in stored.items() if kind in _FLOATS}
+
+    def _stored(self) -> dict[str, tuple[str, tuple[int, ...]]]:
+        """Each tensor's type and shape, by its stored name. Empty until all are on disk."""
+        if self.config.load_format == "dummy":
+            return {}
         from safetensors import SafetensorError, safe_open
 
-        names = set()
-        for path in self.weight_files():
-            with suppress(OSError, SafetensorError), safe_open(path, "numpy") as file:
-                for name in file.keys():  # noqa: SIM118
-                    if file.get_slice(name).get_dtype() in ("F32", "F16", "BF16"):
-                        names.add(self.spec.rename(name))
-        return names
+        stored = {}
+        with suppress(OSError, SafetensorError):  # Loading will say what is wrong.
+            for path in self.weight_files():
+                with safe_open(path, "numpy") as file:
+                    for name in file.keys():  # noqa: SIM118
+                        part = file.get_slice(name)
+                        stored[name] = part.get_dtype(), tuple(part.get_shape())
+            return stored
+        return {}
 
     def sources(self) -> AbstractContextManager[dict[str, Source]]:
         """Open the weights. Each is under the model's name for it."""

@@ -12,7 +12,7 @@ _MODULES = "modules.json"
 _SMALL_FILES = [
     *("config.json", "generation_config.json", INDEX, "*processor_config.json"),
     *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "vocab.txt"),
-    *("chat_template.*", "additional_chat_templates/*"),
+    *("added_tokens.json", "chat_template.*", "additional_chat_templates/*"),
     *(_MODULES, "sentence_bert_config.json", "config_sentence_transformers.json"),
     *("[0-9]*_*/config.json", "[0-9]*_Dense/model.safetensors"),
 ]

@@ -8,8 +8,8 @@ from engine.server.message_reader import MessageReader, Piece
 from engine.server.protocol.base import Json
 from engine.server.protocol.chat import ChatRequest
 from engine.server.sampling import form_field
+from engine.server.tools.formats import new_call_id
 from engine.server.tools.parser import CallDelta
-from engine.server.tools.prompt import new_call_id
 
 
 async def chat_completion(job: Job, request: ChatRequest) -> Reply:

@@ -4,8 +4,7 @@ import secrets
 
 from engine.server.message_reader import Piece
 from engine.server.protocol.base import Json
-from engine.server.tools.formats import ToolFormat
-from engine.server.tools.prompt import new_call_id
+from engine.server.tools.formats import ToolFormat, new_call_id
 
 Event = tuple[str, Json]  # Its type after "response.", and its fields.
 

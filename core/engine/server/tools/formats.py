@@ -1,5 +1,6 @@
 """How each family of models writes a tool call."""
 
+import secrets
 from dataclasses import dataclass, replace
 
 from engine.server.settings import ToolCallParser
@@ -21,11 +22,14 @@ class ToolFormat:
     closing: str = ""
     marker_optional: bool = False  # A reply that starts with a head is a call too.
     native: bool = True  # The chat template itself renders tools, calls and results.
-    one_call_per_turn: bool = False  # The template cannot render parallel calls.
     short_ids: bool = False  # The template insists on ids of nine letters and digits.
 
     def head_of(self, function: str) -> str:
         return self.head.replace("NAME", function)
+
+
+def new_call_id(format: ToolFormat) -> str:
+    return secrets.token_hex(5)[:9] if format.short_ids else f"call_{secrets.token_hex(12)}"
 
 
 HERMES = ToolFormat(
@@ -45,7 +49,6 @@ LLAMA3 = ToolFormat(
     tail="}",
     between="; ",
     marker_optional=True,
-    one_call_per_turn=True,
 )
 MISTRAL = ToolFormat(
     name="mistral",
