@@ -2,6 +2,7 @@
 
 from collections import Counter
 from dataclasses import asdict, dataclass
+from itertools import chain
 from random import Random
 
 import numpy as np
@@ -23,6 +24,7 @@ from tests.scheduler.fake_worker import (
 )
 
 CONTEXT = 24
+GROUPS = [object()] * 3 + [object()]
 
 
 class NoRepeats:
@@ -168,7 +170,9 @@ def serve(scheduler, worker, traffic, random):
         assert (set(changed), len(changed)) == (news, len(news))
         held = {block for seq in seqs for table in seq.blocks for block in table.values()}
         assert scheduler.pool.used == len(held)
-        oldest = next(iter(scheduler.running or scheduler.waiting), None)
+        # A prompt may have to wait for blocks until the shorter ones that passed it have ended.
+        decoding = (seq for seq in scheduler.running if seq not in scheduler._batch.prefilling)
+        oldest = next(chain(decoding, scheduler.running, scheduler._batch.waiting), None)
         state = oldest and (oldest, oldest.computed, len(oldest.tokens))
         idle_steps = idle_steps + (not pressed) if state and state == progress else 0
         assert idle_steps <= 5, "the oldest sequence is not advancing"
@@ -212,6 +216,8 @@ def test_no_sequence_is_harmed_or_starved_and_no_block_leaks(tables, seeds):
         machine = random_machine(random, TABLES[tables])
         scheduler, worker = make_scheduler(max_model_len=CONTEXT, **machine)
         traffic = [random_request(random) for _ in range(random.randint(5, 9))]
+        for request in traffic:
+            request.seq.group = random.choice([*GROUPS, request.seq.group])
         traffic = [request for request in traffic if not scheduler.refusal(request.seq)]
         try:
             serve(scheduler, worker, traffic, random)

@@ -70,6 +70,17 @@ class AsyncLLM(BaseLLM):
         lora_request: str | None = None,
     ) -> "OutputStream":
         """Check a request and start it. A fault in it raises `RequestError` here."""
+        return await self._submit(prompt, sampling_params, request_id, lora_request, group=None)
+
+    async def _submit(
+        self,
+        prompt: Prompt,
+        sampling_params: SamplingParams | None,
+        request_id: str | None,
+        lora_request: str | None,
+        group: object,
+    ) -> "OutputStream":
+        """For the server: prompts with the same `group` get one request's share between them."""
         loop, parts = asyncio.get_running_loop(), prompt_parts(prompt)
         params = SamplingParams() if sampling_params is None else sampling_params
         prepare = partial(self._model.admission.prepare, parts, params, request_id, lora_request)
@@ -82,7 +93,7 @@ class AsyncLLM(BaseLLM):
             if request_id is not None and self._preparing.get(request_id) is aborted:
                 del self._preparing[request_id]
         stream = OutputStream(self._model, request)
-        self._model.router.submit([request], _Waker(loop))
+        self._model.router.submit([request], _Waker(loop), group)
         self._streams[request.request_id] = stream
         if aborted.is_set():
             stream.abort()

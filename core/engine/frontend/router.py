@@ -23,7 +23,13 @@ class Router:
         self._engines = engines
         self._choosing = threading.Lock()
 
-    def submit(self, requests: list[Request], notify: Notify) -> None:
+    def submit(self, requests: list[Request], notify: Notify, group: object = None) -> None:
+        """Together they get one request's share of the engine, which they share with any others
+        that are submitted with the same `group`."""
+        group = object() if group is None else group
+        for request in requests:
+            for choice in request.choices:
+                choice.seq.group = group
         if len(self._engines) == 1:
             return self._engines[0].submit(requests, notify)
         with self._choosing:

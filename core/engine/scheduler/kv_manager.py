@@ -44,8 +44,8 @@ class KvManager:
         lengths = range(1, limits.max_model_len + 1)
         self.max_length = bisect_right(lengths, capacity.num_blocks, key=self.most_blocks)
         # No more run at once than can all decode in one step.
-        self.seats = min(limits.max_seqs, limits.max_tokens, limits.max_logit_rows)
-        shape = self.seats, self._count(self.max_length)
+        self.max_running = min(limits.max_seqs, limits.max_tokens, limits.max_logit_rows)
+        shape = self.max_running, self._count(self.max_length)
         self._tables = [np.zeros(shape, np.int32) for _ in self._kinds]
         self.clear()
 
@@ -54,7 +54,7 @@ class KvManager:
         size = self._capacity.host_blocks
         self._host = HostTier(size, self._counts) if size else None
         self.pool = BlockPool(self._capacity.num_blocks, self._host.save if self._host else None)
-        self._free_rows = list(range(self.seats))
+        self._free_rows = list(range(self.max_running))
         self._grown: list[Sequence] = []
 
     def most_blocks(self, length: int, stride: int = 1) -> int:
@@ -82,14 +82,27 @@ class KvManager:
             length = gap * size
         return length
 
-    def seat(self, seq: Sequence, length: int) -> bool:
-        """Give a sequence its cached prefix, if there is room for it to go on to `length`."""
+    def will_serve(self, ahead: Sequence, seq: Sequence, cached: int) -> bool:
+        """Whether a prompt under way is about to cache the block after `seq`'s cached prefix."""
+        size = self._size
+        if not self._sharing or self._recurrent or ahead.computed >= cached + size:
+            return False
+        if cached + size > min(seq.first_row, ahead.prefill_end):
+            return False
+        return ahead.hash_of(cached // size, size) == seq.hash_of(cached // size, size)
+
+    def fits(self, seq: Sequence, prefilling: Iterable[Sequence]) -> bool:
+        """Whether `admit` would succeed."""
+        found = (self.pool.find(key) for _, key in self._keys(seq, self.cached_length(seq)))
+        return self._fits(seq, [block for block in found if block is not None], prefilling)
+
+    def admit(self, seq: Sequence, prefilling: Iterable[Sequence]) -> bool:
+        """Give a sequence its cached prefix, if there is room for the rest of its prompt and of
+        those that are under way."""
         pool, cached = self.pool, self.cached_length(seq)
         hits = [(index, key, pool.find(key)) for index, key in self._keys(seq, cached)]
         present = [block for _, _, block in hits if block is not None]
-        # A block is left for each running sequence, or the newcomer would soon be preempted.
-        reserve = (self.seats - len(self._free_rows)) * len(self._kinds)
-        if self.most_blocks(length) - pool.count_held(present) + reserve > pool.free:
+        if not self._fits(seq, present, prefilling):
             return False
         pool.share(present)
         if self._host is not None:
@@ -104,7 +117,7 @@ class KvManager:
                 pool.cache(block, key)
             self._put(seq, key[0], index, block)
         seq.computed = seq.room = cached
-        seq.offered_blocks, seq.draft_lag = cached // self._size, 0
+        seq.cached_blocks, seq.draft_lag = cached // self._size, 0
         return True
 
     def fit(self, seq: Sequence, stop: int) -> int:
@@ -135,18 +148,20 @@ class KvManager:
                 self._put(seq, table, index, self.pool.allocate())
         seq.room = (last + 1) * self._size
 
-    def offer(self, seq: Sequence) -> None:
+    def cache_planned(self, seq: Sequence) -> None:
         """Let others find, at once, the KV that has been planned for a sequence."""
         if self._sharing and not self._recurrent:
-            self._offer(seq)
+            self._cache_full(seq)
 
-    def unseat(self, seq: Sequence) -> None:
+    def free(self, seq: Sequence) -> None:
         if self._sharing or (self._swapping and seq.finish_reason is None):
-            self._offer(seq)
+            self._cache_full(seq)
         # The end of a sequence is evicted before its start.
         held = sorted((entry for table in seq.blocks for entry in table.items()), reverse=True)
         self.pool.release(block for _, block in held)
         seq.blocks = []
+        if seq in self._grown:  # It is preempted while a step is being planned.
+            self._grown.remove(seq)
         self._free_rows.append(seq.table_row)
 
     def close_step(self) -> None:
@@ -166,25 +181,33 @@ class KvManager:
         """The `saves` and `loads` of the very next plan."""
         return self._host.take_copies() if self._host else (None, None)
 
+    def _fits(self, seq: Sequence, hits: list[int], prefilling: Iterable[Sequence]) -> bool:
+        # A block is left for each running sequence, or the newcomer would soon be preempted.
+        reserve = (self.max_running - len(self._free_rows)) * len(self._kinds)
+        for other in prefilling:
+            reserve += max(self.most_blocks(other.prefill_end) - sum(map(len, other.blocks)), 0)
+        needed = self.most_blocks(seq.prefill_end) - self.pool.count_held(hits)
+        return needed + reserve <= self.pool.free
+
     def _settle(self, seq: Sequence) -> None:
         """Cache what earlier steps have filled, and let go of what no later one will read."""
         if self._sharing:
-            self._offer(seq)
+            self._cache_full(seq)
         if self._sheds:
             position = seq.computed - len(seq.proposal) - seq.draft_lag
             for kind, held in zip(self._kinds, seq.blocks, strict=True):
                 if first := self._first_read(kind, position):
                     self.pool.release([held.pop(index) for index in list(held) if index < first])
 
-    def _offer(self, seq: Sequence) -> None:
+    def _cache_full(self, seq: Sequence) -> None:
         # `tokens` has no token that is yet to be drawn, and none that was only proposed.
         full = min(seq.computed - seq.draft_lag, len(seq.tokens)) // self._size
-        for index in range(seq.offered_blocks, full):
+        for index in range(seq.cached_blocks, full):
             digest = seq.hash_of(index, self._size)
             for table, held in enumerate(seq.blocks):
                 if index in held:
                     self.pool.cache(held[index], (table, digest))
-        seq.offered_blocks = full
+        seq.cached_blocks = full
 
     def _keys(self, seq: Sequence, length: int) -> Iterable[tuple[int, Key]]:
         """The blocks, by rising index, that let a sequence go on from a block's edge."""

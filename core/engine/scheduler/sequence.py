@@ -69,6 +69,8 @@ class Sequence:
         self.images = tuple(images)
         self.has_extras = bool(self.token_inputs or self.images)
         self.pooling = pooling
+        # Those of one request are given the same. The scheduler shares its budget between groups.
+        self.group = object()
         edited = sampling.penalises or sampling.logit_bias or sampling.min_tokens
         self.editor = LogitEditor(sampling, self.tokens) if edited else None
         self.random_key = mix(sampling.seed, 0)  # So that neighbouring seeds are unrelated.
@@ -97,7 +99,7 @@ class Sequence:
         self.table_row = 0
         self.blocks: list[dict[int, int]] = []  # For each table, the blocks it holds, by index.
         self.room = 0  # Positions that its tables reach.
-        self.offered_blocks = 0  # How far the prefix cache has been told about them.
+        self.cached_blocks = 0  # How far the prefix cache has been told about them.
         self._hashes = [root_hash(cache_salt)]
 
         # Speculation.
@@ -109,6 +111,11 @@ class Sequence:
     @property
     def output_ids(self) -> list[int]:
         return self.tokens[self.prompt_len :]
+
+    @property
+    def prefill_end(self) -> int:
+        """How far it is computed from tokens that are known, when it is admitted."""
+        return min(len(self.tokens), self.end)
 
     def hash_of(self, block: int, block_size: int) -> bytes:
         """The hash of a block whose tokens are all known."""

@@ -60,12 +60,12 @@ class Job:
         return work(*arguments)
 
     async def submit(self, prompts: Sequence[Prompt], params: SamplingParams) -> None:
-        choices, scores = len(prompts) * params.n, 0
+        choices, scores, group = len(prompts) * params.n, 0, object()
         with self.service.room_for(choices):
             for prompt in prompts:
                 if self._streams:
                     await asyncio.sleep(0)
-                stream = await self.service.llm.submit(prompt, params, lora_request=self.adapter)
+                stream = await self.service.llm._submit(prompt, params, None, self.adapter, group)
                 self._streams.append(stream)
                 scores += self._most_scores(len(stream.prompt_token_ids), params)
                 if scores > MAX_SCORES and choices > 1:

@@ -1,0 +1,128 @@
+"""Which sequences run and which wait: admission and preemption."""
+
+from collections.abc import Collection, Container
+
+from engine.scheduler.kv_manager import KvManager
+from engine.scheduler.queue import WaitingQueue
+from engine.scheduler.sequence import Sequence
+
+
+class RunningBatch:
+    """The youngest sequence is preempted first, unless one request has more than its share of the
+    batch: then that request's youngest is. So the oldest is never preempted."""
+
+    def __init__(self, kv: KvManager, max_tokens: int, masking: Container[Sequence]) -> None:
+        """Sequences in `masking` are not admitted."""
+        self._kv = kv
+        self._max_tokens = max_tokens
+        self._masking = masking
+        self.waiting = WaitingQueue(max_tokens, kv.max_running)
+        self.running: list[Sequence] = []  # Oldest first.
+        self.prefilling: list[Sequence] = []  # Those part-way through a prompt, longest first.
+        self.alone: list[Sequence] = []  # While there are any, only the last of them runs.
+        self._refused: tuple[Sequence, int] | None = None  # And the free blocks that did not do.
+        self.preemptions = self.prompt_tokens = self.cached_tokens = 0
+
+    def remove(self, seq: Sequence) -> None:
+        if seq in self.alone:
+            self.alone.remove(seq)
+        if seq in self.waiting:
+            self.waiting.remove(seq)
+            self._refused = None
+        else:
+            self._free(seq)
+
+    def reset(self, alone: Collection[Sequence]) -> None:
+        """Queue everything again, without freeing blocks: the pool is about to be cleared."""
+        seqs, suspects = [*self.running, *self.waiting], {*self.alone, *alone}
+        self.waiting = WaitingQueue(self._max_tokens, self._kv.max_running)
+        for seq in seqs:
+            seq.rewind()
+            self.waiting.append(seq)
+        self.alone = [seq for seq in seqs if seq in suspects]
+        self.running, self.prefilling, self._refused = [], [], None
+
+    def admit_next(self) -> Sequence | None:
+        """The sequence whose turn it is, if there is room for it."""
+        if self.alone:
+            seq = None if self.running or self.alone[-1] in self._masking else self.alone[-1]
+        else:
+            seq = next(self.waiting.heads(self._masking), None)
+        return seq if seq and self._admit(seq) else None
+
+    def admit_shorter(self) -> Sequence | None:
+        """Another request's prompt that is less than half of what the shortest one under way has
+        left. Prompts of like length go one by one, which ends all but the last of them sooner."""
+        kv, shortest = self._kv, self.prefilling[-1]
+        left = shortest.prefill_end - shortest.computed
+        if self.alone or left <= self._max_tokens or len(self.running) == kv.max_running:
+            return None
+        for seq in self.waiting.heads(self._masking):
+            if any(seq.group is other.group for other in self.prefilling):
+                continue
+            cached = kv.cached_length(seq)
+            short = 2 * (seq.prefill_end - cached) < left
+            if short and not any(kv.will_serve(other, seq, cached) for other in self.prefilling):
+                return seq if self._admit(seq) else None
+        return None
+
+    def share_out(self) -> None:
+        """Make room for a request that waits while another has more than its share. Call it before
+        a step is begun: a sequence that is in the step cannot be preempted."""
+        waiting = self.waiting
+        if self.alone or (seq := waiting.neediest(self._masking)) is None:
+            return
+        while (group := waiting.over_share(seq)) is not None:
+            waiting.begin_turn(seq.group)
+            victim = self._youngest(group)
+            if victim.computed >= victim.end or self._fits(seq):  # Or its last step is in flight.
+                return
+            self.preempt(victim)
+            waiting.end_turn(group)
+
+    def victim(self) -> Sequence:
+        """The sequence to preempt when blocks run out."""
+        youngest = self.running[-1]
+        group = self.waiting.over_share(youngest)
+        return youngest if group is None else self._youngest(group)
+
+    def preempt(self, seq: Sequence) -> None:
+        self.requeue(seq)
+        self.preemptions += 1
+
+    def requeue(self, seq: Sequence) -> None:
+        self._free(seq)
+        self.waiting.prepend(seq)
+
+    def _youngest(self, group: object) -> Sequence:
+        return next(seq for seq in reversed(self.running) if seq.group is group)
+
+    def _fits(self, seq: Sequence) -> bool:
+        return len(self.running) < self._kv.max_running and self._kv.fits(seq, self.prefilling)
+
+    def _admit(self, seq: Sequence) -> bool:
+        kv, refused = self._kv, self._refused
+        if len(self.running) == kv.max_running or seq.rows_in_flight:
+            return False
+        if refused and refused[0] is seq and kv.pool.free <= refused[1]:
+            return False
+        if not kv.admit(seq, self.prefilling):
+            self._refused = seq, kv.pool.free
+            return False
+        if seq.cached_tokens is None:
+            seq.cached_tokens = seq.computed
+            self.cached_tokens += seq.computed
+            self.prompt_tokens += seq.prompt_len
+        self.waiting.admit(seq)
+        self.running.append(seq)
+        self.prefilling.append(seq)
+        self._refused = None
+        return True
+
+    def _free(self, seq: Sequence) -> None:
+        self._kv.free(seq)
+        self.waiting.release(seq)
+        self.running.remove(seq)
+        self._refused = None
+        if seq in self.prefilling:
+            self.prefilling.remove(seq)
