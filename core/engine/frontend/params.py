@@ -189,6 +189,8 @@ class PoolingParams:
     """Cut the end off a longer input, and keep its special tokens. -1: at the model's context."""
     prompt_name: str | None = None
     """Which of the model's own prompts, such as "query", to put in front of each text."""
+    cache_salt: str | None = None
+    """For every input that has none of its own, as those of `score` cannot."""
 
     def __post_init__(self) -> None:
         for name, also in (("dimensions", None), ("truncate_prompt_tokens", -1)):

@@ -142,7 +142,7 @@ class Pooling:
             extras: dict[str, Any] = {"token_types": np.array(types, np.int32)} if types else {}
             if left_out:
                 extras["unpooled"] = (np.arange(len(ids)) < left_out).astype(np.int32)
-            salt = cache_salt(inputs[index])
+            salt = cache_salt({"cache_salt": self._params.cache_salt or "", **inputs[index]})
             seq = Sequence(ids, sampling, cache_salt=salt, token_inputs=extras, pooling=True)
             choices = [Choice(seq, params, None)]
             requests.append(Request(admission.new_id(), None, ids, params, None, choices))
