@@ -1,12 +1,14 @@
 """Rerun and save the benchmarks, then write their figures into the docs.
 
-Each has a process of its own, so one that fails loses no other. Its old results go first: after a
-failure or Ctrl-C, the docs have what was measured and nothing older.
+Each has a process of its own, so one that fails loses no other. Its old results stay until it has
+written new ones, so a failure or Ctrl-C loses none.
 """
 
 import argparse
+import shutil
 import subprocess
 import sys
+import tempfile
 import time
 from pathlib import Path
 
@@ -36,9 +38,9 @@ def saved_files(name: str) -> list[Path]:
     return [file for file in files if (file.name == larger) == (options.LARGER_MODEL in flags)]
 
 
-def succeeds(name: str) -> bool:
+def succeeds(name: str, output: Path) -> bool:
     module, *flags = RUNS[name]
-    command = [sys.executable, "-m", f"benchmarks.{module}", *flags, "--save"]
+    command = [sys.executable, "-m", f"benchmarks.{module}", *flags, "--output-dir", str(output)]
     process = subprocess.Popen(command, cwd=options.ROOT)
     try:
         return process.wait() == 0
@@ -47,19 +49,34 @@ def succeeds(name: str) -> bool:
         process.wait()
 
 
-def rerun(names: list[str]) -> None:
-    for file in [file for name in names for file in saved_files(name)]:
+def replace_results(name: str) -> bool:
+    """Run one benchmark. Only if it succeeds do its results take the place of the saved ones."""
+    build = options.ROOT / "build"
+    build.mkdir(exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=build) as scratch:
+        output = Path(scratch)
+        if not (succeeds(name, output) and (written := list(output.glob("*.json")))):
+            return False
+        saved = {Path(shutil.move(file, options.RESULTS / file.name)) for file in written}
+    for file in set(saved_files(name)) - saved:  # Those of a model that it no longer measures.
         file.unlink()
+    return True
+
+
+def rerun(names: list[str]) -> None:
     failed, start = [], time.monotonic()
     try:
         for name in names:
             print(f"{name}, after {(time.monotonic() - start) / 60:.1f} minutes", file=sys.stderr)
-            if not succeeds(name):
+            if not replace_results(name):
                 failed.append(name)
     finally:
         report.write_pages()
     if failed:
-        raise EngineError(f"Some failed. Try again: make bench-all ARGS={','.join(failed)}")
+        raise EngineError(
+            "Some failed, and keep their earlier figures. "
+            f"Try again: make bench-all ARGS={','.join(failed)}"
+        )
 
 
 def main() -> None:

@@ -17,12 +17,13 @@ from benchmarks.harness.comparison import plot, table
 from benchmarks.harness.corpus import Prompts
 from benchmarks.harness.driver import ask, serve_ours
 from benchmarks.harness.rival import child_process
-from benchmarks.harness.rows import ROWS
+from benchmarks.harness.rows import ROWS, rows_that_fit
 from benchmarks.harness.tables import show
 from benchmarks.peers import llama_cpp, openvino
 from engine.bench.launch import Server
 from engine.bench.limit import find_capacity, measure_limit
 from engine.discovery import build_config, load_plugins
+from engine.models.checkpoints.finding import find_checkpoint
 from engine.plugin import Peaks
 
 _PEERS = {"llama": llama_cpp, "openvino": openvino}
@@ -111,6 +112,9 @@ def main() -> None:
     )
     args = parser.parse_args()
 
+    config = build_config(load_plugins(), options.settings(args, args.widths[0]))
+    context = config.max_model_len or find_checkpoint(config).spec.context
+    args.rows = rows_that_fit(args.rows, context)
     prompts = Prompts(args.model)
     for name in args.peers:  # Nothing is compiled or converted once the timing has begun.
         for width in filter(_PEERS[name].FORMATS.__contains__, args.widths):

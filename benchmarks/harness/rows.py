@@ -1,5 +1,6 @@
 """The four cases that `compare` measures, and the targets for each."""
 
+import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal
@@ -10,6 +11,7 @@ from engine.bench.limit import Limit
 from engine.bench.metrics import duration
 from engine.bench.timing import Timing
 from engine.bench.workloads import Request
+from engine.plugin import EngineError
 
 OVER_OPENVINO = 1.25
 OTHER_MODELS = 0.8
@@ -60,3 +62,17 @@ ROWS = {
     "prefill": Row("Prefill, 512 tokens", "prefill", 2, 512, 1, _by_width(2, 4, 3), 0.70),
     "batch": Row("16 requests, 128 in, 128 out", "batch", 16, 128, 128, _by_width(3, 4, 3), 0.65),
 }
+
+
+def rows_that_fit(keys: Sequence[str], context: int) -> list[str]:
+    """Those that a model with this context can run. It says which it leaves out."""
+    fitting = []
+    for key in keys:
+        if (tokens := ROWS[key].prompt + ROWS[key].reply) <= context:
+            fitting.append(key)
+        else:
+            why = f"it takes {tokens:,} tokens, and the model's context is {context:,}"
+            print(f"Leaving out the row {key}: {why}.", file=sys.stderr)
+    if not fitting:
+        raise EngineError("No row fits the model's context. Give other --rows, or another model.")
+    return fitting

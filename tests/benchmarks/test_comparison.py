@@ -8,6 +8,8 @@ import pytest
 from benchmarks import report
 from benchmarks.harness import comparison
 from benchmarks.harness.options import MODEL
+from benchmarks.harness.rows import ROWS, rows_that_fit
+from engine import EngineError
 from tests.support.models import save_tiny_llama
 
 
@@ -36,6 +38,15 @@ def test_the_report_replaces_only_what_lies_between_markers():
     filled = report.fill(page, {"a": [r"new \1"]})
     assert filled == "Above\n<!-- results: a -->\n\nnew \\1\n\n<!-- end -->\nBelow\n"
     assert report.fill(filled, {"a": [r"new \1"]}) == filled
+
+
+def test_a_row_longer_than_the_models_context_is_left_out_by_name(capsys):
+    assert rows_that_fit(list(ROWS), 2176) == list(ROWS)
+    assert not capsys.readouterr().err
+    assert rows_that_fit(list(ROWS), 1024) == ["decode", "prefill", "batch"]
+    assert "row long: it takes 2,176 tokens" in capsys.readouterr().err
+    with pytest.raises(EngineError, match="No row fits"):
+        rows_that_fit(["long"], 1024)
 
 
 @pytest.mark.slow
