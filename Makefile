@@ -2,7 +2,7 @@ MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet -c constraints.txt
-PYTEST := $(BIN)/pytest -n auto --maxprocesses 4 --dist loadfile
+PYTEST := $(BIN)/pytest -n auto --maxprocesses 4 --dist loadfile -rfEs
 PLUGINS := $(dir $(wildcard plugins/*/pyproject.toml))
 NATIVE := $(wildcard plugins/cpu/native/*.* plugins/cpu/native/*/*.*)
 

@@ -1,9 +1,11 @@
 """Stream several chats at once. The engine batches them, so their pieces arrive interleaved."""
 
 import asyncio
+import sys
 
 from engine import AsyncLLM, RequestOutputKind, SamplingParams
 
+MODEL = sys.argv[1] if len(sys.argv) > 1 else "HuggingFaceTB/SmolLM2-135M-Instruct"
 PARAMS = SamplingParams(temperature=0, max_tokens=16, output_kind=RequestOutputKind.DELTA)
 
 
@@ -14,7 +16,7 @@ async def ask_capital(llm: AsyncLLM, country: str) -> None:
 
 
 async def main() -> None:
-    async with AsyncLLM("HuggingFaceTB/SmolLM2-135M-Instruct") as llm:
+    async with AsyncLLM(MODEL) as llm:
         await asyncio.gather(*(ask_capital(llm, country) for country in ("France", "Japan")))
 
 

@@ -6,7 +6,7 @@ os.environ.setdefault("TRITON_INTERPRET", "1")
 import pytest
 from hypothesis import settings
 
-from tests.support.models import save_tiny_llama
+from tests.support.models import save_chat_gpt2, save_tiny_llama
 
 # Some tests run make, which must not inherit the variables of `make test ARGS=...`.
 for name in ("MAKEFLAGS", "ARGS", "MODEL"):
@@ -26,3 +26,9 @@ def tiny_llama(tmp_path_factory):
 def tiny_chat_llama(tmp_path_factory):
     """The folder of a random Llama with a byte-level tokenizer of 1,024 tokens and ChatML."""
     return save_tiny_llama(tmp_path_factory.mktemp("tiny-chat"), tokenizer=True)
+
+
+@pytest.fixture(scope="session")
+def chat_gpt2(tmp_path_factory):
+    """The folder of GPT-2, with ChatML. Its markers are plain text to GPT-2's tokenizer."""
+    return save_chat_gpt2(tmp_path_factory.mktemp("chat-gpt2"))

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import pytest
 
 from engine import LLM, SamplingParams
-from tests.support.models import MEDIUM, SMALL
+from tests.support.models import DISTILGPT2, MEDIUM, SMALL, real_folder
 from tests.support.texts import PROMPTS, english
 
 FORMATS = {
@@ -14,8 +14,8 @@ FORMATS = {
     "int8": {"quantization": "int8"},
     "int4": {"quantization": "int4"},
 }
-QUICK = [("tiny", format) for format in FORMATS] + [(SMALL, "int8")]
-SLOW = [(SMALL, format) for format in FORMATS if format != "int8"] + [(MEDIUM, "bfloat16")]
+QUICK = [("tiny", format) for format in FORMATS] + [(DISTILGPT2, "int8")]
+SLOW = [(SMALL, format) for format in FORMATS] + [(MEDIUM, "bfloat16")]
 
 PROMPT_TOKENS = 270  # Several blocks, and not a multiple of any tile.
 SAMPLED = {"temperature": 0.8, "top_p": 0.95, "seed": 7, "ignore_eos": True, "logprobs": 3}
@@ -51,7 +51,7 @@ def case(request, tiny_llama):
     model, format = request.param
     settings = FORMATS[format] | {"cpu_threads": 2, "max_model_len": 320}
     tiny = model == "tiny"
-    case = Case(tiny_llama if tiny else model, settings, tiny)
+    case = Case(tiny_llama if tiny else real_folder(model), settings, tiny)
     with case.start() as case.llm:
         case.prompt = case.encode(english())[:PROMPT_TOKENS]
         case.alone = case.llm.generate(case.prompt, PARAMS)[0].outputs

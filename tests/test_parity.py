@@ -7,10 +7,18 @@ import pytest
 import torch
 
 from engine import LLM, SamplingParams
-from tests.support.models import MEDIUM, SMALL, load_reference, reference_logprobs
+from tests.support.models import (
+    GPT2,
+    MEDIUM,
+    SMALL,
+    load_reference,
+    real_folder,
+    reference_logprobs,
+)
 from tests.support.texts import PROMPTS, code, english
 
 slow = pytest.mark.slow
+MODELS = [GPT2, pytest.param(SMALL, marks=slow), pytest.param(MEDIUM, marks=slow)]
 
 
 @pytest.fixture(scope="module")
@@ -45,10 +53,10 @@ def their_scores(model, prompts):
     return np.concatenate(rows)
 
 
-@pytest.mark.parametrize("model", [SMALL, pytest.param(MEDIUM, marks=slow)])
+@pytest.mark.parametrize("model", MODELS)
 def test_float32_greedy_tokens_and_logprobs_equal_transformers(reference, model):
     params = SamplingParams(temperature=0, max_tokens=64, ignore_eos=True, logprobs=5)
-    with LLM(model, dtype="float32") as llm:
+    with LLM(real_folder(model), dtype="float32") as llm:
         outputs = llm.generate(PROMPTS, params)
     for output in outputs:
         prompt, [reply] = output.prompt_token_ids, output.outputs
@@ -62,9 +70,9 @@ def test_float32_greedy_tokens_and_logprobs_equal_transformers(reference, model)
             assert found == pytest.approx(row[list(table)], abs=1e-3)
 
 
-@pytest.mark.parametrize("model", [SMALL, pytest.param(MEDIUM, marks=slow)])
+@pytest.mark.parametrize("model", MODELS)
 def test_bfloat16_is_no_further_from_float32_than_transformers_own(exact, model):
-    with LLM(model, dtype="bfloat16") as llm:
+    with LLM(real_folder(model), dtype="bfloat16") as llm:
         whole = passages(llm, 1)
         prompts = [ids[:256] for ids in whole]
         ours = our_scores(llm, prompts)
@@ -79,7 +87,7 @@ def test_bfloat16_is_no_further_from_float32_than_transformers_own(exact, model)
     [(SMALL, 1), pytest.param(SMALL, 6, marks=slow), pytest.param(MEDIUM, 2, marks=slow)],
 )
 def test_int8_perplexity_is_within_one_percent_of_float32(exact, model, count):
-    with LLM(model, quantization="int8") as llm:
+    with LLM(real_folder(model), quantization="int8") as llm:
         prompts = passages(llm, count)
         ours = our_scores(llm, prompts)
     ratio = np.exp(exact(model, prompts).mean() - ours.mean())

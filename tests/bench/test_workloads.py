@@ -4,7 +4,7 @@ from tokenizers import Tokenizer
 from engine.bench.options import Workload
 from engine.bench.workloads import Requests
 from engine.plugin import EngineError
-from tests.support.models import real_folder
+from tests.support.models import GPT2, real_folder
 
 LINES = [
     '{"prompt": "caf\u00e9\u2028au lait", "max_tokens": 5}',
@@ -38,7 +38,8 @@ def test_a_shared_prefix_is_followed_by_each_prompts_own_tokens():
 
 def test_each_random_word_is_one_token_of_a_real_vocabulary():
     [text] = prompts(Requests(Workload(input_len=2000), seed=0), 1, vocab_size=None)
-    assert len(Tokenizer.from_file(str(real_folder() / "tokenizer.json")).encode(text).ids) == 2000
+    tokenizer = Tokenizer.from_file(str(real_folder(GPT2) / "tokenizer.json"))
+    assert len(tokenizer.encode(text).ids) == 2000
 
 
 @pytest.mark.parametrize(

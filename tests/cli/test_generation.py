@@ -1,4 +1,4 @@
-"""`engine complete` and `engine chat`. The slow tests hold the real model to transformers."""
+"""`engine complete` and `engine chat`. The slow tests hold trained models to transformers."""
 
 import io
 import os
@@ -12,18 +12,17 @@ from types import SimpleNamespace
 import pytest
 
 from engine.cli.generation import show_reply
-from tests.support.models import SMALL, load_reference, real_folder
+from tests.support.models import GPT2, SMALL, load_reference, real_folder
 from tests.support.packages import run_engine
 
-GREEDY = [SMALL, "--platform", "cpu", "--dtype", "float32", "--temperature", "0"]
+GREEDY = ["--platform", "cpu", "--dtype", "float32", "--temperature", "0"]
 
 
-@pytest.fixture(scope="module")
-def reference():
+def reference_for(name):
     """transformers' greedy continuation of a text or of a conversation."""
     from transformers import AutoTokenizer
 
-    model, tokenizer = load_reference(SMALL), AutoTokenizer.from_pretrained(real_folder())
+    model, tokenizer = load_reference(name), AutoTokenizer.from_pretrained(real_folder(name))
 
     def generate(prompt, tokens):
         if not isinstance(prompt, str):
@@ -37,9 +36,14 @@ def reference():
     return generate
 
 
+@pytest.fixture(scope="module")
+def reference():
+    return reference_for(GPT2)
+
+
 @pytest.mark.slow
 def test_complete_prints_only_the_continuation(reference):
-    result = run_engine("complete", *GREEDY, "The capital of France is", "--max-tokens", "6")
+    result = run_engine("complete", GPT2, *GREEDY, "The capital of France is", "--max-tokens", "6")
     assert result.stdout == reference("The capital of France is", 6) + "\n"
     assert "cpu" in result.stderr
     assert "Cut off by --max-tokens" in result.stderr
@@ -48,14 +52,15 @@ def test_complete_prints_only_the_continuation(reference):
 @pytest.mark.slow
 def test_complete_reads_standard_input_and_keeps_a_stop_string_s_space(reference):
     flags = ["-", "--max-tokens", "12", "--stop", " 6"]
-    result = run_engine("complete", *GREEDY, *flags, stdin="\ufeffCount:\r\n1, 2, 3,")
+    result = run_engine("complete", GPT2, *GREEDY, *flags, stdin="\ufeffCount:\r\n1, 2, 3,")
     before, stop, _ = reference("Count:\n1, 2, 3,", 12).partition(" 6")
     assert stop
     assert result.stdout == before + "\n"
 
 
 @pytest.mark.slow
-def test_chat_remembers_until_it_is_cleared(reference):
+def test_chat_remembers_until_it_is_cleared():
+    reference = reference_for(SMALL)
     system = {"role": "system", "content": "Be brief."}
     first, second = ({"role": "user", "content": text} for text in ("I am Ada.", "Who am I?"))
     replies = [reference([system, first], 6)]
@@ -67,7 +72,8 @@ def test_chat_remembers_until_it_is_cleared(reference):
 
     typed = "\ufeffI am Ada.\r\n\r\nWho am I?\r\n/clear\r\nWho am I?\r\n/exit\r\nUnread\r\n"
     flags = ["--system-prompt", "Be brief.", "--max-tokens", "6"]
-    assert run_engine("chat", *GREEDY, *flags, stdin=typed).stdout == "\n".join(replies) + "\n"
+    result = run_engine("chat", SMALL, *GREEDY, *flags, stdin=typed)
+    assert result.stdout == "\n".join(replies) + "\n"
 
 
 def test_chat_answers_each_line(tiny_chat_llama):
@@ -97,8 +103,8 @@ def test_a_reply_cannot_steer_a_terminal_but_is_exact_in_a_pipe(monkeypatch, ter
 
 @pytest.mark.slow
 def test_at_a_terminal_ctrl_c_stops_a_reply_and_a_refused_message_ends_nothing():
+    command = [sys.executable, "-m", "engine", "chat", real_folder(SMALL), *GREEDY, "--ignore-eos"]
     ours, theirs = pty.openpty()
-    command = [sys.executable, "-m", "engine", "chat", *GREEDY, "--ignore-eos"]
     before = signal.signal(signal.SIGINT, signal.default_int_handler)  # Not inherited as ignored.
     process = subprocess.Popen(
         [*command, "--max-model-len", "2000"], stdin=theirs, stdout=theirs, stderr=theirs

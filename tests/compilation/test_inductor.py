@@ -9,7 +9,7 @@ import torch
 from engine.plugin import Config, EngineError, Inductor, Weight
 from tests.support.compiling import BUDGET, assert_like_eager, compile_function, counters
 from tests.support.families import save_tiny
-from tests.support.models import SMALL
+from tests.support.models import SMALL, real_folder
 
 
 @pytest.fixture(autouse=True)
@@ -48,7 +48,7 @@ def test_a_temporary_folder_that_it_cannot_use_is_refused_by_name(device, tmp_pa
 @pytest.mark.slow
 def test_smollm2_gives_eagers_tokens():
     settings = {"compile_backend": "inductor", "kv_cache_memory_bytes": 32 << 20}
-    notes = assert_like_eager(SMALL, compile_sizes=[1], **settings)
+    notes = assert_like_eager(real_folder(SMALL), compile_sizes=[1], **settings)
     assert "31 pieces, 3 distinct" in notes["compile"]
 
 

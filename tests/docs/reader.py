@@ -6,6 +6,7 @@ import logging
 import re
 import subprocess
 from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 from unittest.mock import patch
 
@@ -13,7 +14,7 @@ import pytest
 import yaml
 
 from engine.cli import main
-from tests.docs.pages import ROOT, Block
+from tests.docs.pages import EXAMPLES, ROOT, Block
 from tests.support.models import SMALL
 from tests.support.server import serve
 
@@ -42,32 +43,42 @@ class Servers:
 
 
 class Reader:
-    """Works in the current folder. Python and most commands run in this process, for speed."""
+    """Works in the current folder. Python and most commands run in this process, for speed.
 
-    def __init__(self, servers, capfd):
+    A `model` other than SMALL stands in for it, and what a block then prints is not checked.
+    """
+
+    def __init__(self, servers, capfd, model):
+        self.model = model
         self._servers = servers
         self._capfd = capfd
         self._url = None
 
     def follow(self, block):
         self._capfd.readouterr()
+        # An example takes another model as its argument. A page's reader types the other name.
+        if block.place in EXAMPLES:
+            arguments = [self.model] if self.model != SMALL and SMALL in block.code else []
+        else:
+            arguments, block = [], replace(block, code=block.code.replace(SMALL, self.model))
         if block.file:
             Path(block.file).write_text(block.code, "utf-8")
         elif block.language == "python":
-            exec(compile(self._addressed(block.code), block.place, "exec"), {"__name__": "page"})
+            program = compile(self._addressed(block.code), block.place, "exec")
+            with patch("sys.argv", [block.place, *arguments]):
+                exec(program, {"__name__": "page"})
         elif block.language == "sh":
             for text, words in block.commands():
-                self._run(
-                    text, ["engine", *_with_model(words[1:])] if words[0] == "engine" else words
-                )
+                self._run(text, [self.model if word == "MODEL" else word for word in words])
         else:
             {"json": _json_lines, "yaml": yaml.safe_load, "text": str}[block.language](block.code)
-        if block.promised:
+        if block.promised and self.model == SMALL:
             block.check_output(self._capfd.readouterr().out)
 
     def _run(self, text, words):
         if words == ["make", "serve"]:
-            words = ["engine", *make_recipe("serve")[-1][1:]]
+            other = [] if self.model == SMALL else [f"MODEL={self.model}"]
+            words = ["engine", *make_recipe("serve", *other)[-1][1:]]
         if words[:2] == ["engine", "serve"]:
             self._url = self._servers.start(words[2:])
         elif words[0] == "engine" and not {"|", ">", "&&"} & set(words):
@@ -83,7 +94,7 @@ class Reader:
         others = re.findall(r"//(?:localhost|127\.0\.0\.1)\S*", text.replace(ADDRESS, ""))
         assert not others, f"The only server is at {ADDRESS}"
         if ADDRESS in text:
-            self._url = self._url or self._servers.start([SMALL])
+            self._url = self._url or self._servers.start([self.model])
             text = text.replace(ADDRESS, self._url)
         return text
 
@@ -100,15 +111,11 @@ def run_engine(arguments):
     return ending.value.code
 
 
-def make_recipe(target):
+def make_recipe(target, *variables):
     """The words of the commands that make would run. It runs none, and fails on no such target."""
-    command = ["make", "--dry-run", "--no-print-directory", target]
+    command = ["make", "--dry-run", "--no-print-directory", target, *variables]
     lines = subprocess.run(command, cwd=ROOT, check=True, capture_output=True, text=True).stdout
     return [words for _, words in Block("Makefile", "sh", lines).commands()]
-
-
-def _with_model(words):
-    return [SMALL if word == "MODEL" else word for word in words]
 
 
 def _json_lines(text):

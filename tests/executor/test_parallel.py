@@ -13,7 +13,7 @@ import torch
 from engine import LLM, EngineError, EngineStoppedError, SamplingParams
 from engine.plugin import StepPlan
 from tests.executor.workers import PROMPTS, gone, greedy, tiny, workers
-from tests.support.models import SMALL, load_reference, save_tiny_llama
+from tests.support.models import GPT2, load_reference, save_tiny_llama
 from tests.support.server import wait_for
 from tests.support.steps import start
 
@@ -110,14 +110,14 @@ TEXTS = ["The capital of France is", "Once upon a time, " * 12, "def fibonacci(n
 
 @pytest.fixture(scope="module")
 def alone():
-    with LLM(SMALL, dtype="float32", max_model_len=256) as llm:
+    with LLM(GPT2, dtype="float32", max_model_len=256) as llm:
         return greedy(llm, TEXTS, 32), llm._model.capacity.weight_bytes
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("way", WAYS)
 def test_two_workers_give_one_workers_tokens_on_a_real_model(alone, way):
-    with LLM(SMALL, dtype="float32", max_model_len=256, **sizes(**{way: 2})) as llm:
+    with LLM(GPT2, dtype="float32", max_model_len=256, **sizes(**{way: 2})) as llm:
         assert greedy(llm, TEXTS, 32) == alone[0]
         if way in ("tensor", "pipeline"):  # Both ends of a pipeline hold the tied embedding.
             assert llm._model.capacity.weight_bytes < 1.25 * alone[1]

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from engine import LLM, SamplingParams
-from tests.support.models import real_folder
+from tests.support.models import GPT2, real_folder
 
 ISOLATED = [
     "unshare",
@@ -31,13 +31,14 @@ def test_two_ray_nodes_serve_the_model_with_one_rank_each():
         pytest.skip("it needs Ray, iproute2 and util-linux")
     if subprocess.run([*ISOLATED, "true"]).returncode:
         pytest.skip("this user may not make namespaces")
-    with LLM(real_folder(), dtype="float32", max_model_len=256) as llm:
+    folder = real_folder(GPT2)
+    with LLM(folder, dtype="float32", max_model_len=256) as llm:
         (result,) = llm.generate(PROMPT, SamplingParams(temperature=0, max_tokens=8))
     settings = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
     settings["RAY_USAGE_STATS_ENABLED"] = "0"
     with tempfile.TemporaryDirectory() as short:  # Ray puts sockets in it, whose paths are limited.
         nodes = subprocess.run(
-            [*ISOLATED, sys.executable, "-m", "tests.executor.ray_nodes", real_folder(), PROMPT],
+            [*ISOLATED, sys.executable, "-m", "tests.executor.ray_nodes", folder, PROMPT],
             cwd=Path(__file__).parents[2],
             env=os.environ | settings | {"RAY_TMPDIR": short},
             capture_output=True,

@@ -9,13 +9,13 @@ from numpy.testing import assert_allclose
 from engine import LLM, AsyncLLM, EngineError, RequestError, SamplingParams
 from engine.frontend import async_llm
 from engine.worker import images
-from tests.support.images import SMOLVLM, Reference, drawing, noise, question, save_tiny_vlm
-from tests.support.models import real_folder
+from tests.support.images import IMAGE_TOKEN_ID, Reference, drawing, noise, question, save_tiny_vlm
+from tests.support.models import SMOLVLM, real_folder
 
 GREEDY = SamplingParams(temperature=0, max_tokens=6, logprobs=0)
 CHATS = [
     question(noise(70, 41), "What is this?"),
-    question("Compare", noise(20, 90, 1), noise(33, 33, 2), "and", noise(70, 41)),
+    question("Compare these three", noise(20, 90, 1), noise(33, 33, 2), "and", noise(70, 41)),
     question("No image here."),
 ]
 
@@ -69,7 +69,8 @@ def test_caches_go_by_an_images_content(folder):
         texts = ("<image> <fake_token_around_image> <ima", "ge>")
         typed = llm.chat(question(*texts, noise(9, 9)), GREEDY)[0]
         plain = llm.chat(question(noise(9, 9)), GREEDY)[0]
-        assert typed.prompt_token_ids.count(49190) == plain.prompt_token_ids.count(49190)
+        counts = [each.prompt_token_ids.count(IMAGE_TOKEN_ID) for each in (typed, plain)]
+        assert counts[0] == counts[1] > 0
         with pytest.raises(RequestError, match="1 images but 0 of <"):
             llm.generate({"prompt": "Where?", "multi_modal_data": {"image": noise(9, 9)}})
         with pytest.raises(RequestError, match="9 images and the limit is 8"):
@@ -80,7 +81,7 @@ def test_choices_scores_and_guesses_survive_preemption(folder):
     def ask(**settings):
         params = SamplingParams(temperature=0, max_tokens=60, ignore_eos=True, n=2)
         params.prompt_logprobs = 0
-        chats = [question("a b a b", {"url": noise(9, 9, i), "detail": "low"}) for i in range(3)]
+        chats = [question("a b " * 6, {"url": noise(9, 9, i), "detail": "low"}) for i in range(3)]
         with LLM(folder, dtype="float32", max_model_len=128, **settings) as llm:
             outputs = llm.chat(chats, params)
             tables = [table for output in outputs for table in output.prompt_logprobs[1:]]
@@ -90,9 +91,7 @@ def test_choices_scores_and_guesses_survive_preemption(folder):
 
     tokens, scores, _ = ask(kv_cache_memory_bytes="1M")
     guesses = {"method": "ngram", "num_speculative_tokens": 3}
-    tight = ask(
-        kv_cache_memory_bytes=100_000, max_num_batched_tokens=21, speculative_config=guesses
-    )
+    tight = ask(kv_cache_memory_bytes=75_000, max_num_batched_tokens=21, speculative_config=guesses)
     assert tight[0] == tokens
     assert tokens[0] == tokens[1] != tokens[2]
     assert_allclose(tight[1], scores, atol=1e-3)

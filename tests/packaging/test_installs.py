@@ -13,11 +13,12 @@ from pathlib import Path
 
 import pytest
 
+from tests.support.models import GPT2
 from tests.support.server import Server
+from tests.support.tiny_tokenizer import CHATML
 
 pytestmark = pytest.mark.slow
 
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TORCH_INDEX = "https://download.pytorch.org/whl/cpu"
 X86_SETS = ("portable", "avx2", "avx_vnni", "avx512", "avx512_vnni", "avx512_bf16")
 
@@ -136,13 +137,17 @@ def test_an_install_serves_the_real_model_and_passes_the_checks(route, request, 
     statuses = {each["name"]: each["status"] for each in report["platforms"]}
     assert statuses in [{"cpu": "usable", "cuda": status} for status in ("absent", "hidden")]
 
-    command = [installed.folder / "bin/engine", "serve", MODEL, "--port", "0"]
+    (tmp_path / "chat.jinja").write_text(CHATML)
+    command = [installed.folder / "bin/engine", "serve", GPT2, "--port", "0"]
+    command += ["--chat-template", "chat.jinja"]
     with (tmp_path / "log").open("w") as log:
         process = subprocess.Popen(command, cwd=tmp_path, env=ENVIRONMENT, stdout=log, stderr=log)
     try:
         with Server(process, tmp_path / "log").http as http:
-            messages = [{"role": "user", "content": "What is the capital of France?"}]
-            body = {"model": MODEL, "messages": messages, "temperature": 0, "max_tokens": 16}
+            messages = [{"role": "user", "content": "Name a city."}]
+            messages.append({"role": "assistant", "content": "The French capital city of"})
+            body = {"model": GPT2, "messages": messages, "temperature": 0, "max_tokens": 16}
+            body["continue_final_message"] = True
             reply = http.post("/v1/chat/completions", json=body).raise_for_status().json()
             assert "Paris" in reply["choices"][0]["message"]["content"]
             assert http.get("/").raise_for_status().headers["content-type"].startswith("text/html")

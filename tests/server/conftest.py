@@ -10,21 +10,36 @@ from engine import AsyncLLM
 from engine.server.app import create_app
 from engine.server.service import Service
 from engine.server.settings import ServerSettings
-from tests.support.models import SMALL
+from tests.support.models import SMALL, real_folder
 from tests.support.server import serve
+
+KV = ("--kv-cache-memory-bytes", "256M")
 
 
 @pytest.fixture(scope="session")
-def real():
-    """A server of the real 135M model."""
-    sizes = ("--max-model-len", 2048, "--kv-cache-memory-bytes", "256M")
-    with serve(SMALL, "--served-model-name", "m", *sizes) as server:
+def real(chat_gpt2):
+    """A server of GPT-2, given a ChatML template. It continues text, but cannot follow a chat."""
+    with serve(chat_gpt2, "--served-model-name", "m", *KV) as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def assistant():
+    """A server of a model that was trained to chat. Its tests are skipped if that is refused."""
+    flags = ("--served-model-name", "m", "--max-model-len", 2048, *KV)
+    with serve(real_folder(SMALL), *flags) as server:
         yield server
 
 
 @pytest.fixture(scope="session")
 def client(real):
     with real.client() as client:
+        yield client
+
+
+@pytest.fixture(scope="session")
+def assistant_client(assistant):
+    with assistant.client() as client:
         yield client
 
 

@@ -1,4 +1,4 @@
-"""/v1/chat/completions through the `openai` client, on the real model."""
+"""/v1/chat/completions through the `openai` client, on trained models."""
 
 import json
 import re
@@ -10,8 +10,8 @@ import pydantic
 import pytest
 
 from tests.support.chat import CLOCK, WEATHER, chat_both_ways, function, user
-from tests.support.models import real_folder
 
+EOS = 50256  # GPT-2's
 QUESTION = user("What is the capital of France? Answer in one sentence.")
 ASK_WEATHER = user("What is the weather in Paris?")
 
@@ -26,10 +26,17 @@ def prompt_of(real, **request):
     return real.http.post("/detokenize", json={"tokens": tokens}).json()["prompt"]
 
 
-def test_a_question_is_answered_with_logprobs_for_its_text(client):
-    [choice] = chat_both_ways(client, messages=QUESTION, logprobs=True, top_logprobs=3).choices
+def test_a_question_is_answered_and_the_end_of_the_turn_has_no_logprob(assistant_client):
+    [choice] = chat_both_ways(assistant_client, messages=QUESTION, logprobs=True).choices
     assert "Paris" in choice.message.content
     assert (choice.message.role, choice.finish_reason) == ("assistant", "stop")
+    assert "".join(entry.token for entry in choice.logprobs.content) == choice.message.content
+
+
+def test_a_reply_has_logprobs_for_its_text(client):
+    request = {"messages": QUESTION, "logprobs": True, "top_logprobs": 3, "max_tokens": 12}
+    [choice] = chat_both_ways(client, **request).choices
+    assert len(choice.logprobs.content) == 12
     entries = choice.logprobs.content
     assert b"".join(bytes(entry.bytes) for entry in entries).decode() == choice.message.content
     for entry in entries:
@@ -52,13 +59,13 @@ def test_seeded_choices_differ_from_each_other_and_repeat(client):
     assert len({choice.message.content for choice in reply.choices}) == 3
 
 
-def test_the_prompt_is_the_one_that_transformers_makes(real, client):
+def test_the_prompt_is_the_one_that_transformers_makes(real, client, chat_gpt2):
     from transformers import AutoTokenizer
 
     parts = [{"type": "text", "text": "Hi."}, {"type": "text", "text": "{{ 1 + 1 }}?"}]
     ours = [{"role": "developer", "content": "Be brief."}, *user(parts)]
     theirs = [{"role": "system", "content": "Be brief."}, *user("Hi.\n{{ 1 + 1 }}?")]
-    expected = AutoTokenizer.from_pretrained(real_folder()).apply_chat_template(
+    expected = AutoTokenizer.from_pretrained(chat_gpt2).apply_chat_template(
         theirs, add_generation_prompt=True
     )["input_ids"]
     reply = chat(client, ours, max_completion_tokens=1, extra_body={"return_token_ids": True})
@@ -76,8 +83,10 @@ def test_the_prompt_is_the_one_that_transformers_makes(real, client):
 
 
 def test_the_final_message_can_be_continued(client):
-    messages = [*QUESTION, {"role": "assistant", "content": "The capital of France is"}]
-    reply = chat(client, messages, extra_body={"continue_final_message": True})
+    messages = [*QUESTION, {"role": "assistant", "content": "The French capital city of"}]
+    reply = chat(
+        client, messages, max_completion_tokens=4, extra_body={"continue_final_message": True}
+    )
     assert reply.choices[0].message.content.startswith(" Paris")
 
 
@@ -147,7 +156,7 @@ def test_a_demanded_call_is_made_and_fits_its_schema(client, tool_choice, tools)
 
 
 def test_parallel_calls_each_get_an_index_and_an_id(client):
-    request = {"tools": [WEATHER], "tool_choice": "required", "logit_bias": {2: -100}}
+    request = {"tools": [WEATHER], "tool_choice": "required", "logit_bias": {EOS: -100}}
     [choice] = chat_both_ways(client, messages=ASK_WEATHER, **request, max_tokens=64).choices
     assert len({call.id for call in choice.message.tool_calls}) >= 2
     for call in choice.message.tool_calls[:2]:
@@ -162,7 +171,9 @@ def test_a_call_cut_off_by_the_limit_finishes_with_length(client):
     assert '"text"' in choice.message.tool_calls[0].function.arguments
 
 
-def test_with_auto_the_model_may_answer_or_call(client):
+def test_with_auto_the_model_may_answer_or_call(assistant_client):
+    client = assistant_client
+
     def turn(city):
         call = {"id": city, "function": {"name": "get_weather", "arguments": {"city": city}}}
         return [
@@ -199,7 +210,12 @@ def test_a_template_without_tools_is_shown_calls_and_results(real, client):
 
 
 def schema(body):
-    return {"type": "json_schema", "json_schema": {"name": "a", "schema": body}}
+    return {"type": "json_schema", "json_schema": {"name": "a", "schema": body, "strict": True}}
+
+
+def strict_tool(**properties):
+    tool = function("f", **properties)
+    return tool | {"function": tool["function"] | {"strict": True}}
 
 
 def nested(depth):
@@ -222,9 +238,9 @@ def explosive(width):
         ({"response_format": schema({"enum": ["x" * 300_000]})}, "response_format"),
         ({"extra_body": {"structured_outputs": {"regex": "("}}}, "structured_outputs"),
         ({"extra_body": {"structured_outputs": {"grammar": "no"}}}, "structured_outputs"),
-        ({"tools": [function("f", a={"type": 3})]}, "tools"),
+        ({"tools": [strict_tool(a={"type": 3})]}, "tools"),
         ({"extra_body": {"structured_outputs": {}}}, "structured_outputs"),
-        ({"tools": [function("f", a=nested(80))]}, "tools"),
+        ({"tools": [strict_tool(a=nested(80))]}, "tools"),
         ({"tools": [WEATHER, WEATHER]}, "tools"),
         ({"tools": [WEATHER], "tool_choice": named("other")}, "tool_choice"),
         ({"tool_choice": "required"}, "tool_choice"),

@@ -1,4 +1,4 @@
-"""Other people's programs, unchanged, against the real model.
+"""Other people's programs, unchanged, against trained models.
 
 They are installed apart, in a virtual environment under ENGINE_CACHE_DIR (~/.cache/engine).
 """
@@ -12,7 +12,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.models import real_folder
+from tests.support.models import GPT2, real_folder
 from tests.support.server import serve
 
 pytestmark = pytest.mark.slow
@@ -94,7 +94,7 @@ def test_lm_eval_scores_equal_those_of_its_transformers_backend(run, tmp_path):
             "dataset_path": "json",
             "dataset_kwargs": {"data_files": {"test": str(tmp_path / "rows.jsonl")}},
             "test_split": "test",
-            "doc_to_text": "The capital of {{country}} is",
+            "doc_to_text": "The capital of Italy is Rome. The capital of {{country}} is",
         }
         (tmp_path / f"{name}.yaml").write_text(json.dumps(common | task))
 
@@ -112,7 +112,7 @@ def test_lm_eval_scores_equal_those_of_its_transformers_backend(run, tmp_path):
             if metric.endswith(",none") and "stderr" not in metric
         }
 
-    folder = real_folder()
+    folder = real_folder(GPT2)
     with serve(folder, "--dtype", "float32", "--kv-cache-memory-bytes", "512M") as server:
         ours = scores("local-completions", f"model={folder},base_url={server.url}/v1/completions")
     theirs = scores("hf", f"pretrained={folder},dtype=float32")
@@ -127,7 +127,7 @@ def test_guidellm_measures_the_server_without_an_error(run, real, tmp_path):
         *("guidellm", "run", "--backend", f"kind=openai_http,target={real.url}"),
         *("--profile", "kind=concurrent,streams=2", "--constraint", "kind=max_requests,count=4"),
         *("--data", "kind=synthetic_text,prompt_tokens=32,output_tokens=8"),
-        *("--tokenizer", f"kind=huggingface_auto,model={real_folder()}"),
+        *("--tokenizer", f"kind=huggingface_auto,model={real_folder(GPT2)}"),
         *("--output", "kind=json,path=report.json"),
     )
     [benchmark] = json.loads((tmp_path / "report.json").read_text())["benchmarks"]
@@ -175,7 +175,7 @@ for responses in (False, True):
 '''
 
 
-def test_langchain_calls_tools_and_gets_structured_output(run, real):
-    output = run("python", "-c", LANGCHAIN, f"{real.url}/v1")
+def test_langchain_calls_tools_and_gets_structured_output(run, assistant):
+    output = run("python", "-c", LANGCHAIN, f"{assistant.url}/v1")
     print(output)
     assert output.count("passed") == 2

@@ -6,7 +6,8 @@ import pytest
 
 from tests.support.models import load_reference, reference_logprobs
 
-FRANCE = "The capital of France is"
+VOCAB_SIZE, EOS = 50257, 50256  # GPT-2's
+FRANCE = "The French capital city of"
 
 
 def complete(client, prompt=FRANCE, extra=None, **fields):
@@ -96,7 +97,7 @@ def test_bias_and_penalties_steer_the_tokens(real, client):
 
 
 def test_ignore_eos_runs_to_the_limit(client):
-    ends = {"logit_bias": {2: 100}}
+    ends = {"logit_bias": {EOS: 100}}
     assert complete(client, **ends).choices[0].finish_reason == "stop"
     assert complete(client, **ends, extra={"ignore_eos": True}).usage.completion_tokens == 4
 
@@ -134,10 +135,10 @@ def test_token_ids_work_without_a_tokenizer(in_process, tiny_llama):
     [
         ({"prompt": "word " * 3000}, "prompt", "context_length_exceeded"),
         ({"prompt": ["fine", "word " * 3000]}, "prompt", "context_length_exceeded"),
-        ({"prompt": [1, 49152]}, "prompt", "invalid_value"),
+        ({"prompt": [1, VOCAB_SIZE]}, "prompt", "invalid_value"),
         ({"prompt": ""}, "prompt", "invalid_value"),
         ({"prompt": []}, "prompt", "invalid_value"),
-        ({"logit_bias": {49152: 1}}, "logit_bias", "invalid_value"),
+        ({"logit_bias": {VOCAB_SIZE: 1}}, "logit_bias", "invalid_value"),
         ({"stop": ["a"] * 65}, "stop", "invalid_value"),
         (
             {"prompt": [1] * 1000, "n": 128, "echo": True, "logprobs": 20},

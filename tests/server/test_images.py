@@ -3,7 +3,7 @@
 import openai
 import pytest
 
-from tests.support.images import Reference, data_url, noise, question, save_tiny_vlm
+from tests.support.images import IMAGE_TOKEN_ID, Reference, data_url, noise, question, save_tiny_vlm
 
 IMAGE = noise(70, 41)
 
@@ -50,7 +50,7 @@ def test_images_reach_the_model(in_process, tmp_path):
         )
         tools = [{"type": "function", "function": {"name": "look"}}]
         with_tools = ask(messages(url), tools=tools)
-        assert with_tools.prompt_token_ids.count(49190) == prompt.count(49190)
+        assert with_tools.prompt_token_ids.count(IMAGE_TOKEN_ID) == prompt.count(IMAGE_TOKEN_ID) > 0
 
         for bad, message in [
             (messages(url, url, url), "3 images and the limit is 2"),

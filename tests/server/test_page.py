@@ -21,7 +21,7 @@ def test_the_page_may_load_nothing_from_elsewhere(in_process, tiny_chat_llama):
 
 @pytest.mark.slow
 @pytest.mark.skipif(CHROMIUM is None, reason="needs Chromium on PATH (apt install chromium)")
-def test_a_chat_streams_and_the_models_text_stays_text(real, tmp_path):
+def test_a_chat_streams_and_the_models_text_stays_text(assistant, tmp_path):
     from playwright.sync_api import expect, sync_playwright
 
     expect.set_options(timeout=60_000)
@@ -40,7 +40,7 @@ def test_a_chat_streams_and_the_models_text_stays_text(real, tmp_path):
             page.keyboard.press("Enter")
             return page.locator(".assistant").last
 
-        page.goto(real.url)
+        page.goto(assistant.url)
         expect(page.locator("#setup")).to_contain_text(re.compile(r"platform\s*cpu.*attention"))
         reply = ask("What is the capital of France?", temperature=0)
         expect(reply.locator(".text")).to_contain_text("Paris")

@@ -1,4 +1,4 @@
-"""/v1/responses through the `openai` client, on the real model."""
+"""/v1/responses through the `openai` client, on trained models."""
 
 import json
 
@@ -33,7 +33,8 @@ def respond_both_ways(client, **request):
     return whole, events
 
 
-def test_an_answer_is_the_one_that_chat_gives(client):
+def test_an_answer_is_the_one_that_chat_gives(assistant_client):
+    client = assistant_client
     response, events = respond_both_ways(
         client, input=QUESTION, instructions="Be brief.", include=["message.output_text.logprobs"]
     )

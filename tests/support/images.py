@@ -8,12 +8,26 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, ImageDraw
 
-from tests.support.models import real_folder
+from tests.support.tiny_tokenizer import VOCAB_SIZE, save_tiny_tokenizer
 
-SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
+# Idefics3's. Their ids follow the tiny tokenizer's own.
+_IMAGE_TOKENS = [
+    *("<image>", "<fake_token_around_image>", "<global-img>", "<end_of_utterance>"),
+    *(f"<row_{row}_col_{column}>" for row in range(1, 7) for column in range(1, 7)),
+]
+IMAGE_TOKEN_ID = VOCAB_SIZE
+
+# Like those of most models that read images, it takes a message's content only as a list of parts.
+_TEMPLATE = (
+    "{% for message in messages %}<|im_start|>{{ message.role }}: "
+    "{% for part in message.content %}"
+    "{% if part.type == 'image' %}<image>{% elif part.type == 'text' %}{{ part.text }}{% endif %}"
+    "{% endfor %}<|im_end|>{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant:{% endif %}"
+)
 
 _TEXT = {
-    "vocab_size": 49280,
+    "vocab_size": VOCAB_SIZE + len(_IMAGE_TOKENS),
     "hidden_size": 32,
     "intermediate_size": 64,
     "num_hidden_layers": 2,
@@ -65,7 +79,7 @@ def question(*parts):
 
 
 def save_tiny_vlm(folder, family):
-    """A random "idefics3" or "gemma3" with SmolVLM's tokenizer. A tile is 16 tokens."""
+    """A random "idefics3" or "gemma3" with the tiny tokenizer. A tile is 16 tokens."""
     import torch
     import transformers
 
@@ -76,14 +90,14 @@ def save_tiny_vlm(folder, family):
             text_config=_TEXT | layers,
             vision_config=_TOWER | {"image_size": 32},
             mm_tokens_per_image=16,
-            image_token_index=49190,
+            image_token_index=IMAGE_TOKEN_ID,
         )
         processor = {"size": {"height": 32, "width": 32}, "image_mean": [0.4, 0.5, 0.6]}
     else:
         config = transformers.Idefics3Config(
             text_config=_TEXT | {"model_type": "llama"},
             vision_config=_TOWER | {"image_size": 32},
-            image_token_id=49190,
+            image_token_id=IMAGE_TOKEN_ID,
             pad_token_id=2,
             tie_word_embeddings=False,
         )
@@ -94,17 +108,15 @@ def save_tiny_vlm(folder, family):
         for parameter in model.parameters():
             if parameter.dim() == 1 or not parameter.any():  # Ones and zeros would hide faults.
                 parameter += 0.2 * torch.randn_like(parameter)
+        if gemma:  # Its embedding is scaled up and tied, so it would only repeat its last token.
+            model.get_input_embeddings().weight *= 0.4
     model.save_pretrained(folder)
     (folder / "preprocessor_config.json").write_text(json.dumps(processor))
-    (folder / "tokenizer.json").write_bytes((real_folder(SMOLVLM) / "tokenizer.json").read_bytes())
-    settings = json.loads((real_folder(SMOLVLM) / "tokenizer_config.json").read_text())
+    settings = {"chat_template": _TEMPLATE}
     if gemma:
-        del settings["additional_special_tokens"]
         settings["extra_special_tokens"] = _GEMMA_TOKENS
-        template = settings["chat_template"]
-        settings["chat_template"] = template.replace("<image>", _GEMMA_TOKENS["boi_token"])
-    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
-    return folder
+        settings["chat_template"] = _TEMPLATE.replace("<image>", _GEMMA_TOKENS["boi_token"])
+    return save_tiny_tokenizer(folder, _IMAGE_TOKENS, **settings)
 
 
 class Reference:

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from tests.support.tiny_tokenizer import VOCAB_SIZE, save_tiny_tokenizer
+from tests.support.tiny_tokenizer import CHATML, VOCAB_SIZE, save_tiny_tokenizer
 
 # Trained weights that every machine can download. Neither has a chat template.
 GPT2 = "openai-community/gpt2"
@@ -39,6 +39,11 @@ def real_folder(name=SMALL):
     return found
 
 
+def is_refused(name):
+    """Whether the hub refuses this chat model. If not, it is now on disk."""
+    return isinstance(_download(name), int)
+
+
 @cache
 def _download(name):
     """The model's folder, or the status with which a chat model was refused."""
@@ -57,6 +62,14 @@ def _http_status(error):
     while error and getattr(error, "response", None) is None:
         error = error.__cause__
     return error and error.response.status_code
+
+
+def save_chat_gpt2(folder):
+    """GPT-2 with a ChatML template. It takes chats, and writes English but no sensible answer."""
+    for file in real_folder(GPT2).iterdir():
+        (Path(folder) / file.name).symlink_to(file)
+    (Path(folder) / "chat_template.jinja").write_text(CHATML)
+    return Path(folder)
 
 
 def save_tiny_llama(folder, *, tokenizer=False, max_shard_size="1GB", **config):

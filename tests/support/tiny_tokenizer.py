@@ -90,10 +90,15 @@ def tokenizer_json():
     return tokenizer.to_str()
 
 
-def save_tiny_tokenizer(folder):
-    """Write tokenizer.json and tokenizer_config.json, which holds the template."""
-    folder = Path(folder)
-    settings = {
+def save_tiny_tokenizer(folder, more_special=(), **settings):
+    """Write tokenizer.json, with `more_special` from id VOCAB_SIZE on, and tokenizer_config.json,
+    which holds the template and the `settings`."""
+    from tokenizers import Tokenizer
+
+    folder, tokenizer = Path(folder), Tokenizer.from_str(tokenizer_json())
+    tokenizer.add_special_tokens(list(more_special))
+    tokenizer.save(str(folder / "tokenizer.json"))
+    defaults = {
         "tokenizer_class": "PreTrainedTokenizerFast",
         "bos_token": "<|im_start|>",
         "eos_token": "<|im_end|>",
@@ -102,6 +107,5 @@ def save_tiny_tokenizer(folder):
         "clean_up_tokenization_spaces": False,
         "chat_template": CHATML,
     }
-    (folder / "tokenizer.json").write_text(tokenizer_json(), encoding="utf-8")
-    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+    (folder / "tokenizer_config.json").write_text(json.dumps(defaults | settings))
     return folder

@@ -10,7 +10,7 @@ from engine import LLM, SamplingParams
 from engine.conformance import check_platform
 from engine.plugin import Bucket, EngineError, Limits
 from engine_xla.graphs import XlaGraphs
-from tests.support.models import SMALL, load_reference, reference_logprobs, save_tiny_llama
+from tests.support.models import GPT2, load_reference, reference_logprobs, save_tiny_llama
 from tests.support.server import serve
 
 
@@ -88,7 +88,7 @@ def test_it_passes_the_whole_check():
 @pytest.mark.slow
 def test_a_real_model_serves_the_same_greedy_text_as_the_cpu():
     story = "The lighthouse keeper counted the ships that passed each night. "
-    prompts = ["Hi", "The capital of France is", story, "def fibonacci(n):", story * 16]
+    prompts = ["Hi", "The French capital city of", story, "def fibonacci(n):", story * 16]
 
     def texts(server):
         client = server.client()
@@ -96,7 +96,7 @@ def test_a_real_model_serves_the_same_greedy_text_as_the_cpu():
         def complete(index):
             return (
                 client.completions.create(
-                    model=SMALL, prompt=prompts[index], temperature=0, max_tokens=12 + 3 * index
+                    model=GPT2, prompt=prompts[index], temperature=0, max_tokens=12 + 3 * index
                 )
                 .choices[0]
                 .text
@@ -105,10 +105,10 @@ def test_a_real_model_serves_the_same_greedy_text_as_the_cpu():
         with ThreadPoolExecutor(len(prompts)) as pool:
             return list(pool.map(complete, range(len(prompts))))
 
-    with serve(SMALL, "--platform", "cpu", "--dtype", "float32") as server:
+    with serve(GPT2, "--platform", "cpu", "--dtype", "float32") as server:
         expected = texts(server)
     logged = {"JAX_LOG_COMPILES": "1"}
-    with serve(SMALL, "--platform", "xla", "--dtype", "float32", env=logged) as server:
+    with serve(GPT2, "--platform", "xla", "--dtype", "float32", env=logged) as server:
         at_start = server.log.count("Finished XLA compilation")
         assert texts(server) == expected
         assert server.log.count("Finished XLA compilation") == at_start > 0
