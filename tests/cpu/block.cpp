@@ -57,8 +57,8 @@ int main(int, char** argv) {
 
   const Rows all = rows(kTokens, 1), logits = rows(kTokens, kVocab), best = rows(kTokens, 1);
   for (int i = 0; i < kTokens; ++i) *all.row<int32_t>(i) = i;  // Ids, positions, slots and blocks.
-  KvCache cache{nullptr,  0,     format == Format::float32 ? format : Format::bfloat16,
-                kKvHeads, kHead, bool(atoi(argv[4]))};
+  const Format kv = format == Format::int8 || format == Format::int4 ? Format::bfloat16 : format;
+  KvCache cache{nullptr, 0, kv, kKvHeads, kHead, bool(atoi(argv[4]))};
   cache.block_stride = kKvHeads * 2 * cache.half_bytes();
   cache.data = bytes(ceil_div(kTokens, kPanel) * cache.block_stride);
 

@@ -60,6 +60,8 @@ def reference(keys_only, table, qkv, gate_up, head, gains, angles):
         ("float32", 1e-5, 0),
         ("float32", 1e-5, 1),
         ("bfloat16", 0.02, 1),
+        ("float16", 1e-3, 0),
+        ("float16", 1e-3, 1),
         ("int8", 0.04, 0),
         ("int4", 0.04, 0),
     ],

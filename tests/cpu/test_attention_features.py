@@ -122,13 +122,13 @@ def check(name, dtype, isa, kv_dtype=None):
     spec = replace(spec, scale=0.25) if spec.kind == "indexer" else spec
     large, small = (600, 600) if spec.kind == "encoder" else (240, IMAGE if spec.lookahead else 7)
     got = run(CpuBackend(), spec, large, isa)
-    tolerance = 2e-5 if dtype == "float32" or spec.recurrent else 0.02
+    tolerance = 0.02 if dtype == "bfloat16" and not spec.recurrent else 2e-5
     expected = run(ReferenceBackend(), spec, large, lengths=LENGTHS[:1])
     torch.testing.assert_close(got, expected, rtol=tolerance, atol=tolerance)
     assert torch.equal(got, run(CpuBackend(), spec, small, isa, 3, LENGTHS[:1]))
 
 
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
 @pytest.mark.parametrize("name", SPECS)
 def test_it_matches_the_reference_with_the_same_bits_however_the_work_is_cut(name, dtype):
     check(name, dtype, SETS[0])
@@ -139,6 +139,7 @@ def test_it_matches_the_reference_with_the_same_bits_however_the_work_is_cut(nam
 def test_so_does_each_lesser_set(isa):
     for name in SPECS:
         check(name, "bfloat16", isa)
+        check(name, "float16", isa)
     check("mla", "float32", isa)
 
 

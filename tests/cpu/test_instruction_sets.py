@@ -15,6 +15,7 @@ HERE = [kernels.name for kernels in kernel_sets()]
 WIDTHS = {
     "float32": {"dtype": "float32"},
     "bfloat16": {"dtype": "bfloat16"},
+    "float16": {"dtype": "float16"},
     "int8": {"dtype": "bfloat16", "quantization": "int8"},
     "int4": {"dtype": "bfloat16", "quantization": "int4"},
 }
@@ -41,7 +42,7 @@ def test_each_set_is_batch_invariant_and_agrees_with_the_portable_one(tiny_llama
     np.testing.assert_array_equal(whole, scores(isa, 2, [tokens], 1))
     np.testing.assert_array_equal(whole, scores(isa, 5, [other, tokens], 19))
     difference = np.abs(whole - scores("portable", 1, [tokens], 128)).mean()
-    assert difference < (1e-5 if width == "float32" else 0.04)
+    assert difference < {"float32": 1e-5, "float16": 1e-3}.get(width, 0.04)
 
 
 def test_a_set_that_the_cpu_lacks_is_refused(tiny_llama):
@@ -90,4 +91,4 @@ def test_the_avx2_kernels_use_no_later_instruction(tiny_llama):
     )
     command = ["qemu-x86_64", "-cpu", "Haswell", sys.executable, "-c", script, tiny_llama]
     result = subprocess.run(command, capture_output=True, text=True)
-    assert result.stdout.split() == ["3"] * 4, result.stderr
+    assert result.stdout.split() == ["3"] * len(WIDTHS), result.stderr

@@ -110,7 +110,7 @@ class Captured:
 @pytest.mark.parametrize(
     ("function", "format"),
     [(each, "float32") for each in STEPS]
-    + [(each, format) for each in STEPS[2:] for format in ("bfloat16", "int8", "int4")],
+    + [(each, format) for each in STEPS[2:] for format in ("bfloat16", "float16", "int8", "int4")],
 )
 def test_a_step_is_one_call_that_is_right_and_batch_invariant(function, format, isa):
     run = Captured(function, format, isa, threads=3)
@@ -119,7 +119,9 @@ def test_a_step_is_one_call_that_is_right_and_batch_invariant(function, format, 
     assert "one native call" in run.wrapper.describe()
     assert torch.equal(got, run.step.run(run.ops)), "fusing changed the bits"
     expected = run.step.run(REFERENCE)
-    assert (got - expected).norm() / expected.norm() < (1e-6 if format == "float32" else 0.02)
+    assert (got - expected).norm() / expected.norm() < (
+        1e-6 if format in ("float32", "float16") else 0.02
+    )
     for rows in (slice(0, 1), slice(5, 8), slice(20, 41)):
         assert torch.equal(got[rows], run(x[rows], ids[rows]))
     run.device.close()

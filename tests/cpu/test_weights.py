@@ -1,4 +1,4 @@
-"""Integers from a checkpoint, in our panels."""
+"""A checkpoint's own numbers, in our panels."""
 
 import pytest
 import torch
@@ -51,6 +51,16 @@ def test_the_largest_integers_saturate_no_sum(bits, isa):
     x[1::2] *= -1
     got = ops.linear(x, ops.pack_quantized(matrix))
     torch.testing.assert_close(got, x @ matrix.unpack().T, rtol=0.01, atol=0)
+
+
+@pytest.mark.parametrize("isa", [kernels.name for kernels in kernel_sets()])
+def test_float16_keeps_every_value_and_rounds_others_as_torch_does(isa):
+    every = torch.arange(-(2**15), 2**15).short().view(torch.float16).float()
+    ties = (every + every.roll(1)) / 2
+    beside = [ties.nextafter(torch.tensor(end)) for end in (-torch.inf, torch.inf)]
+    values = torch.cat([every, ties, *beside, every * 1.0003, every * 3e5]).view(-1, 64)
+    found = CpuDevice(isa, 1).ops("float16").pack(values, "float16").unpack()
+    torch.testing.assert_close(found, values.half().float(), rtol=0, atol=0, equal_nan=True)
 
 
 def test_what_would_lose_a_bit_is_declined():

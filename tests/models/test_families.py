@@ -115,10 +115,11 @@ def test_every_text_architecture_has_a_tiny_model():
     "format",
     [
         {"dtype": "bfloat16"},
+        pytest.param({"dtype": "float16"}, marks=pytest.mark.slow),
         pytest.param({"dtype": "float32"}, marks=pytest.mark.slow),
         pytest.param({"dtype": "auto", "quantization": "int4"}, marks=pytest.mark.slow),
     ],
-    ids=["bfloat16", "float32", "int4"],
+    ids=["bfloat16", "float16", "float32", "int4"],
 )
 def test_it_is_one_recording_whose_bits_do_not_depend_on_the_batch(folder, format):
     prompt, others = tokens(300), [tokens(5 + 23 * i, i + 1) for i in range(5)]

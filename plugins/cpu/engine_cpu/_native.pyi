@@ -10,8 +10,9 @@ EXCHANGE_RANK_BYTES: int
 class Format(Enum):
     float32 = 0
     bfloat16 = 1
-    int8 = 2
-    int4 = 3
+    float16 = 2
+    int8 = 3
+    int4 = 4
 
 class Encoding(Enum):
     float32 = 0

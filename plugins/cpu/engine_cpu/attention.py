@@ -28,7 +28,7 @@ class CpuAttention(Attention):
         self._ops = ops
         self._keys_only = spec.kind in ("mla", "indexer")
         self._fp8 = spec.kv_dtype == "fp8"
-        self._format = Format.float32 if spec.kv_dtype == "float32" else Format.bfloat16
+        self._format = Format.bfloat16 if self._fp8 else Format[spec.kv_dtype]
         if spec.recurrent:
             self.block_size = spec.block_size or PANEL
             self._layer_bytes = 4 * spec.num_heads * spec.head_size * (spec.state_size or 0)

@@ -18,7 +18,6 @@ class CpuBackend(AttentionBackend):
         {"gqa", "window", "chunk", "soft_cap", "sinks", "lookahead", "sparse", "partial"}
         | {"encoder", "mla", "indexer", "conv", "ssm", "shared_pages", "block_copies", "fp8_kv"}
     )
-    dtypes = ("float32", "bfloat16")
 
     def refusal(self, spec: AttentionSpec, device: Device) -> str | None:
         from engine_cpu.attention import CpuAttention

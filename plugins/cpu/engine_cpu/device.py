@@ -30,7 +30,7 @@ from engine_cpu.platform import ATTENTION
 
 
 class CpuDevice(Device):
-    dtypes = ("bfloat16", "float32")
+    dtypes = ("bfloat16", "float16", "float32")
 
     def __init__(self, isa: str, threads: int) -> None:
         self._kernels = Kernels(isa, threads)

@@ -93,7 +93,7 @@ def _with_adapters_merged(calls: Sequence[Call], outputs: Sequence[Value]) -> li
         args = second.args
         if others or args.get("base") is not call.outputs[0]:
             continue
-        if args["weight"].format in ("float32", "bfloat16"):
+        if args["weight"].format in ("float32", "bfloat16", "float16"):
             more = {"inner": args["x"], "adapters": args["segments"], "up": args["weight"]}
             kept[second] = Call("linear", {**call.args, **more}, second.outputs)
             del kept[call]

@@ -22,12 +22,14 @@ constexpr int ceil_div(int a, int b) { return (a + b - 1) / b; }
 //   int4      the same in the low nibbles, and 16 further on in    4 lines, 32 float16 scales,
 //             the high ones                                        32 zero points in eighths
 // An int8 weight is scale * q; an int4 weight is scale * (q - zero).
-enum class Format { float32, bfloat16, int8, int4 };
+// float16 has the layout of float32 at half the size: two bytes a column, half a line an input.
+enum class Format { float32, bfloat16, float16, int8, int4 };
 
 constexpr int group_bytes(Format format) {
   switch (format) {
     case Format::float32: return 32 * kLine;
-    case Format::bfloat16: return 16 * kLine;
+    case Format::bfloat16:
+    case Format::float16: return 16 * kLine;
     case Format::int8: return 8 * kLine + 2 * kPanel;
     default: return 4 * kLine + 3 * kPanel;
   }

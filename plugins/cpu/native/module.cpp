@@ -48,6 +48,7 @@ NB_MODULE(_native, m) {
   nb::enum_<Format>(m, "Format")
       .value("float32", Format::float32)
       .value("bfloat16", Format::bfloat16)
+      .value("float16", Format::float16)
       .value("int8", Format::int8)
       .value("int4", Format::int4);
   nb::enum_<Encoding>(m, "Encoding")

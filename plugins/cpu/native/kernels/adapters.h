@@ -57,10 +57,7 @@ class Changes {
   }
 
   void add(int first, int count, int panel, float (*sums)[kPanel]) const {
-    if (adapters_.up.format == Format::float32)
-      add_as<Format::float32>(first, count, panel, sums);
-    else
-      add_as<Format::bfloat16>(first, count, panel, sums);
+    with_floats(adapters_.up.format, [&]<Format Up>() { add_as<Up>(first, count, panel, sums); });
   }
 
  private:

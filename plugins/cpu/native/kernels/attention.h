@@ -170,7 +170,7 @@ class Attend : public Stage {
 
   // Copies the keys that a span of the selection names into pages of their own, all in sight.
   Pages gather(const Job& job, int span, Range* sights) const {
-    const int half = cache_.half_bytes(), word = cache_.fp8 ? 2 : 4;
+    const int half = cache_.half_bytes(), word = cache_.fp8 || Kv == Format::float16 ? 2 : 4;
     const int32_t* chosen = selected_.row<int32_t>(job.sequence.start + job.first / group_);
     char* keys = scratch<Use::keys>(kSpanPages * half);
     int count = 0;
@@ -227,11 +227,9 @@ class Attend : public Stage {
 
 inline StagePtr attend(Rows queries, KvCache cache, Sequences sequences, Scoring scoring,
                        Rows sinks, Rows selected, Rows out) {
-  const auto in = [&]<Format Kv>() -> StagePtr {
+  return with_floats(cache.format, [&]<Format Kv>() -> StagePtr {
     return std::make_unique<Attend<Kv>>(queries, cache, sequences, scoring, sinks, selected, out);
-  };
-  return cache.format == Format::float32 ? in.operator()<Format::float32>()
-                                         : in.operator()<Format::bfloat16>();
+  });
 }
 
 }  // namespace engine::ISA

@@ -55,8 +55,7 @@ class SelectKeys : public Stage {
 
  private:
   void score(const Rows& queries, const float* weights, const char* keys, float* scores) const {
-    const auto product =
-        cache_.format == Format::float32 ? multiply<Format::float32> : multiply<Format::bfloat16>;
+    const auto product = with_floats(cache_.format, []<Format Kv>() { return &multiply<Kv>; });
     for (int first = 0; first < queries.capacity; first += kFloatRows) {
       const int count = min(kFloatRows, queries.capacity - first);
       alignas(64) float dots[kFloatRows][kPanel];

@@ -24,6 +24,7 @@ StagePtr make(Args... args) {
 
 StagePtr any_multiply_peak(Format format, double multiply_adds) {
   switch (format) {
+    case Format::float16:  // It is multiplied as float32.
     case Format::float32: return multiply_peak<Format::float32>(multiply_adds);
     case Format::bfloat16: return multiply_peak<Format::bfloat16>(multiply_adds);
     case Format::int8: return multiply_peak<Format::int8>(multiply_adds);

@@ -59,4 +59,23 @@ void values_from_keys(const char* keys, int groups, char* values) {
       }
 }
 
+// In float16, half a line holds one element of each token, and must come to hold one token.
+template <>
+inline void values_from_keys<Format::float16>(const char* keys, int groups, char* values) {
+  constexpr int bytes = group_bytes(Format::float16), half_line = kLine / 2;
+  for (; groups--; keys += bytes, values += bytes)
+    for (int pair = 0; pair < kPanel / 2; pair += kLanes)
+      for (int token = 0; token < kPanel; token += kLanes) {
+        const auto element = [&](int index) {
+          return convert<U>(load<Vector<uint16_t>>(keys + index * half_line + 2 * token));
+        };
+        U square[kLanes];
+        UNROLL for (int i = 0; i < kLanes; ++i) square[i] =
+            element(2 * (pair + i)) | element(2 * (pair + i) + 1) << 16;
+        transpose(square);
+        UNROLL for (int i = 0; i < kLanes; ++i)
+            store(values + (token + i) * half_line + 4 * pair, square[i]);
+      }
+}
+
 }  // namespace engine::ISA

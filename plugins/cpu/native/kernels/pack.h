@@ -17,12 +17,14 @@ inline void pack_columns(const F (&w)[kPanel], Format format, char* group, int c
   } else if (format == Format::bfloat16) {
     for (int i = 0; i < kPanel; i += 2)
       store(line(i / 2), to_bfloat16(w[i]) | to_bfloat16(w[i + 1]) << 16);
+  } else if (format == Format::float16) {
+    for (int i = 0; i < kPanel; ++i) store_float16(group + 2 * (i * kPanel + column), w[i]);
   } else {
     const bool nibbles = format == Format::int4;
     const int lines = nibbles ? 4 : 8;
     char* scales = group + lines * kLine;
     Grid grid = nibbles ? fit_int4(w) : fit_int8(w);
-    store_float16(scales + 2 * column, grid.scale);
+    store_float16(scales + 2 * column, grid.scale <= 65504 ? grid.scale : splat(NAN));
     grid.scale = load_float16(scales + 2 * column);
     if (nibbles)
       store(scales + 2 * kPanel + column, convert<Vector<uint8_t>>(convert<I>(grid.zero * 8)));
@@ -86,19 +88,21 @@ inline StagePtr pack_integers(Rows values, Rows scales, Rows zeros, Matrix targe
 
 inline void unpack_column(const char* group, Format format, int column, float (&w)[kPanel]) {
   const auto word = [&](int line) { return load<uint32_t>(group + line * kLine + 4 * column); };
-  const auto scale = [&](int lines) {
-    return load_float16(group + lines * kLine + 2 * (column - column % kLanes))[column % kLanes];
+  const auto half = [&](int offset) {
+    return load_float16(group + offset + 2 * (column - column % kLanes))[column % kLanes];
   };
   if (format == Format::float32) {
     for (int i = 0; i < kPanel; ++i) w[i] = __builtin_bit_cast(float, word(i));
   } else if (format == Format::bfloat16) {
     for (int i = 0; i < kPanel; ++i)
       w[i] = __builtin_bit_cast(float, word(i / 2) >> i % 2 * 16 << 16);
+  } else if (format == Format::float16) {
+    for (int i = 0; i < kPanel; ++i) w[i] = half(2 * i * kPanel);
   } else if (format == Format::int8) {
-    const float step = scale(8);
+    const float step = half(8 * kLine);
     for (int i = 0; i < kPanel; ++i) w[i] = step * int8_t((word(i / 4) >> i % 4 * 8) - kWeightBias);
   } else {
-    const float step = scale(4), zero = uint8_t(group[4 * kLine + 2 * kPanel + column]) / 8.f;
+    const float step = half(4 * kLine), zero = uint8_t(group[4 * kLine + 2 * kPanel + column]) / 8.f;
     for (int i = 0; i < kPanel; ++i)
       w[i] = step * ((word(i / 4 % 4) >> (i % 4 * 8 + i / 16 * 4) & 15) - zero);
   }

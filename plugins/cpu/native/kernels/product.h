@@ -57,6 +57,7 @@ class Product {
     switch (weight.format) {
       case Format::float32: return run_tiles<Format::float32>(block, panel, weights);
       case Format::bfloat16: return run_tiles<Format::bfloat16>(block, panel, weights);
+      case Format::float16: return run_tiles<Format::float16>(block, panel, weights);
       case Format::int8: return run_tiles<Format::int8>(block, panel, weights);
       case Format::int4: break;
     }

@@ -20,12 +20,24 @@ INLINE void rotate(const float* x, const float* angles, int size, float* out) {
 }
 
 // Values are null if the cache holds only keys.
-inline void store_wide(char* page, int half_bytes, int size, int token, const float* key,
-                       const float* value) {
-  for (int i = 0; i < size; ++i) store(page + i * kLine + 4 * token, key[i]);
+template <class Element>
+void store_unpaired(char* page, int half_bytes, int size, int token, const Element* key,
+                    const Element* value) {
+  constexpr int word = sizeof(Element), line = word * kPanel;
+  for (int i = 0; i < size; ++i) store(page + i * line + word * token, key[i]);
   for (int first = 0; value && first < size; first += kPanel)
-    std::memcpy(page + half_bytes + (first + token) * kLine, value + first,
-                4 * min(kPanel, size - first));
+    std::memcpy(page + half_bytes + (first + token) * line, value + first,
+                word * min(kPanel, size - first));
+}
+
+inline void store_halves(char* page, int half_bytes, int size, int token, const float* key,
+                         const float* value) {
+  uint16_t keys[kMostHeadSize], values[kMostHeadSize];
+  for (int i = 0; i < size; i += kLanes) {
+    store_float16(keys + i, load_some(key + i, size - i));
+    if (value) store_float16(values + i, load_some(value + i, size - i));
+  }
+  store_unpaired(page, half_bytes, size, token, keys, value ? values : nullptr);
 }
 
 // The same in pairs of bfloat16 or of fp8.
@@ -57,9 +69,10 @@ inline StagePtr rope_write_kv(Rows x, Rows out, Rows positions, Rows table, Rows
       rotate(x.row(row, head), angles, x.width, out.row(row, head));
     const int slot = cache ? *slots.row<int32_t>(row) : -1;
     if (slot < 0) return;
-    const auto store_head = cache->format == Format::float32 ? store_wide
-                            : cache->fp8                     ? store_narrow<uint8_t>
-                                                             : store_narrow<uint16_t>;
+    const auto store_head = cache->format == Format::float32   ? store_unpaired<float>
+                            : cache->format == Format::float16 ? store_halves
+                            : cache->fp8                       ? store_narrow<uint8_t>
+                                                               : store_narrow<uint16_t>;
     for (int head = 0; head < cache->kv_heads; ++head) {
       float rotated[kMostHeadSize];
       if (angles) rotate(keys.row(row, head), angles, cache->head_size, rotated);

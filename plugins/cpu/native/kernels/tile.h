@@ -36,6 +36,14 @@ constexpr bool is_integer(Format format) {
 }
 constexpr int tile_rows(Format format) { return is_integer(format) ? kIntRows : kFloatRows; }
 
+// Calls `body.operator()<Format>()` with a floating-point format as a constant.
+template <class Body>
+INLINE auto with_floats(Format format, Body&& body) {
+  if (format == Format::float32) return body.template operator()<Format::float32>();
+  if (format == Format::float16) return body.template operator()<Format::float16>();
+  return body.template operator()<Format::bfloat16>();
+}
+
 // Few rows take more of the panel at once, to have enough sums in flight.
 constexpr int tile_vectors(int rows) {
   return rows > 2 ? kTileVectors : 8 / rows < kVectors ? 8 / rows : kVectors;
@@ -67,6 +75,13 @@ struct Tile {
         add_group(x, stride, panel, first);
         x += sizeof(QuantizedGroup);
         panel += group_bytes(Weights);
+      }
+    } else if constexpr (Weights == Format::float16) {
+      _Pragma("GCC unroll 2") for (int i = 0; i < inputs; ++i) {
+        prefetch.template advance<kLine / 2, 1>();
+        add_halves(x, stride, panel + first * sizeof(F) / 2);
+        x += sizeof(float);
+        panel += kLine / 2;
       }
     } else {
       constexpr int per_line = Weights == Format::bfloat16 ? 2 : 1;
@@ -112,6 +127,15 @@ struct Tile {
             sums[m][n] = fma(F(w[n]), splat(load<float>(a)), sums[m][n]);
         }
       }
+    }
+  }
+
+  INLINE void add_halves(const char* x, ptrdiff_t stride, const char* halves) {
+    F w[N];
+    UNROLL for (int n = 0; n < N; ++n) w[n] = load_float16(halves + n * sizeof(F) / 2);
+    UNROLL for (int m = 0; m < M; ++m) {
+      const F a = splat(load<float>(x + m * stride));
+      UNROLL for (int n = 0; n < N; ++n) sums[m][n] = fma(w[n], a, sums[m][n]);
     }
   }
 

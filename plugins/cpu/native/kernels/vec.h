@@ -190,10 +190,20 @@ INLINE F load_float16(const void* from) {
 #endif
 }
 
-// For x of at least 0. What is too large becomes NaN.
+// Rounds to nearest even. What is too large becomes infinite.
 INLINE void store_float16(void* to, F x) {
-  const U bits = (U(x * 0x1p-112f) + 0x1000) >> 13;
-  store(to, convert<Vector<uint16_t>>(x <= 65504 ? bits : U{} + 0x7e00));
+#if defined(__AVX2__)
+  store(to, X86(cvtps_ph)(x, _MM_FROUND_TO_NEAREST_INT));
+#elif defined(__aarch64__)
+  store(to, vcvt_f16_f32(x));
+#else
+  const U bits = U(x) & 0x7fffffff;
+  const F size = F(bits);
+  const U normal = ((bits + 0xfff + (bits >> 13 & 1)) >> 13) - ((127 - 15) << 10);
+  const U subnormal = U(size * 0x1p24f + kRounder) - U(splat(kRounder));
+  const U code = x != x ? U{} + 0x7e00 : size < 0x1p-14f ? subnormal : min(normal, U{} + 0x7c00);
+  store(to, convert<Vector<uint16_t>>(code | (U(x) >> 16 & 0x8000)));
+#endif
 }
 
 // Rounds to nearest even. The result is in each lane's low half.
