@@ -17,7 +17,7 @@ Part = tuple[slice | Tensor, Batch]
 class PagedAttention(Attention):
     """Attention over blocks that hold keys and values as they are, so any kernel may write them.
 
-    An fp8 cache has no scales: values past its range are stored as its largest. Cached values are
+    Core scales what goes into an fp8 cache; values past its range saturate. Cached values are
     finite, so a kernel may read stale slots if it masks their scores; but not with `shared_pages`,
     nor where keys serve as values.
     """

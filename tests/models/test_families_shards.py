@@ -39,7 +39,7 @@ class StrictOps(Ops):
         return super().concat(parts)
 
     def linear(self, x, weight, bias=None):
-        assert x.dtype == self.dtype
+        assert x.dtype == getattr(torch, weight.format)
         return super().linear(x, weight, bias)
 
 

@@ -2,6 +2,7 @@ import json
 import pickle
 import shutil
 from contextlib import closing
+from functools import partial
 
 import gguf
 import numpy as np
@@ -9,15 +10,16 @@ import pytest
 import tokenizers
 import torch
 
-from engine import LLM, EngineError
+from engine import LLM, EngineError, SamplingParams
 from engine.frontend.tokenizer import ModelTokenizer
 from engine.models.checkpoints.finding import find_checkpoint
 from engine.models.checkpoints.reader import Reader
 from engine.plugin import Config
-from tests.support.families import save_tiny
+from tests.support.families import save_tiny, tiny_llm
 from tests.support.gguf_files import write_gguf
-from tests.support.models import load_reference, real_folder, reference_logprobs
+from tests.support.models import load_reference, reference_logprobs
 from tests.support.steps import score, start
+from tests.support.tiny_tokenizer import SPECIAL, VOCAB_SIZE, tokenizer_json
 
 TOKENS = list(range(5, 65))
 LLAMA_3 = {
@@ -69,6 +71,82 @@ def test_a_file_gives_the_logprobs_of_the_model_that_it_was_made_from(tmp_path, 
     np.testing.assert_allclose(found, expected_scores(tmp_path, {}), atol=1e-3)
 
 
+YARN = {"type": "yarn", "factor": 4.0, "original_context_length": 64}
+AS_YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}
+AS_LINEAR = {"rope_type": "linear", "factor": 4.0}
+UNREAD = {"yarn_beta_fast": 2.0, "yarn_beta_slow": 0.1, "yarn_ext_factor": 0.5}
+UNREAD |= {"yarn_log_multiplier": 0.1, "yarn_truncate": False}
+# The keys under rope.scaling; what llama.cpp makes of them, in transformers' terms; and the factor
+# on the cosines and sines.
+ROPES = {
+    "yarn_attn_factor": (YARN | {"yarn_attn_factor": 0.878}, AS_YARN, 1.1386),
+    "other yarn keys": (YARN | UNREAD, AS_YARN, 1.1386),
+    "attn_factor, yarn": (YARN | {"attn_factor": 0.5}, AS_YARN, 0.5693),
+    "attn_factor, linear": ({"factor": 4.0, "attn_factor": 1.25}, AS_LINEAR, 1.25),
+    "attn_factor alone": ({"attn_factor": 1.25}, {}, 1.25),
+    "yarn with no factor": ({"type": "yarn", "original_context_length": 64}, {}, 1),
+    "a factor of 0": ({"type": "linear", "factor": 0.0}, {}, 1),
+    "no scaling": ({"type": "none", "factor": 4.0}, {}, 1),
+    "the old key": ({"scale_linear": 4.0}, AS_LINEAR, 1),
+    "both keys": ({"factor": 4.0, "scale_linear": 2.0}, AS_LINEAR, 1),
+}
+
+
+def adding(prefix, keys):
+    def add(writer):
+        for key, value in keys.items():
+            name = "llama.rope.scale_linear" if key == "scale_linear" else prefix + key
+            kind = gguf.GGUFValueType.get_type(value)
+            unsigned = key == "original_context_length"
+            writer.add_key_value(name, value, gguf.GGUFValueType.UINT32 if unsigned else kind)
+
+    return add
+
+
+@pytest.mark.parametrize("case", ROPES)
+def test_rope_keys_mean_what_they_do_to_llama_cpp(llama, tmp_path, case):
+    keys, meaning, gain = ROPES[case]
+    write_gguf(llama, path := tmp_path / "model.gguf", more=adding("llama.rope.scaling.", keys))
+    rope = {"rope_type": "default", "rope_theta": 1e4} | meaning
+    reference = load_reference(save_tiny("llama", tmp_path, rope_parameters=rope))
+    reference.model.rotary_emb.attention_scaling = gain
+    expected = reference_logprobs(reference, TOKENS)[np.arange(len(TOKENS) - 1), TOKENS[1:]]
+    np.testing.assert_allclose(scores(path)[0], expected, atol=1e-3)
+    note = find_checkpoint(Config(str(path))).notes.get("RoPE", "")
+    assert [key for key in keys if f".{key}" in note] == [key for key in keys if "yarn_" in key]
+
+
+@pytest.mark.parametrize(
+    ("keys", "changes", "note"),
+    [
+        (
+            {},
+            {},
+            "temperature 0.8, top_k 40, top_p 0.95, min_p 0.05, repetition_penalty 1.0 "
+            "(llama.cpp's defaults)",
+        ),
+        (
+            {"temp": 1.7, "top_k": -1, "mirostat": 2},
+            {"temperature": 1.7, "top_k": 0},
+            "temperature 1.7, top_k 0 (the file's); top_p 0.95, min_p 0.05, repetition_penalty 1.0 "
+            "(llama.cpp's defaults); mirostat (in the file, but not implemented)",
+        ),
+    ],
+)
+def test_sampling_that_a_file_leaves_open_is_llama_cpps(llama, tmp_path, keys, changes, note):
+    write_gguf(llama, path := tmp_path / "model.gguf", more=adding("general.sampling.", keys))
+    spelt_out = {"temperature": 0.8, "top_k": 40, "top_p": 0.95, "min_p": 0.05} | changes
+    unfiltered = {"temperature": 1, "top_k": 0, "top_p": 1, "min_p": 0}
+    with tiny_llm(path) as llm:
+        params = partial(SamplingParams, max_tokens=60, seed=1, ignore_eos=True)
+        default, same, other = (
+            llm.generate([TOKENS], params(**given))[0].outputs[0].token_ids
+            for given in ({}, spelt_out, unfiltered)
+        )
+    assert default == same != other
+    assert find_checkpoint(Config(str(path))).notes["sampling"] == note
+
+
 @pytest.mark.parametrize("kind", ["F16", "BF16", "Q8_0", "Q4_0", "Q4_1", "Q5_0", "MXFP4"])
 def test_tensors_have_the_values_that_gguf_gives(llama, tmp_path, kind):
     values = write_gguf(llama, path := tmp_path / "model.gguf", kind)
@@ -78,14 +156,14 @@ def test_tensors_have_the_values_that_gguf_gives(llama, tmp_path, kind):
             assert torch.equal(Reader(sources, path)(name, expected.shape).float(), expected), name
 
 
-def test_integers_stay_as_they_are_and_a_k_quant_vocabulary_becomes_int8(tmp_path):
+def test_integers_stay_as_they_are_and_other_types_are_dequantised(tmp_path):
     folder = save_tiny("llama", tmp_path, hidden_size=256, num_hidden_layers=1)
     kinds = {"lm_head.weight": "Q6_K", "v_proj.weight": "Q8_0", "down_proj.weight": "Q5_0"}
     values = write_gguf(folder, tmp_path / "model.gguf", "Q4_0", kinds=kinds)
     found, note = scores(tmp_path / "model.gguf")
     assert note.endswith(
-        "float32 (dequantised from Q5_0), int4 (repacked without loss from Q4_0), "
-        "int8 (quantised again from Q6_K), int8 (repacked without loss from Q4_0 and Q8_0)"
+        "float32 (dequantised from Q5_0 and Q6_K), int4 (repacked without loss from Q4_0), "
+        "int8 (repacked without loss from Q4_0 and Q8_0)"
     )
     assert np.abs(found - expected_scores(folder, values)).mean() < 0.1
 
@@ -163,7 +241,8 @@ def test_damage_to_the_header_raises_nothing_but_engine_errors(llama, tmp_path):
         (lambda w: w.add_string("general.architecture", "gemma"), "the architecture 'gemma'"),
         (lambda w: w.add_expert_count(8), "'llama' with experts"),
         (lambda w: w.add_rope_dimension_count(8), "RoPE over only part"),
-        (lambda w: w.add_rope_scaling_yarn_log_mul(0.1), "rope.scaling.yarn_log_multiplier"),
+        (lambda w: w.add_float32("llama.rope.novel", 0.1), "the setting rope.novel"),
+        (lambda w: w.add_string("llama.rope.scaling.type", "longrope"), "type = 'longrope'"),
         (lambda w: w.add_tensor("blk.0.novel.weight", np.ones(4, "f")), "blk.0.novel.weight"),
     ],
 )
@@ -185,8 +264,8 @@ def with_vocabulary(llama, path, kind, tokens, special, more):
 
 
 def byte_level(llama, path, pre, size):
-    """With the first `size` tokens of SmolLM2. Also returns its vocabulary and merges."""
-    model = json.loads((real_folder() / "tokenizer.json").read_text())["model"]
+    """With the tiny tokenizer's first `size` tokens. Also returns its vocabulary and merges."""
+    model = json.loads(tokenizer_json())["model"]
     vocabulary = {text: token for text, token in model["vocab"].items() if token < size}
     pairs = (merge.split(" ") if isinstance(merge, str) else merge for merge in model["merges"])
     merges = [(a, b) for a, b in pairs if a + b in vocabulary]
@@ -199,7 +278,7 @@ def byte_level(llama, path, pre, size):
         writer.add_eos_token_id(2)
         writer.add_chat_template("{{ bos_token }}{{ messages[0].content }}{{ eos_token }}")
 
-    special = dict.fromkeys(tokens[:17], gguf.TokenType.CONTROL)
+    special = dict.fromkeys(SPECIAL, gguf.TokenType.CONTROL)
     return with_vocabulary(llama, path, "gpt2", tokens, special, more), vocabulary, merges
 
 
@@ -210,8 +289,8 @@ def test_a_byte_level_tokenizer_splits_as_the_original_does(llama, tmp_path, pre
     from transformers.integrations.gguf.gguf_tokenizer_mapping import _TEKKEN_SPLIT
 
     patterns = {"llama-bpe": TikTokenConverter().pattern, "tekken": _TEKKEN_SPLIT}
-    path, vocabulary, merges = byte_level(llama, tmp_path / "model.gguf", pre, 6000)
-    original = tokenizers.Tokenizer.from_file(str(real_folder() / "tokenizer.json"))
+    path, vocabulary, merges = byte_level(llama, tmp_path / "model.gguf", pre, VOCAB_SIZE)
+    original = tokenizers.Tokenizer.from_str(tokenizer_json())
     original.model = tokenizers.models.BPE(vocabulary, merges, ignore_merges=pre in patterns)
     if pre == "qwen2":
         qwen = Qwen2Tokenizer(vocabulary, merges).backend_tokenizer

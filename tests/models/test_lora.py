@@ -10,7 +10,13 @@ from engine import LLM, EngineError, RequestError, SamplingParams
 from tests.support.adapters import save_adapter
 from tests.support.families import save_random, save_tiny
 from tests.support.images import noise, question, save_tiny_vlm
-from tests.support.models import SMALL, load_reference, reference_logprobs, save_tiny_llama
+from tests.support.models import (
+    SMALL,
+    load_reference,
+    real_folder,
+    reference_logprobs,
+    save_tiny_llama,
+)
 
 KINDS = {
     "all": {},
@@ -97,6 +103,7 @@ def test_adapters_work_on_other_platforms_and_shards(tiny_llama, adapters, setti
 @pytest.mark.parametrize("model", [SMALL, "openai-community/gpt2"])
 def test_adapters_of_real_models_match_peft(model, tmp_path):
     kinds = KINDS if model == SMALL else {"all": {"fan_in_fan_out": True}}
+    model = str(real_folder(model))
     modules, references = make(model, tmp_path, kinds, size=0.01)
     with start(model, modules, dtype="float32") as llm:
         check(llm, references)

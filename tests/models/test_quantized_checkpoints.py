@@ -345,6 +345,91 @@ def test_a_scheme_is_found_wherever_its_makers_put_it():
         assert read_scheme(values).bits == 8  # Each of its numbers has a byte to itself.
 
 
+def declared_beside(folder, name, content):
+    config = json.loads((folder / "config.json").read_text())
+    config.pop("quantization_config", None)
+    (folder / "config.json").write_text(json.dumps(config))
+    (folder / name).write_text(json.dumps(content))
+    return folder
+
+
+def modelopt(algorithm, **more):
+    return {"producer": {"name": "modelopt"}, "quantization": {"quant_algo": algorithm, **more}}
+
+
+@pytest.mark.parametrize(
+    ("case", "name", "content"),
+    [
+        ("gptq", "quantize_config.json", {"bits": 4, "group_size": 32, "desc_act": False}),
+        ("awq", "quant_config.json", {"w_bit": 4, "q_group_size": 64, "version": "GEMM"}),
+        ("fp8-tensor", "hf_quant_config.json", modelopt("FP8", kv_cache_quant_algo=None)),
+        ("fp8-channel", "hf_quant_config.json", modelopt("FP8_PER_CHANNEL_PER_TOKEN")),
+    ],
+)
+def test_a_scheme_may_be_in_a_file_of_its_own(original, tmp_path, case, name, content):
+    folder, _ = quantize(original, tmp_path, case)
+    expected, inline = scores(folder)
+    found, beside = scores(declared_beside(folder, name, content))
+    np.testing.assert_array_equal(found, expected)
+    assert beside.notes["weights"] == inline.notes["weights"]
+
+
+@pytest.mark.parametrize("beside", [True, False])
+def test_modelopts_blocks_are_read(original, tmp_path, beside):
+    stored, plain = (load_file(original / "model.safetensors") for _ in range(2))
+    pieces, plain[DOWN + "weight"] = fp8(plain[DOWN + "weight"], [32, 32])
+    scales = pieces["weight_scale_inv"][:, None, :, None]
+    stored |= {DOWN + "weight": pieces["weight"], DOWN + "weight_scale": scales}
+    stored |= {DOWN + "input_scale": torch.tensor(0.1)}
+    config = {"quant_method": "modelopt", "quant_algo": "FP8_PB_WO", "group_size": 32}
+    folder = rewrite(original, tmp_path / "fp8", stored, quantization_config=config)
+    if beside:
+        declared_beside(folder, "hf_quant_config.json", modelopt("fp8_pb_wo", group_size=32))
+    expected = scores(rewrite(original, tmp_path / "plain", plain))[0]
+    np.testing.assert_allclose(scores(folder)[0], expected, atol=1e-5)
+
+
+@pytest.mark.parametrize("axes", [(), (0,), (0, 2)])
+def test_modelopts_stacks_of_experts_are_read(tmp_path, axes):
+    original = save_tiny("llama4_text", tmp_path / "original", attention_chunk_size=1024)
+    stored, plain = (load_file(original / "model.safetensors") for _ in range(2))
+    for name in [name for name in stored if name.endswith("_proj")]:
+        shape = [size if axis in axes else 1 for axis, size in enumerate(stored[name].shape)]
+        values, scales = (stored[name] * 500).to(torch.float8_e4m3fn), (1 + torch.rand(shape)) / 700
+        stored |= {name: values, f"{name}_weight_scale": scales.squeeze()}
+        plain[name] = values.float() * scales
+    folder = rewrite(original, tmp_path / "fp8", stored)
+    found = scores(declared_beside(folder, "hf_quant_config.json", modelopt("FP8")))[0]
+    expected = scores(rewrite(original, tmp_path / "plain", plain))[0]
+    np.testing.assert_allclose(found, expected, atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("hf_quant_config.json", modelopt("NVFP4"), "hf_quant_config.json has .* 'NVFP4'"),
+        ("hf_quant_config.json", modelopt("W4A16_AWQ"), "ModelOpt quant_algo 'W4A16_AWQ'"),
+        ("hf_quant_config.json", modelopt("MIXED_PRECISION"), "'MIXED_PRECISION'"),
+        ("quantize_config.json", {"bits": 4, "checkpoint_format": "marlin"}, "layout 'marlin'"),
+        ("quant_config.json", {"w_bit": 4, "version": "GEMV"}, "AWQ version 'gemv'"),
+        ("quantization_config.json", {"quant_method": "exl3"}, "'exl3'"),
+        ("quantization_map.json", {"lm_head": {"weights": "qint8"}}, "'quanto'"),
+    ],
+)
+def test_such_a_file_is_refused_without_the_weights(original, tmp_path, name, content, message):
+    folder = declared_beside(Path(shutil.copytree(original, tmp_path / "copy")), name, content)
+    assert Checkpoint(folder).scheme is None  # Left over beside weights that are plain.
+    (folder / "model.safetensors").unlink()
+    with pytest.raises(EngineError, match=message):
+        _ = Checkpoint(folder).spec
+
+
+def test_an_mlx_model_is_refused_by_name(original, tmp_path):
+    folder = rewrite(original, tmp_path, {}, quantization={"group_size": 64, "bits": 4})
+    with pytest.raises(EngineError, match="MLX's quantization"):
+        _ = Checkpoint(folder).spec
+
+
 def test_a_weight_is_not_mistaken_for_an_activations_scale(tmp_path):
     original = save_tiny("gemma3n_text", tmp_path / "original")
     tensors = load_file(original / "model.safetensors")

@@ -19,6 +19,8 @@ class Matrix:
     """To be packed by the ops under test."""
 
     values: Tensor
+    wide: bool = False
+    """In float32, whatever the model's format is."""
 
 
 @dataclass(frozen=True)
@@ -40,6 +42,10 @@ class OpArguments:
         self._dtypes = list(dict.fromkeys([activations, torch.float32]))
         # None is a lone value, which would be judged against its own size, however near zero.
         self._shapes = self._some([(3, 77)], [(40, 1), (1, 576), (17, 33), (133, 96), (2, 4111)])
+
+    def router(self) -> Arguments:
+        """For `linear`: some models choose their experts in float32."""
+        return self._normal(19, 104).float(), Matrix(self._matrix(12, 104).values, wide=True), None
 
     def of(self, op: str) -> Iterator[Arguments]:
         yield from getattr(self, f"_{op}")()

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
@@ -39,6 +39,8 @@ class Matrix(Slot[Weight]):
     used: float = 1.0
     """The part of it that one token is multiplied by."""
     quantize: bool = True
+    wide: bool = False
+    """Keep it in float32, whatever the model's dtype."""
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -82,6 +84,10 @@ class Parts:
     context: int
     """The longest sequence that will be run."""
     shard: Shard = field(default_factory=Shard)
+    wide_activations: bool = False
+    """The device's activations are float32, whatever `dtype` is."""
+    kv_scales: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
+    """The shapes of the stored tensors that may scale the KV cache, if that is fp8."""
 
     layer: int | None = None
     """The layer being built."""

@@ -102,7 +102,10 @@ class Ops(SamplingOps):
         return weight.unpack().index_select(0, ids).to(self.dtype)
 
     def linear(self, x: Tensor, weight: Weight, bias: Tensor | None = None) -> Tensor:
-        """x [rows, inputs] times the weight's transpose, plus bias [outputs], in x's dtype."""
+        """x [rows, inputs] times the weight's transpose, plus bias [outputs], in x's dtype.
+
+        If the device lists float32, x and the weight may both be that in any model: a router's are.
+        """
         return functional.linear(x, weight.unpack().to(x.dtype), bias)
 
     def unary(self, kind: Unary, x: Tensor) -> Tensor:

@@ -99,9 +99,12 @@ class KvCache:
     def describe(self) -> str:
         """The backend for each kind of layer."""
         kinds = {layer_kind(group.choice.spec): group.choice.describe() for group in self.groups}
-        if len(kinds) == 1:
-            return next(iter(kinds.values()))
-        return "; ".join(f"{kind} layers: {backend}" for kind, backend in kinds.items())
+        notes = [
+            f"{kind} layers: {name}" if len(kinds) > 1 else name for kind, name in kinds.items()
+        ]
+        if any(each.scales for group in self.groups for each in group.model.caches):
+            notes.append("fp8 with the checkpoint's scales")
+        return "; ".join(notes)
 
     def _add(
         self,

@@ -93,8 +93,9 @@ def settle(
     backends: Mapping[str, AttentionBackend],
     shard: Shard,
 ) -> Setup:
+    checkpoints = [checkpoint.as_stored() for checkpoint in checkpoints]
     spec = checkpoints[0].spec
-    dtype = choose_dtype(config, spec.dtype, device)
+    dtype = choose_dtype(config, checkpoints[0].dtype, device)
     ops = device.ops(dtype)
     if config.quantization and config.quantization not in ops.quantizations:
         fix = f"Use {' or '.join(ops.quantizations)}" if ops.quantizations else "Leave the flag out"
@@ -114,8 +115,11 @@ def settle(
     limits = spec.constrain(limits)
 
     def build(checkpoint: Checkpoint, shard: Shard) -> Built:
-        parts = Parts(dtype, context, shard)
-        return Built(checkpoint, parts, checkpoint.spec.build(parts))
+        scales = checkpoint.kv_scales() if config.kv_cache_dtype == "fp8" else {}
+        parts = Parts(dtype, context, shard, ops.dtype == torch.float32, scales)
+        built = Built(checkpoint, parts, checkpoint.spec.build(parts))
+        _choose_wide_matrices(config, built, device)
+        return built
 
     models = [build(checkpoint, shard) for checkpoint in checkpoints]
     whole = models if shard == Shard() else [build(each, Shard()) for each in checkpoints]
@@ -134,6 +138,14 @@ def settle(
     if isinstance(served.model, VisionModel) and shard.first:
         tower = choose(served.model.tower_cache.spec, forced=None)
     return Setup(dtype, format, ops, models, cache, limits, weight_bytes, tower)
+
+
+def _choose_wide_matrices(config: Config, built: Built, device: Device) -> None:
+    """Narrower activations would round a float32 head again, in every step."""
+    as_stored = built.parts.wide_activations and config.dtype == "auto" and not config.quantization
+    for matrix in built.parts.matrices:
+        matrix.wide |= as_stored and built.checkpoint.needs_float32(matrix.pieces[0].name)
+        matrix.wide &= "float32" in device.dtypes
 
 
 def _unpacked_bytes(models: Sequence[Built], ops: Ops) -> int:

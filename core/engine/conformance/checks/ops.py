@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from functools import partial
+from itertools import chain
 from typing import Any
 
 import torch
@@ -34,7 +35,7 @@ def _cases(checked: CheckedPlatform, device: Device, variant: Variant) -> Iterat
     yield Case("pack", str(variant), partial(_pack, ops, variant))
     for op in ("embed", *_MATMULS) if variant.quantization else PRIMITIVES + COMPOSITES:
         if op not in STATEFUL:
-            yield Case(op, str(variant), partial(_op, ops, op, variant, quick, failed))
+            yield Case(op, str(variant), partial(_op, device, ops, op, variant, quick, failed))
 
 
 def _pack(ops: Ops, variant: Variant) -> None:
@@ -63,7 +64,7 @@ def _pack(ops: Ops, variant: Variant) -> None:
             expect_close(name, values, original.to(getattr(torch, variant.dtype)), 0)
 
 
-def _op(ops: Ops, op: str, variant: Variant, quick: bool, failed: list[str]) -> str:
+def _op(device: Device, ops: Ops, op: str, variant: Variant, quick: bool, failed: list[str]) -> str:
     """`failed` gathers the ops that have, so that core's composites of them are not blamed too."""
     native = op in ops.native()
     tried = OpArguments(ops.dtype, getattr(torch, variant.dtype), thorough=native and not quick)
@@ -72,7 +73,8 @@ def _op(ops: Ops, op: str, variant: Variant, quick: bool, failed: list[str]) -> 
         layouts.append("narrowed")  # As composites narrow each head.
     made_of = "" if native else "core's, in primitives" if op in COMPOSITES else "core's reference"
     run = _Calls(ops, op, variant)
-    for arguments in tried.of(op):
+    routes = op == "linear" and "float32" in device.dtypes and not variant.quantization
+    for arguments in chain(tried.of(op), [tried.router()] * routes):
         heads = any(tensor.dim() > 2 for tensor in _tensors(arguments))
         for layout in layouts[: 1 if quick else 3 if heads else 2]:
             try:
@@ -132,7 +134,8 @@ class _Calls:
 
     def _weight(self, matrix: Matrix) -> Weight:
         if matrix not in self._packed:
-            self._packed[matrix] = self._ops.pack(matrix.values.clone(), self._variant.format)
+            format = "float32" if matrix.wide else self._variant.format
+            self._packed[matrix] = self._ops.pack(matrix.values.clone(), format)
         return self._packed[matrix]
 
     def _widen(self, argument: Any) -> Any:

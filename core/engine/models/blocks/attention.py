@@ -8,6 +8,7 @@ from itertools import chain
 from typing import TYPE_CHECKING
 
 from engine.models.blocks.block import Block, Function
+from engine.models.blocks.kv_scales import add_scales
 from engine.models.blocks.norm import Norm
 from engine.models.blocks.projection import elements, projection
 from engine.models.blocks.rope import Rope
@@ -63,6 +64,8 @@ class SelfAttention:
         warm = self._temperature(parts)
         table = self.rope.build(parts, size) if self.rope else None
         cache, sinks = self._cache(parts, heads, kv_heads), None
+        if not cache.source:
+            add_scales(parts, cache, self.name, own_kv, self.kv_heads)
         if self.sinks:
             stored = Stored(f"{self.name}.sinks", (self.heads,), own)
             parts.names.add(stored.name)
@@ -86,6 +89,7 @@ class SelfAttention:
                 q = ops.rope(q, rows["positions"], table.value) if table else q
             else:
                 k, v = part(heads, kv_heads, k_norm), part(heads + kv_heads, kv_heads, v_norm)
+                k, v = cache.scaled(ops, k, v)
                 if table:
                     q = ops.rope_write_kv(q, k, v, rows["positions"], table.value, *cache.place)
                 else:

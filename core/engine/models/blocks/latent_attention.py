@@ -12,6 +12,7 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from engine.models.blocks.block import Block, Function
+from engine.models.blocks.kv_scales import add_scales
 from engine.models.blocks.norm import Norm
 from engine.models.blocks.projection import (
     as_range,
@@ -114,13 +115,14 @@ class LatentAttention:
             top_k = self.indexer.top_k
         more = {"kind": "mla", "value_size": latent, "top_k": top_k}
         cache = parts.cache(heads, 1, latent + turned, self.scale, **more)
+        add_scales(parts, cache, name, range(1), 1)
 
         def mix(rows: Rows, x: Tensor) -> Tensor:
             ops, positions, small = rows.ops, rows["positions"], compress(rows, x)
             kv, k_turned = split(ops, small, latent, turned)
             k_turned = ops.rope(ops.reshape(k_turned, (1, turned)), positions, table.value)
             k = ops.concat([ops.reshape(kv_norm(rows, kv), (1, latent)), k_turned])
-            ops.write_kv(k, k, *cache.place)
+            ops.write_kv(*cache.scaled(ops, k, k), *cache.place)
             q = q_norm(rows, ops.narrow(small, latent + turned, small.shape[1])) if q_norm else x
             selected = select(rows, x, q) if select else None
             q, q_turned = split(ops, ops.reshape(queries(rows, q), (heads, size)), still, turned)

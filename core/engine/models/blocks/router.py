@@ -32,19 +32,22 @@ class Router:
     groups: tuple[int, int] | None = None
     """(n, k): only the best k of n groups may be chosen from, and a learned correction is added
     to the scores for the choice alone."""
+    wide: bool = False
+    """Its matrix and its logits are float32, whatever the model's dtype. It has no bias then."""
 
     def build(self, parts: Parts, hidden: int) -> Callable[[Rows, Tensor], tuple[Tensor, Tensor]]:
         """Gives int32 experts and their weights, both [rows, chosen]."""
         import torch
 
         gate = parts.linear("router", projection(self.name, self.experts, hidden), bias=self.bias)
-        gate.matrix.quantize = False
+        gate.matrix.quantize, gate.matrix.wide = False, self.wide
         stored = Stored(f"{self.name}.e_score_correction_bias", (self.experts,))
         correction = parts.vector("router", stored, wide=True) if self.groups else None
 
         def route(rows: Rows, x: Tensor) -> tuple[Tensor, Tensor]:
             ops = rows.ops
-            logits = ops.cast(gate(rows, x), torch.float32)
+            logits = gate(rows, ops.cast(x, torch.float32) if gate.matrix.wide else x)
+            logits = ops.cast(logits, torch.float32)
             if correction:
                 scores = ops.unary("sigmoid", logits)
                 allowed = self._best_groups(ops, ops.binary("add", scores, correction.value))

@@ -107,11 +107,14 @@ class Checkpoint:
         """As in transformers, a stored head that differs from the embedding is not tied to it."""
         return replace(self, untied=True) if self.head_differs else self
 
-    @cached_property
+    @property
     def head_differs(self) -> bool:
-        """Whether it stores two matrices where its config has one. Ask once they are on disk."""
-        if not (tied := self.spec.tied) or not self._stored():
-            return False
+        """Whether it stores two matrices where its config has one. False before a download."""
+        return bool(self.spec.tied and self._stored()) and self._tied_pair_differs
+
+    @cached_property
+    def _tied_pair_differs(self) -> bool:
+        tied = self.spec.tied or ()
         with self.sources() as sources:
             if any(name not in sources for name in tied):
                 return False

@@ -1,14 +1,15 @@
 """The quantization_config of a published checkpoint. Imports no torch."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from engine.models.checkpoints.source import GROUP
 from engine.models.hf_config import HfConfig
 from engine.plugin import EngineError
 
-_METHODS = ("fp8", "gptq", "awq", "compressed-tensors", "mxfp4")
+_METHODS = ("fp8", "gptq", "awq", "compressed-tensors", "mxfp4", "modelopt")
+_MODELOPT = ("FP8", "FP8_PER_CHANNEL_PER_TOKEN", "FP8_PB_WO")
 _COMPRESSED = ("pack-quantized", "int-quantized", "float-quantized", "naive-quantized", "dense")
 
 
@@ -25,6 +26,8 @@ class Scheme:
     """4 or 8, if its layers are expected to keep their integers on a device that has such."""
     widths: tuple[int, ...] = ()
     """The bits that compressed-tensors' numbers may have."""
+    kv_scales: bool = True
+    """Whether any scales that it stores for the KV cache are meant for fp8."""
 
 
 def read_scheme(values: Mapping[str, Any]) -> Scheme | None:
@@ -35,10 +38,28 @@ def read_scheme(values: Mapping[str, Any]) -> Scheme | None:
         or whole.section("compression_config")  # compressed-tensors' first name for it
         or whole.nested("text_config").section("quantization_config")
     )
-    if not section:
-        return None
-    config = HfConfig(section)
-    match (config.text("quant_method") or "").lower():
+    return read_section(HfConfig(section), "quantization_config") if section else None
+
+
+def read_section(config: HfConfig, where: str) -> Scheme:
+    """`where` is what an error calls it."""
+    try:
+        return replace(_weights(config), kv_scales=_has_fp8_kv(config))
+    except _UnreadableError as error:
+        what, value, known = error.args
+        raise EngineError(
+            f"The model's {where} has the {what} {value!r}, but engine reads only "
+            f"{', '.join(known)}. Use the unquantised model with --quantization int8 or int4."
+        ) from None
+
+
+class _UnreadableError(Exception):
+    """Its arguments are a setting, its value, and the values that can be read."""
+
+
+def _weights(config: HfConfig) -> Scheme:
+    modelopt = config.has("quant_algo")  # Its older versions name no method.
+    match (config.text("quant_method") or "modelopt" * modelopt).lower():
         case "fp8" | "fbgemm_fp8":
             return Scheme("FP8", _block(config, "weight_block_size"))
         case "mxfp4":
@@ -48,7 +69,7 @@ def read_scheme(values: Mapping[str, Any]) -> Scheme | None:
             layout = config.text("checkpoint_format") or config.text("format") or "gptq"
             _allow("GPTQ layout", layout.lower(), ("gptq", "gptq_v2"))
             size, bits = _group_size(config), config.count("bits")
-            shuffled = size and config.flag("desc_act", False) and not section.get("static_groups")
+            shuffled = size and config.flag("desc_act", False) and not config.get("static_groups")
             kept = None if shuffled else _kept_bits(bits, size, config.flag("sym", True))
             return Scheme("GPTQ", ((1, size),) if size else (), int(layout.lower() == "gptq"), kept)
         case "awq":
@@ -59,8 +80,21 @@ def read_scheme(values: Mapping[str, Any]) -> Scheme | None:
             return Scheme("AWQ", ((1, size),) if size else (), bits=_kept_bits(4, size, False))
         case "compressed-tensors":
             return _compressed_tensors(config)
+        case "modelopt":
+            # With no algorithm, only the KV cache was calibrated.
+            algorithm = (config.text("quant_algo") or "FP8").upper()
+            _allow("ModelOpt quant_algo", algorithm, _MODELOPT)
+            size = _group_size(config) or 128
+            return Scheme("FP8", ((size, size),) if algorithm == "FP8_PB_WO" else ())
         case method:
-            raise _unreadable("quant_method", method, _METHODS)
+            raise _UnreadableError("quant_method", method, _METHODS)
+
+
+def _has_fp8_kv(config: HfConfig) -> bool:
+    declared = config.get("kv_cache_quant_algo") or config.get("kv_cache_scheme") or "FP8"
+    if isinstance(declared, dict):
+        return declared.get("type") == "float" and declared.get("num_bits", 8) == 8
+    return str(declared).upper() == "FP8"
 
 
 def _compressed_tensors(config: HfConfig) -> Scheme:
@@ -106,11 +140,4 @@ def _block(config: HfConfig, key: str) -> tuple[tuple[int, int], ...]:
 
 def _allow(what: str, value: str, known: tuple[str, ...]) -> None:
     if value not in known:
-        raise _unreadable(what, value, known)
-
-
-def _unreadable(what: str, value: str, known: tuple[str, ...]) -> EngineError:
-    return EngineError(
-        f"The model's quantization_config has the {what} {value!r}, but engine reads only "
-        f"{', '.join(known)}. Use the unquantised model with --quantization int8 or int4."
-    )
+        raise _UnreadableError(what, value, known)

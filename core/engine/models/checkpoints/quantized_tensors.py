@@ -41,6 +41,8 @@ def decoded(stored: Mapping[str, Source], scheme: Scheme) -> dict[str, Source]:
                 join(stem, stem, _packed, words="_packed", shape="_shape", **pieces)
             elif stem in sources:
                 join(stem, stem, _bytes, values="", **pieces)
+            elif (stack := stem.removesuffix("_weight")) in sources:
+                join(stack, stack, _modelopt_stack, values="", scales=f"_weight_scale{end}")
     return sources
 
 
@@ -98,6 +100,8 @@ def _bytes(
     if values.dim() == 3:  # Stacked experts.
         each = zip(values, scales, strict=True)
         return torch.stack([torch.as_tensor(_bytes(scheme, *expert)) for expert in each])
+    if scales.dim() == 4:  # ModelOpt's blocks: [down, 1, across, 1].
+        scales = scales.squeeze((1, 3))
     if values.dtype == torch.int8 and scheme.name == "compressed-tensors":
         unsigned = values.view(torch.uint8) ^ 128
         return _scaled(scheme, unsigned, scales, _offset(zeros, scales, 128), 8, groups)
@@ -105,6 +109,13 @@ def _bytes(
         raise ValueError(f"it has a scale, but is stored as {values.dtype}")
     scales = _power_of_two(scales) if scales.dtype == torch.uint8 else scales
     return _scaled(scheme, values, scales, _offset(zeros, scales, 0), None, groups)
+
+
+def _modelopt_stack(scheme: Scheme, values: Tensor, scales: Tensor) -> Tensor:
+    """Experts as [experts, inputs, outputs]. A scale is for all, for an expert or for an output."""
+    if scales.dim() < 2:
+        scales = scales.reshape(-1, 1).expand(len(values), 1)
+    return torch.as_tensor(_bytes(scheme, values.mT, scales)).mT
 
 
 def _mxfp4(scheme: Scheme, blocks: Tensor, exponents: Tensor) -> Tensor:

@@ -16,11 +16,12 @@ ReadTensor = Callable[[str, tuple[int, ...]], Tensor]
 """Returns the floating-point host tensor of this name, which must have this shape."""
 
 _FLOATS = (torch.float64, torch.float32, torch.bfloat16, torch.float16)
-# Activations and the KV cache are never rounded with a checkpoint's scales.
+# Activations are never rounded with a checkpoint's scales, and the KV cache only if it is fp8.
 _UNUSED = (
     *("input_scale", "input_zero_point", "input_scale_ub", "activation_scale"),
     *("output_scale", "output_zero_point"),
     *(f".{of}_{what}" for of in ("q", "k", "v", "kv", "prob") for what in ("scale", "zero_point")),
+    *(".k_proj.k_bias", ".v_proj.v_bias"),  # ModelOpt's, for an affine cache.
 )
 _FIX = "Check that config.json and the weights belong to the same model."
 
@@ -67,7 +68,8 @@ class Reader:
         if isinstance(values, Tensor) and values.dtype not in _FLOATS:
             raise EngineError(
                 f"{name} is stored as {values.dtype}, with no scale that config.json's "
-                f"quantization_config accounts for. {_FIX}"
+                "quantization_config or a file such as hf_quant_config.json accounts for. Download "
+                "the model again, with all of its files."
             )
         return values
 
@@ -78,7 +80,14 @@ def stored_tensors(checkpoint: Checkpoint, names: Set[str]) -> Iterator[Reader]:
     spec, where = checkpoint.spec, checkpoint.folder
     with checkpoint.sources() as sources:
         if spec.tied:
-            _tie(sources, where, *spec.tied)
+            if checkpoint.head_differs:
+                raise EngineError(
+                    f"The code for this architecture ties the head to the embedding, but in "
+                    f"{where} they differ. {_FIX}"
+                )
+            # It may be stored as the embedding, as the head or as both. Keep the first name.
+            if head := sources.pop(spec.tied[1], None):
+                sources.setdefault(spec.tied[0], head)
         yield Reader(sources, where)
 
         for name in sorted(sources.keys() - names):
@@ -94,19 +103,6 @@ def stored_tensors(checkpoint: Checkpoint, names: Set[str]) -> Iterator[Reader]:
 def _is_quantizers_extra(name: str, source: Source) -> bool:
     """GPTQ's tools write a bias of zeros for layers that have none."""
     return name.endswith(_UNUSED) or (name.endswith(".bias") and not floats(source.read()).any())
-
-
-def _tie(sources: dict[str, Source], where: Path, embedding: str, head: str) -> None:
-    """A tied matrix may be stored as the embedding, as the head or as both. Keep the first name."""
-    if (stored_head := sources.pop(head, None)) is None:
-        return
-    if embedding not in sources:
-        sources[embedding] = stored_head
-    elif not torch.equal(floats(sources[embedding].read()), floats(stored_head.read())):
-        raise EngineError(
-            f"config.json ties the head to the embedding, but in {where} they differ. "
-            "Set tie_word_embeddings to false in it."
-        )
 
 
 @contextmanager

@@ -27,8 +27,6 @@ class Source:
     shape: tuple[int, ...] | None = None
     read_part: Callable[[tuple[slice, ...]], Tensor] | None = None
     """With `shape`, if a part can be read without the rest."""
-    round_to_int8: bool = False
-    """Whether to prefer int8 to floats, although it has no exact form in either."""
 
 
 def floats(values: Tensor | Quantized) -> Tensor:

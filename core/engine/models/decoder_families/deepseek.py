@@ -71,6 +71,7 @@ def _experts(config: HfConfig, i: int) -> Experts:
         normalized=config.flag("norm_topk_prob", True),
         scale=config.number("routed_scaling_factor", 2.5),
         groups=(groups, kept),
+        wide=True,
     )
     each, rest = divmod(router.experts, groups)
     if rest or each < 2:

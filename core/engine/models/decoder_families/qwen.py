@@ -43,7 +43,8 @@ def qwen3_moe(config: HfConfig) -> DecoderSpec:
             return read.layer(config, i, attention, read.mlp(config, i))
         name, size = f"model.layers.{i}.mlp", config.count("moe_intermediate_size")
         normalized = config.flag("norm_topk_prob", False)
-        router = read.router(config, f"{name}.gate", key, normalized=normalized)
+        wide = config.get("router_dtype") == "float32"  # As llama.cpp routes a GGUF file.
+        router = read.router(config, f"{name}.gate", key, normalized=normalized, wide=wide)
         experts = Experts(f"{name}.experts", router, size, read.activation(config))
         return read.layer(config, i, attention, experts)
 

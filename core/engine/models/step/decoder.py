@@ -33,7 +33,7 @@ class DecoderSpec(ModelSpec):
     """Whether the published models' activations stay below float16's 65,504."""
 
     def build(self, parts: Parts) -> Model:
-        if parts.dtype == "float16" and not self.fits_float16:
+        if parts.dtype == "float16" and not (self.fits_float16 or parts.wide_activations):
             raise EngineError(
                 "This model's activations overflow float16. Use --dtype bfloat16, or --dtype "
                 "float32 on a device that lacks it."

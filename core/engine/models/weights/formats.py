@@ -39,6 +39,8 @@ class Formats:
 
     def usual(self, matrix: Matrix) -> WeightFormat:
         """Its format, as far as that does not depend on its values."""
+        if matrix.wide:
+            return "float32"
         if not (self.quantization and matrix.quantize):
             return self._dtype
         return "int8" if matrix.layer == self._last else self.quantization

@@ -47,9 +47,6 @@ def load_matrix(
         return "repacked without loss from", stored
     values = floats(values)
     format = formats.choose(matrix, values)
-    coarse = stored and sources[0].round_to_int8 and "int8" in ops.quantizations
-    if coarse and format != "int4":
-        format = "int8"
     matrix.value = ops.pack(values, format)
     return "quantised again from" if format in ops.quantizations else "dequantised from", stored
 

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from engine.models.checkpoints.checkpoint import Checkpoint
-from engine.models.checkpoints.gguf_files import layout, vocabulary
+from engine.models.checkpoints.gguf_files import layout, sampling, vocabulary
 from engine.models.checkpoints.gguf_files.header import Entry, read_header
 from engine.models.checkpoints.source import Source, damaged
 from engine.plugin import EngineError
@@ -21,10 +21,6 @@ if TYPE_CHECKING:
 
 SPLIT = re.compile(r"-\d{5}-of-(\d{5})(\.gguf)$", re.IGNORECASE)
 _EXACT = {"Q8_0": 8, "Q4_0": 4}
-_SAMPLING = [
-    *(("temp", "temperature"), ("penalty_repeat", "repetition_penalty")),
-    *((key, key) for key in ("top_k", "top_p", "min_p")),
-]
 _VOCABULARY = ("model.embed_tokens.weight", "lm_head.weight")
 
 
@@ -65,9 +61,19 @@ class GgufCheckpoint(Checkpoint):
             with suppress(EngineError):  # It may have none that engine can build.
                 return dict(json.loads(self.tokenizer().to_str()))
         if name == "generation_config.json":
-            given = {ours: metadata.get(f"general.sampling.{key}") for key, ours in _SAMPLING}
-            return {key: value for key, value in given.items() if value is not None}
+            return sampling.generation_config(metadata)
         return self.hf_config if name == "config.json" else {}
+
+    @cached_property
+    def scheme(self) -> None:
+        """Each tensor says what it is."""
+
+    @property
+    def notes(self) -> dict[str, str]:
+        notes = {"sampling": sampling.describe(self._header[0])}
+        if unread := layout.unread_rope_keys(self._header[0]):
+            notes["RoPE"] = f"the file's {', '.join(unread)} has no effect, as in llama.cpp"
+        return notes
 
     def tokenizer(self) -> Tokenizer:
         try:
@@ -79,7 +85,14 @@ class GgufCheckpoint(Checkpoint):
 
     def integer_bits(self, name: str, in_layer: bool) -> int | None:
         kind = self._entries[name].type.name if name in self._entries else "F32"
-        return _EXACT.get(kind, 8 if name in _VOCABULARY and "Q" in kind else None)
+        return _EXACT.get(kind)
+
+    def needs_float32(self, name: str) -> bool:
+        kind = self._entries[name].type.name if name in self._entries else "F16"
+        return name in _VOCABULARY and kind not in ("F16", "BF16", *_EXACT)
+
+    def _stored(self) -> dict[str, tuple[str, tuple[int, ...]]]:
+        return {name: (entry.type.name, entry.shape) for name, entry in self._entries.items()}
 
     @contextmanager
     def sources(self) -> Iterator[dict[str, Source]]:
@@ -92,6 +105,6 @@ class GgufCheckpoint(Checkpoint):
                 "k_proj": config["num_key_value_heads"],
             }
         yield {
-            name: source(entry, paired.get(name.rpartition(".")[0][-6:]), name in _VOCABULARY)
+            name: source(entry, paired.get(name.rpartition(".")[0][-6:]))
             for name, entry in self._entries.items()
         }

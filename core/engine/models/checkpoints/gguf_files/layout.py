@@ -5,9 +5,12 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 from gguf import dequantize
 
 from engine.models.checkpoints.gguf_files.header import Entry
+from engine.models.decoder_families.rope import yarn_gain
+from engine.models.hf_config import HfConfig
 from engine.plugin import EngineError
 
 _ARCHITECTURES = {
@@ -29,17 +32,16 @@ _KEYS = {
     "expert_used_count": "num_experts_per_tok",
     "expert_feed_forward_length": "moe_intermediate_size",
 }
-_ROPE_KEYS = {
-    "rope.freq_base": "rope_theta",
-    "rope.scaling.type": "rope_type",
-    "rope.scaling.factor": "factor",
-    "rope.scale_linear": "factor",
-    "rope.scaling.original_context_length": "original_max_position_embeddings",
-    "rope.scaling.yarn_attn_factor": "attention_factor",
-    "rope.scaling.yarn_beta_fast": "beta_fast",
-    "rope.scaling.yarn_beta_slow": "beta_slow",
-    "rope.scaling.yarn_truncate": "truncate",
-}
+_ROPE_KEYS = (
+    *("rope.freq_base", "rope.dimension_count", "rope.scale_linear", "rope.scaling.type"),
+    *("rope.scaling.factor", "rope.scaling.attn_factor", "rope.scaling.original_context_length"),
+    "rope.scaling.finetuned",
+)
+# llama.cpp's converter writes these, but it reads them for none of our architectures.
+_UNREAD_ROPE_KEYS = tuple(
+    f"rope.scaling.yarn_{key}"
+    for key in ("attn_factor", "ext_factor", "beta_fast", "beta_slow", "log_multiplier", "truncate")
+)
 _ENDS = {"token_embd": "model.embed_tokens", "output_norm": "model.norm", "output": "lm_head"}
 _IN_LAYERS = {
     "attn_norm": "input_layernorm",
@@ -68,7 +70,6 @@ def hf_config(metadata: Mapping[str, Any], entries: Mapping[str, Entry]) -> dict
         raise _unsupported("no token_embd.weight")
     name, model_type = _ARCHITECTURES[kind]
     config = {ours: own[key] for key, ours in _KEYS.items() if key in own}
-    types = {entry.type.name for entry in entries.values()} - {"F32"}
     config |= {
         "architectures": [name],
         "model_type": model_type,
@@ -76,42 +77,67 @@ def hf_config(metadata: Mapping[str, Any], entries: Mapping[str, Entry]) -> dict
         "tie_word_embeddings": "output.weight" not in entries,
         "attention_bias": "blk.0.attn_q.bias" in entries,
         "mlp_bias": "blk.0.ffn_up.bias" in entries,
-        "dtype": "float16" if types == {"F16"} else "bfloat16" if types else "float32",
+        "dtype": _dtype({entry.type.name for entry in entries.values()}),
         "eos_token_id": _end_tokens(metadata),
     }
     config.setdefault("num_key_value_heads", config.get("num_attention_heads"))
     if kind == "qwen3moe":
         config |= {"num_experts": own.get("expert_count"), "norm_topk_prob": True}
+        config["router_dtype"] = "float32"
     heads, queries = config.get("num_attention_heads"), entries.get("blk.0.attn_q.weight")
+    turned = 0  # Without these the model is refused, for what it lacks.
     if queries and isinstance(heads, int) and heads > 0:
-        size = config.setdefault("head_dim", queries.shape[0] // heads)
+        size = config.setdefault("head_dim", turned := queries.shape[0] // heads)
         if own.get("rope.dimension_count", size) != size:
             raise _unsupported("RoPE over only part of a head")
-    return config | {"rope_parameters": _rope(own, entries.get(_ROPE_FREQS))}
+    return config | {"rope_parameters": _rope(own, entries.get(_ROPE_FREQS), turned)}
 
 
-def _rope(own: Mapping[str, Any], divisors: Entry | None) -> dict[str, Any]:
-    known = {*_ROPE_KEYS, "rope.dimension_count", "rope.scaling.finetuned"}
+def unread_rope_keys(metadata: Mapping[str, Any]) -> list[str]:
+    kind = metadata.get("general.architecture")
+    return [key for key in _UNREAD_ROPE_KEYS if f"{kind}.{key}" in metadata]
+
+
+def _dtype(types: set[str]) -> str:
+    """The one that holds the file's 16-bit tensors as they are."""
+    if types <= {"F32"}:
+        return "float32"
+    return "float16" if "F16" in types and "BF16" not in types else "bfloat16"
+
+
+def _rope(own: Mapping[str, Any], stored: Entry | None, head_size: int) -> dict[str, Any]:
+    """What llama.cpp makes of the keys, and of the divisors that may be `stored`."""
+    known = {*_ROPE_KEYS, *_UNREAD_ROPE_KEYS}
     if unknown := sorted(key for key in own if key.startswith("rope.") and key not in known):
         raise _unsupported(f"the setting {unknown[0]}")
-    rope = {"rope_theta": 10_000.0} | {
-        ours: own[key] for key, ours in _ROPE_KEYS.items() if key in own
-    }
-    if rope.setdefault("rope_type", "linear" if "factor" in rope else "none") == "none":
-        rope = {"rope_type": "default", "rope_theta": rope["rope_theta"]}
-    if divisors is None:
-        return rope
-    if rope["rope_type"] != "default":
-        raise _unsupported("two kinds of RoPE scaling")
-    # Llama 3's scaling is stored as a divisor for each frequency, which longrope can express.
-    factors = dequantize(divisors.read(), divisors.type).tolist()
+    keys = HfConfig(own, "The GGUF file")
+    kind = keys.choice("rope.scaling.type", {k: k for k in ("none", "linear", "yarn")}, "linear")
+    factor = keys.amount("rope.scaling.factor", keys.amount("rope.scale_linear", 0)) or 1.0
+    factor = 1.0 if kind == "none" else factor
+    gain, context = keys.number("rope.scaling.attn_factor", 1), own.get("context_length")
+    rope = {"rope_theta": keys.number("rope.freq_base", 10_000), "factor": factor}
+    if kind == "yarn":
+        if stored:
+            raise _unsupported("two kinds of RoPE scaling")
+        trained = own.get("rope.scaling.original_context_length") or context
+        return rope | {
+            "rope_type": "yarn",
+            "attention_factor": gain * yarn_gain(factor, 1),
+            "original_max_position_embeddings": trained,
+        }
+    if not stored and gain == 1:
+        return rope | {"rope_type": "default" if factor == 1 else "linear"}
+    # Llama 3's scaling is stored as a divisor for each frequency. longrope can express that, and
+    # a gain.
+    divisors = dequantize(stored.read(), stored.type) if stored else np.ones(head_size // 2)
+    factors = (divisors * factor).tolist()
     return rope | {
         "rope_type": "longrope",
         "short_factor": factors,
         "long_factor": factors,
         "factor": 1.0,
-        "attention_factor": 1.0,
-        "original_max_position_embeddings": own.get("context_length"),
+        "attention_factor": gain,
+        "original_max_position_embeddings": context,
     }
 
 

@@ -14,10 +14,10 @@ from engine.plugin import EngineError, Quantized
 _FLOATS = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 
 
-def source(entry: Entry, paired_heads: int | None, round_to_int8: bool) -> Source:
+def source(entry: Entry, paired_heads: int | None) -> Source:
     """`paired_heads`: in each of so many heads, rows that RoPE rotates together are neighbours."""
     format = None if entry.type.name in _FLOATS else entry.type.name
-    return Source(partial(_read, entry, paired_heads), format, round_to_int8=round_to_int8)
+    return Source(partial(_read, entry, paired_heads), format)
 
 
 def _read(entry: Entry, paired_heads: int | None) -> Tensor | Quantized:
