@@ -113,7 +113,8 @@ class ModelTokenizer:
             raise RequestError("Token ids run from 0 to the size of the vocabulary.", "tokens")
         if skip_special_tokens:
             ids = [token for token in ids if token not in self.special_ids]
-        return str(self._backend.decode(ids, skip_special_tokens=False))
+        # The batch call is the one that lets go of the GIL.
+        return str(self._backend.decode_batch([ids], skip_special_tokens=False)[0])
 
     def stream(self, *, continues: bool) -> TextStream:
         """A decoder for a text of its own, or for one that goes on from another."""
