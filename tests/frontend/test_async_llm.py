@@ -15,7 +15,7 @@ from engine import (
 )
 from engine.executor import Executor
 from engine.frontend import engine_thread
-from engine.frontend.grammar_masks import Grammar, _MaskMaker
+from engine.frontend.grammar.masks import Grammar, _MaskMaker
 
 ENDLESS = SamplingParams(max_tokens=None, ignore_eos=True)
 SHORT = SamplingParams(max_tokens=12, ignore_eos=True, seed=0)

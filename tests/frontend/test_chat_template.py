@@ -4,9 +4,10 @@ import pytest
 
 from engine import EngineError, RequestError
 from engine.frontend import jinja_sandbox
+from engine.frontend.chat_prompts import ChatPrompts
 from engine.frontend.chat_template import ChatTemplate, load_chat_template
 from engine.models.checkpoints.checkpoint import Checkpoint
-from tests.support.models import real_folder
+from tests.support.tiny_tokenizer import CHATML
 
 RICH = """{{ bos_token }}
 {% set state = namespace(turns=0) %}
@@ -47,22 +48,25 @@ def load(folder, override=None):
 
 
 @pytest.mark.parametrize("mode", MODES)
-def test_the_models_template_equals_transformers(tokenizer, hf_tokenizer, mode):
-    template = load_chat_template(Checkpoint(real_folder()), tokenizer.named_tokens, None)
+def test_the_models_template_equals_transformers(tiny_chat_llama, tokenizer, hf_tokenizer, mode):
+    template = load_chat_template(Checkpoint(tiny_chat_llama), tokenizer.named_tokens, None)
     for messages in (PLAIN, PLAIN[1:]):
         expected = hf_tokenizer.apply_chat_template(messages, **mode)["input_ids"]
-        assert tokenizer.encode(template.render(messages, **mode), False) == expected
+        prompt = ChatPrompts(template, tokenizer, False).prompt(messages, **mode)
+        assert tokenizer.encode(prompt["prompt"], False) == expected
 
 
 @pytest.mark.parametrize("mode", MODES)
-@pytest.mark.parametrize(("messages", "tools"), [(PLAIN, None), (WITH_CALL, TOOLS)])
+@pytest.mark.parametrize(("messages", "tools"), [(PLAIN[1:], None), (WITH_CALL, TOOLS)])
 def test_a_template_with_tools_equals_transformers(tokenizer, hf_tokenizer, messages, tools, mode):
     expected = hf_tokenizer.apply_chat_template(
         messages, tools=tools, chat_template=RICH, tokenize=False, mood="glad", **mode
     )
     template = ChatTemplate(RICH, tokenizer.named_tokens)
-    extra = {"mood": "glad"}
-    assert template.render(messages, tools=tools, chat_template_kwargs=extra, **mode) == expected
+    prompt = ChatPrompts(template, tokenizer, False).prompt(
+        messages, tools, {"mood": "glad"}, **mode
+    )
+    assert prompt["prompt"] == expected
 
 
 @pytest.mark.parametrize(
@@ -168,14 +172,15 @@ def test_a_small_request_cannot_make_a_huge_text(monkeypatch, source):
         ([{"content": "no role"}], {}, "messages"),
         ([{"role": "user", "content": "\ud800"}], {}, "messages"),
         ([{"role": "user", "content": [{"type": "image_url"}]}], {}, "messages"),
+        ([{"role": "assistant", "tool_calls": "f"}], {}, "messages"),
         (PLAIN, {"tools": TOOLS}, "tools"),
         (PLAIN, {"chat_template_kwargs": '{"a": 1}'}, "chat_template_kwargs"),
         (PLAIN, {"chat_template_kwargs": {"messages": []}}, "chat_template_kwargs"),
     ],
 )
-def test_a_bad_conversation_names_its_argument(messages, options, param):
+def test_a_bad_conversation_names_its_argument(tokenizer, messages, options, param):
     with pytest.raises(RequestError) as caught:
-        ChatTemplate("{{ messages[0].content }}", {}).render(messages, **options)
+        ChatPrompts(ChatTemplate(CHATML, {}), tokenizer, False).prompt(messages, **options)
     assert caught.value.param == param
 
 

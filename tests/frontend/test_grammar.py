@@ -8,10 +8,11 @@ import pytest
 
 from engine import RequestError
 from engine import StructuredOutputsParams as Form
-from engine.frontend import lark_expression, lark_json
-from engine.frontend.grammar_masks import GrammarCompiler
+from engine.frontend import LenientJson
+from engine.frontend.grammar.lark import lark_expression, lark_json
+from engine.frontend.grammar.masks import GrammarCompiler
+from tests.support.tiny_tokenizer import EOS, VOCAB_SIZE
 
-EOS = 2
 SCHEMA = {
     "type": "object",
     "properties": {"name": {"type": "string", "maxLength": 8}, "ok": {"type": "boolean"}},
@@ -22,7 +23,7 @@ SCHEMA = {
 
 @pytest.fixture(scope="module")
 def compiler(tokenizer):
-    return GrammarCompiler(tokenizer, 49152 + 40, [EOS])
+    return GrammarCompiler(tokenizer, VOCAB_SIZE + 40, [EOS])
 
 
 def allowed(grammar):
@@ -84,12 +85,48 @@ def test_one_slow_mask_fails_every_choice_of_its_request_and_no_other(compiler, 
     first, other = compiler.compile(form), compiler.compile(form)
     second, token = first.copy(), allowed(first)[0]
     with monkeypatch.context() as patch:
-        patch.setattr("engine.frontend.grammar_masks.MAX_MASK_SECONDS", -1)
+        patch.setattr("engine.frontend.grammar.masks.MAX_MASK_SECONDS", -1)
         with pytest.raises(RequestError, match="to find the next tokens"):
             first.advance(token)
     with pytest.raises(RequestError, match="to find the next tokens"):
         walk(second, None, lambda _: EOS)
     assert not other.advance(token)
+
+
+def wide(count):
+    return {"properties": {f"p{n}": {"type": "boolean"} for n in range(count)}, "type": "object"}
+
+
+def fits(grammar, tokenizer, text):
+    for token in [*tokenizer.encode(text), EOS]:
+        if token not in allowed(grammar):
+            return False
+        if grammar.advance(token):
+            return True
+        while not grammar.ready():
+            time.sleep(0.001)
+
+
+@pytest.mark.parametrize("count", [500, 1000])
+def test_hundreds_of_optional_properties_are_served_to_the_end(compiler, tokenizer, count):
+    value = {f"p{n}": True for n in (0, 1, 2, 3, 77, count - 1)}
+    assert fits(compiler.compile(Form(json=wide(count))), tokenizer, json.dumps(value))
+
+
+@pytest.mark.parametrize(
+    "awkward",
+    [
+        {"propertyNames": {"type": "string"}},
+        {"uniqueItems": True, "maximum": 1e20, "pattern": "^{[a-z]+}$", "required": None},
+    ],
+)
+def test_a_schema_that_is_not_strict_is_enforced_as_far_as_it_can_be(compiler, tokenizer, awkward):
+    counts = {"additionalProperties": {"type": "integer", "maximum": 9}, **awkward}
+    schema = {"properties": {"counts": {"$ref": "#/parts/0"}}, "parts": [counts]}
+    with pytest.raises(RequestError):
+        compiler.compile(Form(json=schema))
+    for text, expected in [('{"counts": {"a": 9}}', True), ('{"counts": {"a": 10}}', False)]:
+        assert fits(compiler.compile(LenientJson(json=schema)), tokenizer, text) == expected
 
 
 def nested(depth):
@@ -115,6 +152,9 @@ REFUSED = {
     "long pattern": (Form(json={"items": {"pattern": "a?" * 50_000}}), "limit of 4,096"),
     "endless": (Form(json={"$ref": "#"}), "no text can match"),
     "chain of references": (Form(json=chain(3000)), "chains of references"),
+    "too wide": (Form(json=wide(1001)), "more than 1,000 optional properties"),
+    "lenient, misspelt": (LenientJson(json={"type": "strnig"}), "strnig"),
+    "lenient, dangling": (LenientJson(json={"$ref": "#/$defs/a"}), "defs/a"),
     "bad regex": (Form(regex="(a"), "invalid regex"),
     "bad rule": (Form(grammar="start: missing"), "missing"),
     "no choices": (Form(choice=[]), "at least one"),

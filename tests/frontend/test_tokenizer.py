@@ -3,15 +3,15 @@ import re
 import time
 
 import pytest
-import tokenizers
 from hypothesis import given
 from hypothesis import strategies as st
-from tokenizers import decoders, models, normalizers, processors
 
 from engine import EngineError, StructuredOutputsParams
 from engine.frontend import ModelTokenizer
-from engine.frontend.grammar_masks import GrammarCompiler
+from engine.frontend.grammar.masks import GrammarCompiler
 from engine.models.checkpoints.checkpoint import Checkpoint
+from tests.support.tiny_tokenizer import VOCAB_SIZE, save_tiny_tokenizer
+from tests.support.vocabularies import KINDS
 
 TEXTS = [
     "Hello, world!  Two spaces,\ta tab\r\nand 1234567 digits.",
@@ -23,25 +23,7 @@ TEXTS = [
 
 @pytest.fixture(scope="module")
 def sentencepiece(tmp_path_factory):
-    """Laid out as Llama 2's is: a BOS, "▁" for a space, and bytes for whatever else."""
-    pieces = ["<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256)), "▁", "a", "b", "▁a", "ab"]
-    vocabulary = {piece: index for index, piece in enumerate(pieces)}
-    backend = tokenizers.Tokenizer(
-        models.BPE(vocabulary, [("▁", "a"), ("a", "b")], byte_fallback=True)
-    )
-    backend.add_special_tokens(["<s>", "</s>"])
-    backend.normalizer = normalizers.Sequence(
-        [normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")]
-    )
-    backend.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 0)])
-    backend.decoder = decoders.Sequence(
-        [
-            decoders.Replace("▁", " "),
-            decoders.ByteFallback(),
-            decoders.Fuse(),
-            decoders.Strip(" ", 1, 0),
-        ]
-    )
+    backend = KINDS["sentencepiece"]()
     backend.enable_truncation(3)
     folder = tmp_path_factory.mktemp("sentencepiece")
     (folder / "tokenizer.json").write_text(backend.to_str(), encoding="utf-8-sig")
@@ -57,7 +39,7 @@ def test_encoding_and_decoding_equal_transformers(tokenizer, hf_tokenizer, text)
         assert tokenizer.decode(ids, skip) == hf_tokenizer.decode(ids, skip_special_tokens=skip)
 
 
-@given(st.lists(st.integers(0, 49151) | st.integers(0, 300)))
+@given(st.lists(st.integers(0, VOCAB_SIZE)))
 def test_the_bytes_of_any_tokens_spell_their_text(tokenizer, ids):
     spelt = b"".join(map(tokenizer.token_bytes, ids))
     assert spelt.decode(errors="replace") == tokenizer.decode(ids)
@@ -97,7 +79,38 @@ def test_a_missing_or_cut_file_is_named(tmp_path, content, fix):
         ModelTokenizer(Checkpoint(tmp_path))
 
 
-def test_a_quoted_special_token_is_spelt_out_with_no_space_added(sentencepiece):
-    ids = sentencepiece.encode(sentencepiece.quote("a<s>b</s>"), add_special_tokens=False)
-    assert sentencepiece.special_ids.isdisjoint(ids)
-    assert sentencepiece.decode(ids) == "a<s>b</s>"
+def listed(content, **flags):
+    return {"content": content, "special": False, "normalized": False, **flags}
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        {"added_tokens_decoder": {"1025": listed("<end>", special=True), "1024": listed("<mark>")}},
+        {"added_tokens_decoder": {"1024": listed("<mark>", lstrip=True, rstrip=True)}},
+        {"added_tokens_decoder": {"2": listed("<|im_end|>", special=True, rstrip=True)}},
+        {"additional_special_tokens": ["<end>"], "pad_token": "<mark>"},
+        {"extra_special_tokens": ["<mark>", "<end>"]},
+        {"extra_special_tokens": {"image_token": "<mark>"}, "boi_token": "<end>"},
+        {"added_tokens.json": {"<end>": 1025, "<mark>": 1024}, "sep_token": "<end>"},
+        {"special_tokens_map.json": {"mask_token": listed("<mark>", lstrip=True)}},
+    ],
+    ids=lambda files: next(iter(files)),
+)
+def test_tokens_listed_beside_the_tokenizer_get_transformers_ids(tmp_path, files):
+    from transformers import AutoTokenizer
+
+    save_tiny_tokenizer(tmp_path, **{k: v for k, v in files.items() if not k.endswith(".json")})
+    text = "a<mark>b <mark> c<end><|im_end|> d"
+    for name in filter(lambda name: name.endswith(".json"), files):
+        (tmp_path / name).write_text(json.dumps(files[name]))
+    ours, theirs = ModelTokenizer(Checkpoint(tmp_path)), AutoTokenizer.from_pretrained(tmp_path)
+    ids = ours.encode(text)
+    assert ids == theirs.encode(text) != KINDS["byte-level"](added=()).encode(text).ids
+    assert ours.decode(ids, True) == theirs.decode(ids, skip_special_tokens=True)
+
+
+def test_a_malformed_list_of_tokens_is_named(tmp_path):
+    save_tiny_tokenizer(tmp_path, added_tokens_decoder=["<mark>"])
+    with pytest.raises(EngineError, match=r"tokenizer_config\.json.*Mend"):
+        ModelTokenizer(Checkpoint(tmp_path))

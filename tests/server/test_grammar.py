@@ -1,10 +1,15 @@
 """The grammars of tool calls and reasoning, run by llguidance on real tokens."""
 
+import json
+from itertools import permutations
+
 import pytest
 from llguidance import LLMatcher, LLTokenizer
 from tokenizers import Tokenizer
 
+from engine.frontend import RequestError
 from engine.frontend import StructuredOutputsParams as Form
+from engine.frontend.grammar.compose import compiling_grammar
 from engine.server.grammar import Calls, reply_grammar
 from engine.server.protocol.chat import Tool
 from engine.server.tools.formats import HERMES, LLAMA3, MISTRAL, MISTRAL_ARGS
@@ -34,12 +39,15 @@ def accepts(request):
     path = request.getfixturevalue(request.param) / "tokenizer.json"
     tokenizer = Tokenizer.from_file(str(path))
     vocabulary = LLTokenizer(tokenizer.to_str(), eos_token=END)
+    written = {}
 
     def accepts(text, format=None, thinking="over", form=None, tools=(WEATHER, CLOCK), **options):
         functions = [Tool.parse(tool).function for tool in tools]
         options = {"required": False, "parallel": True} | options
         calls = format and Calls(format, functions, **options)
-        grammar = reply_grammar(tokenizer.token_to_id, thinking, calls, form)
+        composed = reply_grammar(tokenizer.token_to_id, thinking, calls, form)
+        if (grammar := written.get(repr(composed))) is None:
+            grammar = written[repr(composed)] = compiling_grammar(composed)
         # The model's own choice of tokens must not matter here.
         grammar = grammar.replace("%llguidance {}", '%llguidance {"no_forcing": true}', 1)
         matcher = LLMatcher(vocabulary, grammar, log_level=0)
@@ -107,7 +115,7 @@ def test_only_a_strict_tool_fails_for_a_keyword_that_cannot_be_enforced(accepts)
     call = '<tool_call>\n{"name": "f", "arguments": {"a": [1]}}\n</tool_call>'
     assert accepts(call, HERMES, tools=[tool])
     tool["function"]["strict"] = True
-    with pytest.raises(AssertionError, match="uniqueItems"):
+    with pytest.raises(RequestError, match=r"tool 'f' is strict.*uniqueItems"):
         accepts(call, HERMES, tools=[tool])
 
 
@@ -119,10 +127,98 @@ def test_only_a_strict_tool_fails_for_a_pattern_that_is_not_regular(accepts, pat
     assert accepts(call, HERMES, tools=[tool])
     assert not accepts(call.replace('"b"}', '"c"}'), HERMES, tools=[tool])
     tool["function"]["strict"] = True
-    with pytest.raises(AssertionError):
+    with pytest.raises(RequestError, match="tool 'f'"):
         accepts(call, HERMES, tools=[tool])
 
 
 def test_a_grammar_saved_on_windows_works_after_reasoning(accepts):
     form = Form(grammar='\ufeffroot ::= a\r\na ::= "a"\r\n')
     assert accepts("So.</think>a", None, "open", form)
+
+
+def calling(arguments):
+    return f'<tool_call>\n{{"name": "f", "arguments": {json.dumps(arguments)}}}\n</tool_call>'
+
+
+def tool_with(parameters, strict=False):
+    return {
+        "type": "function",
+        "function": {"name": "f", "parameters": parameters, "strict": strict},
+    }
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_arguments_may_come_in_any_order(accepts, strict):
+    span = {"properties": {"start": {"type": "integer"}, "end": {"type": "integer"}}}
+    properties = {
+        "limit": {"type": "integer"},
+        "path": {"type": "string"},
+        "spans": {"items": span},
+    }
+    tools = [tool_with({"properties": properties, "required": ["path"]}, strict)]
+    arguments = {"limit": 3, "path": "a", "spans": [{"end": 2, "start": 1}]}
+    for order in permutations(arguments.items()):
+        assert accepts(calling(dict(order)), HERMES, tools=tools)
+    assert not accepts(calling({"limit": 3}), HERMES, tools=tools)
+    assert not accepts(calling(arguments | {"spans": [{"end": "2"}]}), HERMES, tools=tools)
+    assert not accepts(calling(arguments).replace('"limit": 3', '"path": "b"'), HERMES, tools=tools)
+
+
+TEXT, WHOLE = {"type": "string"}, {"type": "integer"}
+# A property's schema, a value that fits it, and one that what is left of the schema rules out.
+AWKWARD = [
+    (TEXT | {"pattern": r"^[a-z[\]]+$", "maxLength": 4}, "a[]", "abcde"),
+    (TEXT | {"pattern": r"^[^\0]+$"}, "a", 1),
+    (TEXT | {"pattern": r"^{[a-z]+}$"}, "{a}", 1),
+    (TEXT | {"pattern": "a?" * 5000}, "a", 1),
+    (TEXT | {"maxLength": 9007199254740991, "minLength": 2}, "ab", "a"),
+    (TEXT | {"format": "path", "description": "Long. " * 50_000}, "a", 1),
+    (WHOLE | {"minimum": -(2**63), "maximum": 2**63 - 1}, -5, 0.5),
+    ({"type": "number", "minimum": 0, "maximum": 1e20}, 2.5, -1),
+    ({"type": "object", "properties": {"b": WHOLE}, "required": None}, {"b": 1}, {"b": "1"}),
+    ({"type": "object", "propertyNames": TEXT, "additionalProperties": WHOLE}, {"b": 1}, {"b": ""}),
+    (
+        {"type": "object", "patternProperties": {"(?!a)": WHOLE}, "additionalProperties": False},
+        {"b": 1},
+        1,
+    ),
+    (TEXT | {"required": True, "enum": []}, "a", 1),
+    ({"type": "any", "enum": [1, 2]}, 2, 3),
+    (WHOLE | {"$ref": "#/nowhere"}, 1, "1"),
+    (WHOLE | {"$ref": "other.json"}, 1, "1"),
+    ({"type": "array", "items": "string", "minItems": 1}, [1], []),
+]
+
+
+def test_a_tool_that_is_not_strict_is_held_to_what_can_be_enforced(accepts):
+    properties = {f"p{n}": schema for n, (schema, _, _) in enumerate(AWKWARD)}
+    tools = [tool_with({"properties": properties, "required": None})]
+    for n, (_, good, bad) in enumerate(AWKWARD):
+        assert accepts(calling({f"p{n}": good}), HERMES, tools=tools), n
+        assert not accepts(calling({f"p{n}": bad}), HERMES, tools=tools), n
+
+
+@pytest.mark.parametrize(
+    "parameters",
+    [
+        {"type": "array"},
+        {"$ref": "#"},
+        {"properties": {"a": WHOLE | {"minimum": 2, "maximum": 1}}, "required": ["a"]},
+        {"properties": {"a": json.loads('{"items":' * 90 + "{}" + "}" * 90)}},
+        {"properties": {"a": {"enum": list(range(100_000))}}},
+        {"properties": {"a": {"allOf": [{"anyOf": [{"required": ["b"]}, WHOLE]}] * 40}}},
+    ],
+    ids=["no object", "endless", "contradiction", "deep", "large", "explosive"],
+)
+def test_a_hopeless_schema_frees_its_own_tool_and_no_other(accepts, parameters):
+    tools = [tool_with(parameters), WEATHER]
+    assert accepts(calling({"a": 1}), HERMES, tools=tools)
+    assert accepts(CALL, HERMES, tools=tools)
+    assert not accepts(CALL.replace("Paris", "Oslo"), HERMES, tools=tools)
+
+
+def test_a_tool_may_have_thousands_of_optional_arguments(accepts):
+    tools = [tool_with({"properties": {f"p{n}": WHOLE for n in range(3000)}, "required": ["p900"]})]
+    assert accepts(calling({"p2999": 1, "p900": 2, "p0": 3}), HERMES, tools=tools)
+    assert not accepts(calling({"p2999": 1, "p0": 3}), HERMES, tools=tools)
+    assert not accepts(calling({"p900": 2, "p2999": "1"}), HERMES, tools=tools)

@@ -49,6 +49,41 @@ THINKER = _template(
     "<think>\n{% if enable_thinking is false %}\n</think>\n\n{% endif %}",
 )
 
+_OPENING = (
+    "{% set has_system = messages[0].role == 'system' %}"
+    "{% if has_system %}[system]{{ messages[0].content }}{% endif %}"
+    "{% set turns = messages[1:] if has_system else messages %}"
+)
+_TAKE_TURNS = (
+    "{% for m in SPEAKERS %}{% if m.role != ['user', 'assistant'][loop.index0 % 2] %}"
+    "{{ raise_exception('Take turns.') }}{% endif %}{% endfor %}"
+)
+_SAID = "[{{ m.role }}]{{ m.content }}"
+_CALLED = "{% for c in CALLS %}[call]{{ c.function.arguments | tojson }}{% endfor %}"
+_ENDING = "{% endfor %}{% if add_generation_prompt %}[assistant]{% endif %}"
+# Templates that refuse or drop messages in the ways that published ones do.
+DEMANDING = {
+    # As Gemma 3.
+    "alternating": _OPENING
+    + _TAKE_TURNS.replace("SPEAKERS", "turns")
+    + ("{% for m in turns %}" + _SAID + _ENDING),
+    # As Gemma 2.
+    "no system": _TAKE_TURNS.replace("SPEAKERS", "messages")
+    + ("{% for m in messages %}" + _SAID + _ENDING),
+    # As Mistral: calls and results do not count as turns, and a call hides its message's text.
+    "calls apart": _TOOLS
+    + _OPENING
+    + _TAKE_TURNS.replace("SPEAKERS", "turns if m.role != 'tool' and not m.tool_calls")
+    + "{% for m in turns %}{% if m.tool_calls %}"
+    + _CALLED.replace("CALLS", "m.tool_calls")
+    + ("{% else %}" + _SAID + "{% endif %}" + _ENDING),
+    # As gpt-oss: a later system message, and all calls but the first, vanish.
+    "forgetful": _TOOLS
+    + _OPENING
+    + "{% for m in turns if m.role in ('user', 'assistant', 'tool') %}"
+    + (_SAID + _CALLED.replace("CALLS", "(m.tool_calls or [])[:1]") + _ENDING),
+}
+
 
 def gist(completion):
     """What must be the same, streamed or not."""

@@ -3,7 +3,7 @@
 from engine.frontend.async_llm import AsyncLLM, OutputStream
 from engine.frontend.base_llm import Tokenizer
 from engine.frontend.errors import EngineStoppedError, PromptTooLongError, RequestError
-from engine.frontend.grammar import lark_expression, lark_json
+from engine.frontend.grammar.forms import Arguments, ComposedForm, LenientJson
 from engine.frontend.llm import LLM
 from engine.frontend.loaded_model import LoadedModel
 from engine.frontend.outputs import (
@@ -27,14 +27,17 @@ from engine.frontend.tokenizer import ModelTokenizer
 
 __all__ = [
     "LLM",
+    "Arguments",
     "AsyncLLM",
     "ClassificationOutput",
     "CompletionOutput",
+    "ComposedForm",
     "EmbeddingOutput",
     "EngineStats",
     "EngineStoppedError",
     "Histogram",
     "Latencies",
+    "LenientJson",
     "LoadedModel",
     "Logprob",
     "ModelTokenizer",
@@ -50,6 +53,4 @@ __all__ = [
     "ScoringOutput",
     "StructuredOutputsParams",
     "Tokenizer",
-    "lark_expression",
-    "lark_json",
 ]

@@ -11,8 +11,10 @@ from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
+from engine.frontend.context_limit import ContextLimit
 from engine.frontend.errors import PromptTooLongError, RequestError, needs_tokenizer
-from engine.frontend.grammar_masks import GrammarCompiler
+from engine.frontend.grammar.forms import is_users_grammar
+from engine.frontend.grammar.masks import GrammarCompiler
 from engine.frontend.image_prompts import ImagePrompts, listed_images
 from engine.frontend.params import SamplingParams
 from engine.frontend.prompts import Prompt, cache_salt, prompt_parts
@@ -44,20 +46,20 @@ class Admission:
     """Everything here may run on any thread."""
 
     def __init__(
-        self, checkpoint: Checkpoint, tokenizer: ModelTokenizer | None, context: int, config: Config
+        self,
+        checkpoint: Checkpoint,
+        tokenizer: ModelTokenizer | None,
+        limit: ContextLimit,
+        config: Config,
     ) -> None:
         self.spec = spec = checkpoint.spec
         self.tokenizer = tokenizer
-        self.context = context
+        self.context = limit.tokens
+        self._limit = limit
         self.images: ImagePrompts | None = None
         if isinstance(spec, VisionSpec) and tokenizer:
             self.images = ImagePrompts(spec, tokenizer, config)
         self._adapters = list(adapter_paths(config))
-        if self._adapters and spec.task != "generate":
-            raise EngineError(
-                "Adapters serve only to generate text. Merge the adapter into the model, and leave "
-                "out --lora-modules."
-            )
         self._vocab_size = checkpoint.vocab_size
         self._seeds = random.Random(config.seed)
         self._ids = itertools.count()
@@ -93,7 +95,7 @@ class Admission:
         if not ids:
             raise RequestError("The prompt is empty. Give at least one token.", "prompt")
         if len(ids) + (params.max_tokens != 0) > self.context:
-            raise self._too_long(f"{len(ids):,}")
+            raise self._too_long(len(ids))
         salt = cache_salt(parts)
         spans, extra = self.images.spans(ids, tiles, salt) if self.images and tiles else ([], {})
         inputs |= extra
@@ -104,7 +106,7 @@ class Admission:
                 raise needs_tokenizer("structured_outputs")
             grammar = self._grammars.compile(params.structured_outputs)
         # The decoder must not trim a space that the user's own grammar asked for.
-        continues = not parts.get("new_turn") or grammar is not None
+        continues = not parts.get("new_turn") or is_users_grammar(params.structured_outputs)
         choices = []
         for index in range(params.n):
             if index:
@@ -157,13 +159,13 @@ class Admission:
     def _tokenize(self, parts: Mapping[str, Any]) -> list[int]:
         if "prompt_token_ids" in parts:
             if len(ids := parts["prompt_token_ids"]) > self.context:
-                raise self._too_long(f"{len(ids):,}")
+                raise self._too_long(len(ids))
             return self.token_ids(ids, "prompt")
         if self.tokenizer is None:
             raise needs_tokenizer("prompt")
         text = parts["prompt"]
         if len(text) > _COUNTED_CHARS and self.tokenizer.clip(text, self.context) != text:
-            raise self._too_long(f"more than {self.context:,}")
+            raise self._too_long(None)
         ids = self.tokenizer.encode(text, parts.get("add_special_tokens", True))
         return self.token_ids(ids, "prompt")
 
@@ -212,10 +214,11 @@ class Admission:
             )
         return ids
 
-    def _too_long(self, count: str) -> RequestError:
+    def _too_long(self, length: int | None) -> RequestError:
+        count = f"{length:,}" if length else f"more than {self.context:,}"
         return PromptTooLongError(
             f"The prompt has {count} tokens but the model's context is {self.context:,}, reply "
-            "included. Shorten it, or raise --max-model-len if the model can take more.",
+            f"included. {self._limit.remedy(length and length + 1)}",
             "prompt",
         )
 

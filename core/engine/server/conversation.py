@@ -3,7 +3,7 @@
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
-from engine.frontend import Prompt, SamplingParams, StructuredOutputsParams
+from engine.frontend import Prompt, SamplingParams
 from engine.server.errors import ApiError
 from engine.server.grammar import Calls, reply_grammar
 from engine.server.protocol.base import Json, read_json
@@ -120,9 +120,7 @@ def prepare_turn(service: Service, request: ChatRequest) -> Turn:
         calls = replace(calls, format=replace(calls.format, marker_optional=False))
     held_to = form
     if calls or (form and thinking != "over"):
-        held_to = StructuredOutputsParams(
-            grammar=reply_grammar(tokenizer.token_id, thinking, calls, form)
-        )
+        held_to = reply_grammar(tokenizer.token_id, thinking, calls, form)
     # The parsers must see their markers, even those that are special tokens.
     words = (CONTROL_WORDS if calls else ()) + ((THINK, END_THINK) if thinking != "over" else ())
     hidden = any(tokenizer.token_id(word) in tokenizer.special_ids for word in words)

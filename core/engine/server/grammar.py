@@ -4,11 +4,9 @@ import json
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
 
-from engine.frontend import StructuredOutputsParams, lark_expression, lark_json
+from engine.frontend import Arguments, ComposedForm, StructuredOutputsParams
 from engine.server.errors import ApiError
-from engine.server.protocol.base import Json
 from engine.server.protocol.chat import Function
 from engine.server.reasoning import END_THINK, THINK, Thinking
 from engine.server.tools.formats import CONTROL_WORDS, ToolFormat
@@ -17,8 +15,6 @@ TokenLookup = Callable[[str], int | None]
 
 _ANY = "/(?s:.*)/"
 _CONTROL = re.compile(f"({'|'.join(map(re.escape, (*CONTROL_WORDS, THINK)))})")
-# Look-around, back-references and word boundaries, which llguidance refuses even when lenient.
-_NOT_REGULAR = re.compile(r"\(\?<?[=!]|(?<!\\)\\[1-9bBk]")
 _OPEN_KEYWORDS = {"additionalProperties", "patternProperties", "allOf", "anyOf", "oneOf", "$ref"}
 
 
@@ -37,7 +33,7 @@ def reply_grammar(
     thinking: Thinking,
     calls: Calls | None,
     form: StructuredOutputsParams | None,
-) -> str:
+) -> ComposedForm:
     rules = _Rules(token_id)
     answers = []
     if calls:
@@ -45,14 +41,15 @@ def reply_grammar(
             raise ApiError("Only a JSON form can go with tools.", "structured_outputs")
         answers += rules.calls(calls, thinking, after_text=not (form or calls.required))
     if form and not (calls and calls.required):
-        answers.append(rules.add("form", lark_expression(form)))
+        rules.parts["form"] = form
+        answers.append("form")
     thought = ""
     if thinking != "over":
         start = rules.literal(THINK) if thinking == "possible" else ""
         end = rules.text_until("thought", _ANY, END_THINK)
         thought = f"({start} {end} /\\n\\n?/?){'?' if thinking == 'possible' else ''}"
     rules.add("start", f"{thought} ({' | '.join(answers)})")
-    return "%llguidance {}\n" + "\n".join(rules.lines)
+    return ComposedForm(grammar="\n".join(["%llguidance {}", *rules.lines]), parts=rules.parts)
 
 
 def _quote(text: str) -> str:
@@ -63,6 +60,7 @@ class _Rules:
     def __init__(self, token_id: TokenLookup) -> None:
         self._token_id = token_id
         self.lines: list[str] = []
+        self.parts: dict[str, Arguments | StructuredOutputsParams] = {}
 
     def add(self, name: str, body: str) -> str:
         self.lines.append(f"{name}: {body}")
@@ -87,7 +85,7 @@ class _Rules:
         format = calls.format
         heads = [format.head_of(function.name) for function in calls.functions]
         for number, function in enumerate(calls.functions):
-            self.add(f"arguments_{number}", lark_json(_arguments_schema(function)))
+            self.parts[f"arguments_{number}"] = _arguments(function)
         each = (f"{self.literal(head)} arguments_{number}" for number, head in enumerate(heads))
         self.add("call", f"({' | '.join(each)}) {self.literal(format.tail)}")
         more = f"({self.literal(format.between)} call)*" if calls.parallel else ""
@@ -104,10 +102,12 @@ class _Rules:
         return [*ways, "TEXT", f"{self.text_until('preamble', 'TEXT', format.marker)} {marked}"]
 
 
-def _arguments_schema(function: Function) -> Json:
-    schema = {"type": "object", **(function.parameters or {"properties": {}})}
-    if schema["type"] != "object":
+def _arguments(function: Function) -> Arguments:
+    given = function.parameters or {"properties": {}}
+    schema = {key: value for key, value in given.items() if value is not None}
+    if function.strict and schema.get("type", "object") != "object":
         raise ApiError(f"The `parameters` of {function.name!r} must be of type object.", "tools")
+    schema["type"] = "object"
     listed, required = schema.get("properties"), schema.get("required", [])
     if (
         isinstance(listed, dict)
@@ -116,19 +116,4 @@ def _arguments_schema(function: Function) -> Json:
         and not _OPEN_KEYWORDS & schema.keys()
     ):
         schema["additionalProperties"] = False  # A function has no use for made-up arguments.
-    if not function.strict:  # As with OpenAI, only a strict tool fails for an unknown keyword.
-        schema = _only_regular_patterns(schema)
-        schema["x-guidance"] = {"lenient": True, "coerce_one_of": True}
-    return schema
-
-
-def _only_regular_patterns(node: Any) -> Any:
-    if isinstance(node, list):
-        return [_only_regular_patterns(item) for item in node]
-    if not isinstance(node, dict):
-        return node
-    return {
-        key: _only_regular_patterns(value)
-        for key, value in node.items()
-        if not (key == "pattern" and isinstance(value, str) and _NOT_REGULAR.search(value))
-    }
+    return Arguments(function.name, schema, bool(function.strict))

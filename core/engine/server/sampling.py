@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from engine.frontend import RequestOutputKind, SamplingParams, StructuredOutputsParams
+from engine.frontend import LenientJson, RequestOutputKind, SamplingParams, StructuredOutputsParams
 from engine.server.errors import ApiError
 from engine.server.protocol.generation import ChoicesRequest
 
@@ -43,7 +43,8 @@ def answer_form(request: ChoicesRequest) -> StructuredOutputsParams | None:
                 "Give a response format or `structured_outputs`, not both.", "structured_outputs"
             )
         if format.json_schema and format.json_schema.schema_:
-            return StructuredOutputsParams(json=format.json_schema.schema_)
+            kind = StructuredOutputsParams if format.json_schema.strict else LenientJson
+            return kind(json=format.json_schema.schema_)
         return StructuredOutputsParams(json_object=True)
     if given is None:
         return None

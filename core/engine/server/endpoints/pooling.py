@@ -9,7 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from engine.frontend import PoolingParams, PoolingRequestOutput
+from engine.frontend import ModelTokenizer, PoolingParams, PoolingRequestOutput
+from engine.server.errors import ApiError
 from engine.server.job import Job, Reply
 from engine.server.protocol.base import Json
 from engine.server.protocol.pooling import (
@@ -18,12 +19,14 @@ from engine.server.protocol.pooling import (
     PoolingRequest,
     RerankRequest,
 )
-from engine.server.protocol.prompts import engine_prompts
+from engine.server.protocol.prompts import each_prompt, engine_prompts
 
 
 async def embed(job: Job, request: EmbeddingRequest) -> Reply:
     """Embed texts."""
     params = _params(job, request, "input", request.dimensions)
+    if request.add_special_tokens and (tokenizer := job.service.loaded.tokenizer):
+        _check_ids_are_the_models(tokenizer, each_prompt(request.input))
     prompts = engine_prompts(request.input, request.add_special_tokens, request.cache_salt)
     with job.service.room_for(len(prompts)):
         outputs = await job.service.llm.embed(prompts, pooling_params=params)
@@ -69,6 +72,22 @@ async def rerank(job: Job, request: RerankRequest) -> Reply:
     return _reply(job, "rerank", outputs) | {"results": results}
 
 
+def _check_ids_are_the_models(tokenizer: ModelTokenizer, inputs: list[str | list[int]]) -> None:
+    """Clients made for OpenAI send the ids of its tokenizer, which mean nothing to this model."""
+    if not (lists := [(i, ids) for i, ids in enumerate(inputs) if ids and isinstance(ids, list)]):
+        return
+    first, last = tokenizer.around_text()
+    for index, ids in lists:
+        if not (first or last) or ids[: len(first)] != first or ids[len(ids) - len(last) :] != last:
+            raise ApiError(
+                f"Input {index} is token ids that lack this model's special tokens, so they may be "
+                "another tokenizer's. Send text: with LangChain's OpenAIEmbeddings, set "
+                "`check_embedding_ctx_length=False`. If they are this model's own ids, set "
+                "`add_special_tokens` to false.",
+                "input",
+            )
+
+
 def _params(
     job: Job, request: PoolingRequest, field: str, dimensions: int | None = None
 ) -> PoolingParams:
@@ -78,6 +97,7 @@ def _params(
         use_activation=request.use_activation,
         truncate_prompt_tokens=request.truncate_prompt_tokens,
         prompt_name=request.prompt_name,
+        cache_salt=request.cache_salt,
     )
 
 

@@ -1,0 +1,145 @@
+"""Writing a form's grammar so that it compiles, enforcing as much of each schema as can be."""
+
+import json
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+from engine.frontend.errors import RequestError
+from engine.frontend.grammar.any_order import lark_any_order
+from engine.frontend.grammar.forms import Arguments, ComposedForm, LenientJson, Part
+from engine.frontend.grammar.lark import lark_expression, lark_grammar, lark_json, refusal
+from engine.frontend.grammar.simplify import Keeps, simplified
+from engine.frontend.grammar.trial import errors_of
+from engine.frontend.params import StructuredOutputsParams
+
+Write = Callable[[], str]  # Gives a Lark expression, or refuses.
+
+_ANY_OBJECT = lark_json({"type": "object"})
+
+
+def compiling_grammar(form: StructuredOutputsParams) -> str:
+    """A Lark grammar of the form that llguidance has compiled in time."""
+    if isinstance(form, LenientJson):
+        form = ComposedForm(grammar="start: form", parts={"form": form})
+    if not isinstance(form, ComposedForm):
+        return _first_to_compile([lark_grammar(form)])
+
+    # A strict tool is refused for what llguidance cannot enforce, which simplifying would hide.
+    strict = [part for part in form.parts.values() if isinstance(part, Arguments) and part.strict]
+    checks = [partial(lark_json, tool.schema) for tool in strict]
+    best = {name: _ways(part, _keep_all)[0] for name, part in form.parts.items()}
+    *outcomes, whole = _tried(
+        [*map(_alone, checks), lambda: _whole(form, {name: way() for name, way in best.items()})]
+    )
+    for tool, outcome in zip(strict, outcomes, strict=True):
+        if isinstance(outcome, RequestError):
+            raise RequestError(
+                f"The tool {tool.tool!r} is strict. {outcome} Or leave out `strict`.", "tools"
+            )
+    return whole if isinstance(whole, str) else _loosened(form)
+
+
+def _loosened(form: ComposedForm) -> str:
+    keeps = _enforceable([part for part in form.parts.values() if _is_lenient(part)])
+    ways = [(name, way) for name, part in form.parts.items() for way in _ways(part, keeps)]
+    # A trial that runs out of time fails all after it, so those that can do without go last.
+    ways.sort(key=lambda each: _may_be_free(form.parts[each[0]]))
+    chosen: dict[str, str] = {}
+    refusals: dict[str, RequestError] = {}
+    for (name, _), outcome in zip(ways, _tried([_alone(way) for _, way in ways]), strict=True):
+        if isinstance(outcome, RequestError):
+            refusals[name] = outcome
+        else:
+            chosen.setdefault(name, outcome.removeprefix("start: "))
+    free = {name: _ANY_OBJECT for name, part in form.parts.items() if _may_be_free(part)}
+    if unmet := form.parts.keys() - chosen.keys() - free.keys():
+        raise refusals[min(unmet)]
+    # Schemas that each compile may be too many together.
+    return _first_to_compile([_whole(form, free | chosen), _whole(form, chosen | free)])
+
+
+def _ways(part: Part, keeps: Keeps) -> list[Write]:
+    """The best comes first."""
+    if isinstance(part, Arguments):
+        any_order = partial(_any_order, part)
+        if part.strict:
+            return [partial(any_order, _keep_all), partial(lark_json, part.schema)]
+        return [partial(any_order, keeps), partial(any_order, lambda limit: False)]
+    ways: list[Write] = [partial(lark_expression, part)]
+    if isinstance(part, LenientJson):
+        schema = _schema(part)
+        ways.append(lambda: lark_json(simplified(schema, keeps, repair=False), lenient=True))
+    return ways
+
+
+def _any_order(tool: Arguments, keeps: Keeps) -> str:
+    return lark_any_order(simplified(tool.schema, keeps, repair=not tool.strict), exact=tool.strict)
+
+
+def _enforceable(parts: list[Part]) -> Keeps:
+    """Tries each limit of these schemas on its own: a pattern, a bound, a list of values."""
+    limits: dict[str, Mapping[str, Any]] = {}
+
+    def note(limit: dict[str, Any]) -> bool:
+        limits[json.dumps(limit)] = limit
+        return True
+
+    for part in parts:
+        with suppress(RequestError):  # It is too large, and will be found so again.
+            simplified(_schema(part), note, repair=True)
+    outcomes = _tried([_alone(partial(lark_json, each, lenient=True)) for each in limits.values()])
+    good = {key for key, outcome in zip(limits, outcomes, strict=True) if isinstance(outcome, str)}
+    return lambda limit: json.dumps(limit) in good
+
+
+def _keep_all(limit: dict[str, Any]) -> bool:
+    return True
+
+
+def _may_be_free(part: Part) -> bool:
+    return isinstance(part, Arguments) and not part.strict
+
+
+def _is_lenient(part: Part) -> bool:
+    return _may_be_free(part) or isinstance(part, LenientJson)
+
+
+def _schema(part: Part) -> Mapping[str, Any]:
+    schema = part.schema if isinstance(part, Arguments) else part.json
+    assert isinstance(schema, Mapping)
+    return schema
+
+
+def _whole(form: ComposedForm, rules: Mapping[str, str]) -> str:
+    return "\n".join([str(form.grammar), *(f"{name}: {body}" for name, body in rules.items())])
+
+
+def _alone(write: Write) -> Write:
+    return lambda: f"start: {write()}"
+
+
+def _written(write: Write) -> str | RequestError:
+    try:
+        return write()
+    except RequestError as error:
+        return error
+
+
+def _tried(grammars: list[Write]) -> list[str | RequestError]:
+    """Each grammar, or why it cannot be used."""
+    written = list(map(_written, grammars))
+    errors = iter(errors_of([each for each in written if isinstance(each, str)]))
+    return [
+        refusal(error) if isinstance(each, str) and (error := next(errors)) else each
+        for each in written
+    ]
+
+
+def _first_to_compile(grammars: list[str]) -> str:
+    for grammar in dict.fromkeys(grammars):
+        [error] = errors_of([grammar])
+        if not error:
+            return grammar
+    raise refusal(error)

@@ -1,0 +1,40 @@
+"""The forms that the server asks for, beside those of `StructuredOutputsParams`."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from engine.frontend.params import StructuredOutputsParams
+
+
+class LenientJson(StructuredOutputsParams):
+    """A schema whose keywords are enforced if they can be, and otherwise passed over."""
+
+
+@dataclass(frozen=True)
+class Arguments:
+    """A tool's arguments, in any order. Only a strict tool's schema can be refused."""
+
+    tool: str
+    schema: Mapping[str, Any]
+    strict: bool
+
+
+Part = StructuredOutputsParams | Arguments
+
+
+@dataclass(frozen=True, kw_only=True)
+class ComposedForm(StructuredOutputsParams):
+    """A Lark `grammar` that leaves some of its rules to be written from `parts`."""
+
+    parts: Mapping[str, Part]
+
+    def __post_init__(self) -> None:
+        pass
+
+
+def is_users_grammar(form: Part | None) -> bool:
+    """Whether it has a regex, a grammar or choices that a user wrote."""
+    if isinstance(form, ComposedForm):
+        return any(map(is_users_grammar, form.parts.values()))
+    return isinstance(form, StructuredOutputsParams) and form.json is None and not form.json_object
