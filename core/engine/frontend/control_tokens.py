@@ -52,7 +52,8 @@ class Quoter:
         rests = _by_first(self._texts)
         starts = (f"{re.escape(first)}(?={_any_of(rest)})" for first, rest in rests.items())
         self._start = re.compile("|".join(starts) or "(?!)")
-        self._sign = re.compile("|".join(re.escape(c) for c in rests if not c.isalnum()) or "(?!)")
+        self._signs = [first for first in rests if not first.isalnum()]
+        self._sign = re.compile("|".join(map(re.escape, self._signs)) or "(?!)")
 
     def __call__(self, value: Any) -> Any:
         """A copy in which every string is quoted."""
@@ -64,9 +65,10 @@ class Quoter:
 
     def _quote(self, text: str) -> str:
         text = self._start.sub(rf"\g<0>{QUOTE}", text)
-        if self._sign.search(text):
-            spliced = self._spliced(text)
-            text = self._sign.sub(rf"\g<0>{QUOTE}", text) if spliced else self._quote_end(text)
+        if self._sign.search(text) and self._spliced(text):
+            for sign in self._signs:
+                text = text.replace(sign, sign + QUOTE)
+        text = self._quote_end(text)
         return self._quote_normalized(text) if self._normalized else text
 
     def _spliced(self, text: str) -> bool:

@@ -55,11 +55,13 @@ class Choice:
         self.last_token_time = 0.0
         self._params = params
         self._hidden = tokenizer.special_ids if tokenizer and params.skip_special_tokens else ()
-        self._detokenizer = tokenizer and Detokenizer(
-            tokenizer.stream(continues=continues),
-            params.stop or (),
-            params.include_stop_str_in_output,
-        )
+        self._detokenizer = None
+        if tokenizer:
+            self._detokenizer = Detokenizer(
+                tokenizer.stream(continues=continues),
+                params.stop or (),
+                params.include_stop_str_in_output,
+            )
 
     def take_token(self) -> FinishReason | None:
         """Detokenise the sequence's next token, and say whether that is the end."""

@@ -136,7 +136,7 @@ class ModelTokenizer:
         whole: str = self._backend.decode([*self._word, token_id], skip_special_tokens=False)
         text = whole[self._word_size :]
         if "\ufffd" in text:  # Decoding has lost part of a character, unless the token has this.
-            piece = self._backend.id_to_token(token_id)
+            piece = str(self._backend.id_to_token(token_id))
             if all(char in self._byte_of for char in piece):
                 return bytes(map(self._byte_of.__getitem__, piece))
         return text.encode()
