@@ -2,7 +2,8 @@
 
 import hashlib
 import threading
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,7 @@ from engine.plugin import Config, EngineError
 from engine.scheduler import ImageSpan
 
 _MAX_IMAGES = 8
+_LARGEST_IMAGES = 2  # A prompt has no more pixels than this many images of --max-image-pixels.
 DECODERS = 4
 """Images that are decoded at once. Each may take hundreds of megabytes."""
 _AROUND = "<fake_token_around_image>"
@@ -57,13 +59,14 @@ class ImagePrompts:
                 "prompt",
             )
         pieces, tiles = [first], []
-        sources = self._urls.read_each(map(_source, images))
-        for index, (image, after) in enumerate(zip(images, rest, strict=True)):
-            try:
+        sources: Iterable[Any] = self._within_limits(images)
+        # Downloads are large, and are held one at a time. Other images are all checked first.
+        if not any(is_remote(_source(image)) for image in images):
+            sources = list(sources)
+        for index, (image, source, after) in enumerate(zip(images, sources, rest, strict=True)):
+            with _blaming(index):
                 detail = image.get("detail") if isinstance(image, Mapping) else None
-                rows, whole = self._tiles(next(sources), detail)
-            except RequestError as error:
-                raise RequestError(f"Image {index} {error}", "prompt") from None
+                rows, whole = self._tiles(source, detail)
             tiles += [*(tile for row in rows for tile in row), whole]
             pieces += [self._tokens([len(row) for row in rows]), after]
         return "".join(pieces), tiles
@@ -89,16 +92,32 @@ class ImagePrompts:
         lookahead[places] = np.tile(np.arange(length)[::-1], len(tiles))
         return spans, {"lookahead": lookahead}
 
-    def _tiles(self, image: Any, detail: object) -> tuple[list[list[ndarray]], ndarray]:
+    def _within_limits(self, images: list[Any]) -> Iterator[Any]:
+        """Each image's source, undecoded, once its pixels have been counted."""
         from PIL.Image import Image
 
+        from engine.frontend.image_tiles import count_pixels
+
+        sources = self._urls.read_each(map(_source, images))
+        pixels, limit = 0, _LARGEST_IMAGES * self._max_pixels
+        for index in range(len(images)):
+            with _blaming(index):
+                if not isinstance(source := next(sources), bytes | ndarray | Image):
+                    raise RequestError("must be a Pillow image, an array, a file's bytes or a URL.")
+                if (pixels := pixels + count_pixels(source, self._max_pixels)) > limit:
+                    raise RequestError(
+                        f"brings the prompt to {pixels:,} pixels, and the limit for all of its "
+                        f"images is {limit:,}. Scale them down, or raise --max-image-pixels, which "
+                        "is half of that."
+                    )
+            yield source
+
+    def _tiles(self, image: Any, detail: object) -> tuple[list[list[ndarray]], ndarray]:
         from engine.frontend.image_tiles import cut_tiles, upright_rgb
 
         how = self._spec.preparation
         if detail not in (None, "auto", "low", "high", "original"):
             raise RequestError("has a `detail` that is not auto, low, high or original.")
-        if not isinstance(image, bytes | ndarray | Image):
-            raise RequestError("must be a Pillow image, an array, a file's bytes or a URL.")
         with self._decoding:
             rgb = upright_rgb(image, self._max_pixels)
             return cut_tiles(rgb, how, self._spec.tower.tile_size, how.split and detail != "low")
@@ -126,6 +145,14 @@ def listed_images(parts: Mapping[str, Any]) -> list[Any]:
 
 def needs_download(parts: Mapping[str, Any]) -> bool:
     return any(is_remote(_source(image)) for image in listed_images(parts))
+
+
+@contextmanager
+def _blaming(index: int) -> Iterator[None]:
+    try:
+        yield
+    except RequestError as error:
+        raise RequestError(f"Image {index} {error}", "prompt") from None
 
 
 def _source(image: Any) -> Any:
