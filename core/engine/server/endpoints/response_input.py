@@ -79,7 +79,8 @@ def _messages(request: ResponsesRequest) -> list[Message]:
     for item in request.input:
         match item:
             case ReasoningItem():
-                assistant_turn(takes_text=True).reasoning = _text(item.content or item.summary)
+                turn, text = assistant_turn(takes_text=True), _text(item.content or item.summary)
+                turn.reasoning = "\n".join(filter(None, (turn.reasoning, text)))
             case MessageItem(role="assistant"):
                 assistant_turn(takes_text=True).content = _text(item.content)
             case MessageItem(role="user", content=list(parts)):

@@ -65,11 +65,15 @@ class Message(Object):
     @property
     def plain_content(self) -> str | list[Json]:
         """Its text, unless it has images."""
-        if not isinstance(self.content, list):
-            return self.content or self.refusal or ""
+        if isinstance(self.content, list):
+            parts = self.content
+        else:
+            parts = [ContentPart(type="text", text=self.content)] if self.content else []
+        if self.refusal:
+            parts = [*parts, ContentPart(type="text", text=self.refusal)]
         if self.has_images:
-            return [part.model_dump() for part in self.content]
-        return "\n".join(getattr(part, part.type) for part in self.content)
+            return [part.model_dump() for part in parts]
+        return "\n".join(getattr(part, part.type) for part in parts)
 
     @model_validator(mode="after")
     def _fits_its_role(self) -> Self:
