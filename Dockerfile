@@ -27,5 +27,6 @@ USER 1000
 VOLUME /cache
 EXPOSE 8000
 HEALTHCHECK --start-period=10m CMD ["python", "-c", "import urllib.request as u; u.urlopen('http://127.0.0.1:8000/health')"]
-ENTRYPOINT ["engine", "serve", "--host", "0.0.0.0"]
+# It listens on every address, so it takes a key: ENGINE_API_KEY, or one that it makes and prints.
+ENTRYPOINT ["engine", "serve", "--host", "0.0.0.0", "--generate-api-key"]
 CMD ["HuggingFaceTB/SmolLM2-135M-Instruct"]

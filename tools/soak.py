@@ -117,7 +117,8 @@ class Soak:
     async def abandoned(self, http: httpx.AsyncClient, rng: random.Random) -> str:
         request = {"prompt": "Once", "max_tokens": 1000, "ignore_eos": True}
         body = json.dumps(request | {"stream": rng.random() < 0.5}).encode()
-        head = b"POST /v1/completions HTTP/1.1\r\nHost: a\r\nContent-Length: %d\r\n\r\n" % len(body)
+        head = b"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\n"
+        head += b"Content-Length: %d\r\n\r\n" % len(body)
         how = rng.choice(["in the upload", "after a while", "at the first token"])
         reader, writer = await asyncio.open_connection("127.0.0.1", self.server.port)
         writer.write(head + (body[:9] if how == "in the upload" else body))

@@ -1,10 +1,12 @@
-"""Limits, isolation, metrics, keys and draining, on the real model."""
+"""Limits, isolation, metrics, keys and draining."""
 
 import json
+import re
 import socket
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from functools import partial
 
 import httpx
 import openai
@@ -12,18 +14,24 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from tests.support.chat import user
-from tests.support.models import SMALL
+from tests.support.models import save_tiny_llama
 from tests.support.server import serve, wait_for
 
 KV = ("--kv-cache-memory-bytes", "256M")
 SHORT = {"prompt": "Hello", "max_tokens": 3, "ignore_eos": True}
-ENDLESS = SHORT | {"max_tokens": 8000}  # It outlasts any test.
+ENDLESS = SHORT | {"max_tokens": 200_000}  # It outlasts any test.
 
 
 @pytest.fixture(scope="module")
-def limited():
+def model(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("endless")
+    return save_tiny_llama(folder, tokenizer=True, max_position_embeddings=1 << 18)
+
+
+@pytest.fixture(scope="module")
+def limited(model):
     limits = ("--max-num-seqs", 2, "--max-queued-requests", 2, "--max-body-bytes", "1M")
-    with serve(SMALL, "--served-model-name", "m", "--client-timeout", 2, *limits, *KV) as s:
+    with serve(model, "--served-model-name", "m", "--client-timeout", 2, *limits, *KV) as s:
         yield s
 
 
@@ -35,7 +43,7 @@ def send(server, body, *, missing=0, buffer=None):
     connection.settimeout(30)
     connection.connect(("127.0.0.1", server.port))
     data = json.dumps(body).encode()
-    head = b"POST /v1/completions HTTP/1.1\r\nHost: a\r\nContent-Length: %d\r\n\r\n"
+    head = b"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nContent-Length: %d\r\n\r\n"
     connection.sendall(head % (len(data) + missing) + data)
     return connection
 
@@ -53,13 +61,14 @@ def answers(server):
 def test_a_client_that_leaves_frees_its_work(limited, stream):
     with send(limited, ENDLESS | {"prompt": ["a", "b", "c"], "stream": stream}):
         wait_for(lambda: load(limited) == (2, 1))
-    wait_for(limited.is_idle, seconds=5)
+    wait_for(limited.is_idle)
+    wait_for(lambda: "The connection closed before the reply's end." in limited.log)
 
 
 def test_a_bad_prompt_frees_the_good_ones_before_it(limited):
     reply = limited.http.post("/v1/completions", json=ENDLESS | {"prompt": [[1], [10**6]]})
     assert reply.status_code == 400
-    wait_for(limited.is_idle, seconds=5)
+    wait_for(limited.is_idle)
 
 
 def test_a_client_that_never_reads_holds_up_nobody_and_is_dropped(limited):
@@ -78,6 +87,8 @@ def test_stalled_uploads_hold_up_nobody_and_time_out(limited):
         assert answers(limited)
         assert in_body.recv(100).startswith(b"HTTP/1.1 408")
         assert in_headers.recv(100) == b""
+    wait_for(lambda: "request_timeout: The request did not arrive within 2 seconds" in limited.log)
+    assert "The headers took more than 2 seconds" in limited.log
 
 
 def test_a_full_queue_refuses_with_retry_after_and_recovers(limited):
@@ -102,6 +113,7 @@ def test_a_body_or_headers_past_the_limit_are_refused_unread(limited):
         connection.sendall(b"GET /health HTTP/1.1\r\nLong: " + b"a" * 2**16)
         assert connection.recv(100).startswith(b"HTTP/1.1 400")
     assert limited.http.get("/health", headers={"long": "a" * 2**16}).status_code == 400
+    assert limited.log.count("could not be read. The headers are over 65,536 bytes.") == 2
 
 
 @pytest.mark.parametrize(
@@ -114,7 +126,8 @@ def test_a_body_or_headers_past_the_limit_are_refused_unread(limited):
         ('"stop": "\\udc00"', 400),
         ('"repetition_penalty": 1e-320', 400),
         (
-            '"response_format": {"type": "json_schema", "json_schema": {"schema": {"a": 1e999}}}',
+            '"response_format": {"type": "json_schema", "json_schema": '
+            '{"strict": true, "schema": {"a": 1e999}}}',
             400,
         ),
         ('"temperature": 1e-320', 200),
@@ -153,7 +166,7 @@ def test_a_web_page_may_post_only_what_a_browser_asks_leave_for(limited):
     def post(**headers):
         return limited.http.post("/tokenize", content='{"prompt": "a"}', headers=headers)
 
-    page = {"origin": "http://page.example"}
+    page = {"origin": "http://localhost:3000"}
     for unasked in ({}, {"content-type": "text/plain; application/json"}):
         assert post(**page, **unasked).json()["error"]["code"] == "forbidden_origin"
         assert post(**unasked).status_code == 200
@@ -170,7 +183,7 @@ def test_text_survives_tokenize_and_detokenize(limited):
     assert (
         limited.http.post("/detokenize", json={"tokens": reply["tokens"]}).json()["prompt"] == text
     )
-    assert limited.http.post("/detokenize", json={"tokens": [49152]}).status_code == 400
+    assert limited.http.post("/detokenize", json={"tokens": [10**6]}).status_code == 400
 
 
 def test_metrics_count_the_work(limited):
@@ -257,6 +270,7 @@ def test_a_failure_in_mid_reply_fails_that_request_alone(
         raise KeyError("sword" + "fish")
 
     monkeypatch.setattr(MessageReader, "read", broken)
+    caplog.set_level("INFO", "engine")
     with in_process(tiny_chat_llama) as (client, llm):
         for stream in (False, True):
             with pytest.raises(openai.APIError, match="The server failed"):
@@ -272,6 +286,8 @@ def test_a_failure_in_mid_reply_fails_that_request_alone(
         assert (last.type, last.response.error.code) == ("response.failed", "server_error")
         assert client.completions.create(model="m", prompt="a", max_tokens=1).choices
         wait_for(lambda: llm.stats().kv_blocks_used == 0)
+    for route, status in [("chat/completions", 500), ("chat/completions", 200), ("responses", 200)]:
+        assert re.search(rf"POST /v1/{route} {status} \S+ req_\w+ internal_error: ", caplog.text)
     assert "KeyError" in caplog.text
     assert "swordfish" not in caplog.text
 
@@ -289,17 +305,19 @@ def test_a_key_guards_every_route_but_health(in_process, tiny_chat_llama):
         assert http.get("/").headers["www-authenticate"].startswith("Basic")
 
 
-def test_sigterm_lets_requests_finish_then_ends_the_rest_cleanly():
+def test_sigterm_lets_requests_finish_then_ends_the_rest_cleanly(model):
     with (
-        serve(SMALL, "--shutdown-timeout", 60, *KV) as server,
+        serve(model, "--shutdown-timeout", 600, "--max-num-seqs", 2, *KV) as server,
         ThreadPoolExecutor() as pool,
     ):
-        finite, endless = (
-            pool.submit(server.http.post, "/v1/completions", json=SHORT | {"max_tokens": tokens})
-            for tokens in (150, 8000)
-        )
-        wait_for(lambda: load(server) == (2, 0))
-        server.process.terminate()
+        post = partial(pool.submit, server.http.post, "/v1/completions")
+        endless = post(json=ENDLESS)
+        with send(server, ENDLESS):  # Until it leaves, the third request has no place.
+            wait_for(lambda: load(server) == (2, 0))
+            finite = post(json=SHORT | {"max_tokens": 150})
+            wait_for(lambda: load(server) == (2, 1))
+            server.process.terminate()
+            wait_for(lambda: "Stopping" in server.log)
         assert finite.result().json()["usage"]["completion_tokens"] == 150
         with pytest.raises(httpx.ConnectError):
             httpx.get(f"{server.url}/health", trust_env=False)

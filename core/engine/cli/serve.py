@@ -1,6 +1,8 @@
 """`engine serve`."""
 
 import os
+import secrets
+import sys
 from dataclasses import replace
 
 from engine.cli.signals import own_handlers
@@ -12,10 +14,12 @@ from engine.server.settings import ServerSettings
 
 def serve(config: Config, server: ServerSettings, plugins: Plugins) -> None:
     """Serve a model over the OpenAI API."""
+    from engine.server.hosts import listed_hosts
     from engine.server.listener import listen
 
-    if server.api_key is None:
-        server = replace(server, api_key=os.environ.get("ENGINE_API_KEY", "").strip() or None)
+    listed_hosts(server.allowed_hosts)  # A mistake in it fails before the model loads.
+    if not server.api_key and (key := os.environ.get("ENGINE_API_KEY", "").strip()):
+        server = replace(server, api_key=(key,))
     with listen(server) as listener:
         from engine.frontend import AsyncLLM
         from engine.server.run import run_server
@@ -24,5 +28,16 @@ def serve(config: Config, server: ServerSettings, plugins: Plugins) -> None:
         log_to_stderr()
         with AsyncLLM._from_config(config, plugins) as llm:
             service = Service(llm, config.model, server, server.max_queued_requests)
+            if server.generate_api_key and not server.api_key:
+                server = replace(server, api_key=(_new_key(),))
             with own_handlers():  # A server that is ready drains before it ends.
                 run_server(service, server, listener)
+
+
+def _new_key() -> str:
+    key = f"sk-{secrets.token_hex(24)}"
+    print(
+        f"API key: {key}\nIt lasts until the server stops. To choose your own, set ENGINE_API_KEY.",
+        file=sys.stderr,
+    )
+    return key

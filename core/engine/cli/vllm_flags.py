@@ -9,12 +9,16 @@ from engine.discovery.settings import is_needless
 from engine.discovery.vllm import SPELLINGS
 from engine.plugin import EngineError
 
+_LISTS = ("--api-key", "--allowed-hosts")
+
 
 def translate(arguments: Sequence[str], flags: Mapping[str, Any]) -> list[str]:
     """`flags` are the command's own. Raises `EngineError` with advice for one that we lack."""
     result: list[str] = []
     words = iter(arguments)
     last_flag = switch = None
+    lists = [flag for flag in _LISTS if flag in flags and flags[flag].multiple]
+    has_model = any(word.partition("=")[0] == "--model" for word in arguments)
     for word in words:
         if switch and word.lower() in ("true", "false"):  # It would be taken for MODEL or PROMPT.
             name = switch.removeprefix("--").removeprefix("no-")
@@ -24,8 +28,12 @@ def translate(arguments: Sequence[str], flags: Mapping[str, Any]) -> list[str]:
             return [*result, word, *words]
         typed, equals, value = word.partition("=")
         if not word.startswith("-"):
-            # vLLM takes `--lora-modules a=x b=y`, where typer wants the flag before each value.
-            last_flag = last_flag if last_flag == "--lora-modules" and equals else None
+            # vLLM takes `--lora-modules a=x b=y` and, after MODEL, `--api-key a b`, where typer
+            # wants the flag before each value.
+            is_adapter = last_flag == "--lora-modules" and equals
+            if not (is_adapter or (has_model and last_flag in lists)):
+                last_flag = None
+                has_model = has_model or word != "serve" or bool(result)
             result += [last_flag, word] if last_flag else [word]
             continue
         last_flag = dashed(typed)

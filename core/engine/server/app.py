@@ -4,6 +4,7 @@ import asyncio
 import re
 from collections import Counter
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
@@ -15,16 +16,18 @@ from starlette.types import ASGIApp
 from engine.server.endpoints import ENDPOINTS
 from engine.server.errors import ApiError
 from engine.server.gate import Gate
+from engine.server.hosts import Hosts
 from engine.server.operator import PROFILE_ROUTES, SLEEP_ROUTES
 from engine.server.pages import PAGES
 from engine.server.service import Service
 from engine.server.settings import ServerSettings
-from engine.server.transport import JsonEndpoint, error_response
+from engine.server.transport import ErrorResponse, JsonEndpoint
 
 
-def create_app(service: Service, settings: ServerSettings) -> ASGIApp:
+def create_app(service: Service, settings: ServerSettings, on_loopback: bool = True) -> ASGIApp:
+    parser = ThreadPoolExecutor(1, "parser")
     routes = [
-        Route(path, JsonEndpoint(endpoint, service, settings), methods=["POST"])
+        Route(path, JsonEndpoint(endpoint, service, settings, parser), methods=["POST"])
         for path, endpoint in ENDPOINTS.items()
     ]
     routes += PAGES
@@ -38,20 +41,20 @@ def create_app(service: Service, settings: ServerSettings) -> ASGIApp:
     app.state.settings = settings
     app.state.replies = Counter()  # By route and status.
     app.state.command_lock = asyncio.Lock()
-    return Gate(app, settings, routes, app.state.replies)
+    return Gate(app, service, settings, Hosts(settings, on_loopback), routes, app.state.replies)
 
 
 async def _refuse(request: Request, error: Exception) -> Response:
     if isinstance(error, ApiError):
-        return error_response(error)
+        return ErrorResponse(error)
     assert isinstance(error, HTTPException)
     path = request.scope["path"][:200]
     if allowed := (error.headers or {}).get("Allow"):
         code, hint = "method_not_allowed", f"Use {'POST' if 'POST' in allowed else 'GET'}."
     else:
         code, hint = "unknown_url", _way_from(path, request.app.routes)
-    message = f"There is no route {request.method} {path}. {hint}"
-    response = error_response(ApiError(message, code=code))
+    message = f"There is no route {request.method} {path!r}. {hint}"
+    response = ErrorResponse(ApiError(message, code=code))
     response.headers.update(error.headers or {})
     return response
 

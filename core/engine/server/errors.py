@@ -11,6 +11,7 @@ STATUS_OF_CODE = {
     "unsupported_parameter": 400,
     "unsupported_value": 400,
     "invalid_api_key": 401,
+    "forbidden_host": 403,
     "forbidden_origin": 403,
     "model_not_found": 404,
     "unknown_url": 404,
@@ -41,6 +42,10 @@ class ApiError(Exception):
         self.param = param
         self.code = code
         self.status = STATUS_OF_CODE[code]
+
+    def copy(self) -> "ApiError":
+        """To keep. A traceback would keep the whole request alive with it."""
+        return ApiError(self.message, self.param, code=self.code)
 
     def body(self) -> dict[str, Any]:
         kind = "server_error" if self.status >= 500 else "invalid_request_error"

@@ -1,21 +1,21 @@
 """What every request passes through: its id, who may send it, the count and the log line."""
 
-import hmac
 import re
 import secrets
 import time
-from base64 import b64decode
 from collections import Counter
 from collections.abc import Sequence
 
-from starlette.responses import Response
 from starlette.routing import Route
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from engine.server.errors import ApiError
-from engine.server.service import logger
+from engine.server.failures import reason_for_log
+from engine.server.hosts import Hosts
+from engine.server.keys import Keys
+from engine.server.service import Service, logger
 from engine.server.settings import ServerSettings
-from engine.server.transport import error_response
+from engine.server.transport import ErrorResponse
 
 _REQUEST_ID = re.compile(rb"[\w.:=/+-]{1,128}")
 _CLIENT_LEFT = 499  # nginx's code.
@@ -23,15 +23,22 @@ _POLLED = ("/health", "/metrics")
 
 
 class Gate:
+    """It puts `request_id` and `tenant` in the scope. Whatever fails a request puts its `ApiError`
+    there, as `failure`."""
+
     def __init__(
         self,
         app: ASGIApp,
+        service: Service,
         settings: ServerSettings,
+        hosts: Hosts,
         routes: Sequence[Route],
         replies: Counter[tuple[str, int]],
     ) -> None:
         self._app = app
-        self._key = settings.api_key.encode() if settings.api_key else None
+        self._service = service
+        self._hosts = hosts
+        self._keys = Keys(settings.api_key or ())
         self._log = settings.enable_log_requests
         self._routes = routes
         self._replies = replies
@@ -56,9 +63,8 @@ class Gate:
                 finished = True
             await send(message)
 
-        app = self._refusal(scope, headers) or self._app
         try:
-            await app(scope, receive, send_with_id)
+            await self._admit(scope, headers)(scope, receive, send_with_id)
         finally:
             route = self._route(scope["path"])
             status = status if finished else _CLIENT_LEFT
@@ -66,41 +72,39 @@ class Gate:
             if self._log and not (route in _POLLED and status == 200):
                 seconds = time.perf_counter() - started
                 line = (scope["method"], route, status, seconds, scope["request_id"])
-                logger.info("%s %s %d %.3fs %s", *line)
+                logger.info("%s %s %d %.3fs %s%s", *line, self._why(scope, status))
 
     def _route(self, path: str) -> str:
         """The path is the client's own text, so it is neither logged nor a label."""
         found = (route.path_format for route in self._routes if route.path_regex.match(path))
         return next(found, "other")
 
-    def _refusal(self, scope: Scope, headers: dict[bytes, bytes]) -> Response | None:
-        if scope["path"] != "/health" and not self._admits(headers.get(b"authorization", b"")):
+    def _why(self, scope: Scope, status: int) -> str:
+        if failure := scope.get("failure"):
+            return f" {reason_for_log(failure, self._service)}"
+        return " The connection closed before the reply's end." if status == _CLIENT_LEFT else ""
+
+    def _admit(self, scope: Scope, headers: dict[bytes, bytes]) -> ASGIApp:
+        """What answers the request: the application, or a refusal."""
+        try:
+            self._hosts.check(headers, scope["server"][0])
+        except ApiError as error:
+            return ErrorResponse(error)
+        scope["tenant"] = self._keys.tenant_of(headers.get(b"authorization", b""))
+        if scope["tenant"] is None and scope["path"] != "/health":
             return _unauthorized(scope["path"])
         # A browser sends any site's form or text here unasked, but JSON only with CORS's leave.
         if scope["method"] == "POST" and b"origin" in headers:
             media_type = headers.get(b"content-type", b"").partition(b";")[0]
             if media_type.strip().lower() != b"application/json":
                 message = "A request from a web page needs `Content-Type: application/json`."
-                return error_response(ApiError(message, code="forbidden_origin"))
-        return None
-
-    def _admits(self, authorization: bytes) -> bool:
-        if self._key is None:
-            return True
-        scheme, _, key = authorization.strip().partition(b" ")
-        if scheme.lower() == b"basic":  # A browser's: any user name, with the key as password.
-            try:
-                key = b64decode(key).partition(b":")[2]
-            except ValueError:
-                return False
-        elif scheme.lower() != b"bearer":
-            return False
-        return hmac.compare_digest(key.strip(), self._key)
+                return ErrorResponse(ApiError(message, code="forbidden_origin"))
+        return self._app
 
 
-def _unauthorized(path: str) -> Response:
+def _unauthorized(path: str) -> ErrorResponse:
     message = "The API key is missing or wrong. Send it as `Authorization: Bearer KEY`."
-    response = error_response(ApiError(message, code="invalid_api_key"))
+    response = ErrorResponse(ApiError(message, code="invalid_api_key"))
     if path == "/":
         response.headers["www-authenticate"] = 'Basic realm="The API key is the password"'
     return response

@@ -2,6 +2,7 @@
 
 import errno
 import socket
+from ipaddress import ip_address
 
 from engine.plugin import EngineError
 from engine.server.settings import ServerSettings
@@ -31,6 +32,10 @@ def listen(settings: ServerSettings) -> socket.socket:
         milliseconds = int(settings.client_timeout * 1000)
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, milliseconds)
     return listener
+
+
+def is_loopback(listener: socket.socket) -> bool:
+    return ip_address(listener.getsockname()[0]).is_loopback
 
 
 def url_of(listener: socket.socket) -> str:

@@ -13,7 +13,7 @@ import uvloop
 
 from engine.server.app import create_app
 from engine.server.connection import BoundedHeaders
-from engine.server.listener import url_of
+from engine.server.listener import is_loopback, url_of
 from engine.server.service import Service, logger
 from engine.server.settings import ServerSettings
 
@@ -23,16 +23,17 @@ def run_server(service: Service, settings: ServerSettings, listener: socket.sock
         most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
     gc.freeze()  # Or each full collection walks all of torch, and stalls every stream.
-    uvloop.run(_Server(service, settings, url_of(listener)).serve([listener]))
+    uvloop.run(_Server(service, settings, listener).serve([listener]))
 
 
 class _Server(uvicorn.Server):
-    def __init__(self, service: Service, settings: ServerSettings, url: str) -> None:
+    def __init__(self, service: Service, settings: ServerSettings, listener: socket.socket) -> None:
         class Protocol(BoundedHeaders):
             seconds = settings.client_timeout
+            logs_failures = settings.enable_log_requests
 
         config = uvicorn.Config(
-            create_app(service, settings),
+            create_app(service, settings, is_loopback(listener)),
             http=Protocol,
             ws="none",
             lifespan="off",
@@ -50,7 +51,7 @@ class _Server(uvicorn.Server):
         super().__init__(config)
         self._service = service
         self._settings = settings
-        self._url = url
+        self._url = url_of(listener)
         self._signalled = asyncio.Event()
 
     @contextlib.contextmanager

@@ -30,8 +30,16 @@ class ApiSettings:
 class ServerSettings(ApiSettings):
     host: str = setting("127.0.0.1", help="The address to listen on. 0.0.0.0: every network.")
     port: int = setting(8000, help="The port to listen on. 0: any free one.", ge=0, le=65535)
-    api_key: str | None = setting(
-        None, help="Require this key on every route but /health. Default: $ENGINE_API_KEY."
+    api_key: tuple[str, ...] | None = setting(
+        None,
+        help="Require one of these keys on every route but /health. Keys share no cached prefix. "
+        "Default: $ENGINE_API_KEY.",
+    )
+    generate_api_key: bool = setting(False, help="If no key is given, make one and print it.")
+    allowed_hosts: tuple[str, ...] = setting(
+        (),
+        help="A name besides localhost that the Host and Origin headers may have, such as a "
+        "proxy's, or * for any. With none, they are checked only if --host is a loopback address.",
     )
     max_queued_requests: int = setting(
         4096, help="The most sequences that wait to run. Further requests get 429.", ge=1
@@ -48,3 +56,7 @@ class ServerSettings(ApiSettings):
     )
     enable_sleep_mode: bool = setting(False, help="Offer /sleep, /wake_up and /is_sleeping.")
     enable_log_requests: bool = setting(True, help="Log one line a request, never its text.")
+
+    def __post_init__(self) -> None:
+        if isinstance(self.api_key, str):  # Or each of its characters would pass for a key.
+            object.__setattr__(self, "api_key", (self.api_key,))

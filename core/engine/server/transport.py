@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncIterator
+from concurrent.futures import Executor
 
 from starlette.datastructures import Headers
 from starlette.requests import Request
@@ -11,10 +12,12 @@ from starlette.types import Receive, Scope, Send
 from engine.server.endpoints import Endpoint
 from engine.server.errors import ApiError
 from engine.server.job import Job
-from engine.server.protocol.base import read_json, write_json
+from engine.server.long_replies import write_reply
+from engine.server.protocol.base import Body, read_json, write_json
 from engine.server.service import Service
 from engine.server.settings import ServerSettings
 
+_LARGE_BYTES = 1 << 18
 _STREAM_HEADERS = (
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
@@ -33,27 +36,39 @@ def service_of(request: Request) -> Service:
     return service
 
 
-def json_response(body: object, status: int = 200) -> Response:
-    return Response(write_json(body), status, _ERROR_HEADERS.get(status), "application/json")
+def json_response(body: object) -> Response:
+    return Response(write_json(body), media_type="application/json")
 
 
-def error_response(error: ApiError) -> Response:
-    return json_response(error.body(), error.status)
+class ErrorResponse(Response):
+    media_type = "application/json"
+
+    def __init__(self, error: ApiError) -> None:
+        super().__init__(write_json(error.body()), error.status, _ERROR_HEADERS.get(error.status))
+        self._error = error.copy()
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        scope["failure"] = self._error
+        await super().__call__(scope, receive, send)
 
 
 class JsonEndpoint:
     """The ASGI application of one POST route."""
 
-    def __init__(self, endpoint: Endpoint, service: Service, settings: ServerSettings) -> None:
+    def __init__(
+        self, endpoint: Endpoint, service: Service, settings: ServerSettings, parser: Executor
+    ) -> None:
+        """Large bodies take turns on `parser`, so that many stall the server no more than one."""
         self._endpoint = endpoint
         self._service = service
         self._settings = settings
+        self._parser = parser
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
             body = await self._read_body(scope, receive)
         except ApiError as error:
-            return await error_response(error)(scope, receive, send)
+            return await ErrorResponse(error)(scope, receive, send)
         if body is None:
             return
         job = Job(self._service, scope["request_id"], len(body))
@@ -93,19 +108,30 @@ class JsonEndpoint:
     async def _answer(
         self, job: Job, body: bytes, scope: Scope, receive: Receive, send: Send
     ) -> None:
+        def parse() -> Body:
+            return self._endpoint.parse(read_json(body), scope["tenant"])
+
         try:
-            reply = await self._endpoint.answer(job, await job.run(read_json, body))
+            if len(body) > _LARGE_BYTES:
+                request = await asyncio.wrap_future(self._parser.submit(parse))
+            else:
+                request = await job.run(parse)
+            reply = await self._endpoint.serve(job, request)
             if not isinstance(reply, dict):
-                return await _stream(reply, send)
-            response = json_response(reply)
+                return await _stream(reply, scope, send)
+            response = Response(await write_reply(reply), media_type="application/json")
         except Exception as error:
             job.close()
-            response = error_response(job.explain(error))
+            response = ErrorResponse(job.explain(error))
         await response(scope, receive, send)
 
 
-async def _stream(events: AsyncIterator[bytes], send: Send) -> None:
+async def _stream(events: AsyncIterator[bytes], scope: Scope, send: Send) -> None:
+    """Events that end in a failure raise it, once they have told the client."""
     await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
-    async for data in events:
-        await send({"type": "http.response.body", "body": data, "more_body": True})
+    try:
+        async for data in events:
+            await send({"type": "http.response.body", "body": data, "more_body": True})
+    except ApiError as error:
+        scope["failure"] = error.copy()
     await send({"type": "http.response.body"})

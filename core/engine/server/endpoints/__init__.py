@@ -14,6 +14,7 @@ from engine.server.protocol.base import Body, Json
 from engine.server.protocol.chat import ChatRequest
 from engine.server.protocol.completions import CompletionRequest
 from engine.server.protocol.pooling import ClassifyRequest, EmbeddingRequest, RerankRequest
+from engine.server.protocol.prompts import CachedRequest
 from engine.server.protocol.responses import ResponsesRequest
 from engine.server.protocol.tokens import DetokenizeRequest, TokenizeChat, TokenizeText
 
@@ -28,12 +29,21 @@ class Endpoint:
     chat_body: type[Body] | None = None  # In place of `body`, if the request has `messages`.
     in_batch: bool = True
 
-    async def answer(self, job: Job, data: object) -> Reply:
+    def parse(self, data: object, tenant: str = "") -> Body:
+        """Requests of different tenants share nothing that is cached."""
         is_chat = isinstance(data, dict) and data.get("messages") is not None
         body = self.chat_body if self.chat_body and is_chat else self.body
-        request = await job.run(body.parse, data)
+        request = body.parse(data)
+        if isinstance(request, CachedRequest):
+            request.cache_salt = tenant + (request.cache_salt or "")
+        return request
+
+    async def serve(self, job: Job, request: Body) -> Reply:
         job.choose_model(request.model)
         return await self.handler(job, request)
+
+    async def answer(self, job: Job, data: object) -> Reply:
+        return await self.serve(job, await job.run(self.parse, data))
 
 
 _RERANK = Endpoint(rerank, RerankRequest, {"query": "Hello", "documents": ["Hi", "Bye"]})

@@ -11,6 +11,8 @@ from engine.server.job import Job, Reply
 from engine.server.protocol.base import Json, write_json
 from engine.server.protocol.generation import ChoicesRequest, StreamOptions
 
+_DONE = b"data: [DONE]\n\n"
+
 
 class Usage:
     def __init__(self) -> None:
@@ -83,8 +85,10 @@ class Choices(ABC):
             if options.include_usage:
                 yield start + _chunk_end(self.usage.body())
         except Exception as error:
-            yield b"data: %b\n\n" % write_json(self._job.explain(error).body())
-        yield b"data: [DONE]\n\n"
+            cause = self._job.explain(error)
+            yield b"data: %b\n\n%b" % (write_json(cause.body()), _DONE)
+            raise cause from None
+        yield _DONE
 
     async def _parts(self, number: int, output: RequestOutput) -> list[Json]:
         """Count and shape an output of prompt `number`."""

@@ -75,6 +75,7 @@ class _Response:
             code = "server_error" if cause.status >= 500 else "invalid_prompt"
             self.body |= {"status": "failed", "error": {"code": code, "message": cause.message}}
             yield self._encode([("failed", {"response": self.body})])
+            raise cause from None
 
     def _encode(self, events: list[Event]) -> bytes:
         encoded = []

@@ -9,7 +9,8 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationEr
 from pydantic_core import ErrorDetails, PydanticCustomError, from_json, to_json
 
 from engine.server.errors import ApiError
-from engine.server.protocol.limits import MAX_FIELDS
+from engine.server.protocol.limits import MAX_FIELDS, MAX_STRUCTURE
+from engine.server.protocol.structure import count_structure
 
 T = TypeVar("T")
 Json = dict[str, Any]
@@ -61,6 +62,11 @@ def at_most(count: int) -> BeforeValidator:
 
 def read_json(data: bytes) -> Any:
     """Parse strict JSON: no NaN, no lone surrogate, at most 200 levels deep."""
+    if len(data) > MAX_STRUCTURE and (count := count_structure(data)) > MAX_STRUCTURE:
+        raise ApiError(
+            f"The request has {count:,} arrays, objects and keys, and the limit is "
+            f"{MAX_STRUCTURE:,}. Split it."
+        )
     try:
         return from_json(data.removeprefix(b"\xef\xbb\xbf"), allow_inf_nan=False)
     except ValueError as error:
@@ -114,7 +120,8 @@ class Object(BaseModel):
     def _check_type(cls, kind: object) -> None:
         types = get_args(cls.model_fields["type"].annotation)
         if kind not in types:
-            message = f"{str(kind)[:64]!r} is not supported. Use {' or '.join(types)}."
+            shown = repr(kind[:64]) if isinstance(kind, str) else "a value that is not a string"
+            message = f"{shown} is not supported. Use {' or '.join(types)}."
             raise fault("type", message, "unsupported_value")
 
     @classmethod

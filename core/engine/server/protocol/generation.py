@@ -6,11 +6,11 @@ from typing import Annotated, Literal
 
 from pydantic import Field, Strict
 
-from engine.frontend.grammar import MAX_GRAMMAR_CHARS, MAX_REGEX_CHARS
+from engine.frontend.grammar.lark import MAX_GRAMMAR_CHARS, MAX_REGEX_CHARS
 from engine.frontend.params import MAX_STOP_TOKEN_IDS
-from engine.server.protocol.base import Body, Items, Json, Object, Refused, at_most
+from engine.server.protocol.base import Items, Json, Object, Refused, at_most
 from engine.server.protocol.limits import MAX_FIELDS, MAX_LOGIT_BIAS, MAX_LOGPROBS, MAX_N
-from engine.server.protocol.prompts import CacheSalt, TokenId
+from engine.server.protocol.prompts import CachedRequest, TokenId
 
 TokenCount = Annotated[int, Field(ge=0, lt=2**31)]
 Penalty = Annotated[float, Field(ge=-2, le=2)]
@@ -46,7 +46,7 @@ class StructuredOutputs(Object):
     grammar: Annotated[str, Field(max_length=MAX_GRAMMAR_CHARS)] | None = None
 
 
-class GenerationRequest(Body):
+class GenerationRequest(CachedRequest):
     """None leaves a sampling field to the model's generation_config.json."""
 
     stream: bool = False
@@ -73,7 +73,6 @@ class GenerationRequest(Body):
     include_stop_str_in_output: bool = False
     skip_special_tokens: bool = True
     structured_outputs: StructuredOutputs | None = None
-    cache_salt: CacheSalt | None = None
 
 
 class ChoicesRequest(GenerationRequest):

@@ -6,14 +6,14 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
-from engine.server.protocol.base import Body, Items, Object, Refused, at_most, fault
+from engine.server.protocol.base import Items, Object, Refused, at_most, fault
 from engine.server.protocol.limits import MAX_INPUTS, MAX_QUERY_CHARACTERS
-from engine.server.protocol.prompts import CacheSalt, Prompts, each_prompt
+from engine.server.protocol.prompts import CachedRequest, Prompts, each_prompt
 
 Count = Annotated[int, Field(ge=1, lt=2**31)]
 
 
-class PoolingRequest(Body):
+class PoolingRequest(CachedRequest):
     refused = {
         "messages": Refused("send the text itself"),
         "max_tokens_per_doc": Refused("use `truncate_prompt_tokens`"),
@@ -30,7 +30,6 @@ class PoolingRequest(Body):
 class ClassifyRequest(PoolingRequest):
     input: Prompts
     add_special_tokens: bool = True
-    cache_salt: CacheSalt | None = None
 
     @model_validator(mode="after")
     def _bound_inputs(self) -> Self:

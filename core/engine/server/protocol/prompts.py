@@ -4,14 +4,19 @@ from typing import Annotated, cast
 
 from pydantic import Field
 
-from engine.server.protocol.base import Items, Json
+from engine.server.protocol.base import Body, Items, Json
 
 TokenId = Annotated[int, Field(ge=0, lt=2**31)]
-CacheSalt = Annotated[str, Field(min_length=1, max_length=1024)]
 # One prompt, or a list of them.
 Prompts = Annotated[
     str | Items[TokenId] | Items[str] | Items[Items[TokenId]], Field(union_mode="left_to_right")
 ]
+
+
+class CachedRequest(Body):
+    """A request that runs the model, and so may use the prefix cache."""
+
+    cache_salt: Annotated[str, Field(min_length=1, max_length=1024)] | None = None
 
 
 def each_prompt(prompts: Prompts) -> list[str | list[int]]:

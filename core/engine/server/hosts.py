@@ -1,0 +1,80 @@
+"""The names under which the server may be reached, and the web pages that may call it.
+
+Any site can point a name of its own at 127.0.0.1. The browser then lets its pages read a local
+server's replies, but still writes that name in `Host`.
+"""
+
+import re
+from collections.abc import Iterable
+from ipaddress import ip_address
+
+from engine.plugin import EngineError
+from engine.server.errors import ApiError
+from engine.server.settings import ServerSettings
+
+_AUTHORITY = re.compile(r"([a-z0-9_.-]{1,253}|\[[0-9a-f:.]{2,45}\])(?::[0-9]{0,5})?")
+_ANY = "*"
+
+
+class Hosts:
+    def __init__(self, settings: ServerSettings, on_loopback: bool) -> None:
+        listed = listed_hosts(settings.allowed_hosts)
+        self._checked = _ANY not in listed and (on_loopback or bool(listed))
+        self._names = listed | {settings.host.strip("[]").lower()}
+
+    def check(self, headers: dict[bytes, bytes], address: str) -> None:
+        """`address` is the one at which the request arrived, as a health probe writes it."""
+        if not self._checked:
+            return
+        if host := headers.get(b"host"):  # Every browser sends one.
+            name = _name_in(host.decode("latin-1"))
+            if name != address and not self._allows(name):
+                raise _refusal("The request is addressed to", name, "forbidden_host")
+        if (origin := headers.get(b"origin")) is not None:
+            name = _name_in(origin.decode("latin-1").partition("://")[2])
+            if name != address and not self._allows(name):
+                raise _refusal("The request comes from a page of", name, "forbidden_origin")
+
+    def _allows(self, name: str | None) -> bool:
+        return name is not None and (name in self._names or _is_local(name))
+
+
+def listed_hosts(values: Iterable[str]) -> set[str]:
+    """The names in --allowed-hosts. A port means nothing: a proxy's is not the server's."""
+    names = set()
+    for word in " ".join(values).replace(",", " ").split():
+        if not (name := word if word == _ANY else _name_in(word)):
+            raise EngineError(
+                f"--allowed-hosts has {word!r}, but takes hosts alone, such as llm.example.com or "
+                "[fd00::1], with no scheme or path. '*' by itself allows any."
+            )
+        names.add(name)
+    return names
+
+
+def _name_in(authority: str) -> str | None:
+    match = _AUTHORITY.fullmatch(authority.strip().lower())
+    return match[1].strip("[]").removesuffix(".") if match else None
+
+
+def _is_local(name: str) -> bool:
+    """Whether it means this machine whatever any name server says."""
+    if name == "localhost" or name.endswith(".localhost"):
+        return True
+    try:
+        address = ip_address(name)
+    except ValueError:
+        return False
+    return address.is_loopback or address.is_unspecified
+
+
+def _refusal(subject: str, name: str | None, code: str) -> ApiError:
+    if name is None:
+        advice = "no valid host. Use localhost, or a host that is in --allowed-hosts."
+    else:
+        listed = f"[{name}]" if ":" in name else name
+        advice = (
+            f"{name}, which is not allowed. If you trust it, start the server with "
+            f"--allowed-hosts {listed}"
+        )
+    return ApiError(f"{subject} {advice}", code=code)

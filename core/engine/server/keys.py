@@ -1,0 +1,33 @@
+"""API keys: who may send requests, and whose cached prefixes a request may use."""
+
+import hashlib
+import hmac
+from base64 import b64decode
+from collections.abc import Iterable
+
+
+class Keys:
+    def __init__(self, keys: Iterable[str]) -> None:
+        self._tenants = [_tenant(key.encode(errors="surrogateescape")) for key in keys]
+
+    def tenant_of(self, authorization: bytes) -> str | None:
+        """A name for the key in this header, or None if the key is refused. A server that requires
+        none still tells keys apart, since a proxy in front of it may have checked them."""
+        scheme, _, key = authorization.strip().partition(b" ")
+        if scheme.lower() == b"basic":  # A browser's: any user name, with the key as password.
+            try:
+                user, _, key = b64decode(key).partition(b":")
+            except ValueError:
+                user, key = key, b""
+            if not self._tenants:  # A proxy's users may have the same password.
+                key = b"%b:%b" % (user, key)
+        elif scheme.lower() != b"bearer":
+            return None if self._tenants else _tenant(authorization)
+        tenant = _tenant(key.strip())
+        matches = [hmac.compare_digest(tenant, known) for known in self._tenants]
+        return tenant if any(matches) or not matches else None
+
+
+def _tenant(key: bytes) -> str:
+    """All have one length, so no `cache_salt` that follows one can make it read as another."""
+    return hashlib.sha256(key).hexdigest()
