@@ -28,10 +28,10 @@ def each(pattern):
     return pytest.mark.parametrize("file", files, ids=lambda f: str(f.relative_to(RELEASED)))
 
 
-def engine(*arguments):
+def engine(*arguments, status=0):
     with pytest.raises(SystemExit) as ending:
         run(list(map(str, arguments)))
-    assert ending.value.code == 0
+    assert ending.value.code == status
 
 
 def install(project, folder):
@@ -104,7 +104,8 @@ def test_a_frozen_program_runs(file):
 @each("stored/config*.yaml")
 def test_a_stored_config_file_and_batch_open(file, tmp_path):
     out = tmp_path / "out.jsonl"
-    engine("run-batch", MODEL, "--config", file, "-i", file.with_name("batch.jsonl"), "-o", out)
+    files = ("-i", file.with_name("batch.jsonl"), "-o", out)
+    engine("run-batch", MODEL, "--config", file, *files, status=1)  # Its last line is bad.
     text, chat, bad = map(json.loads, out.read_text().splitlines())
     bodies = [line["response"]["body"] for line in (text, chat)]
     assert [(b["model"], b["usage"]["completion_tokens"]) for b in bodies] == [

@@ -1,14 +1,13 @@
 """The pooling routes, through the `openai` client where it has them."""
 
 import asyncio
-import io
 import json
 
 import openai
 import pytest
 from numpy.testing import assert_allclose
 
-from engine.server.batch import answer_lines
+from engine.server.batch import answer_lines, check_lines
 from engine.server.endpoints import ENDPOINTS
 from engine.server.job import Job
 from engine.server.service import Service
@@ -59,9 +58,10 @@ def test_embeddings(in_process, tmp_path):
         assert {"/v1/embeddings", "/v1/rerank", "/classify"} <= set(paths)
 
         line = {"custom_id": 1, "url": "/v1/embeddings", "body": {"input": TEXTS[0]}}
-        lines, out = [(1, json.dumps(line).encode())], io.BytesIO()
-        asyncio.run(answer_lines(Service(llm, "m", ApiSettings()), lines, out, print))
-        result = json.loads(out.getvalue())
+        lines, out = check_lines([(1, json.dumps(line).encode())], b"model"), []
+        service = Service(llm, "m", ApiSettings())
+        asyncio.run(answer_lines(service, lines, lambda _, text, error: out.append(text)))
+        [result] = map(json.loads, out)
         assert result["version"] == 1
         assert result["response"]["body"]["data"][0]["embedding"] == expected[0]
 

@@ -57,11 +57,11 @@ def printed_facts() -> Iterator[Fact]:
 def file_facts(folder: Path) -> Iterator[Fact]:
     """These take half a minute."""
 
-    def run(*arguments: str) -> None:
+    def run(*arguments: str, status: int = 0) -> None:
         environment = os.environ | {"ENGINE_CACHE_DIR": str(folder)}
         command = [sys.executable, "-m", "engine", *arguments, *_TINY]
         done = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True)
-        if done.returncode:
+        if done.returncode != status:
             raise RuntimeError(f"`engine {' '.join(arguments)}` failed:\n{done.stderr}")
 
     lengths = "--input-len=8 --output-len=240"  # A reply in one chunk would have no gaps.
@@ -74,6 +74,7 @@ def file_facts(folder: Path) -> Iterator[Fact]:
         yield from key_facts("file bench", json.loads((folder / "bench.json").read_text()))
     for entry in folder.glob("compile/*/entry.json"):
         yield from key_facts("file compile-cache", json.loads(entry.read_text()))
-    run("run-batch", "--served-model-name=tiny", "-i", str(STORED / "batch.jsonl"), "-o", "out")
+    files = ("-i", str(STORED / "batch.jsonl"), "-o", "out")
+    run("run-batch", "--served-model-name=tiny", *files, status=1)  # Its last line is bad.
     for line in (folder / "out").read_text().splitlines():
         yield from key_facts("file batch-output", json.loads(line))

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from engine.bench.options import Amount, Batches, Launches, Load, Loads, Output, Target, Workload
 from engine.bench.workloads import Requests
 from engine.cli.flags import OptionalModel
-from engine.cli.output_files import check_writable, writing
+from engine.cli.output_files import check_writable, replacing, writing
 from engine.cli.signals import uninterrupted
 from engine.cli.terminal import columns, printable
 from engine.discovery import Plugins, given_settings
@@ -136,11 +136,11 @@ def _save(
 ) -> None:
     from engine.bench.results import write_results
 
-    if output.output_json:
-        with uninterrupted(), writing(output.output_json):
-            write_results(output.output_json, name, {"settings": given_settings(config), **body})
-    if output.plot:
+    if file := output.output_json:
+        with uninterrupted(), writing(file), replacing(file) as draft:
+            write_results(draft, name, {"settings": given_settings(config), **body})
+    if file := output.plot:
         from engine.bench.plots import PLOTS
 
-        with uninterrupted(), writing(output.plot):
-            PLOTS[name](output.plot, config.model or str(body["base_url"]), drawn)
+        with uninterrupted(), writing(file), replacing(file) as draft:
+            PLOTS[name](draft, config.model or str(body["base_url"]), drawn)

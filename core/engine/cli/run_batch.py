@@ -1,18 +1,25 @@
 """`engine run-batch`."""
 
+from __future__ import annotations
+
 import sys
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from engine.cli.batch_output import ResultFile, ResultStream, open_results
 from engine.cli.output_files import check_writable, writing
-from engine.cli.terminal import log_to_stderr, printable
+from engine.cli.signals import uninterrupted
+from engine.cli.terminal import log_to_stderr
 from engine.discovery import Plugins
 from engine.plugin import Config, EngineError
 from engine.server.settings import ApiSettings
 
-_ERRORS_SHOWN = 10
+if TYPE_CHECKING:
+    from engine.server.batch import Line
+    from engine.server.errors import ApiError
+    from engine.server.service import Service
 
 
 def run_batch(
@@ -28,21 +35,61 @@ def run_batch(
 ) -> None:
     """Answer an OpenAI batch file. Results keep its order, and a bad line fails alone.
 
-    The exit status is 1 if every line fails. After Ctrl-C, the finished results are kept.
+    Each result is written as it finishes, and a rerun keeps those and does the rest. The exit
+    status is 1 if any line fails.
     """
+    from engine.frontend import AsyncLLM
+    from engine.server.batch import check_lines, read_lines
+    from engine.server.model_digest import model_digest
+    from engine.server.service import Service
+
+    texts = read_lines(input_file)
+    check_writable(output_file)
+    if output_file.is_file() and output_file.samefile(input_file):
+        raise EngineError("-o is the input file, which would be lost. Choose another.")
+    log_to_stderr()
+    with AsyncLLM._from_config(config, plugins) as llm:
+        service = Service(llm, config.model, api)
+        lines = list(check_lines(texts, model_digest(service)))
+        with writing(output_file), open_results(output_file, [n for n, _ in texts]) as results:
+            failed = _answer(service, lines, _resume(results, lines, output_file), results)
+            with uninterrupted():
+                results.finish()
+    summary = (
+        f"{len(lines) - failed:,} answered, {failed:,} failed. The results are in {output_file}."
+    )
+    if failed:
+        raise EngineError(f"{summary} A rerun tries the failed lines again, and keeps the others.")
+    print(summary, file=sys.stderr)
+
+
+def _resume(results: ResultFile | ResultStream, lines: list[Line], file: Path) -> set[int]:
+    """The numbers of the lines that an earlier run has answered."""
+    with uninterrupted():
+        kept = results.resume({line.fingerprint: line.number for line in lines if line.fingerprint})
+    if results.set_aside:
+        print(
+            f"{file} had lines that are not known to be this model's answers to these requests. "
+            f"It has been saved as {results.set_aside}.",
+            file=sys.stderr,
+        )
+    if kept:
+        print(f"Keeping {len(kept):,} results that are in {file} already.", file=sys.stderr)
+    return kept
+
+
+def _answer(
+    service: Service, lines: list[Line], kept: set[int], results: ResultFile | ResultStream
+) -> int:
+    """Answer the lines that were not kept, and count those that fail."""
     import asyncio
 
     from rich.console import Console
     from rich.progress import MofNCompleteColumn, Progress
 
-    from engine.frontend import AsyncLLM
-    from engine.server.batch import answer_lines, read_lines
-    from engine.server.service import Service
+    from engine.server.batch import answer_lines
+    from engine.server.failures import reason_for_log
 
-    lines = read_lines(input_file)
-    check_writable(output_file)
-    if output_file.is_file() and output_file.samefile(input_file):
-        raise EngineError("-o is the input file, which would be lost. Choose another.")
     console = Console(stderr=True)
     bar = Progress(
         *Progress.get_default_columns(),
@@ -51,28 +98,20 @@ def run_batch(
         refresh_per_second=2,
         disable=not console.is_terminal,
     )
-    done = failed = 0
+    done, failed = len(kept), 0
 
-    def report(number: int, error: str | None) -> None:
+    def take(line: Line, result: bytes, error: ApiError | None) -> None:
         nonlocal done, failed
-        done, failed = done + 1, failed + (error is not None)
-        if error is not None and failed <= _ERRORS_SHOWN:
-            print(f"Line {number}: {printable(error)}", file=sys.stderr)
+        results.add(line.number, result)
+        done += 1
+        if error is not None:
+            failed += 1
+            print(f"Line {line.number}: {reason_for_log(error, service)}", file=sys.stderr)
         bar.advance(task)
         if bar.disable and done * 10 // len(lines) > (done - 1) * 10 // len(lines):
             print(f"{done:,}/{len(lines):,} requests", file=sys.stderr)
 
-    log_to_stderr()
-    # Opened last, so that earlier results survive a model that fails to load.
-    with (
-        AsyncLLM._from_config(config, plugins) as llm,
-        bar,
-        writing(output_file),
-        output_file.open("wb") as out,
-    ):
-        task = bar.add_task("Requests", total=len(lines))
-        asyncio.run(answer_lines(Service(llm, config.model, api), lines, out, report))
-    summary = f"{done - failed:,} answered, {failed:,} failed. The results are in {output_file}."
-    if failed == done:
-        raise EngineError(summary)
-    print(summary, file=sys.stderr)
+    with bar:
+        task = bar.add_task("Requests", total=len(lines), completed=done)
+        asyncio.run(answer_lines(service, (x for x in lines if x.number not in kept), take))
+    return failed

@@ -2,10 +2,11 @@
 
 import asyncio
 import codecs
+import hashlib
 import secrets
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
 from pathlib import Path
-from typing import BinaryIO
 
 from engine.plugin import EngineError
 from engine.server.endpoints import ENDPOINTS
@@ -14,10 +15,17 @@ from engine.server.job import Job
 from engine.server.protocol.base import Json, Object, read_json, write_json
 from engine.server.service import Service
 
-Line = tuple[int, bytes]  # Its number in the file, and its text.
-
-_VERSION = 1  # Of a result's line: OpenAI's shape, with this added.
+_VERSION = 1  # Of a result's line: OpenAI's shape, with this and `fingerprint` added.
 _URLS = [url for url, endpoint in ENDPOINTS.items() if endpoint.in_batch]
+
+
+@dataclass(frozen=True)
+class Line:
+    number: int  # In the file.
+    text: bytes
+    custom_id: object
+    fingerprint: str | None = None  # Of the request and the model. None if it is refused.
+    refusal: ApiError | None = None
 
 
 class _Request(Object):
@@ -27,7 +35,8 @@ class _Request(Object):
     body: Json
 
 
-def read_lines(path: Path) -> list[Line]:
+def read_lines(path: Path) -> list[tuple[int, bytes]]:
+    """The lines that are not blank, with their numbers."""
     try:
         content = path.read_bytes()
     except OSError as error:
@@ -41,71 +50,65 @@ def read_lines(path: Path) -> list[Line]:
     return requests
 
 
+def check_lines(texts: Iterable[tuple[int, bytes]], model: bytes) -> Iterator[Line]:
+    """Check all but each line's body. `model` is the digest of what will answer them."""
+    numbers: dict[str | int, int] = {}
+    for number, text in texts:
+        custom_id = None
+        try:
+            if isinstance(data := read_json(text), dict):
+                custom_id = data.get("custom_id")
+            request = _checked(data)
+            if (first := numbers.setdefault(request.custom_id, number)) != number:
+                message = f"Line {first} has the same `custom_id`."
+                raise ApiError(message, code="duplicate_custom_id")
+        except ApiError as error:
+            yield Line(number, text, custom_id, refusal=error.copy())
+        else:
+            asked = write_json([request.custom_id, request.url, request.body])
+            yield Line(number, text, custom_id, hashlib.sha256(model + asked).hexdigest()[:32])
+
+
 async def answer_lines(
-    service: Service,
-    lines: Sequence[Line],
-    out: BinaryIO,
-    report: Callable[[int, str | None], None],
+    service: Service, lines: Iterable[Line], take: Callable[[Line, bytes, ApiError | None], None]
 ) -> None:
-    """Write a result for each line, in order. `report` gets a line's number and its error."""
-    pending = enumerate(lines)
-    finished: dict[int, Json] = {}
-    ids: dict[str | int, int] = {}
-    written = 0
+    """As each line finishes, `take` gets it, its result's line, and its error if it failed."""
+    pending = iter(lines)
 
     async def work() -> None:
-        nonlocal written
-        for position, (number, text) in pending:
-            finished[position], error = await _answer(service, number, text, ids)
-            report(number, error)
-            while written in finished:
-                out.write(_line(finished.pop(written)))
-                written += 1
-            out.flush()
+        for line in pending:
+            outcome, error = await _answer(service, line)
+            result = {
+                "version": _VERSION,
+                "id": f"batch_req_{secrets.token_hex(12)}",
+                "custom_id": line.custom_id,
+                "fingerprint": line.fingerprint,
+            }
+            take(line, write_json(result | outcome) + b"\n", error)
 
     # Twice the batch, so that a finished request's place is filled in the next step.
     workers = 2 * (service.loaded.config.max_num_seqs or 256)
+    await asyncio.gather(*(work() for _ in range(workers)))
+
+
+async def _answer(service: Service, line: Line) -> tuple[Json, ApiError | None]:
+    if refusal := line.refusal:
+        fault = {"code": refusal.code, "message": f"Line {line.number}: {refusal}"}
+        return {"response": None, "error": fault}, refusal
+    request, job = _checked(read_json(line.text)), Job(service, f"req_{secrets.token_hex(12)}")
     try:
-        await asyncio.gather(*(work() for _ in range(workers)))
-    finally:  # After Ctrl-C, what was finished is kept.
-        out.writelines(_line(finished[position]) for position in sorted(finished))
-
-
-def _line(result: Json) -> bytes:
-    return write_json(result) + b"\n"
-
-
-async def _answer(
-    service: Service, number: int, text: bytes, ids: dict[str | int, int]
-) -> tuple[Json, str | None]:
-    result: Json = {
-        "version": _VERSION,
-        "id": f"batch_req_{secrets.token_hex(12)}",
-        "custom_id": None,
-    }
-    try:
-        data = read_json(text)
-        if isinstance(data, dict):
-            result["custom_id"] = data.get("custom_id")
-        request = _checked(data, number, ids)
-    except ApiError as error:
-        fault = {"code": error.code, "message": f"Line {number}: {error}"}
-        return result | {"response": None, "error": fault}, error.message
-
-    job = Job(service, f"req_{secrets.token_hex(12)}")
-    try:
-        status, message = 200, None
+        status, cause = 200, None
         body = await ENDPOINTS[request.url].answer(job, request.body)
     except Exception as error:
         cause = job.explain(error)
-        status, message, body = cause.status, cause.message, cause.body()
+        status, body = cause.status, cause.body()
     finally:
         job.close()
     response = {"status_code": status, "request_id": job.id, "body": body}
-    return result | {"response": response, "error": None}, message
+    return {"response": response, "error": None}, cause
 
 
-def _checked(data: object, number: int, ids: dict[str | int, int]) -> _Request:
+def _checked(data: object) -> _Request:
     request = _Request.parse(data)
     request.url = request.url.strip().lower()
     if request.method.strip().upper() != "POST":
@@ -114,6 +117,4 @@ def _checked(data: object, number: int, ids: dict[str | int, int]) -> _Request:
         raise ApiError(f"`url` must be one of {', '.join(_URLS)}.", code="invalid_url")
     if request.body.pop("stream", None) not in (None, False):
         raise ApiError("A batch cannot stream. Remove `stream`.", code="unsupported_parameter")
-    if (first := ids.setdefault(request.custom_id, number)) != number:
-        raise ApiError(f"Line {first} has the same `custom_id`.", code="duplicate_custom_id")
     return request
