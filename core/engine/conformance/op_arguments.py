@@ -43,9 +43,9 @@ class OpArguments:
         # None is a lone value, which would be judged against its own size, however near zero.
         self._shapes = self._some([(3, 77)], [(40, 1), (1, 576), (17, 33), (133, 96), (2, 4111)])
 
-    def router(self) -> Arguments:
+    def routers(self) -> Iterator[Arguments]:
         """For `linear`: some models choose their experts in float32."""
-        return self._normal(19, 104).float(), Matrix(self._matrix(12, 104).values, wide=True), None
+        yield self._normal(19, 104).float(), Matrix(self._matrix(12, 104).values, wide=True), None
 
     def of(self, op: str) -> Iterator[Arguments]:
         yield from getattr(self, f"_{op}")()

@@ -74,7 +74,7 @@ def _op(device: Device, ops: Ops, op: str, variant: Variant, quick: bool, failed
     made_of = "" if native else "core's, in primitives" if op in COMPOSITES else "core's reference"
     run = _Calls(ops, op, variant)
     routes = op == "linear" and "float32" in device.dtypes and not variant.quantization
-    for arguments in chain(tried.of(op), [tried.router()] * routes):
+    for arguments in chain(tried.of(op), tried.routers() if routes else ()):
         heads = any(tensor.dim() > 2 for tensor in _tensors(arguments))
         for layout in layouts[: 1 if quick else 3 if heads else 2]:
             try:
