@@ -69,9 +69,10 @@ def test_two_workers_give_transformers_tokens_also_after_sleep(
 
 
 def test_copies_share_the_load_and_the_memory_and_keep_their_prefixes(model, expected):
-    with tiny(model) as llm:
+    hungry = {"max_num_seqs": 2**18, "max_num_batched_tokens": 128}  # Could use all memory.
+    with tiny(model, **hungry) as llm:
         whole = llm._model.capacity.num_blocks
-    with tiny(model, data_parallel_size=2) as llm:
+    with tiny(model, data_parallel_size=2, **hungry) as llm:
         assert 0.25 * whole < llm._model.capacity.num_blocks < 0.75 * whole
         assert greedy(llm) == expected
         stats = llm.stats()

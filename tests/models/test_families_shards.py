@@ -10,6 +10,7 @@ import pytest
 import torch
 
 from engine import EngineError
+from engine.models.blocks.rope import ROPE_ROWS
 from engine.models.checkpoints.checkpoint import Checkpoint
 from engine.models.checkpoints.reader import stored_tensors
 from engine.models.parts import Parts
@@ -86,7 +87,8 @@ def worker(folder, shard=Shard(), peers=None, dtype="float32"):  # noqa: B008
         attention.prepare(one_sequence(shard.context if cache.spec.partial else Share()))
         cache.place = cache.source.place if cache.source else (attention, 0)
     every = torch.arange(LENGTH, dtype=torch.int32)
-    return lambda **more: model(ops, token_ids=TOKENS, positions=every, logit_rows=every, **more)
+    inputs = dict.fromkeys(("positions", ROPE_ROWS, "logit_rows"), every)
+    return lambda **more: model(ops, token_ids=TOKENS, **inputs, **more)
 
 
 @pytest.fixture(scope="module", params=TINY_FAMILIES)

@@ -87,7 +87,6 @@ def test_an_unverified_architecture_needs_the_flag(tmp_path):
         ("doge", {}, "makes its own attention mask"),
         ("olmo2", {"is_causal": False}, "not causal, windowed or chunked"),
         ("gemma", {"use_bidirectional_attention": True}, "not causal, windowed or chunked"),
-        ("phi3", {}, "longrope.*--max-model-len 4"),
         ("xglm", {}, "cannot be served"),
     ],
 )

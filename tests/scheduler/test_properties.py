@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from engine.plugin import Retention
-from engine.plugin.plan import most_blocks
+from engine.plugin.plan import SHORT_ROPE, most_blocks
 from engine.scheduler import ImageSpan, Sampling, Sequence
 from engine.scheduler.sampling import mix
 from tests.scheduler.fake_worker import (
@@ -44,10 +44,16 @@ class NoRepeats:
         return not late
 
 
-def plain_loop(prompt, s, constrained, extras):
+def given(tokens, extras, switch):
+    """The text as the model is given it, when these are all the tokens that there are."""
+    short = {SHORT_ROPE: 1} if switch and len(tokens) <= switch else {}
+    return text_of(tokens, extras["token_inputs"] | short, extras["images"])
+
+
+def plain_loop(prompt, s, constrained, extras, switch):
     output = []
     while len(output) < s.max_tokens and len(prompt + output) < CONTEXT:
-        logits = logits_after(text_of(prompt + output, **extras))
+        logits = logits_after(given(prompt + output, extras, switch))
         for token in range(VOCABULARY):
             if token in prompt + output:
                 logits[token] *= s.repetition_penalty ** (-1 if logits[token] > 0 else 1)
@@ -140,6 +146,7 @@ def random_machine(random, tables):
         "stages": rarely(random, random.choice([2, 3]), 1),
         "prefix_caching": rarely(random, False, True),
         "state_caching": random.choice(["none", "align", "align", "all", "all"]),
+        "rope_switch": random.choice([None, None, 8, 13]),
         "speculation": None if RECURRENT in tables else random.choice(SPECULATIONS),
     }
 
@@ -183,20 +190,23 @@ def serve(scheduler, worker, traffic, random):
     assert scheduler.pool.used == 0
 
 
-def check(request):
+def check(request, switch):
     seq, prompt, extras = request.seq, request.prompt, request.extras
     if seq.pooling:
         assert not seq.output_ids
         if seq.finish_reason != "abort":
-            assert seq.pooled.tolist() == logits_after(text_of(prompt, **extras)).tolist()
+            assert seq.pooled.tolist() == logits_after(given(prompt, extras, switch)).tolist()
         return
-    expected, reason = plain_loop(prompt, seq.sampling, seq.constraint is not None, extras)
+    expected, reason = plain_loop(prompt, seq.sampling, seq.constraint is not None, extras, switch)
     if seq.finish_reason == "abort":
         assert seq.output_ids == expected[: len(seq.output_ids)]
         return
     assert (seq.output_ids, seq.finish_reason) == (expected, reason)
-    text = text_of(prompt + expected, **extras)
-    scores = [(t, logits_after(text[:i])[t]) for i, t in enumerate(prompt + expected) if i]
+    tokens = prompt + expected
+    texts = (
+        given(tokens[: max(i, len(prompt))], extras, switch)[:i] for i in range(1, len(tokens))
+    )
+    scores = [(t, logits_after(text)[t]) for t, text in zip(tokens[1:], texts, strict=True)]
     for found, top, wanted in [
         (seq.prompt_logprobs, seq.sampling.prompt_logprobs, scores[: len(prompt) - 1]),
         (seq.logprobs, seq.sampling.logprobs, scores[len(prompt) - 1 :]),
@@ -222,7 +232,7 @@ def test_no_sequence_is_harmed_or_starved_and_no_block_leaks(tables, seeds):
         try:
             serve(scheduler, worker, traffic, random)
             for request in traffic:
-                check(request)
+                check(request, machine["rope_switch"])
         except Exception as error:
             error.add_note(f"seed {seed}: {machine}")
             raise

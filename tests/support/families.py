@@ -25,6 +25,7 @@ SIZES = {
     "eos_token_id": 2,
 }
 WINDOW = 11  # Small against the prompts and against a block, and no divisor of one.
+SWITCH = 42  # longrope's. `assert_parity` has prompts on both sides, and a reply that crosses it.
 
 _YARN = {"rope_type": "yarn", "factor": 16.0, "original_max_position_embeddings": 64}
 _SLIDING = {"use_sliding_window": True, "sliding_window": WINDOW}
@@ -51,7 +52,7 @@ TINY_FAMILIES = {
     "mistral": {"sliding_window": WINDOW},
     "mixtral": {"num_local_experts": 4},
     "phi3": {
-        "original_max_position_embeddings": 4,
+        "original_max_position_embeddings": SWITCH,
         "rope_parameters": {
             "rope_type": "longrope",
             "rope_theta": 1e3,
@@ -248,7 +249,12 @@ def load_eagerly(folder):
 def assert_matches(output, reference, atol=1e-3):
     """Every logprob that a request was given is transformers' for the same tokens."""
     [choice] = output.outputs
-    expected = reference_logprobs(reference, output.prompt_token_ids + choice.token_ids)
+    tokens, length = output.prompt_token_ids + choice.token_ids, len(output.prompt_token_ids)
+    expected = reference_logprobs(reference, tokens)
+    # With longrope, a token that is drawn before the switch does not know that one will follow.
+    rope = getattr(reference.config, "rope_parameters", None) or {}
+    if "long_factor" in rope and length <= (switch := rope["original_max_position_embeddings"]):
+        expected[:switch] = reference_logprobs(reference, tokens[:switch])
     prompt = output.prompt_logprobs or [None] * len(output.prompt_token_ids)
     found = [
         (position, token, entry.logprob)

@@ -1,3 +1,5 @@
+import subprocess
+import sys
 from contextlib import closing
 
 import psutil
@@ -5,8 +7,9 @@ import pytest
 
 from engine import EngineError
 from engine.executor import describe_setup
-from engine.plugin import Config
+from engine.plugin import Config, host_resources
 from engine_cpu.device import CpuDevice
+from tests.support.models import save_tiny_llama
 from tests.support.steps import score, start
 
 BLOCK = 2 * 2 * 2 * 32 * 32 * 4  # layers, KV heads, keys and values, tokens, padded head, float32
@@ -16,7 +19,7 @@ def with_free_memory(monkeypatch, free):
     monkeypatch.setattr(CpuDevice, "free_memory", lambda device: free)
 
 
-def test_the_cache_takes_half_of_the_free_memory(tiny_llama, monkeypatch):
+def test_the_cache_takes_at_most_half_of_the_free_memory(tiny_llama, monkeypatch):
     with_free_memory(monkeypatch, 200 * BLOCK)
     with closing(start(tiny_llama)) as executor:
         assert executor.capacity.num_blocks == 100
@@ -35,7 +38,6 @@ def test_a_small_cache_shortens_the_context_and_says_so(tiny_llama):
         ({"kv_cache_memory_bytes": 10}, f"holds 0 tokens.*at least {BLOCK}"),
         ({"kv_cache_memory_bytes": 2**50}, "lower --kv-cache-memory-bytes"),
         ({"max_model_len": 2000}, "the model's context is 1,024"),
-        ({"dtype": "float16"}, "Use --dtype bfloat16 or --dtype float32"),
     ],
 )
 def test_what_cannot_be_had_is_refused_with_the_flag(tiny_llama, settings, message):
@@ -43,10 +45,60 @@ def test_what_cannot_be_had_is_refused_with_the_flag(tiny_llama, settings, messa
         start(tiny_llama, **settings)
 
 
-def test_too_little_memory_for_the_weights_suggests_quantising(tiny_llama, monkeypatch):
-    with_free_memory(monkeypatch, 100_000)
-    with pytest.raises(EngineError, match=r"only 97\.7 KiB of memory is free.*--quantization int8"):
-        start(tiny_llama)
+@pytest.mark.parametrize(
+    ("settings", "shares_memory", "tokens"),
+    [
+        ({}, True, 8192 + 63 * 1024),
+        ({"max_num_seqs": 128}, True, 8192 + 127 * 1024),
+        ({"max_model_len": 256}, True, 64 * 256),
+        ({"max_num_seqs": 1}, True, 8192 + 63 * 1024),
+        ({"max_num_seqs": 1, "enable_prefix_caching": False}, True, 8192),
+        ({}, False, 64 * 8192),
+    ],
+)
+def test_the_cache_takes_what_its_requests_can_use(
+    tmp_path, monkeypatch, settings, shares_memory, tokens
+):
+    with_free_memory(monkeypatch, 1 << 40)
+    if not shares_memory:
+        monkeypatch.setattr(CpuDevice, "shares_memory", False)
+    folder = save_tiny_llama(tmp_path, max_position_embeddings=8192)
+    with closing(start(folder, **settings)) as executor:
+        capacity = executor.capacity
+    assert capacity.num_blocks * capacity.block_size == tokens + capacity.limits.max_tokens
+
+
+UNDER_A_LIMIT = """
+import resource, sys, psutil, torch
+from engine import LLM, SamplingParams
+
+kind, used = {"v": (resource.RLIMIT_AS, "vms"), "d": (resource.RLIMIT_DATA, "data")}[sys.argv[2]]
+resource.setrlimit(kind, [getattr(psutil.Process().memory_info(), used) + 2**30] * 2)
+with LLM(sys.argv[1], platform="cpu", skip_tokenizer_init=True, max_num_seqs=4096) as llm:
+    llm.generate([[5] * 600], SamplingParams(max_tokens=4))
+    print(llm.stats().kv_blocks_total)
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("flag", ["v", "d"])
+def test_the_cache_stays_within_ulimit(tiny_llama, flag):
+    command = [sys.executable, "-c", UNDER_A_LIMIT, tiny_llama, flag]
+    assert 2**27 < int(subprocess.check_output(command)) * BLOCK <= 2**29
+
+
+def test_strict_overcommit_limits_the_free_memory(tmp_path):
+    (tmp_path / "proc/sys/vm").mkdir(parents=True)
+    (tmp_path / "proc/meminfo").write_text("CommitLimit:   5000 kB\nCommitted_AS:  3000 kB\n")
+    for mode, limited in (("0", False), ("2", True)):
+        (tmp_path / "proc/sys/vm/overcommit_memory").write_text(f"{mode}\n")
+        assert (host_resources(root=tmp_path).free_bytes == 2000 << 10) == limited
+
+
+def test_a_dtype_that_the_device_lacks_is_refused_with_those_that_it_has(tiny_llama, monkeypatch):
+    monkeypatch.setattr(CpuDevice, "dtypes", ("bfloat16", "float32"))
+    with pytest.raises(EngineError, match="Use --dtype bfloat16 or --dtype float32"):
+        start(tiny_llama, dtype="float16")
 
 
 def test_the_cache_is_touched_only_where_it_is_used(tiny_llama):

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Generic, TypeVar
 from engine.models.shard import Shard
 from engine.models.step.layer_cache import Cache
 from engine.models.weights.stored import Stored, read_floats
-from engine.plugin import AttentionSpec, DType, Weight
+from engine.plugin import AttentionSpec, DType, EngineError, Weight
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -104,6 +104,8 @@ class Parts:
     """The stored tensors that any worker reads."""
     inputs: set[str] = field(default_factory=set)
     """What the model takes besides token ids, positions and logit rows."""
+    rope_switch: int | None = None
+    """As in `Capacity`. With one, the model also takes `ROPE_ROWS`."""
     tensor_peers: Slot[Communicator] = field(default_factory=Slot)
     context_peers: Slot[Communicator] = field(default_factory=Slot)
     _shared: dict[Hashable, Any] = field(default_factory=dict)
@@ -130,9 +132,19 @@ class Parts:
             self.constants.append(constant)
         return constant
 
-    def by_position(self, key: Hashable, width: int, make: Callable[[Tensor], Tensor]) -> Constant:
-        """A shared float32 table, [context, width]. `make` gives the rows of some positions."""
-        context = self.context  # Were `fill` to hold self, the weights would be in a cycle.
+    def switch_rope_at(self, length: int) -> None:
+        if self.rope_switch not in (None, length):
+            raise EngineError(
+                f"The model's layers change their RoPE at {self.rope_switch:,} and at {length:,} "
+                f"tokens. Use --max-model-len {max(self.rope_switch, length)}."
+            )
+        self.rope_switch = length
+
+    def by_position(
+        self, key: Hashable, width: int, make: Callable[[Tensor], Tensor], extra: int = 0
+    ) -> Constant:
+        """A shared float32 table, [context + extra, width]. `make` gives some of its rows."""
+        context = self.context + extra  # Were `fill` to hold self, the weights would be in a cycle.
 
         def fill(_: ReadTensor) -> Tensor:
             import torch

@@ -61,7 +61,8 @@ class Config:
     )
     kv_cache_memory_bytes: int | None = setting(
         None,
-        help="The size of the KV cache. Default: from the memory that is free.",
+        help="The size of the KV cache. Default: what --max-num-seqs requests can use, within the "
+        "memory that is free.",
         affects_code=False,
         ge=1,
     )

@@ -32,6 +32,10 @@ class Device(ABC):
     asynchronous: bool = False
     """True if ops return before they have run, so the host should plan one step ahead."""
 
+    shares_memory: bool = False
+    """True if its memory is the machine's own, which other programs need too. By default the KV
+    cache is then sized for requests of a usual length, and not for the longest."""
+
     def ops(self, dtype: DType) -> Ops:
         """The ops for a model of this dtype."""
         return Ops(getattr(torch, dtype), self.torch_device)
@@ -46,7 +50,7 @@ class Device(ABC):
         dropped tensors gives it back first: a worker that goes to sleep relies on that."""
 
     def cache_budget(self, rehearse: Callable[[], None]) -> int:
-        """The bytes to give the KV cache, once the weights are loaded. By default: half of what
+        """The most to give the KV cache, once the weights are loaded. By default: half of what
         is free. `rehearse` runs the largest step eagerly, for a device that measures its peak."""
         return self.free_memory() // 2
 

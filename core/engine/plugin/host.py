@@ -1,5 +1,6 @@
-"""What this process may use of the host, within the limits of its cgroups."""
+"""What this process may use of the host, within its own limits and those of its cgroups."""
 
+import resource
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
@@ -12,7 +13,7 @@ class HostResources:
 
     memory_bytes: int
     free_bytes: int
-    """Cached files count as free."""
+    """What this process can still allocate. Cached files count as free."""
     cpu_quota: int | None
     """How many whole CPUs' worth of time it may use, at least 1. None: there is no limit."""
 
@@ -39,7 +40,24 @@ def _memory(root: Path) -> tuple[int, int]:
                 cached = sum(int(stat.get(f"{prefix}{k}_file", 0)) for k in ("active", "inactive"))
                 used = max(int(_read(group / usage_file) or 0) - cached, 0)
                 total, free = min(total, int(limit)), min(free, max(int(limit) - used, 0))
-    return total, free
+    return total, min([free, *_mappable(root)])
+
+
+def _mappable(root: Path) -> Iterator[int]:
+    """What is left under each limit that counts memory when it is mapped, touched or not."""
+    mapped = _sizes(root / "proc/self/status")
+    for kind, name in ((resource.RLIMIT_AS, "VmSize"), (resource.RLIMIT_DATA, "VmData")):
+        if (limit := resource.getrlimit(kind)[0]) != resource.RLIM_INFINITY and name in mapped:
+            yield max(limit - mapped[name], 0)
+    if _read(root / "proc/sys/vm/overcommit_memory") == "2":
+        machine = _sizes(root / "proc/meminfo")
+        yield max(machine["CommitLimit"] - machine["Committed_AS"], 0)
+
+
+def _sizes(path: Path) -> dict[str, int]:
+    """In bytes, from lines such as "VmSize:  1024 kB"."""
+    rows = (line.split() for line in _read(path).splitlines())
+    return {row[0].removesuffix(":"): int(row[1]) << 10 for row in rows if row[2:] == ["kB"]}
 
 
 def _cpu_quota(root: Path) -> int | None:

@@ -9,6 +9,9 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from numpy import ndarray
 
+SHORT_ROPE = "short_rope"
+"""The token input that is 1 in a sequence that is no longer than `Capacity.rope_switch`."""
+
 
 @dataclass(frozen=True)
 class Limits:
@@ -65,6 +68,9 @@ class Capacity:
     """How many blocks the host's tier holds."""
     stages: int = 1
     """Pipeline stages. With more than one, a plan cannot refer to a token of the plan before."""
+    rope_switch: int | None = None
+    """With longrope, every token of a sequence longer than this is rotated by other frequencies.
+    One that grows past it is computed again from its start."""
 
 
 @dataclass(frozen=True, slots=True)

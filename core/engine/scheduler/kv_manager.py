@@ -68,6 +68,8 @@ class KvManager:
     def cached_length(self, seq: Sequence) -> int:
         """The longest prefix that every table can serve. The cache holds KV, not logits: a
         position whose logits are wanted must be computed."""
+        if self._capacity.rope_switch:  # What it can reuse depends on that.
+            seq.choose_rope(self._capacity.rope_switch)
         if not (self._sharing or (self._swapping and seq.cached_tokens is not None)):
             return 0
         size, pool, host = self._size, self.pool, self._host or ()

@@ -6,6 +6,7 @@ from itertools import accumulate
 import numpy as np
 
 from engine.plugin import StepPlan
+from engine.plugin.plan import SHORT_ROPE
 from engine.scheduler.kv_manager import KvManager
 from engine.scheduler.sequence import Sequence
 from engine.scheduler.step import Step, Submit, join_edits
@@ -74,6 +75,7 @@ class DraftModel:
             for row, (seq, _, length) in enumerate(parts)
             if sample and seq.editor is not None
         ]
+        short = np.array([SHORT_ROPE in seq.token_inputs for seq in seqs], np.int32)
         saves, loads = self._kv.take_copies()
         plan = StepPlan(
             token_ids=np.array([token for chunk in chunks for token in chunk], np.int32),
@@ -83,6 +85,7 @@ class DraftModel:
             logit_rows=starts[1:] - 1 if sample else starts[:0],
             sampling=draws,
             edits=join_edits(edited) if edited else None,
+            token_inputs={SHORT_ROPE: short.repeat(np.diff(starts))} if short.any() else {},
             draft=True,
             saves=saves,
             loads=loads,

@@ -198,7 +198,9 @@ class Scheduler:
                 continue  # One that has no blocks has just been preempted.
             if position >= len(seq.tokens) and (waits or seq.needs_last_token or seq.proposal):
                 continue
-            if position < seq.room or self._grow(seq, ready):
+            if position == seq.switch:
+                batch.requeue(seq)
+            elif position < seq.room or self._grow(seq, ready):
                 ready.append(seq)
                 if not (share := share - 1):
                     break

@@ -6,6 +6,7 @@ from typing import Literal, NamedTuple, Protocol
 from numpy import ndarray
 
 from engine.plugin import EngineError
+from engine.plugin.plan import SHORT_ROPE
 from engine.scheduler.block_pool import block_hash, root_hash
 from engine.scheduler.sampling import LogitEditor, Sampling, mix
 
@@ -67,7 +68,6 @@ class Sequence:
         self.constraint = constraint
         self.token_inputs = token_inputs or {}
         self.images = tuple(images)
-        self.has_extras = bool(self.token_inputs or self.images)
         self.pooling = pooling
         # Those of one request are given the same. The scheduler shares its budget between groups.
         self.group = object()
@@ -77,8 +77,8 @@ class Sequence:
         # A draw that depends on the token before it cannot be planned until that token is known.
         self.needs_last_token = sampling.penalises or constraint is not None
         scored = sampling.logprobs is not None or sampling.prompt_logprobs is not None
-        # Whether a plan needs nothing of it but its tokens and blocks.
-        self.plain = not (sampling.temperature or scored or edited or constraint or self.has_extras)
+        self._plain_draws = not (sampling.temperature or scored or edited or constraint)
+        self._note_extras()
 
         # Results.
         self.logprobs: list[Scored] = []
@@ -94,6 +94,7 @@ class Sequence:
         self.end = self.prompt_len + (0 if pooling else sampling.max_tokens - 1)
         # The first position whose logits are still wanted.
         self.first_row = 0 if sampling.prompt_logprobs is not None else self.prompt_len - 1
+        self.switch = self.end  # Positions that it may compute before it must start again.
         self.rows_in_flight = 0
         self.last_row = 0  # Its last logit row in the latest plan.
         self.table_row = 0
@@ -125,6 +126,16 @@ class Sequence:
             extras = self._extras(start, stop) if self.has_extras else b""
             hashes.append(block_hash(hashes[-1], self.tokens[start:stop], extras))
         return hashes[block + 1]
+
+    def choose_rope(self, switch: int) -> None:
+        """Set it on its side of `Capacity.rope_switch`. It must hold no blocks."""
+        short = len(self.tokens) <= switch
+        self.switch = switch if short else self.end
+        if short != (SHORT_ROPE in self.token_inputs):
+            others = {name: v for name, v in self.token_inputs.items() if name != SHORT_ROPE}
+            self.token_inputs = others | {SHORT_ROPE: 1} if short else others
+            del self._hashes[1:]
+            self._note_extras()
 
     def images_in(self, start: int, stop: int) -> list[ImageSpan]:
         return [each for each in self.images if start - each.length < each.start < stop]
@@ -163,6 +174,11 @@ class Sequence:
         if self.editor is not None:
             self.editor.observe(token)
         return "length" if len(self.tokens) > self.end else None
+
+    def _note_extras(self) -> None:
+        self.has_extras = bool(self.token_inputs or self.images)
+        # Whether a plan needs nothing of it but its tokens and blocks.
+        self.plain = self._plain_draws and not self.has_extras
 
     def _extras(self, start: int, stop: int) -> bytes:
         """All but the tokens that the KV of these positions depends on."""

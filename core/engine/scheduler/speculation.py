@@ -8,7 +8,7 @@ draw. This is rejection sampling, and the output is what it would be with no spe
 import math
 
 from engine.discovery.speculative import SpeculativeConfig
-from engine.plugin import Capacity, EngineError
+from engine.plugin import Capacity
 from engine.scheduler.counts import Counts
 from engine.scheduler.kv_manager import KvManager
 from engine.scheduler.proposers import DraftModel, look_up
@@ -32,11 +32,7 @@ class Speculator:
         submit: Submit,
         counts: Counts,
     ) -> None:
-        if any(kind.recurrent for kind in capacity.tables):
-            raise EngineError(
-                "Speculative decoding cannot serve a model with recurrent state, which cannot be "
-                "taken back after a wrong guess. Leave out --speculative-config."
-            )
+        assert not any(kind.recurrent for kind in capacity.tables)  # A worker refuses that.
         self._config = config
         self._limits = capacity.limits
         self._kv = kv
@@ -54,7 +50,8 @@ class Speculator:
         spare = (min(limits.max_tokens, limits.max_logit_rows) - len(seqs)) // (1 + prompts)
         counts: dict[Sequence, int] = {}
         for seq in seqs if threshold < _HOPE else ():
-            count = min(self._worth(seq, threshold), spare, seq.end - seq.computed - 1)
+            left = min(seq.end, seq.switch) - seq.computed - 1
+            count = min(self._worth(seq, threshold), spare, left)
             if count <= 0 or seq.constraint is not None:  # A grammar's masks come one at a time.
                 continue
             guesses = [] if self.draft_model else look_up(seq, *self._config.lookup_sizes, count)

@@ -1,5 +1,6 @@
 """From a setup to runners: loading the weights, and giving each model what it runs with."""
 
+from dataclasses import replace
 from functools import partial
 
 from engine.models.checkpoints.reader import random_tensors, stored_tensors
@@ -15,9 +16,21 @@ from engine.plugin import (
 from engine.worker.memory import describe_cache, shortfall, size, size_cache
 from engine.worker.peers import Peers
 from engine.worker.replay import Replays
+from engine.worker.rope_rows import RopeRows
 from engine.worker.runner import Runnable, Runner
 from engine.worker.setup import Setup, formats_of
 from engine.worker.tasks import equip
+
+
+def check_setup(config: Config, setup: Setup, free: int) -> None:
+    """Refuse what cannot be served in `free` bytes, or at all. It reads no weights."""
+    if config.speculative_config is not None and any(t.recurrent for t in setup.cache.tables):
+        raise EngineError(
+            "Speculative decoding cannot serve a model with recurrent state, which cannot be "
+            "taken back after a wrong guess. Leave out --speculative-config."
+        )
+    if reason := shortfall(config, setup, free):
+        raise EngineError(reason)
 
 
 class Assembly:
@@ -35,8 +48,7 @@ class Assembly:
 
     def load(self, setup: Setup) -> None:
         config = self._config
-        if reason := shortfall(config, setup, self._peers.free_memory()):
-            raise EngineError(reason)
+        check_setup(config, setup, self._peers.free_memory())
         dummy, forms = config.load_format == "dummy", []
         for built in setup.models:
             formats, parts = formats_of(config, built), built.parts
@@ -61,7 +73,7 @@ class Assembly:
 
         if not self.pages:
             self.pages, self.limits = size_cache(
-                self._config, self._peers, cache, widest, run_eagerly
+                self._config, self._peers, cache, widest, run_eagerly, device.shares_memory
             )
         cache.allocate(self.pages)
         runners = []
@@ -84,6 +96,9 @@ class Assembly:
         ready = partial(self._replays.choose, setup.ops)
         runnable, notes = equip(runnable, built, setup, device, partial(ready, "encoder"))
         self.notes |= notes
+        if built.parts.rope_switch:
+            feed = RopeRows(device, built.parts, setup.limits.max_tokens)
+            runnable = replace(runnable, feeds=[*runnable.feeds, feed])
         runnable = self._peers.staged(setup, built, runnable)
         part = "draft" if index else "backbone"
         return ready(part, runnable, setup.limits, built.checkpoint.spec.recordable)

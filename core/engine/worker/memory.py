@@ -1,5 +1,6 @@
 """Whether a model fits, and how large its KV cache is."""
 
+import math
 from bisect import bisect_right
 from collections.abc import Callable
 from dataclasses import replace
@@ -7,11 +8,16 @@ from functools import partial
 
 import numpy as np
 
-from engine.plugin import Config, EngineError, Limits, StepPlan
+from engine.models.weights.estimate import estimate
+from engine.plugin import Config, EngineError, Limits, Quantization, StepPlan
 from engine.plugin.plan import most_blocks
 from engine.worker.kv_cache import KvCache
 from engine.worker.peers import Peers
-from engine.worker.setup import Setup
+from engine.worker.setup import Setup, formats_of
+
+_USUAL_TOKENS = 1024  # Of a request, where memory is not the engine's alone.
+_CACHED_REQUESTS = 64
+_MARGIN = 3  # By default a cache gets only part of what is free, so advice leaves room.
 
 
 def size(count: float) -> str:
@@ -26,18 +32,18 @@ def shortfall(config: Config, setup: Setup, free: int) -> str | None:
     """Why the weights and the least cache that was asked for do not fit in `free` bytes."""
     least = _pages_for(setup.cache, config.max_model_len or 1) * setup.cache.page_bytes
     cache = config.kv_cache_memory_bytes or least
-    models = (built.parts for built in setup.models)
-    tables = sum(
-        each.position_bytes * parts.context for parts in models for each in parts.constants
-    )
+    tables = _position_bytes(setup) * setup.limits.max_model_len
     if setup.weight_bytes + tables + cache <= free:
         return None
     fixes = ["free some memory", "use a smaller model"]
-    if narrower := [q for q in setup.ops.quantizations if setup.format not in (q, "int4")]:
-        fixes.append(f"use --quantization {narrower[0]}")
-    if setup.weight_bytes < free:
-        fixed = config.kv_cache_memory_bytes and setup.weight_bytes + tables < free
-        fixes.append("lower --kv-cache-memory-bytes" if fixed else "lower --max-model-len")
+    spare = free - tables - (config.kv_cache_memory_bytes or _MARGIN * least)
+    narrower = sorted(setup.ops.quantizations, reverse=True)  # int8 first.
+    if fitting := next((q for q in narrower if _weight_bytes(config, setup, q) <= spare), None):
+        fixes.append(f"use --quantization {fitting}")
+    if config.kv_cache_memory_bytes and (left := free - setup.weight_bytes - tables) >= least:
+        fixes.append(f"lower --kv-cache-memory-bytes to {max(left // 2, least)}")
+    if (length := _longest(config, setup, free)) >= 2:
+        fixes.append(f"lower --max-model-len to {length}")
     return (
         f"The model needs {size(setup.weight_bytes)} for weights, {size(tables)} for its tables of "
         f"positions and {size(cache)} for its KV cache, but only {size(free)} of memory is free. "
@@ -51,21 +57,26 @@ def size_cache(
     cache: KvCache,
     limits: Limits,
     run_eagerly: Callable[[StepPlan], None],
+    shared: bool,
 ) -> tuple[int, Limits]:
-    """The number of KV pages, and the limits with a context that they can hold."""
+    """The number of KV pages, and the limits with a context that they can hold. `shared` is
+    `Device.shares_memory`."""
 
     def rehearse() -> None:
         cache.allocate(1)  # Every table points at it: the results are thrown away.
         run_eagerly(_largest_plan(limits, cache))
 
     budget = config.kv_cache_memory_bytes or max(peers.cache_budget(rehearse), 0)
-    pages, lengths = peers.least(budget // cache.page_bytes), range(1, limits.max_model_len + 1)
+    pages, lengths = budget // cache.page_bytes, range(1, limits.max_model_len + 1)
+    if not config.kv_cache_memory_bytes:
+        pages = min(pages, _useful_pages(config, cache, limits, shared))
+    pages = peers.least(pages)
     if limits.whole_prompts:  # Nothing outlives a step, and at most two are in flight.
         pages = min(pages, 2 * (_pages_for(cache, limits.max_tokens) + 2 * limits.max_seqs))
     tokens = bisect_right(lengths, pages, key=partial(_pages_for, cache))
     if tokens < (needed := config.max_model_len or 2):
         least = _pages_for(cache, needed) * cache.page_bytes
-        shorter = ", or lower --max-model-len" if tokens else ""
+        shorter = f", or lower --max-model-len to {tokens}" if tokens >= 2 else ""
         raise EngineError(
             f"A KV cache of {size(budget)} holds {tokens:,} tokens, too few for one request"
             + (f" of {needed:,}" if config.max_model_len else "")
@@ -85,6 +96,47 @@ def describe_cache(setup: Setup, pages: int, widest: Limits, limits: Limits) -> 
     if limits.max_model_len < context:
         return f"{text}, cut from {context:,} by the platform (see --max-model-len)"
     return text
+
+
+def _position_bytes(setup: Setup) -> int:
+    return sum(each.position_bytes for built in setup.models for each in built.parts.constants)
+
+
+def _weight_bytes(config: Config, setup: Setup, quantization: Quantization) -> int:
+    """An estimate, for another --quantization."""
+
+    def packed(config: Config) -> int:
+        return sum(
+            estimate(parts.matrices, formats_of(config, built), built.checkpoint, setup.ops).bytes
+            for built in setup.models
+            for parts in built.weights
+        )
+
+    return setup.weight_bytes - packed(config) + packed(replace(config, quantization=quantization))
+
+
+def _longest(config: Config, setup: Setup, free: int) -> int:
+    """The longest context that fits beside the weights."""
+    cache, each = setup.cache, _position_bytes(setup)
+
+    def needs(length: int) -> float:
+        least, fixed = _pages_for(cache, length) * cache.page_bytes, config.kv_cache_memory_bytes
+        if fixed and fixed < least:
+            return math.inf
+        return length * each + (fixed or _MARGIN * least)
+
+    lengths = range(1, setup.limits.max_model_len + 1)
+    return bisect_right(lengths, free - setup.weight_bytes, key=needs)
+
+
+def _useful_pages(config: Config, cache: KvCache, limits: Limits, shared: bool) -> int:
+    """The most that a cache takes by default, however much memory is free."""
+    longest, seqs = limits.max_model_len, limits.max_seqs
+    if config.enable_prefix_caching:  # Finished requests' blocks are of use too.
+        seqs = max(seqs, _CACHED_REQUESTS)
+    usual = min(longest, _USUAL_TOKENS) if shared else longest
+    step = len(cache.tables) * -(-limits.max_tokens // cache.page_tokens)  # Ahead of a window.
+    return _pages_for(cache, longest) + (seqs - 1) * _pages_for(cache, usual) + step
 
 
 def _pages_for(cache: KvCache, length: int) -> int:

@@ -76,6 +76,7 @@ class ModelWorker(Worker):
             tables=setup.cache.tables,
             host_blocks=self._host.size if self._host else 0,
             stages=self._shard.pipeline.size,
+            rope_switch=setup.models[0].parts.rope_switch,
         )
 
     def submit(self, plan: StepPlan) -> Pending[StepOutput]:

@@ -63,6 +63,7 @@ class SelfAttention:
         q_norm, k_norm, v_norm = (norm.build(parts, size) if norm else None for norm in self.norms)
         warm = self._temperature(parts)
         table = self.rope.build(parts, size) if self.rope else None
+        index = self.rope.index(parts) if self.rope else ""
         cache, sinks = self._cache(parts, heads, kv_heads), None
         if not cache.source:
             add_scales(parts, cache, self.name, own_kv, self.kv_heads)
@@ -86,12 +87,12 @@ class SelfAttention:
 
             q = part(0, heads, q_norm)
             if cache.source:
-                q = ops.rope(q, rows["positions"], table.value) if table else q
+                q = ops.rope(q, rows[index], table.value) if table else q
             else:
                 k, v = part(heads, kv_heads, k_norm), part(heads + kv_heads, kv_heads, v_norm)
                 k, v = cache.scaled(ops, k, v)
                 if table:
-                    q = ops.rope_write_kv(q, k, v, rows["positions"], table.value, *cache.place)
+                    q = ops.rope_write_kv(q, k, v, rows[index], table.value, *cache.place)
                 else:
                     ops.write_kv(k, v, *cache.place)
             mixed = cache.attend(ops, warm(rows, q) if warm else q, sinks.value if sinks else None)

@@ -53,7 +53,7 @@ class Indexer:
         weights = parts.linear("indexer", projection(f"{name}.weights_proj", heads, hidden))
         weights.matrix.quantize = False
         norm = Norm(f"{name}.k_norm", _EPS, centred=True).build(parts, size)
-        table = rope.build(parts, turned)
+        table, index = rope.build(parts, turned), rope.index(parts)
         cache = parts.cache(heads, 1, size, size**-0.5, kind="indexer", top_k=self.top_k)
 
         def select(rows: Rows, x: Tensor, compressed: Tensor) -> Tensor:
@@ -61,7 +61,7 @@ class Indexer:
 
             def rotate(flat: Tensor, count: int) -> Tensor:
                 first, rest = split(ops, ops.reshape(flat, (count, size)), turned, size - turned)
-                return ops.concat([ops.rope(first, rows["positions"], table.value), rest])
+                return ops.concat([ops.rope(first, rows[index], table.value), rest])
 
             k = rotate(norm(rows, keys(rows, x)), 1)
             ops.write_kv(k, k, *cache.place)
@@ -93,6 +93,7 @@ class LatentAttention:
         own, _ = parts.shard.tensor.heads(self.heads, self.heads)
         heads, size, order = len(own), still + turned, self.rope.order(turned)
         rank, table = self.query_rank, self.rope.build(parts, turned)
+        index = self.rope.index(parts)
 
         wanted = [*range(latent), *(latent + i for i in order)]
         pieces = [projection(f"{name}.kv_a_proj_with_mqa", latent + turned, hidden, wanted)]
@@ -118,7 +119,7 @@ class LatentAttention:
         add_scales(parts, cache, name, range(1), 1)
 
         def mix(rows: Rows, x: Tensor) -> Tensor:
-            ops, positions, small = rows.ops, rows["positions"], compress(rows, x)
+            ops, positions, small = rows.ops, rows[index], compress(rows, x)
             kv, k_turned = split(ops, small, latent, turned)
             k_turned = ops.rope(ops.reshape(k_turned, (1, turned)), positions, table.value)
             k = ops.concat([ops.reshape(kv_norm(rows, kv), (1, latent)), k_turned])

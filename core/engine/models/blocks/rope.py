@@ -13,6 +13,10 @@ from engine.models.parts import Constant, Parts
 if TYPE_CHECKING:
     from torch import Tensor
 
+ROPE_ROWS = "rope_rows"
+"""An input of a model that has a `Parts.rope_switch`: each token's position, plus the context if
+its sequence is no longer than the switch."""
+
 
 @dataclass(frozen=True)
 class Rope:
@@ -25,7 +29,7 @@ class Rope:
     ramp: tuple[float, float] | None = None
     """YaRN: the pairs between which it fades in."""
     stretches: tuple[int, tuple[float, ...], tuple[float, ...]] | None = None
-    """longrope: a length, and each pair's own factor for contexts up to it and beyond it."""
+    """longrope: a length, and each pair's own factor for sequences up to it and beyond it."""
     magnitude: float = 1.0
     """What rotated elements are multiplied by."""
     rotated: int | None = None
@@ -35,7 +39,13 @@ class Rope:
 
     def build(self, parts: Parts, head_size: int) -> Constant:
         rows = partial(self._rows, head_size, parts.context)
-        return parts.by_position((self, head_size), head_size, rows)
+        if switch := self._switch(parts.context):
+            parts.switch_rope_at(switch)
+        return parts.by_position((self, head_size), head_size, rows, extra=switch or 0)
+
+    def index(self, parts: Parts) -> str:
+        """The input that holds each token's row of the table."""
+        return ROPE_ROWS if self._switch(parts.context) else "positions"
 
     def order(self, head_size: int) -> Sequence[int]:
         """A head's elements in the order that `Ops.rope` pairs them. Queries and keys are both
@@ -48,8 +58,12 @@ class Rope:
         middle = (turned + head_size) // 2
         return [*firsts, *range(turned, middle), *seconds, *range(middle, head_size)]
 
-    def _rows(self, head_size: int, context: int, positions: Tensor) -> Tensor:
-        """[positions, head_size]: cosines, then sines. In float32, as models are trained."""
+    def _switch(self, context: int) -> int | None:
+        trained, short, long = self.stretches or (context, (), ())
+        return trained if trained < context and short != long else None
+
+    def _rows(self, head_size: int, context: int, rows: Tensor) -> Tensor:
+        """[rows, head_size]: cosines, then sines. In float32, as models are trained."""
         import torch
 
         turned = self.rotated or head_size
@@ -63,10 +77,10 @@ class Rope:
             faded = (torch.arange(turned // 2) - first) / (last - first or 1e-3)
             scaled = frequencies.lerp(scaled, faded.clamp(0, 1))
         if self.stretches:
-            # By the context served, not a request's length: cached keys could not be turned again.
             trained, short, long = self.stretches
-            scaled = frequencies / torch.tensor(long if context > trained else short)
-        angles = torch.outer(positions.float(), scaled)
-        still = torch.zeros(len(positions), (head_size - turned) // 2)
+            is_long = (rows < context)[:, None] & (context > trained)
+            scaled = frequencies / torch.where(is_long, torch.tensor(long), torch.tensor(short))
+        angles = (rows % context).float()[:, None] * scaled
+        still = torch.zeros(len(rows), (head_size - turned) // 2)
         cos, sin = angles.cos() * self.magnitude, angles.sin() * self.magnitude
         return torch.cat([cos, still + 1, sin, still], dim=1)

@@ -71,10 +71,11 @@ class Checkpoint:
         family = added_family(values, added)  # The name of a plugin's says nothing of its task.
         if not family and (spec := vision_spec(self) or pooling_spec(self)):
             return spec
-        if wanted == "native" or (wanted == "auto" and is_native(values, added)):
+        if wanted != "transformers" and is_native(values, added):
             return decoder_spec(values, added)
         vouched = family is not None and family.like is None
-        return transformers_spec(values, vouched or self.config.allow_unverified_model)
+        allowed = vouched or self.config.allow_unverified_model
+        return transformers_spec(values, allowed, ruled_out=wanted == "native")
 
     @cached_property
     def scheme(self) -> Scheme | None:

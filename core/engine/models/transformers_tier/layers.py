@@ -39,6 +39,10 @@ class Link:
     """Every submodule has it as `engine_link`, since not all of them pass arguments on."""
 
     work: Any = None
+    rope_switch = 0
+    """`Parts.rope_switch`, if there is one."""
+    short_rope: Any = None
+    """[tokens]: whether each one's sequence is no longer than that."""
 
 
 class Serving(Work):
@@ -120,12 +124,14 @@ def attention(
     return result.to(query.dtype)[None], None
 
 
-def forward(module: Any, work: Work, token_ids: Tensor, positions: Tensor) -> Tensor:
+def forward(
+    module: Any, work: Work, token_ids: Tensor, positions: Tensor, short_rope: Tensor | None
+) -> Tensor:
     """Float32 logits."""
-    module.engine_link.work = work
+    module.engine_link.work, module.engine_link.short_rope = work, short_rope
     ids, places = token_ids[None].long(), positions[None].long()
     logits: Tensor = module(input_ids=ids, position_ids=places, use_cache=False).logits
-    module.engine_link.work = None
+    module.engine_link.work = module.engine_link.short_rope = None
     return logits[0].float()
 
 

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 from transformers import CONFIG_MAPPING, MODEL_FOR_CAUSAL_LM_MAPPING
 
+from engine.models.blocks.rope import ROPE_ROWS
 from engine.models.hf_config import HfConfig
 from engine.models.parts import Parts
 from engine.models.spec import Model, ModelSpec
@@ -20,6 +21,8 @@ from engine.models.step.layer_cache import Cache
 from engine.models.step.rows import Rows
 from engine.models.transformers_tier.adoption import adopt, stored_pieces
 from engine.models.transformers_tier.layers import Serving, forward
+from engine.models.transformers_tier.longrope import switch_by_sequence
+from engine.models.transformers_tier.refusal import RefusalError
 from engine.models.transformers_tier.survey import UnservableError, survey
 from engine.models.weights.stored import Stored
 from engine.plugin import EngineError, Ops
@@ -55,9 +58,9 @@ class TransformersSpec(ModelSpec):
                 )
         with _refusals(self.architecture), torch.no_grad():
             module = _skeleton(self.architecture, self.values)
-            _check_rope(module, parts.context)
             _compute_buffers(module)
             adopt(module, parts, self.pieces)
+            switch_by_sequence(module, parts)
             calls = survey(module, self.vocab_size, parts.context)
         return TransformersModel(module, [parts.cache(**call) for call in calls])
 
@@ -70,7 +73,9 @@ class TransformersModel:
 
     def __call__(self, ops: Ops, **inputs: Tensor) -> Tensor:
         work = Serving(Rows(ops, inputs), self.caches)
-        return forward(self.module, work, inputs["token_ids"], inputs["positions"])
+        positions = inputs["positions"]
+        short = inputs[ROPE_ROWS] != positions if ROPE_ROWS in inputs else None
+        return forward(self.module, work, inputs["token_ids"], positions, short)
 
 
 def read_spec(name: str, values: Mapping[str, Any]) -> TransformersSpec:
@@ -134,19 +139,6 @@ def _compute_buffers(module: Any) -> None:
     module.initialize_weights()
 
 
-def _check_rope(module: Any, context: int) -> None:
-    """transformers picks longrope's frequencies by the longest sequence in the batch."""
-    rope = getattr(module.config.get_text_config(), "rope_parameters", None) or {}
-    for each in (rope, *rope.values()):
-        if isinstance(each, dict) and each.get("rope_type") == "longrope":
-            limit = each["original_max_position_embeddings"]
-            if context > limit:
-                raise EngineError(
-                    f"Past {limit:,} tokens, this model's RoPE (longrope) would make requests "
-                    f"change each other's results. Use --max-model-len {limit}."
-                )
-
-
 def _base_renames(module: Any) -> tuple[tuple[str, str], ...]:
     """A model whose head is tied may have been saved without it, and so without the prefix."""
     inner = dict(module.base_model.named_children()).keys() - dict(module.named_children()).keys()
@@ -168,7 +160,4 @@ def _refusals(name: str) -> Iterator[None]:
         why = " ".join(str(error).split())[:300]
         if not isinstance(error, UnservableError):
             why = f"transformers' code for it failed ({type(error).__name__}: {why})"
-        raise EngineError(
-            f"This {name} cannot be served: {why}. Check its config.json, or use a model that "
-            "docs/models.md lists."
-        ) from error
+        raise RefusalError(name, why) from error

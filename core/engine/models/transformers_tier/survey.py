@@ -32,7 +32,8 @@ def survey(module: Any, vocab_size: int, context: int) -> list[dict[str, Any]]:
     positions = torch.arange(min(_TOKENS, context))
     ids = (positions * 7 + 5) % vocab_size
     module.config._attn_implementation = _MASKED
-    expected = forward(module, work := _Survey(context), ids, positions)
+    switch = module.engine_link.rope_switch
+    expected = forward(module, work := _Survey(context), ids, positions, positions < switch)
     module.config._attn_implementation = IMPLEMENTATION
     if not work.caches:
         raise UnservableError("it does not attend through transformers' AttentionInterface")
@@ -41,7 +42,7 @@ def survey(module: Any, vocab_size: int, context: int) -> list[dict[str, Any]]:
     ids = torch.cat([ids.flip(0), ids[:1]])
     positions = torch.cat([positions.flip(0), torch.tensor([context - 1])])
     with _FarAlong(len(ids), context):
-        found = forward(module, _StandIns(), ids, positions)
+        found = forward(module, _StandIns(), ids, positions, positions < switch)
     if not _close(found[:-1].flip(0), expected):
         raise UnservableError(
             "outside attention, a token's result depends on the tokens beside it (as it does with "
