@@ -124,7 +124,7 @@ def test_a_grammar_of_the_empty_text_ends_at_once_or_blames_min_tokens(tiny_chat
         ({"prompt": 5, "prompt_token_ids": [5]}, {}, "prompt", "string or a list"),
         ({"prompt": "a", "add_special_tokens": "false"}, {}, "add_special_tokens", "True or"),
         ({"text": "a"}, {}, "prompt", "no key 'text'"),
-        ([7] * 1024, {}, "prompt", "1,024 tokens.*context is 1,024.*--max-model-len"),
+        ([7] * 1024, {}, "prompt", "1,024 tokens.*context is 1,024.*Shorten it"),
         (" a" * 2000, {}, "prompt", "2,000 tokens"),
         (" a" * 10**7, {}, "prompt", "more than 1,024 tokens"),
         ({"prompt": "a", "cache_salt": 5}, {}, "cache_salt", "string"),

@@ -9,7 +9,7 @@ from safetensors.torch import load_file, save_file
 from engine import EngineError
 from engine.models.checkpoints.finding import find_checkpoint
 from engine.plugin import Config
-from tests.support.models import SMALL, real_folder, save_tiny_llama
+from tests.support.models import DISTILGPT2, real_folder, save_tiny_llama
 from tests.support.steps import score, start
 
 
@@ -40,7 +40,6 @@ def change_config(folder, **changes):
         ({"rms_norm_eps": -1}, "rms_norm_eps = -1"),
         ({"hidden_size": None}, "no hidden_size"),
         ({"quantization_config": {"quant_method": "unheard"}}, "quantization_config"),
-        ({"tie_word_embeddings": True}, "they differ. Set tie_word_embeddings to false"),
         ({"num_hidden_layers": 3}, "lack model.layers.2"),
         ({"intermediate_size": 128}, r"has shape \[160, 96\], but config.json implies \[128, 96\]"),
     ],
@@ -131,7 +130,7 @@ def test_paths_that_hold_no_model_say_so(folder):
 
 
 def test_a_downloaded_model_is_found_without_the_network(monkeypatch):
-    expected = real_folder()
+    expected = real_folder(DISTILGPT2)
 
     def refuse(*args, **kwargs):
         pytest.fail("The network was used.")
@@ -139,7 +138,7 @@ def test_a_downloaded_model_is_found_without_the_network(monkeypatch):
     monkeypatch.setattr("socket.socket.connect", refuse)
     monkeypatch.setattr("socket.getaddrinfo", refuse)
     monkeypatch.setattr("engine.models.checkpoints.finding._download", refuse)
-    assert find_checkpoint(Config(f" {SMALL} ")).folder == expected
+    assert find_checkpoint(Config(f" {DISTILGPT2} ")).folder == expected
 
 
 def test_a_model_that_cannot_be_downloaded_names_the_fix(monkeypatch):

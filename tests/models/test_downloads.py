@@ -6,130 +6,143 @@ import signal
 import subprocess
 import sys
 import threading
-from hashlib import sha1
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import psutil
 import pytest
 
+from engine import SamplingParams
+from engine.executor import describe_setup
 from engine.models.checkpoints.finding import find_checkpoint
 from engine.plugin import Config, EngineError
+from engine_cpu.device import CpuDevice
+from tests.support.families import save_tiny, tiny_llm
+from tests.support.gguf_files import write_gguf
+from tests.support.hub import local_hub
+from tests.support.server import wait_for
+from tests.support.tier import save_shrunken
 
-COMMIT = "a" * 40
 SHARDS = [f"model-{number}-of-3.safetensors" for number in (1, 2, 3)]
+WHOLE = ["model.safetensors"]
 BERT = {"model_type": "bert", "vocab_size": 9, "hidden_size": 8, "intermediate_size": 8}
 BERT |= {"num_hidden_layers": 1, "num_attention_heads": 1}
-
-
-class Hub(BaseHTTPRequestHandler):
-    def do_HEAD(self):
-        files, name = self.server.files, self.path.partition("/resolve/")[2].partition("/")[2]
-        self.server.asked.append(self.path)
-        if "/tree/" in self.path:
-            listed = [{"path": n, "size": len(data), "oid": "b" * 40} for n, data in files.items()]
-            body = json.dumps([{"type": "file"} | each for each in listed]).encode()
-        elif "/api/" in self.path:
-            siblings = [{"rfilename": name} for name in files]
-            body = json.dumps({"id": "a/b", "sha": COMMIT, "siblings": siblings}).encode()
-        else:
-            body = files.get(name, b"")
-        error = self.server.errors.get(name) or (None if body else "EntryNotFound")
-        self.send_response({None: 200, "EntryNotFound": 404, "GatedRepo": 403}[error])
-        if error:
-            self.send_header("X-Error-Code", error)
-        self.send_header("Content-Length", len(body))
-        self.send_header("ETag", sha1(name.encode()).hexdigest())
-        self.send_header("X-Repo-Commit", COMMIT)
-        self.end_headers()
-        return body
-
-    def do_GET(self):
-        body = self.do_HEAD()
-        if self.path.endswith(tuple(SHARDS)):
-            self.server.before_a_shard()
-        self.wfile.write(body)
-
-    def log_message(self, *_):
-        pass
+EMBEDDER = {"config.json": json.dumps(BERT).encode(), "model.safetensors": b"weights"}
 
 
 @pytest.fixture
 def hub(tmp_path, monkeypatch):
-    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
-        server.files, server.errors, server.asked = {}, {}, []
-        server.before_a_shard, server.handle_error = lambda: None, lambda *_: None
-        url, cache = f"http://127.0.0.1:{server.server_port}", str(tmp_path / "cache")
-        template = url + "/{repo_id}/resolve/{revision}/{filename}"
-        constants = {"ENDPOINT": url, "HF_HUB_CACHE": cache, "HF_HUB_OFFLINE": False}
-        for name, value in (constants | {"HUGGINGFACE_CO_URL_TEMPLATE": template}).items():
-            monkeypatch.setattr(f"huggingface_hub.constants.{name}", value)
-        environment = {"HF_ENDPOINT": url, "HF_HUB_CACHE": cache, "HF_HUB_OFFLINE": "0"}
-        for name, value in (environment | {"HF_HOME": str(tmp_path)}).items():
-            monkeypatch.setenv(name, value)
-        threading.Thread(target=server.serve_forever, args=[0.01]).start()
+    with local_hub(tmp_path, monkeypatch) as server:
         yield server
-        server.shutdown()
 
 
-@pytest.fixture
-def sharded(hub, tiny_llama):
-    index = json.dumps({"weight_map": dict(zip("abc", SHARDS, strict=True))}).encode()
-    hub.files |= {name: name.encode() for name in SHARDS} | {"model.safetensors.index.json": index}
-    hub.files["config.json"] = (tiny_llama / "config.json").read_bytes()
-    return hub
+def publish(hub, model, weights, midway=lambda: None):
+    """Each weight file holds its own name. The hub calls `midway` after its first byte."""
+    files = {name: name.encode() for name in weights}
+    files["config.json"] = (model / "config.json").read_bytes()
+    if len(weights) > 1:
+        index = {"weight_map": dict(zip("abc", weights, strict=True))}
+        files["model.safetensors.index.json"] = json.dumps(index).encode()
+    hub.publish("a/b", files=files)
+    hub.send = lambda name, body, write: (
+        write(body[:1]),
+        name in weights and midway(),
+        write(body[1:]),
+    )
 
 
 def find():
     return find_checkpoint(Config("a/b", skip_tokenizer_init=True))
 
 
-def test_shards_are_downloaded_together(sharded):
+def parts(folder):
+    return list(folder.rglob("*.incomplete"))
+
+
+def test_shards_are_downloaded_together(hub, tiny_llama):
     together = threading.Barrier(len(SHARDS), timeout=30)
-    sharded.before_a_shard = together.wait
+    publish(hub, tiny_llama, SHARDS, together.wait)
     assert [file.read_text() for file in find().weight_files()] == SHARDS
     assert not together.broken
 
 
 @pytest.mark.slow
-def test_a_shard_that_fails_is_reported_once(sharded, capfd):
-    sharded.errors[SHARDS[1]] = "GatedRepo"
+def test_a_shard_that_fails_is_reported_once(hub, tiny_llama, capfd):
+    publish(hub, tiny_llama, SHARDS)
+    hub.errors[SHARDS[1]] = "GatedRepo"
     with pytest.raises(EngineError, match="is gated"):
         find()
     assert "Traceback" not in capfd.readouterr().err
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("weights", [SHARDS, WHOLE], ids=len)
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
-def test_an_ended_download_leaves_no_process_and_no_part_of_a_shard(sharded, tmp_path, number):
-    begun, over = threading.Barrier(len(SHARDS) + 1, timeout=120), threading.Event()
-    sharded.before_a_shard = lambda: (begun.wait(), over.wait())
-    command = ["env", "--default-signal=INT", sys.executable, "-m", "engine", "complete", "a/b"]
-    with psutil.Popen([*command, "Hi"], stderr=subprocess.PIPE, process_group=0) as process:
+def test_an_ended_download_leaves_no_process_and_no_part_of_a_file(
+    hub, tiny_llama, tmp_path, number, weights
+):
+    begun, over = threading.Barrier(len(weights) + 1, timeout=120), threading.Event()
+    publish(hub, tiny_llama, weights, lambda: (begun.wait(), over.wait()))
+    command = ["env", "--default-signal=INT", sys.executable, "-m", "engine", "serve", "a/b"]
+    command += ["--skip-tokenizer-init", "--port", "0"]
+    with psutil.Popen(command, stderr=subprocess.PIPE, process_group=0) as process:
         try:
             begun.wait()
-            assert len(list(tmp_path.rglob("*.incomplete"))) == len(SHARDS)
+            assert len(parts(tmp_path)) == len(weights)
             os.killpg(process.pid, number)
             log = process.communicate(timeout=60)[1].decode()  # The child holds this pipe too.
         finally:
             over.set()
     assert process.returncode == -number
     assert "Traceback" not in log
-    assert f"Fetching {len(SHARDS)} files" in log
-    assert not list(tmp_path.rglob("*.incomplete"))
+    assert len(weights) == 1 or f"Fetching {len(weights)} files" in log
+    assert not parts(tmp_path)
+
+
+def test_a_download_that_crashes_and_then_fails_leaves_no_part(hub, tiny_llama, tmp_path):
+    def crash():
+        hub.errors[WHOLE[0]] = "GatedRepo"
+        wait_for(lambda: parts(tmp_path))
+        for child in psutil.Process().children():
+            if "engine.models.checkpoints.downloading" in child.cmdline():
+                child.kill()
+
+    publish(hub, tiny_llama, WHOLE, crash)
+    with pytest.raises(EngineError, match="is gated"):
+        find()
+    assert WHOLE[0] in hub.sent
+    assert not parts(tmp_path)
+
+
+def test_a_part_that_another_download_is_writing_is_left(hub, tiny_llama, tmp_path):
+    from huggingface_hub import hf_hub_download
+
+    over, big = threading.Event(), {"other.bin": b"another program's"}
+    hub.publish("a/b", tiny_llama, big)
+    hub.send = lambda name, body, write: (name in big and over.wait(60), write(body))
+    other = threading.Thread(target=hf_hub_download, args=["a/b", *big])
+    other.start()
+    try:
+        [theirs] = wait_for(lambda: parts(tmp_path))
+        theirs.with_name(f"{'0' * 40}.incomplete").write_text("left by a power cut")
+        find()
+        assert parts(tmp_path) == [theirs]
+    finally:
+        over.set()
+        other.join()
 
 
 @pytest.mark.parametrize("mode", ["cls", None])
 def test_an_embedder_that_transformers_has_cached_gets_its_pooling_files(hub, mode):
     from huggingface_hub import hf_hub_download
 
-    hub.files |= {"config.json": json.dumps(BERT).encode(), "model.safetensors": b"weights"}
-    for name in hub.files:
-        hf_hub_download("a/b", name)
+    files = {}
     if mode:
         kinds = {"": "Transformer", "1_Pooling": "Pooling"}
         modules = [{"path": p, "type": f"sentence_transformers.{k}"} for p, k in kinds.items()]
-        hub.files["modules.json"] = json.dumps(modules).encode()
-        hub.files["1_Pooling/config.json"] = json.dumps({"pooling_mode": mode}).encode()
+        files["modules.json"] = json.dumps(modules).encode()
+        files["1_Pooling/config.json"] = json.dumps({"pooling_mode": mode}).encode()
+    hub.publish("a/b", files=EMBEDDER | files)
+    for name in EMBEDDER:
+        hf_hub_download("a/b", name)
     assert find().spec.pooling.modes == (mode or "mean",)
     hub.asked.clear()
     assert find().spec.pooling.modes == (mode or "mean",)
@@ -139,13 +152,108 @@ def test_an_embedder_that_transformers_has_cached_gets_its_pooling_files(hub, mo
 def test_such_an_embedder_starts_offline_once_its_pooling_is_known(hub, monkeypatch):
     from huggingface_hub import hf_hub_download
 
-    hub.files |= {"config.json": json.dumps(BERT).encode(), "model.safetensors": b"weights"}
-    for name in hub.files:
+    commit = hub.publish("a/b", files=EMBEDDER)
+    for name in EMBEDDER:
         hf_hub_download("a/b", name)
     with monkeypatch.context() as offline:
         offline.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
-        with pytest.raises(EngineError, match=f"lacks modules.json.*once online.*{COMMIT}"):
+        with pytest.raises(EngineError, match=f"lacks modules.json.*once online.*{commit}"):
             find()
     find()
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
     assert find().spec.task == "embed"
+
+
+def reply(model, **settings):
+    with tiny_llm(model, **settings) as llm:
+        return llm.generate([[5, 6, 7]], SamplingParams(max_tokens=3, seed=0, logprobs=1))[
+            0
+        ].outputs
+
+
+@pytest.mark.parametrize("workers", [1, pytest.param(2, marks=pytest.mark.slow)])
+def test_a_model_is_downloaded_once_and_then_starts_without_the_hub(hub, tiny_llama, workers):
+    hub.publish("a/b", tiny_llama)
+    expected = reply(tiny_llama, pipeline_parallel_size=workers)
+    assert reply("a/b", pipeline_parallel_size=workers) == expected
+    assert hub.sent.count("model.safetensors") == 1
+    hub.asked.clear()
+    assert reply("a/b", pipeline_parallel_size=workers) == expected
+    assert not hub.asked
+
+
+UNVERIFIED = {"model_impl": "transformers", "allow_unverified_model": True}
+IN_WORKERS = {"distributed_executor_backend": "mp"}
+
+
+@pytest.mark.parametrize(
+    ("family", "settings", "message"),
+    [
+        ("llama", {"max_model_len": 2000}, "the model's context is 1,024"),
+        ("llama", {"kv_cache_memory_bytes": 2**50}, "of memory is free"),
+        ("llama", {"skip_tokenizer_init": False}, "has no tokenizer.json"),
+        ("llama", {"attention_backend": "flashmla"}, "cannot serve this model"),
+        ("llama", {"speculative_config": {"model": "a/draft"}}, "another vocabulary"),
+        ("lfm2", {"speculative_config": {"method": "ngram"}}, "recurrent state"),
+        ("lfm2", UNVERIFIED, "depends on the tokens beside it"),
+        ("xglm", {}, "is not supported"),
+        pytest.param(
+            "llama", IN_WORKERS | {"max_model_len": 2000}, "1,024", marks=pytest.mark.slow
+        ),
+        pytest.param("olmo2", {"tensor_parallel_size": 2}, "cannot divide", marks=pytest.mark.slow),
+    ],
+)
+def test_a_model_is_refused_before_its_weights_are_downloaded(
+    hub, tmp_path, family, settings, message
+):
+    hub.publish("a/b", save_shrunken(family, tmp_path / "model"))
+    hub.publish("a/draft", save_tiny("llama", tmp_path / "draft", vocab_size=200))
+    with pytest.raises(EngineError, match=message):
+        tiny_llm("a/b", **settings)
+    assert "config.json" in hub.sent
+    assert "model.safetensors" not in hub.sent
+
+
+def test_a_quantisation_that_is_declared_beside_the_config_is_refused_early_too(hub, tiny_llama):
+    declared = json.dumps({"quantization": {"quant_algo": "UNHEARD"}}).encode()
+    hub.publish("a/b", tiny_llama, {"hf_quant_config.json": declared})
+    with pytest.raises(EngineError, match="UNHEARD"):
+        tiny_llm("a/b")
+    assert "model.safetensors" not in hub.sent
+
+
+def test_weights_that_would_not_fit_are_not_downloaded(hub, tiny_llama, monkeypatch):
+    hub.publish("a/b", tiny_llama)
+    monkeypatch.setattr(CpuDevice, "free_memory", lambda device: 100_000)
+    with pytest.raises(EngineError, match="for weights"):
+        tiny_llm("a/b", kv_cache_memory_bytes=None)
+    assert "model.safetensors" not in hub.sent
+
+
+@pytest.fixture
+def gguf(tmp_path, tiny_llama):
+    write_gguf(tiny_llama, path := tmp_path / "m-F32.gguf")
+    return path
+
+
+def test_a_gguf_file_is_judged_by_its_header(hub, gguf, tmp_path):
+    other = gguf.read_bytes().replace(b"\5\0\0\0\0\0\0\0llama", b"\5\0\0\0\0\0\0\0rwkv6", 1)
+    hub.publish("a/b", files={gguf.name: gguf.read_bytes(), "m-Q8_0.gguf": other})
+    hub.send = lambda name, body, write: write(body[: len(body) // 2] if name else body)
+    with pytest.raises(EngineError, match="the architecture 'rwkv6'"):
+        tiny_llm("a/b:Q8_0")
+    with pytest.raises(EngineError, match="the model's context is 1,024"):
+        tiny_llm("a/b:F32", max_model_len=2000)
+    remote, local = (
+        describe_setup(Config(each, platform="cpu")) for each in ("a/b:F32", str(gguf))
+    )
+    assert remote.weight_bytes == local.weight_bytes
+    assert not list((tmp_path / "cache").rglob("*.gguf"))
+
+
+def test_a_gguf_file_that_passes_is_downloaded_and_then_starts_without_the_hub(hub, gguf):
+    hub.publish("a/b", files={gguf.name: gguf.read_bytes()})
+    assert reply("a/b:F32") == reply(gguf)
+    hub.asked.clear()
+    assert reply("a/b:F32") == reply(gguf)
+    assert not hub.asked

@@ -1,5 +1,6 @@
 """The checkpoints that a worker loads: the model's, and its draft model's."""
 
+from collections.abc import Callable
 from dataclasses import replace
 
 from engine.discovery.speculative import SpeculativeConfig
@@ -9,16 +10,23 @@ from engine.models.vision.spec import VisionSpec
 from engine.plugin import Config, EngineError
 
 
-def find_checkpoints(config: Config, *, weights: bool = True) -> list[Checkpoint]:
+def find_checkpoints(
+    config: Config, find: Callable[[Config], Checkpoint] = find_checkpoint
+) -> list[Checkpoint]:
     """It refuses what their files show to be impossible, and imports no torch to do so."""
     given = config.speculative_config
     speculation = None if given is None else SpeculativeConfig.parse(given)
-    checkpoints = [model := find_checkpoint(config, weights=weights)]
+    checkpoints = [model := find(config)]
+    if config.lora_modules and model.spec.task != "generate":
+        raise EngineError(
+            "Adapters serve only to generate text. Merge the adapter into the model, and leave out "
+            "--lora-modules."
+        )
     if speculation is not None and model.spec.task != "generate":
         raise EngineError("The model writes no text. Leave out --speculative-config.")
     if speculation is not None and (name := speculation.draft_model) is not None:
         as_served = replace(config, model=name, revision=speculation.revision)
-        checkpoints.append(draft := find_checkpoint(as_served, weights=weights))
+        checkpoints.append(draft := find(as_served))
         _check_draft(config, model, draft, name)
     layers = min(checkpoint.spec.num_layers for checkpoint in checkpoints)
     if config.pipeline_parallel_size > max(layers, 1):

@@ -9,10 +9,13 @@ from engine.discovery import Plugins, Selection, load_plugins
 from engine.executor.checkpoints import find_checkpoints
 from engine.executor.device_choice import place, select
 from engine.executor.in_process import InProcessWorker, create_worker
+from engine.executor.preflight import preflight
 from engine.executor.processes import ProcessLauncher
 from engine.executor.remote_workers import RemoteWorkers
+from engine.executor.revisions import LocalFiles, pinned
 from engine.executor.transport import Launcher
 from engine.models.checkpoints.checkpoint import Checkpoint
+from engine.models.checkpoints.finding import awaits_download, locate_checkpoint
 from engine.models.lora_adapters.peft_files import find_adapters
 from engine.plugin import Capacity, Config, EngineError, Pending, StepOutput, StepPlan
 
@@ -27,6 +30,8 @@ class Executor:
     checkpoint: Checkpoint
     selection: Selection
     workers: InProcessWorker | RemoteWorkers
+    longest: int
+    """The most that --max-model-len could be."""
 
     @property
     def capacity(self) -> Capacity:
@@ -77,19 +82,26 @@ def start_executors(config: Config, plugins: Plugins | None = None) -> list[Exec
     plugins = plugins or load_plugins()
     selection, config = select(plugins, config)
     # What cannot be served is refused before torch is imported.
-    checkpoints = find_checkpoints(config)
-    find_adapters(config)
+    checkpoints, adapters = find_checkpoints(config, locate_checkpoint), find_adapters(config)
+    config, pending = pinned(config, checkpoints, adapters), any(map(awaits_download, checkpoints))
+    if pending and not config.skip_tokenizer_init:
+        checkpoints[0].tokenizer()
 
     copies: list[InProcessWorker] | list[RemoteWorkers]
     if backend == "uni":
         placement = place(selection, config, 1)[0]
         os.environ.update(placement.environment)
+        if pending:
+            preflight(plugins, selection.platform, config, placement, checkpoints)
+            checkpoints = find_checkpoints(config)
         worker = create_worker(plugins, selection.platform, config, placement, checkpoints)
         copies = [InProcessWorker(worker)]
     else:
-        copies = RemoteWorkers.start_all(_launcher(backend, selection, config), config)
-    config = replace(config, max_model_len=copies[0].capacity.limits.max_model_len)
-    return [Executor(config, checkpoints[0], selection, each) for each in copies]
+        files = LocalFiles(checkpoints, adapters)
+        copies = RemoteWorkers.start_all(_launcher(backend, selection, config), config, files)
+    longest = min(checkpoint.spec.context for checkpoint in checkpoints)
+    served = replace(config, max_model_len=copies[0].capacity.limits.max_model_len)
+    return [Executor(served, checkpoints[0], selection, each, longest) for each in copies]
 
 
 def _launcher(backend: str, selection: Selection, config: Config) -> Launcher:

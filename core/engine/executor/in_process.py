@@ -59,6 +59,7 @@ class InProcessWorker:
         except BaseException:
             worker.close()
             raise
+        self.block_bytes = self.capacity.block_bytes
 
     def submit(self, plan: StepPlan) -> Pending[StepOutput]:
         self._last = self._worker.submit(plan)

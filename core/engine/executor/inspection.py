@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from contextlib import closing
 from dataclasses import dataclass
+from functools import partial
 from typing import TYPE_CHECKING
 
 from engine.discovery import Plugins, load_plugins
@@ -59,7 +60,7 @@ def describe_setup(config: Config, plugins: Plugins | None = None) -> SetupRepor
     plugins = plugins or load_plugins()
     choice = choose_device(plugins, config)
     config = choice.config
-    checkpoints = find_checkpoints(config, weights=False)
+    checkpoints = find_checkpoints(config, partial(find_checkpoint, weights=False))
 
     from engine.plugin import COMPOSITES, PRIMITIVES
     from engine.plugin.ops import SAMPLING_OPS

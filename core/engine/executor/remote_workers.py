@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import asdict, replace
 from typing import Any
 
+from engine.executor.revisions import LocalFiles
 from engine.executor.transport import Launcher, Transport, WorkerLostError, answering_rank
 from engine.plugin import Capacity, Config, EngineError, Limits, Pending, StepOutput, StepPlan
 
@@ -21,15 +22,24 @@ class RemoteWorkers:
     that, only `restart` and `close` work."""
 
     capacity: Capacity
+    block_bytes: int
+    """The most that a block takes on any one of them."""
 
     def __init__(
-        self, launcher: Launcher, config: Config, index: int, open_copies: set["RemoteWorkers"]
+        self,
+        launcher: Launcher,
+        config: Config,
+        files: LocalFiles,
+        index: int,
+        open_copies: set["RemoteWorkers"],
     ) -> None:
         """The last of `open_copies` to close also closes the launcher."""
         size = config.workers // config.data_parallel_size
         self.abandoned = threading.Event()
         """Any thread may set it, to end a wait for the workers with `WorkerLostError`."""
         self._launcher = launcher
+        self._files = files
+        self._weights_dropped = False
         self._open_copies = open_copies
         self._first_rank = index * size  # Over all copies.
         self._ranks = range(size)
@@ -42,10 +52,14 @@ class RemoteWorkers:
         open_copies.add(self)
 
     @classmethod
-    def start_all(cls, launcher: Launcher, config: Config) -> list["RemoteWorkers"]:
+    def start_all(
+        cls, launcher: Launcher, config: Config, files: LocalFiles
+    ) -> list["RemoteWorkers"]:
         """All copies start together, so that they can share out a host's memory."""
         began, open_copies = time.monotonic(), set[RemoteWorkers]()
-        copies = [cls(launcher, config, i, open_copies) for i in range(config.data_parallel_size)]
+        copies = [
+            cls(launcher, config, files, i, open_copies) for i in range(config.data_parallel_size)
+        ]
         agreed = []
         try:
             for copy in copies:
@@ -60,6 +74,7 @@ class RemoteWorkers:
             seconds = config.worker_timeout + _LOAD_ALLOWANCE * (time.monotonic() - began)
             for copy, capacities in zip(copies, replies, strict=True):
                 copy.capacity = _common_capacity(capacities)
+                copy.block_bytes = max(each.block_bytes for each in capacities)
                 copy._agreed, copy._load_seconds = agreed, seconds
         except BaseException:
             for copy in copies:
@@ -75,6 +90,10 @@ class RemoteWorkers:
 
     def call(self, method: str, *arguments: object) -> list[Any]:
         """Have every worker run a method, once the steps in flight are done."""
+        if method == "sleep":
+            self._weights_dropped = arguments == (2,)
+        elif method == "wake" and self._weights_dropped:
+            self._files.accept()
         try:
             while self._unanswered:
                 self._read_output()
@@ -94,6 +113,7 @@ class RemoteWorkers:
         """Replace all of the workers. The new ones have the same capacity, and an empty cache."""
         self._stop(0)
         try:
+            self._files.check()
             self._launch(again=True)
             for answer in self._agreed:
                 self._receive_all(self._load_seconds)
@@ -101,6 +121,7 @@ class RemoteWorkers:
             capacity = _common_capacity(self._receive_all(self._load_seconds))
             if replace(capacity, notes={}) != replace(self.capacity, notes={}):
                 raise EngineError("The model or the devices are not what they were at start-up.")
+            self._files.check()
         except BaseException:
             self._stop(0)
             raise

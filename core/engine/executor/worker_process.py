@@ -12,10 +12,13 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from typing import Any, NoReturn
 
-from engine.discovery import load_plugins
+from engine.discovery import Plugins, load_plugins
 from engine.executor.checkpoints import find_checkpoints
 from engine.executor.in_process import create_worker
+from engine.executor.preflight import preflight
 from engine.executor.transport import HEADER, Job, WorkerLostError, answering_rank, frame
+from engine.models.checkpoints.checkpoint import Checkpoint
+from engine.models.checkpoints.finding import awaits_download, locate_checkpoint
 from engine.plugin import EngineError, Pending, StepOutput, StepPlan, Worker
 
 _PR_SET_PDEATHSIG = 1
@@ -53,10 +56,25 @@ class _Parent:
         self.send(WorkerLostError(text))
 
 
+def _checkpoints(job: Job, parent: _Parent, plugins: Plugins) -> list[Checkpoint]:
+    """Weights are downloaded once every worker has accepted the model, by one on each host."""
+    config, place = job.config, job.rank % len(job.hosts)
+    checkpoints = find_checkpoints(config, locate_checkpoint)
+    if pending := any(map(awaits_download, checkpoints)):
+        platform = plugins.platforms[job.platform]
+        preflight(plugins, platform, config, job.placement, checkpoints, job.rank, job.sharers)
+    parent.least(0)
+    if pending and place == job.hosts.index(job.hosts[place]):
+        find_checkpoints(config)
+    parent.least(0)
+    return find_checkpoints(config) if pending else checkpoints
+
+
 def _create(job: Job, parent: _Parent) -> Worker:
-    plugins, checkpoints = load_plugins(), find_checkpoints(job.config)
+    plugins = load_plugins()
     if job.platform not in plugins.platforms:
         raise EngineError(f"The platform {job.platform} is gone. Install its plugin again.")
+    checkpoints = _checkpoints(job, parent, plugins)
 
     from torch.distributed import FileStore, TCPStore  # type: ignore[attr-defined]
 

@@ -10,6 +10,7 @@ from engine.executor import start_executors
 from engine.frontend.admission import Admission
 from engine.frontend.chat_prompts import ChatPrompts
 from engine.frontend.chat_template import ChatTemplate, load_chat_template
+from engine.frontend.context_limit import ContextLimit
 from engine.frontend.engine_thread import EngineThread
 from engine.frontend.errors import RequestError, needs_tokenizer
 from engine.frontend.router import Router
@@ -25,7 +26,7 @@ class LoadedModel:
 
     def __init__(self, config: Config, plugins: Plugins | None) -> None:
         executors = start_executors(config, plugins)
-        executor = executors[0]
+        executor, asked = executors[0], config.max_model_len
         try:
             self.config = config = executor.config
             self.selection = executor.selection
@@ -43,7 +44,11 @@ class LoadedModel:
                 )
             schedulers = [Scheduler.from_config(config, e.capacity, e.submit) for e in executors]
             self.max_model_len = min(scheduler.max_model_len for scheduler in schedulers)
-            self.admission = Admission(checkpoint, self.tokenizer, self.max_model_len, config)
+            block_bytes = executor.workers.block_bytes
+            limit = ContextLimit(
+                self.max_model_len, executor.longest, asked, self.capacity, block_bytes
+            )
+            self.admission = Admission(checkpoint, self.tokenizer, limit, config)
             self._chat_prompts = None
             if self.tokenizer and self.chat_template:
                 images = self.admission.images is not None

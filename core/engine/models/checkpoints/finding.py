@@ -1,11 +1,14 @@
 """Finding a model by what the user calls it: a folder, a GGUF file or a name on the hub."""
 
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from engine.models.checkpoints.checkpoint import INDEX, Checkpoint
-from engine.models.checkpoints.downloading import download
+from engine.models.checkpoints.downloading import download, leaving_no_parts
+from engine.models.checkpoints.pickles import refuse_pickles
+from engine.models.checkpoints.quantization_files import QUANTIZATION_FILES
 from engine.plugin import Config, EngineError
 
 _MODULES = "modules.json"
@@ -15,21 +18,48 @@ _SMALL_FILES = [
     *("added_tokens.json", "chat_template.*", "additional_chat_templates/*"),
     *(_MODULES, "sentence_bert_config.json", "config_sentence_transformers.json"),
     *("[0-9]*_*/config.json", "[0-9]*_Dense/model.safetensors"),
+    *QUANTIZATION_FILES,
 ]
 
 
 def find_checkpoint(config: Config, *, weights: bool = True) -> Checkpoint:
     """Find `config.model`. The network is used only if a file that is needed is not on disk."""
-    name = config.model.strip()
+    return _find(config, weights, fetch=weights)
+
+
+def locate_checkpoint(config: Config) -> Checkpoint:
+    """The checkpoint that `find_checkpoint` would give, with any download of weights put off."""
+    return _find(config, weights=True, fetch=False)
+
+
+def awaits_download(checkpoint: Checkpoint) -> bool:
+    """Whether `find_checkpoint` has more to do than `locate_checkpoint` did."""
+    if not hub_commit(checkpoint.folder):
+        return False
+    files = checkpoint.weight_files()
+    needed = checkpoint.config.load_format != "dummy" or checkpoint.folder in files
+    return needed and not all(file.exists() for file in files)
+
+
+def hub_commit(path: Path) -> str | None:
+    """The commit that a file or folder in the hub's cache belongs to."""
+    found = re.search(r"(?:^|/)models--[^/]+/snapshots/([0-9a-f]{40})(?:/|$)", path.as_posix())
+    return found[1] if found else None
+
+
+def _find(config: Config, weights: bool, fetch: bool) -> Checkpoint:
+    name, weights = config.model.strip(), weights and config.load_format != "dummy"
     path = Path(name).expanduser()
     if name and path.is_dir():
-        return Checkpoint(path, config)
+        checkpoint = Checkpoint(path, config)
+        if weights and not any(path.glob("*.safetensors")):
+            refuse_pickles(checkpoint, (file.name for file in path.glob("*.bin")))
+        return checkpoint
     if path.is_file() or (":" in name and not name.startswith(":")) or _is_gguf(path):
-        return _find_gguf(name, path, config)
+        return _find_gguf(name, path, config, fetch)
     if name.startswith(("/", ".", "~")) or name.count("/") > 1:
         raise EngineError(f"There is no folder {path}. Check the path, or give a hub model's name.")
 
-    weights = weights and config.load_format != "dummy"
     with hub_errors(f"The model {name!r}"):
         from huggingface_hub import try_to_load_from_cache
 
@@ -44,7 +74,7 @@ def find_checkpoint(config: Config, *, weights: bool = True) -> Checkpoint:
                 known = try_to_load_from_cache(name, _MODULES, revision=config.revision)
                 if known or not weights or checkpoint.spec.task != "embed":
                     return checkpoint
-        return _download(name, config, weights)
+        return _download(name, config, weights, fetch)
 
 
 def _is_gguf(path: Path) -> bool:
@@ -55,7 +85,7 @@ def _is_gguf(path: Path) -> bool:
     return path.suffix.lower() == ".gguf"
 
 
-def _find_gguf(name: str, path: Path, config: Config) -> Checkpoint:
+def _find_gguf(name: str, path: Path, config: Config, fetch: bool) -> Checkpoint:
     from engine.models.checkpoints.gguf_files import checkpoint, finding
 
     place, colon, quant = (part.strip() for part in name.rpartition(":"))
@@ -69,13 +99,14 @@ def _find_gguf(name: str, path: Path, config: Config) -> Checkpoint:
     if (folder := Path(place).expanduser()).is_dir():
         return finding.in_folder(folder, quant, config)
     with hub_errors(f"The model {place!r}"):
-        return finding.on_hub(place, quant, config)
+        return finding.on_hub(place, quant, config, fetch)
 
 
-def _download(name: str, config: Config, weights: bool) -> Checkpoint:
-    from huggingface_hub import errors, snapshot_download
+def _download(name: str, config: Config, weights: bool, fetch: bool) -> Checkpoint:
+    from huggingface_hub import errors, hf_hub_download, list_repo_files, snapshot_download
 
-    folder = snapshot_download(name, revision=config.revision, allow_patterns=_SMALL_FILES)
+    with leaving_no_parts(name):
+        folder = snapshot_download(name, revision=config.revision, allow_patterns=_SMALL_FILES)
     checkpoint = Checkpoint(Path(folder), config)
     if not (checkpoint.folder / "config.json").exists():
         raise EngineError(
@@ -86,14 +117,20 @@ def _download(name: str, config: Config, weights: bool) -> Checkpoint:
     if checkpoint.spec.task == "embed":
         try:
             with suppress(errors.RemoteEntryNotFoundError):  # The cache notes that there is none.
-                download(name, [_MODULES], commit)
+                hf_hub_download(name, _MODULES, revision=commit)
         except errors.LocalEntryNotFoundError as error:
             raise EngineError(
                 f"The cached {name} lacks {_MODULES}, which says how to pool, and the hub is out "
                 f"of reach. Start once online or, to take the tokens' mean, give {folder}."
             ) from error
     missing = [file.name for file in checkpoint.weight_files() if weights and not file.exists()]
-    with suppress(errors.RemoteEntryNotFoundError):  # Opening it will say what engine reads.
+    if missing and (absent := set(missing) - set(files := list_repo_files(name, revision=commit))):
+        refuse_pickles(checkpoint, files, name)
+        raise EngineError(
+            f"{name} has no {min(absent)}. engine reads safetensors weights and GGUF files: use a "
+            "copy of the model that has them."
+        )
+    if fetch:
         download(name, missing, commit)
     return checkpoint
 
@@ -112,7 +149,7 @@ def hub_errors(subject: str) -> Iterator[None]:
             case errors.GatedRepoError():
                 why = "is gated. Accept its terms on huggingface.co, then run `hf auth login`."
             case errors.RevisionNotFoundError():
-                why = "has no such revision. Check --revision."
+                why = "has no such revision. Give one of its branches, tags or commits."
             case errors.RepositoryNotFoundError() | errors.HFValidationError():
                 why = (
                     "is neither a folder nor a model on the Hugging Face hub. Check the spelling "

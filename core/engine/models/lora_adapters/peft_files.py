@@ -3,10 +3,12 @@
 import math
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from engine.models.checkpoints.downloading import download
 from engine.models.checkpoints.finding import hub_errors
 from engine.models.hf_config import read_json
 from engine.plugin import Config, EngineError
@@ -62,20 +64,20 @@ def _folder(name: str, given: str) -> Path:
     path = Path(given).expanduser()
     if path.is_dir():
         return path
-    if given.startswith(("/", ".", "~")) or given.count("/") != 1:
+    repo, _, revision = given.partition("@")
+    if given.startswith(("/", ".", "~")) or repo.count("/") != 1:
         raise EngineError(
             f"The adapter {name!r} is not at {given}. Give a folder, or a name on the hub."
         )
-    from huggingface_hub import hf_hub_download, try_to_load_from_cache
+    from huggingface_hub import errors, hf_hub_download, try_to_load_from_cache
 
     with hub_errors(f"The adapter {name!r}, {given},"):
-        files = [
-            found
-            if isinstance(found := try_to_load_from_cache(given, file), str)
-            else hf_hub_download(given, file)
-            for file in (CONFIG, WEIGHTS)
-        ]
-    return Path(files[0]).parent
+        file = try_to_load_from_cache(repo, CONFIG, revision=revision or None)
+        if not (isinstance(file, str) and Path(file).with_name(WEIGHTS).exists()):
+            file = hf_hub_download(repo, CONFIG, revision=revision or None)
+            with suppress(errors.RemoteEntryNotFoundError):  # Reading it will say what it needs.
+                download(repo, [WEIGHTS], Path(file).parent.name)
+    return Path(file).parent
 
 
 def _read(name: str, folder: Path) -> Adapter:

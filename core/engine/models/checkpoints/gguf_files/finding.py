@@ -6,6 +6,7 @@ from pathlib import Path
 
 from engine.models.checkpoints.downloading import download
 from engine.models.checkpoints.gguf_files.checkpoint import SPLIT, GgufCheckpoint
+from engine.models.checkpoints.gguf_files.preview import GgufPreview
 from engine.plugin import Config, EngineError
 
 
@@ -14,9 +15,10 @@ def in_folder(folder: Path, quant: str, config: Config) -> GgufCheckpoint:
     return GgufCheckpoint(folder / _choose(files, quant, str(folder)), config)
 
 
-def on_hub(repo: str, quant: str, config: Config) -> GgufCheckpoint:
-    """The network is used only if the files are not on disk."""
-    from huggingface_hub import errors, list_repo_files, snapshot_download
+def on_hub(repo: str, quant: str, config: Config, weights: bool) -> GgufCheckpoint:
+    """The network is used only if the files are not on disk. Without `weights`, only their headers
+    are then read."""
+    from huggingface_hub import errors, hf_hub_url, list_repo_files, snapshot_download
 
     revision = config.revision
     try:
@@ -29,8 +31,14 @@ def on_hub(repo: str, quant: str, config: Config) -> GgufCheckpoint:
     except (errors.LocalEntryNotFoundError, EngineError):
         pass
     first = GgufCheckpoint(Path(_choose(list_repo_files(repo, revision=revision), quant, repo)))
-    paths = download(repo, [file.as_posix() for file in first.weight_files()], revision)
-    return GgufCheckpoint(Path(paths[0]), config)
+    files = [file.as_posix() for file in first.weight_files()]
+    if weights:
+        return GgufCheckpoint(Path(download(repo, files, revision)[0]), config)
+    snapshot = Path(snapshot_download(repo, revision=revision, allow_patterns=[]))
+    urls = tuple(hf_hub_url(repo, file, revision=snapshot.name) for file in files)
+    preview = GgufPreview(snapshot / files[0], config, urls=urls)
+    _ = preview.spec
+    return preview
 
 
 def _choose(files: Iterable[str], quant: str, where: str) -> str:

@@ -8,7 +8,7 @@ import mmap
 import struct
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 from gguf import GGML_QUANT_SIZES, GGMLQuantizationType, GGUFReader, GGUFValueType
@@ -43,7 +43,7 @@ class Entry:
 def read_header(path: Path) -> tuple[dict[str, Any], dict[str, Entry]]:
     try:
         with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
-            return _parse(path, _Cursor(data))
+            return parse_header(path, data)
     except OSError as error:
         raise EngineError(
             f"{path} cannot be read ({error.strerror}). Check the path, or download it again."
@@ -52,8 +52,14 @@ def read_header(path: Path) -> tuple[dict[str, Any], dict[str, Entry]]:
         raise damaged(path, error) from error
 
 
+class Bytes(Protocol):
+    def __len__(self) -> int: ...
+
+    def __getitem__(self, span: slice, /) -> bytes: ...
+
+
 class _Cursor:
-    def __init__(self, data: mmap.mmap) -> None:
+    def __init__(self, data: Bytes) -> None:
         self.data = data
         self.at = 0
 
@@ -83,7 +89,8 @@ class _Cursor:
         return str(self.values(GGUFValueType.STRING, 1)[0])
 
 
-def _parse(path: Path, cursor: _Cursor) -> tuple[dict[str, Any], dict[str, Entry]]:
+def parse_header(path: Path, data: Bytes) -> tuple[dict[str, Any], dict[str, Entry]]:
+    cursor = _Cursor(data)
     if cursor.take(4) != b"GGUF":
         raise ValueError("it does not begin as a GGUF file does")
     if (version := cursor.number(4)) not in (2, 3):

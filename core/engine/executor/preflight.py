@@ -1,0 +1,28 @@
+"""Refusing a model before its weights are downloaded, for what a worker would refuse it for."""
+
+from collections.abc import Sequence
+from contextlib import closing
+
+from engine.discovery import Plugins
+from engine.models.checkpoints.checkpoint import Checkpoint
+from engine.models.shard import Shard
+from engine.plugin import Config, Placement, Platform
+
+
+def preflight(
+    plugins: Plugins,
+    platform: Platform,
+    config: Config,
+    placement: Placement,
+    checkpoints: Sequence[Checkpoint],
+    rank: int = 0,
+    sharers: int = 1,
+) -> None:
+    """Open the device and settle all that starting would. Call it in the worker's process."""
+    from engine.worker.assembly import check_setup
+    from engine.worker.setup import settle
+
+    with closing(platform.open(placement, config)) as device:
+        shard = Shard.of_rank(config, rank)
+        setup = settle(config, checkpoints, device, plugins.attention_backends, shard)
+        check_setup(config, setup, device.free_memory() // sharers)
