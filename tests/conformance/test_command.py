@@ -58,7 +58,8 @@ def test_a_platform_that_does_not_open_fails_and_the_rest_is_not_run(run, argume
     assert {result["status"] for result in rest} == {"not run"}
 
 
-def test_checking_nothing_is_no_pass(run):
+def test_checking_nothing_is_no_pass(run, monkeypatch):
+    monkeypatch.setattr("engine_cpu.device.CpuDevice.dtypes", ("bfloat16", "float32"))
     status, out, _ = run("cpu", "--only", "ops", "--dtype", "float16")
     assert status == 1
     assert "Nothing was checked" in out

@@ -143,8 +143,8 @@ def test_sampling_that_a_file_leaves_open_is_llama_cpps(llama, tmp_path, keys, c
             llm.generate([TOKENS], params(**given))[0].outputs[0].token_ids
             for given in ({}, spelt_out, unfiltered)
         )
+        assert llm.notes["sampling"] == note
     assert default == same != other
-    assert find_checkpoint(Config(str(path))).notes["sampling"] == note
 
 
 @pytest.mark.parametrize("kind", ["F16", "BF16", "Q8_0", "Q4_0", "Q4_1", "Q5_0", "MXFP4"])

@@ -73,6 +73,7 @@ def scores(folder, **settings):
         ("k_scale", "v_scale", (), {}),
         ("k_scale", "v_scale", (2, 1, 1), {}),
         ("k_scale", "v_scale", (2, 1, 1), {"attention_backend": "reference"}),
+        ("k_scale", "v_scale", (2, 1, 1), {"model_impl": "transformers"}),
         ("k_proj.k_scale", "v_proj.v_scale", (), {}),
         ("k_proj.output_scale", "v_proj.output_scale", (), {}),
         pytest.param(

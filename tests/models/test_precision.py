@@ -168,3 +168,11 @@ def test_a_stored_head_is_tied_only_if_it_equals_the_embedding(tmp_path, family,
 
     same = torch.arange(300)
     assert weight_bytes(same.roll(1)) - weight_bytes(same) == 300 * 64 * 4
+
+
+def test_transformers_code_keeps_its_router_in_float32(tmp_path):
+    sizes = {"n_routed_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+    tensors = load_file(save_random("glm4_moe", tmp_path, **sizes) / "model.safetensors")
+    setup, _ = loaded(tmp_path, Accelerator(), dtype="bfloat16")
+    gate = setup.models[0].model.module.model.layers[1].mlp.gate
+    assert torch.equal(gate.weight, tensors["model.layers.1.mlp.gate.weight"])

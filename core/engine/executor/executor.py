@@ -50,7 +50,7 @@ class Executor:
             sizes = {way: getattr(config, f"{way}_parallel_size") for way in _WAYS}
             if ways := [f"{way.replace('_', ' ')} {n}" for way, n in sizes.items() if n > 1]:
                 notes["workers"] += f" ({', '.join(ways)}); the lines below are the first one's"
-        return notes | dict(self.capacity.notes)
+        return notes | dict(self.capacity.notes) | self.checkpoint.notes
 
     def submit(self, plan: StepPlan) -> Pending[StepOutput]:
         return self.workers.submit(plan)

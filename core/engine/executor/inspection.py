@@ -111,9 +111,9 @@ def measure_peaks(config: Config) -> Peaks:
     """Measure the selected device's limits, for the format that the model's weights would have."""
     choice = choose_device(load_plugins(), config)
     config = choice.config
-    spec = find_checkpoint(config, weights=False).spec
+    dtype = find_checkpoint(config, weights=False).dtype
 
     from engine.worker.setup import choose_dtype
 
     with closing(choice.open()) as device:
-        return device.peaks(config.quantization or choose_dtype(config, spec.dtype, device))
+        return device.peaks(config.quantization or choose_dtype(config, dtype, device))

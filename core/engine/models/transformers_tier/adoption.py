@@ -64,6 +64,7 @@ def adopt(module: Any, parts: Parts, pieces: Mapping[str, list[Stored]]) -> None
     link, table, head = Link(), module.get_input_embeddings(), module.get_output_embeddings()
     if not (_is_linear(head) and issubclass(type(table), nn.Embedding)):
         raise UnservableError("it has no plain embedding and head")
+    float32 = tuple(module._keep_in_fp32_modules_strict or ())  # Routers, mostly.
     for path, part in module.named_modules():
         part.engine_link = link
         number = re.search(r"\.(\d+)\.", path)
@@ -91,7 +92,8 @@ def adopt(module: Any, parts: Parts, pieces: Mapping[str, list[Stored]]) -> None
                 size = tensor.numel()
             else:
                 make = _giving(tensor.clone())
-            constant = _Attribute(part, name, parts.layer, make, name in part._buffers)
+            wide = name in part._buffers or f"{path}.{name}".endswith(float32)
+            constant = _Attribute(part, name, parts.layer, make, wide)
             constant.size = size
             parts.constants.append(constant)
             delattr(part, name)

@@ -72,7 +72,7 @@ class Serving(Work):
         self._calls += 1
         if size < k.shape[-1]:
             v = nn.functional.pad(v, (0, k.shape[-1] - size))
-        self._ops.write_kv(self._fit(k), self._fit(v), *cache.place)
+        self._ops.write_kv(*cache.scaled(self._ops, self._fit(k), self._fit(v)), *cache.place)
         sinks = options["s_aux"].float() if cache.spec.sinks else None
         return cache.attend(self._ops, self._fit(q), sinks)[..., :size]
 

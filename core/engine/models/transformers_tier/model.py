@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 from transformers import CONFIG_MAPPING, MODEL_FOR_CAUSAL_LM_MAPPING
 
+from engine.models.blocks.kv_scales import add_scales
 from engine.models.blocks.rope import ROPE_ROWS
 from engine.models.hf_config import HfConfig
 from engine.models.parts import Parts
@@ -62,7 +63,11 @@ class TransformersSpec(ModelSpec):
             adopt(module, parts, self.pieces)
             switch_by_sequence(module, parts)
             calls = survey(module, self.vocab_size, parts.context)
-        return TransformersModel(module, [parts.cache(**call) for call in calls])
+        caches = [parts.cache(**call) for call in calls]
+        for index, cache in enumerate(caches):
+            heads = cache.spec.num_kv_heads
+            add_scales(parts, cache, f"model.layers.{index}.self_attn", range(heads), heads)
+        return TransformersModel(module, caches)
 
 
 @dataclass(frozen=True, eq=False)
