@@ -1,6 +1,5 @@
 """Whether a model fits, and how large its KV cache is."""
 
-import math
 from bisect import bisect_right
 from collections.abc import Callable
 from dataclasses import replace
@@ -119,14 +118,12 @@ def _longest(config: Config, setup: Setup, free: int) -> int:
     """The longest context that fits beside the weights."""
     cache, each = setup.cache, _position_bytes(setup)
 
-    def needs(length: int) -> float:
+    def overflows(length: int) -> bool:
         least, fixed = _pages_for(cache, length) * cache.page_bytes, config.kv_cache_memory_bytes
-        if fixed and fixed < least:
-            return math.inf
-        return length * each + (fixed or _MARGIN * least)
+        kv = fixed or _MARGIN * least
+        return kv < least or setup.weight_bytes + length * each + kv > free
 
-    lengths = range(1, setup.limits.max_model_len + 1)
-    return bisect_right(lengths, free - setup.weight_bytes, key=needs)
+    return bisect_right(range(1, setup.limits.max_model_len + 1), False, key=overflows)
 
 
 def _useful_pages(config: Config, cache: KvCache, limits: Limits, shared: bool) -> int:
