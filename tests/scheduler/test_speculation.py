@@ -19,7 +19,7 @@ from tests.support import pooling
 from tests.support.adapters import save_adapter
 from tests.support.families import save_tiny, tiny_llm
 from tests.support.images import noise, question, save_tiny_vlm
-from tests.support.models import SMALL, load_reference, reference_logprobs, save_tiny_llama
+from tests.support.models import GPT2, load_reference, reference_logprobs, save_tiny_llama
 from tests.support.server import serve
 
 NGRAM = {"method": "ngram", "prompt_lookup_min": 1}
@@ -266,9 +266,9 @@ def test_sampled_output_has_the_models_distribution(tiny_llama, tmp_path, drafts
 @pytest.mark.slow
 def test_a_server_stops_at_a_string_among_the_guesses_and_shows_acceptance():
     words = "one two three four five six seven eight nine ten "
-    with serve(SMALL, "--speculative-config", '{"method": "ngram"}') as server:
+    with serve(GPT2, "--speculative-config", '{"method": "ngram"}') as server:
         reply = server.client().completions.create(
-            model=SMALL, prompt=words * 3 + "one", temperature=0, max_tokens=40, stop=" five"
+            model=GPT2, prompt=words * 3 + "one", temperature=0, max_tokens=40, stop=" five"
         )
         metrics = server.metrics()
     assert (reply.choices[0].text, reply.usage.completion_tokens) == (" two three four", 4)

@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from tests.support.models import SMALL
+from tests.support.models import GPT2
 
 # In a process of its own, whose memory no other test has touched.
 PROGRAM = """
@@ -34,7 +34,7 @@ print(json.dumps([freed[1] / kv, freed[2] / (kv + llm._model.capacity.weight_byt
 
 @pytest.mark.slow
 def test_sleep_gives_memory_back_and_waking_gives_the_same_answers():
-    run = subprocess.run([sys.executable, "-c", PROGRAM, SMALL], capture_output=True, text=True)
+    run = subprocess.run([sys.executable, "-c", PROGRAM, GPT2], capture_output=True, text=True)
     assert run.returncode == 0, run.stderr
     of_kv, of_everything, same = json.loads(run.stdout)
     assert of_kv >= 0.9
