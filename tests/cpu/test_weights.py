@@ -3,9 +3,10 @@
 import pytest
 import torch
 
-from engine.plugin import Quantized
+from engine.plugin import Blocks, Quantized
 from engine_cpu._native import kernel_sets
 from engine_cpu.device import CpuDevice
+from tests.support.gguf_files import random_k_blocks
 
 OUTPUTS, GROUPS = 75, 3
 
@@ -72,3 +73,23 @@ def test_what_would_lose_a_bit_is_declined():
         Quantized(4, good.values, good.scales, good.zeros * torch.nan),
     ):
         assert ops.pack_quantized(bad) is None
+
+
+@pytest.mark.parametrize("isa", [kernels.name for kernels in kernel_sets()])
+@pytest.mark.parametrize("kind", ["Q4_K", "Q5_K", "Q6_K"])
+def test_k_quants_are_held_as_gguf_reads_them_and_multiply_alike_at_any_row_count(kind, isa):
+    torch.manual_seed(0)
+    data = torch.from_numpy(random_k_blocks(kind, OUTPUTS, 512))
+    data[:8, 4:140] = 255  # With the first row of x, the largest sums.
+    matrix, ops = Blocks(kind, (OUTPUTS, 512), data), CpuDevice(isa, 1).ops("float32")
+    weight, values = ops.pack_blocks(matrix), matrix.unpack()
+    assert torch.equal(weight.unpack(), values)
+    assert weight.nbytes <= 96 * 512
+    # Whole numbers up to 127, never side by side, are not changed by being quantised.
+    x = torch.randint(-127, 128, (40, 512)).float()
+    x[0], x[:, ::32], x[:, 1::2] = 127, 127, 0
+    x[20:] = x[20:].roll(1, 1)
+    got = ops.linear(x, weight)
+    assert (got - x @ values.T).abs().max() < 1e-5 * (x.abs() @ values.abs().T).max()
+    for rows in (1, 2, 3, 7):
+        assert torch.equal(got[:rows], ops.linear(x[:rows], weight))

@@ -162,8 +162,8 @@ def test_integers_stay_as_they_are_and_other_types_are_dequantised(tmp_path):
     values = write_gguf(folder, tmp_path / "model.gguf", "Q4_0", kinds=kinds)
     found, note = scores(tmp_path / "model.gguf")
     assert note.endswith(
-        "float32 (dequantised from Q5_0 and Q6_K), int4 (repacked without loss from Q4_0), "
-        "int8 (repacked without loss from Q4_0 and Q8_0)"
+        "float32 (dequantised from Q5_0), int4 (repacked without loss from Q4_0), "
+        "int8 (repacked without loss from Q4_0 and Q6_K and Q8_0)"
     )
     assert np.abs(found - expected_scores(folder, values)).mean() < 0.1
 

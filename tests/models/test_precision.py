@@ -79,7 +79,7 @@ def test_matrices_keep_their_type_even_if_the_config_names_none(tmp_path, dtype,
         assert torch.equal(matrix.value.unpack(), stored.float())
 
 
-@pytest.mark.parametrize("kind", ["Q6_K", "Q5_0", "F16", "F32"])
+@pytest.mark.parametrize("kind", ["Q6_K", "Q4_K", "Q5_0", "F16", "F32"])
 @pytest.mark.parametrize("tied", [True, False])
 def test_a_gguf_vocabulary_is_not_rounded_again(tmp_path, kind, tied):
     save_tiny("llama", tmp_path, hidden_size=256, num_hidden_layers=1, tie_word_embeddings=tied)
@@ -96,12 +96,12 @@ def test_a_gguf_vocabulary_is_not_rounded_again(tmp_path, kind, tied):
 @pytest.mark.parametrize(
     ("device", "settings", "format"),
     [
-        (CpuDevice("auto", 1), {"quantization": "int8"}, "int8"),
-        (CpuDevice("auto", 1), {"dtype": "float16"}, "float16"),
+        (CpuDevice("auto", 1), {}, "int8"),
+        (CpuDevice("auto", 1), {"quantization": "int4"}, "int4"),
         (Accelerator(), {}, "bfloat16"),
     ],
 )
-def test_a_k_quant_head_is_narrower_if_asked_or_if_activations_are(
+def test_a_k_quant_head_takes_a_byte_a_weight_unless_asked_or_without_a_kernel(
     tmp_path, device, settings, format
 ):
     save_tiny("llama", tmp_path, hidden_size=256, num_hidden_layers=1)

@@ -49,13 +49,18 @@ def write_gguf(folder, path, kind="F32", *, kinds=None, more=None, **options):
 
 
 def _quantize(values, type):
-    if type.name != "Q6_K":
+    if not type.name.endswith("_K"):
         return gguf.quantize(values, type)
-    # gguf can only read K-quants. Any bytes will do for a block, but for the scale at its end.
-    shape = len(values), values.shape[1] // 256, gguf.GGML_QUANT_SIZES[type][1]
-    blocks = np.random.default_rng(0).integers(256, size=shape, dtype=np.uint8)
-    blocks[..., -2:] = np.array([1e-4], np.float16).view(np.uint8)
-    return blocks.reshape(len(values), -1)
+    return random_k_blocks(type.name, *values.shape)
+
+
+def random_k_blocks(kind, outputs, inputs):
+    """gguf can only read K-quants. Any bytes will do for a block, but for its float16 factors."""
+    rng, size = np.random.default_rng(0), gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[kind]][1]
+    blocks = rng.integers(256, size=(outputs, inputs // 256, size), dtype=np.uint8)
+    factors = (blocks[..., -2:] if kind == "Q6_K" else blocks[..., :4]).view(np.float16)
+    factors[:] = rng.uniform(5e-5, 1.5e-4, factors.shape)
+    return blocks.reshape(outputs, -1)
 
 
 def _describe(writer, config):

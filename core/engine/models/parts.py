@@ -41,6 +41,8 @@ class Matrix(Slot[Weight]):
     quantize: bool = True
     wide: bool = False
     """Keep it in float32, whatever the model's dtype."""
+    as_blocks: bool = False
+    """Keep the blocks of its one piece, which the device computes from."""
 
     @property
     def shape(self) -> tuple[int, int]:

@@ -33,7 +33,7 @@ from engine.plugin.plan import (
     TokenMasks,
 )
 from engine.plugin.platform import Detection, DeviceInfo, Placement, Platform, Status
-from engine.plugin.weights import Quantized, Weight
+from engine.plugin.weights import Blocks, Quantized, Weight
 from engine.plugin.worker import Pending, Span, Worker, WorkerWrapper
 
 if TYPE_CHECKING:
@@ -65,6 +65,7 @@ __all__ = [
     "Batch",
     "BatchArrays",
     "Binary",
+    "Blocks",
     "Bucket",
     "Call",
     "Capacity",

@@ -22,7 +22,7 @@ from engine.plugin.attention import Attention
 from engine.plugin.communicator import Communicator
 from engine.plugin.config import Quantization, WeightFormat
 from engine.plugin.sampling import SamplingOps
-from engine.plugin.weights import Quantized, Weight
+from engine.plugin.weights import Blocks, Quantized, Weight
 
 Activation = Literal["silu", "gelu", "gelu_tanh", "relu"]
 Unary = Activation | Literal["rsqrt", "sqrt", "exp", "sigmoid", "tanh", "softplus"]
@@ -75,6 +75,8 @@ class Ops(SamplingOps):
 
     quantizations: tuple[Quantization, ...] = ()
     """The integer formats that `pack` takes."""
+    block_kinds: tuple[str, ...] = ()
+    """The GGUF types that `pack_blocks` is given an embedding or a head in."""
 
     def __init__(self, dtype: torch.dtype, device: torch.device) -> None:
         self.dtype = dtype
@@ -94,6 +96,10 @@ class Ops(SamplingOps):
     def pack_quantized(self, matrix: Quantized) -> Weight | None:
         """Copy integers from a checkpoint as they are. None: core dequantises them and says so."""
         return None
+
+    def pack_blocks(self, matrix: Blocks) -> Weight:
+        """Copy a file's blocks with every value unchanged. Core counts a byte for each weight."""
+        return self.pack(matrix.unpack(), "float32")
 
     # Primitives
 

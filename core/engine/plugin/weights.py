@@ -47,3 +47,22 @@ class Quantized:
         """The values that it stands for, in float32."""
         groups = self.values.reshape(*self.scales.shape, 32)
         return ((groups - self.zeros[..., None]) * self.scales[..., None]).flatten(1)
+
+
+@dataclass(frozen=True, eq=False)
+class Blocks:
+    """A host matrix as the bytes of a GGUF file."""
+
+    kind: str
+    """GGUF's name for its type, such as "Q6_K"."""
+    shape: tuple[int, int]
+    """[outputs, inputs]"""
+    data: Tensor
+    """uint8 [outputs, the bytes of a row]"""
+
+    def unpack(self) -> Tensor:
+        """The values that it stands for, in float32."""
+        import torch
+        from gguf import GGMLQuantizationType, dequantize
+
+        return torch.from_numpy(dequantize(self.data.numpy(), GGMLQuantizationType[self.kind]))

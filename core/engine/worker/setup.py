@@ -118,7 +118,7 @@ def settle(
         scales = checkpoint.kv_scales() if config.kv_cache_dtype == "fp8" else {}
         parts = Parts(dtype, context, shard, ops.dtype == torch.float32, scales)
         built = Built(checkpoint, parts, checkpoint.spec.build(parts))
-        _choose_wide_matrices(config, built, device)
+        _keep_stored_values(config, built, device, ops)
         return built
 
     models = [build(checkpoint, shard) for checkpoint in checkpoints]
@@ -140,11 +140,15 @@ def settle(
     return Setup(dtype, format, ops, models, cache, limits, weight_bytes, tower)
 
 
-def _choose_wide_matrices(config: Config, built: Built, device: Device) -> None:
+def _keep_stored_values(config: Config, built: Built, device: Device, ops: Ops) -> None:
     """Narrower activations would round a float32 head again, in every step."""
     as_stored = built.parts.wide_activations and config.dtype == "auto" and not config.quantization
     for matrix in built.parts.matrices:
-        matrix.wide |= as_stored and built.checkpoint.needs_float32(matrix.pieces[0].name)
+        kind = built.checkpoint.fine_kind(matrix.pieces[0].name)
+        if kind in ops.block_kinds and config.quantization != "int4":
+            matrix.as_blocks = True
+        elif kind and as_stored:
+            matrix.wide = True
         matrix.wide &= "float32" in device.dtypes
 
 

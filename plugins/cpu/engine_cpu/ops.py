@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from engine.plugin import Ops, Quantized, Weight, WeightFormat
+from engine.plugin import Blocks, Ops, Quantized, Weight, WeightFormat
 from engine_cpu import weights
 from engine_cpu.arena import Arena, heap_bytes
 from engine_cpu.coverage import has_kernel, is_view
@@ -37,6 +37,7 @@ def _eager(op: str) -> Callable[..., Any]:
 
 class CpuOps(Ops):
     quantizations = ("int8", "int4")
+    block_kinds = tuple(weights.BLOCK_LAYOUTS)
 
     def __init__(self, kernels: Kernels) -> None:
         super().__init__(torch.float32, torch.device("cpu"))
@@ -48,6 +49,9 @@ class CpuOps(Ops):
 
     def pack_quantized(self, matrix: Quantized) -> Weight | None:
         return weights.pack_quantized(self._kernels, self._slabs, matrix)
+
+    def pack_blocks(self, matrix: Blocks) -> Weight:
+        return weights.pack_blocks(self._kernels, self._slabs, matrix)
 
     embed = _eager("embed")
     linear = _eager("linear")

@@ -60,6 +60,7 @@ struct KernelSet {
   StagePtr (*pack)(Rows source, Matrix target);
   // A byte for each weight, q + 128 in int8, and for each group what the format stores.
   StagePtr (*pack_integers)(Rows values, Rows scales, Rows zeros, Matrix target);
+  StagePtr (*pack_blocks)(Rows blocks, int bits, Matrix target);
   StagePtr (*embed)(Rows ids, Matrix weight, Rows encoded);
 
   StagePtr (*linear)(Rows x, Matrix weight, Epilogue epilogue, Rows encoded);

@@ -23,7 +23,15 @@ constexpr int ceil_div(int a, int b) { return (a + b - 1) / b; }
 //             the high ones                                        32 zero points in eighths
 // An int8 weight is scale * q; an int4 weight is scale * (q - zero).
 // float16 has the layout of float32 at half the size: two bytes a column, half a line an input.
-enum class Format { float32, bfloat16, float16, int8, int4 };
+// The K-quants have int4's 4 lines, a line with bits 4 and 5 for each 16 inputs, and 2 lines of
+// float32 factors. A q5_k weight, which may come from Q4_K, is first * q - second. A q6_k weight is
+// factor * (q - 32), with a factor for each 16 inputs.
+enum class Format { float32, bfloat16, float16, int8, int4, q5_k, q6_k };
+
+constexpr bool is_k_quant(Format format) { return format == Format::q5_k || format == Format::q6_k; }
+constexpr bool is_integer(Format format) {
+  return format == Format::int8 || format == Format::int4 || is_k_quant(format);
+}
 
 constexpr int group_bytes(Format format) {
   switch (format) {
@@ -31,6 +39,8 @@ constexpr int group_bytes(Format format) {
     case Format::bfloat16:
     case Format::float16: return 16 * kLine;
     case Format::int8: return 8 * kLine + 2 * kPanel;
+    case Format::q5_k:
+    case Format::q6_k: return 8 * kLine;
     default: return 4 * kLine + 3 * kPanel;
   }
 }

@@ -50,7 +50,9 @@ NB_MODULE(_native, m) {
       .value("bfloat16", Format::bfloat16)
       .value("float16", Format::float16)
       .value("int8", Format::int8)
-      .value("int4", Format::int4);
+      .value("int4", Format::int4)
+      .value("q5_k", Format::q5_k)
+      .value("q6_k", Format::q6_k);
   nb::enum_<Encoding>(m, "Encoding")
       .value("float32", Encoding::float32)
       .value("padded", Encoding::padded)
@@ -139,6 +141,7 @@ NB_MODULE(_native, m) {
           without_gil)
       .def("pack", adds(&KernelSet::pack))
       .def("pack_integers", adds(&KernelSet::pack_integers))
+      .def("pack_blocks", adds(&KernelSet::pack_blocks))
       .def("embed", adds(&KernelSet::embed))
       .def("linear", adds(&KernelSet::linear))
       .def("segment_linear", adds(&KernelSet::segment_linear))

@@ -180,9 +180,9 @@ class Checkpoint:
         bits = self.scheme.bits if self.scheme and in_layer else None
         return bits if bits and name not in self._left_as_floats else None
 
-    def needs_float32(self, name: str) -> bool:
-        """Whether this is an embedding or a head that no narrower format holds as it is stored."""
-        return False
+    def fine_kind(self, name: str) -> str | None:
+        """The type of an embedding or a head that neither 16 bits nor `Quantized` can hold."""
+        return None
 
     @cached_property
     def _left_as_floats(self) -> set[str]:

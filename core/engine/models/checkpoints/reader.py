@@ -10,7 +10,7 @@ from torch import Tensor
 
 from engine.models.checkpoints.checkpoint import Checkpoint
 from engine.models.checkpoints.source import Source, floats
-from engine.plugin import EngineError, Quantized
+from engine.plugin import Blocks, EngineError, Quantized
 
 ReadTensor = Callable[[str, tuple[int, ...]], Tensor]
 """Returns the floating-point host tensor of this name, which must have this shape."""
@@ -60,11 +60,7 @@ class Reader:
                 f"({error}). Download the model again."
             ) from error
         found = source.shape or (values.values if isinstance(values, Quantized) else values).shape
-        if tuple(found) != shape:
-            raise EngineError(
-                f"{name} in {self._where} has shape {list(found)}, but config.json implies "
-                f"{list(shape)}. {_FIX}"
-            )
+        self._check_shape(name, tuple(found), shape)
         if isinstance(values, Tensor) and values.dtype not in _FLOATS:
             raise EngineError(
                 f"{name} is stored as {values.dtype}, with no scale that config.json's "
@@ -72,6 +68,20 @@ class Reader:
                 "the model again, with all of its files."
             )
         return values
+
+    def blocks(self, name: str, shape: tuple[int, ...]) -> Blocks:
+        read = self.source(name).read_blocks
+        if read is None:
+            raise EngineError(f"{name} in {self._where} is not a matrix. {_FIX}")
+        self._check_shape(name, (blocks := read()).shape, shape)
+        return blocks
+
+    def _check_shape(self, name: str, found: tuple[int, ...], shape: tuple[int, ...]) -> None:
+        if found != shape:
+            raise EngineError(
+                f"{name} in {self._where} has shape {list(found)}, but config.json implies "
+                f"{list(shape)}. {_FIX}"
+            )
 
 
 @contextmanager

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from engine.plugin import EngineError, Quantized
+from engine.plugin import Blocks, EngineError, Quantized
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -27,6 +27,8 @@ class Source:
     shape: tuple[int, ...] | None = None
     read_part: Callable[[tuple[slice, ...]], Tensor] | None = None
     """With `shape`, if a part can be read without the rest."""
+    read_blocks: Callable[[], Blocks] | None = None
+    """If it is a matrix of GGUF's blocks."""
 
 
 def floats(values: Tensor | Quantized) -> Tensor:

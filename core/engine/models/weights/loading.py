@@ -35,6 +35,10 @@ def load_matrix(
     matrix: Matrix, read: ReadTensor, ops: Ops, formats: Formats
 ) -> tuple[str, set[str]]:
     """Returns what became of its quantised pieces, and their formats."""
+    if matrix.as_blocks and isinstance(read, Reader):
+        blocks = matrix.pieces[0].read_blocks(read)
+        matrix.value = ops.pack_blocks(blocks)
+        return "repacked without loss from", {blocks.kind}
     values = read_exact(matrix.pieces, read)
     sources = [read.source(piece.name) for piece in matrix.pieces if isinstance(read, Reader)]
     stored = {source.format for source in sources if source.format}

@@ -7,12 +7,12 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 from engine.models.checkpoints.source import GROUP, floats
-from engine.plugin import Quantized
+from engine.plugin import Blocks, Quantized
 
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from engine.models.checkpoints.reader import ReadTensor
+    from engine.models.checkpoints.reader import Reader, ReadTensor
 
 
 @dataclass(frozen=True)
@@ -67,6 +67,12 @@ class Stored:
         tensor = floats(values)
         tensor = _take(tensor if columns is None else tensor[:, _slice(columns)], rows)
         return tensor if self.scale == 1 else tensor.float() * self.scale
+
+    def read_blocks(self, read: Reader) -> Blocks:
+        """For a piece that is whole rows of the tensor, unchanged."""
+        whole = read.blocks(self.name, self.shape)
+        data = _take(whole.data, self.rows)
+        return Blocks(whole.kind, (len(data), whole.shape[1]), data)
 
     def _cut_integers(self, matrix: Quantized, rows: Sequence[int] | None) -> Quantized:
         columns = self.columns or range(matrix.values.shape[1])

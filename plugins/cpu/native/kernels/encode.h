@@ -6,7 +6,7 @@
 namespace engine::ISA {
 
 constexpr Encoding operand_for(Format format) {
-  if (format == Format::int8 || format == Format::int4) return Encoding::quantized;
+  if (is_integer(format)) return Encoding::quantized;
   return format == Format::bfloat16 && kHasBfloat16 ? Encoding::bfloat16 : Encoding::padded;
 }
 

@@ -3,6 +3,7 @@
 #include "collectives.h"
 #include "elementwise.h"
 #include "indexer.h"
+#include "k_blocks.h"
 #include "linear.h"
 #include "pack.h"
 #include "peaks.h"
@@ -40,6 +41,7 @@ const KernelSet* kernels() {
       .operand = operand_for,
       .pack = pack,
       .pack_integers = pack_integers,
+      .pack_blocks = pack_blocks,
       .embed = embed,
       .linear = make<Linear>,
       .segment_linear = make<SegmentLinear>,

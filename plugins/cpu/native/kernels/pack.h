@@ -98,6 +98,13 @@ inline void unpack_column(const char* group, Format format, int column, float (&
       w[i] = __builtin_bit_cast(float, word(i / 2) >> i % 2 * 16 << 16);
   } else if (format == Format::float16) {
     for (int i = 0; i < kPanel; ++i) w[i] = half(2 * i * kPanel);
+  } else if (is_k_quant(format)) {
+    const float factors[2] = {__builtin_bit_cast(float, word(6)), __builtin_bit_cast(float, word(7))};
+    for (int i = 0; i < kPanel; ++i) {
+      const int low = word(i / 4 % 4) >> (i % 4 * 8 + i / 16 * 4) & 15;
+      const int q = low | (word(4 + i / 16) >> (i % 4 * 8 + i / 4 % 4 * 2) & 3) << 4;
+      w[i] = format == Format::q6_k ? factors[i / 16] * (q - 32) : factors[0] * q - factors[1];
+    }
   } else if (format == Format::int8) {
     const float step = half(8 * kLine);
     for (int i = 0; i < kPanel; ++i) w[i] = step * int8_t((word(i / 4) >> i % 4 * 8) - kWeightBias);

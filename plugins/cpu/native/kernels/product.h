@@ -59,6 +59,8 @@ class Product {
       case Format::bfloat16: return run_tiles<Format::bfloat16>(block, panel, weights);
       case Format::float16: return run_tiles<Format::float16>(block, panel, weights);
       case Format::int8: return run_tiles<Format::int8>(block, panel, weights);
+      case Format::q5_k: return run_tiles<Format::q5_k>(block, panel, weights);
+      case Format::q6_k: return run_tiles<Format::q6_k>(block, panel, weights);
       case Format::int4: break;
     }
     if (kNibblesAreFaster || block.rows <= 2 * kIntRows)

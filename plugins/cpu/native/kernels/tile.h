@@ -31,9 +31,6 @@ struct NoPrefetch {
   void advance() {}
 };
 
-constexpr bool is_integer(Format format) {
-  return format == Format::int8 || format == Format::int4;
-}
 constexpr int tile_rows(Format format) { return is_integer(format) ? kIntRows : kFloatRows; }
 
 // Calls `body.operator()<Format>()` with a floating-point format as a constant.
@@ -72,7 +69,10 @@ struct Tile {
     if constexpr (is_integer(Weights)) {
       for (int i = 0; i < inputs; i += kPanel) {
         prefetch.template advance<group_bytes(Weights), kPrefetchEvery>();
-        add_group(x, stride, panel, first);
+        if constexpr (is_k_quant(Weights))
+          add_six_bits(x, stride, panel, first);
+        else
+          add_group(x, stride, panel, first);
         x += sizeof(QuantizedGroup);
         panel += group_bytes(Weights);
       }
@@ -136,6 +136,38 @@ struct Tile {
     UNROLL for (int m = 0; m < M; ++m) {
       const F a = splat(load<float>(x + m * stride));
       UNROLL for (int n = 0; n < N; ++n) sums[m][n] = fma(w[n], a, sums[m][n]);
+    }
+  }
+
+  // Four products of six bits are as large as dot_nibbles can chain, so each half is summed apart.
+  INLINE void add_six_bits(const char* x, ptrdiff_t stride, const char* group, int first) {
+    const auto row = [&](int m) { return reinterpret_cast<const QuantizedGroup*>(x + m * stride); };
+    const auto line = [&](int index, int n) { return group + index * kLine + (first + n) * sizeof(F); };
+    UNROLL for (int half = 0; half < 2; ++half) {
+      I dots[M][N] = {}, zeros[M] = {};
+      UNROLL for (int step = 0; step < 4; ++step) {
+        U w[N];
+        UNROLL for (int n = 0; n < N; ++n) {
+          const U tops = load<U>(line(4 + half, n));
+          w[n] = (load<U>(line(step, n)) >> 4 * half & 0x0f0f0f0f) |
+                 ((step < 3 ? tops << (4 - 2 * min(step, 2)) : tops >> 2) & 0x30303030);
+        }
+        UNROLL for (int m = 0; m < M; ++m) {
+          const I a = splat(load<int32_t>(row(m)->q + 16 * half + 4 * step));
+          UNROLL for (int n = 0; n < N; ++n) dots[m][n] = dot_nibbles(dots[m][n], I(w[n]), a);
+          if (Weights == Format::q6_k) zeros[m] = dot_nibbles(zeros[m], splat(0x20202020), a);
+        }
+      }
+      UNROLL for (int m = 0; m < M; ++m) {
+        const I zero = nibble_total(zeros[m]);
+        UNROLL for (int n = 0; n < N; ++n) {
+          const F factor = load(line(Weights == Format::q6_k ? 6 + half : 6, n));
+          F product = convert<F>(nibble_total(dots[m][n]) - zero) * factor;
+          if (Weights == Format::q5_k && half)
+            product = fma(load(line(7, n)), splat(-row(m)->sum), product);
+          sums[m][n] = fma(product, splat(row(m)->scale), sums[m][n]);
+        }
+      }
     }
   }
 

@@ -87,9 +87,9 @@ class GgufCheckpoint(Checkpoint):
         kind = self._entries[name].type.name if name in self._entries else "F32"
         return _EXACT.get(kind)
 
-    def needs_float32(self, name: str) -> bool:
+    def fine_kind(self, name: str) -> str | None:
         kind = self._entries[name].type.name if name in self._entries else "F16"
-        return name in _VOCABULARY and kind not in ("F16", "BF16", *_EXACT)
+        return kind if name in _VOCABULARY and kind not in ("F16", "BF16", *_EXACT) else None
 
     def _stored(self) -> dict[str, tuple[str, tuple[int, ...]]]:
         return {name: (entry.type.name, entry.shape) for name, entry in self._entries.items()}

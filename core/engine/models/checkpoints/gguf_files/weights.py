@@ -9,7 +9,7 @@ from torch import Tensor
 
 from engine.models.checkpoints.gguf_files.header import Entry
 from engine.models.checkpoints.source import GROUP, Source
-from engine.plugin import EngineError, Quantized
+from engine.plugin import Blocks, EngineError, Quantized
 
 _FLOATS = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 
@@ -17,7 +17,14 @@ _FLOATS = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 def source(entry: Entry, paired_heads: int | None) -> Source:
     """`paired_heads`: in each of so many heads, rows that RoPE rotates together are neighbours."""
     format = None if entry.type.name in _FLOATS else entry.type.name
-    return Source(partial(_read, entry, paired_heads), format)
+    as_stored = format and len(entry.shape) == 2 and not paired_heads
+    blocks = partial(_blocks, entry) if as_stored else None
+    return Source(partial(_read, entry, paired_heads), format, read_blocks=blocks)
+
+
+def _blocks(entry: Entry) -> Blocks:
+    outputs, inputs = entry.shape
+    return Blocks(entry.type.name, (outputs, inputs), torch.from_numpy(entry.read()))
 
 
 def _read(entry: Entry, paired_heads: int | None) -> Tensor | Quantized:
