@@ -79,6 +79,19 @@ def test_inputs_count_against_the_queue_before_they_are_tokenised(in_process, tm
         assert "data" in asyncio.run(two_at_once(service))[0]
 
 
+def test_a_large_request_that_fills_the_queue_shuts_no_small_one_out(in_process, tmp_path):
+    async def at_once(service, *sizes):
+        embed = ENDPOINTS["/v1/embeddings"].answer
+        jobs = [Job(service, "id") for _ in sizes]
+        calls = (embed(job, {"input": ["a"] * size}) for job, size in zip(jobs, sizes, strict=True))
+        return await asyncio.gather(*calls, return_exceptions=True)
+
+    with in_process(save_tiny(tmp_path, "BertModel")) as (_, llm):
+        service = Service(llm, "m", ApiSettings(), max_queued=40)
+        first, second, small = asyncio.run(at_once(service, 40, 40, 2))
+    assert (len(first["data"]), second.status, len(small["data"])) == (40, 429, 2)
+
+
 def test_rerank(in_process, tmp_path):
     folder = save_tiny(tmp_path, "BertForSequenceClassification", num_labels=1)
     with in_process(folder) as (client, llm):

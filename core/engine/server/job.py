@@ -39,6 +39,9 @@ class Job:
     _streams: list[OutputStream] = field(default_factory=list)
     _tasks: list[asyncio.Task[None]] = field(default_factory=list)
 
+    def __post_init__(self) -> None:
+        self.service.open_jobs.add(id(self))
+
     @property
     def model(self) -> str:
         return self.adapter or self.service.name
@@ -112,6 +115,7 @@ class Job:
                 yield item
 
     def close(self) -> None:
+        self.service.open_jobs.discard(id(self))
         for task in self._tasks:
             task.cancel()
         for stream in self._streams:

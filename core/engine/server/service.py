@@ -28,6 +28,7 @@ class Service:
         self.created = int(time.time())
         self._max_queued = max_queued
         self._room_taken = 0
+        self.open_jobs: set[int] = set()
         self.template = template = loaded.chat_template.source if loaded.chat_template else ""
         self.tool_format = choose_format(settings.tool_call_parser, template)
         parser = settings.reasoning_parser
@@ -53,8 +54,12 @@ class Service:
 
     @contextmanager
     def room_for(self, sequences: int) -> Iterator[None]:
-        """Hold room in the queue from before prompts are tokenised, or refuse the request."""
-        if self._max_queued and self._queued() >= self._max_queued:
+        """Hold room in the queue from before prompts are tokenised, or refuse the request.
+
+        One that asks for less than an equal share gets it, so a few large ones shut nobody out.
+        """
+        most = self._max_queued
+        if most and sequences * len(self.open_jobs) >= most and self._queued() >= most:
             raise ApiError(
                 f"The queue is full, at {self._max_queued:,} sequences. Try again shortly.",
                 code="queue_full",

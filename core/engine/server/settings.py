@@ -42,7 +42,10 @@ class ServerSettings(ApiSettings):
         "proxy's, or * for any. With none, they are checked only if --host is a loopback address.",
     )
     max_queued_requests: int = setting(
-        4096, help="The most sequences that wait to run. Further requests get 429.", ge=1
+        4096,
+        help="How many sequences may wait to run. Past that, a request gets 429 unless it asks for "
+        "less than an equal share.",
+        ge=1,
     )
     max_body_bytes: int = setting(8 << 20, help="The largest request body.", ge=1)
     client_timeout: float = setting(

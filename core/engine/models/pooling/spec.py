@@ -113,8 +113,8 @@ def _read_apart(file: Path, stored: Stored, _: ReadTensor) -> Tensor:
 
     if not file.exists():
         raise EngineError(
-            f"{file} is missing. Download the model again, or save it with a recent "
-            "sentence-transformers, which writes safetensors."
+            f"{file} is missing. If the model has a .bin file in its place, load it with a recent "
+            "sentence-transformers, `save` it to a folder, and give that folder."
         )
     with open_sources([file]) as sources:
         return stored.read(Reader(sources, file.parent)).float()
