@@ -188,8 +188,10 @@ def test_a_step_runs_no_more_lines_for_a_longer_queue(size):
 
         def trace(frame, event, _):
             nonlocal count
+            if "engine/scheduler" not in frame.f_code.co_filename:
+                return None  # Such as a finaliser, which runs whenever garbage is collected.
             count += 1
-            return trace if "engine/scheduler" in frame.f_code.co_filename else None
+            return trace
 
         earlier = sys.gettrace()
         sys.settrace(trace)
@@ -201,3 +203,17 @@ def test_a_step_runs_no_more_lines_for_a_longer_queue(size):
         return count
 
     assert lines_run(1000) == lines_run(200)
+
+
+@pytest.mark.parametrize("caching", [True, False])
+def test_no_room_is_made_for_a_prompt_until_the_long_one_before_it_is_done(caching):
+    scheduler, _ = make_scheduler(prefix_caching=caching, **ROOMY)
+    first, second = prompts(1, 600, new=30), [bystander(600, new=1)]
+    steps_for(scheduler, [*first, *second], choices(15, new=400))
+    assert scheduler.preemptions == 1
+
+
+def test_room_is_made_for_a_short_prompt_behind_two_long_ones():
+    scheduler, _ = make_scheduler(**ROOMY)
+    crowd = [*choices(15, new=400), *prompts(1, 600), Sequence(prompt(600, 1), Sampling(1))]
+    assert steps_for(scheduler, [bystander(new=1)], crowd, after=8) <= 3

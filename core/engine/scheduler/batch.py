@@ -1,6 +1,6 @@
 """Which sequences run and which wait: admission and preemption."""
 
-from collections.abc import Collection, Container
+from collections.abc import Collection, Container, Iterator
 
 from engine.scheduler.kv_manager import KvManager
 from engine.scheduler.queue import WaitingQueue
@@ -51,26 +51,19 @@ class RunningBatch:
         return seq if seq and self._admit(seq) else None
 
     def admit_shorter(self) -> Sequence | None:
-        """Another request's prompt that is less than half of what the shortest one under way has
-        left. Prompts of like length go one by one, which ends all but the last of them sooner."""
-        kv, shortest = self._kv, self.prefilling[-1]
-        left = shortest.prefill_end - shortest.computed
-        if self.alone or left <= self._max_tokens or len(self.running) == kv.max_running:
+        """Another request's prompt that may pass those under way, if there is room for it."""
+        if self.alone or not self._long_prompt() or len(self.running) == self._kv.max_running:
             return None
-        for seq in self.waiting.heads(self._masking):
-            if any(seq.group is other.group for other in self.prefilling):
-                continue
-            cached = kv.cached_length(seq)
-            short = 2 * (seq.prefill_end - cached) < left
-            if short and not any(kv.will_serve(other, seq, cached) for other in self.prefilling):
-                return seq if self._admit(seq) else None
-        return None
+        seq = next(self._shorter(), None)
+        return seq if seq and self._admit(seq) else None
 
     def share_out(self) -> None:
         """Make room for a request that waits while another has more than its share. Call it before
         a step is begun: a sequence that is in the step cannot be preempted."""
         waiting = self.waiting
-        if self.alone or (seq := waiting.neediest(self._masking)) is None:
+        # Room for one that cannot begin yet would go back to the sequence that gave it up.
+        heads = self._shorter() if self._long_prompt() else waiting.heads(self._masking)
+        if self.alone or (seq := waiting.neediest(heads)) is None:
             return
         while (group := waiting.over_share(seq)) is not None:
             waiting.begin_turn(seq.group)
@@ -93,6 +86,23 @@ class RunningBatch:
     def requeue(self, seq: Sequence) -> None:
         self._free(seq)
         self.waiting.prepend(seq)
+
+    def _long_prompt(self) -> int:
+        """What the shortest prompt under way has left, if that is more than a step. Else 0."""
+        left = sum(seq.prefill_end - seq.computed for seq in self.prefilling[-1:])
+        return left if left > self._max_tokens else 0
+
+    def _shorter(self) -> Iterator[Sequence]:
+        """Other requests' prompts that are less than half of that. Prompts of like length go one
+        by one, which ends all but the last of them sooner."""
+        kv, left = self._kv, self._long_prompt()
+        for seq in self.waiting.heads(self._masking):
+            if any(seq.group is other.group for other in self.prefilling):
+                continue
+            cached = kv.cached_length(seq)
+            short = 2 * (seq.prefill_end - cached) < left
+            if short and not any(kv.will_serve(other, seq, cached) for other in self.prefilling):
+                yield seq
 
     def _youngest(self, group: object) -> Sequence:
         return next(seq for seq in reversed(self.running) if seq.group is group)

@@ -6,7 +6,7 @@ simply served first come, first served. Nothing here takes longer as the queue g
 """
 
 from collections import Counter, OrderedDict
-from collections.abc import Container, Iterator
+from collections.abc import Container, Iterable, Iterator
 from dataclasses import dataclass, field
 from itertools import islice
 
@@ -97,11 +97,11 @@ class WaitingQueue:
         if not self._running[seq.group]:
             del self._running[seq.group]
 
-    def neediest(self, skipped: Container[Sequence]) -> Sequence | None:
+    def neediest(self, heads: Iterable[Sequence]) -> Sequence | None:
         """Of `heads`, the one whose group has the fewest running, if any group has several."""
         if len(self._running) == self._total_running:
             return None
-        return min(self.heads(skipped), key=lambda seq: self._running[seq.group], default=None)
+        return min(heads, key=lambda seq: self._running[seq.group], default=None)
 
     def over_share(self, seq: Sequence) -> object | None:
         """The group that has the most sequences running, if it should give one up for `seq`."""
