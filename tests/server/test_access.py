@@ -59,6 +59,12 @@ def test_any_other_name_is_refused_on_loopback(name):
     assert verdict(allowed=("*",), host=name, origin=f"https://{name}") == "allowed"
 
 
+@pytest.mark.parametrize("origin", ["file://", "app://.", "vscode-file://vscode-app"])
+def test_a_desktop_programs_own_page_is_allowed(origin):
+    assert verdict(host="localhost", origin=origin) == "allowed"
+    assert verdict(host="page.example", origin=origin) == "forbidden_host"
+
+
 def test_a_page_that_hides_its_origin_is_refused():
     assert verdict(host="localhost", origin="null") == "forbidden_origin"
 

@@ -1,7 +1,8 @@
 """Why a request failed, in one line that is fit for the log.
 
 An error's message is for the request's sender, and may repeat what they sent. It does so in
-quotes, in the path of a field, or in what a chat template raised. The log gets the rest.
+quotes, in the path of a field, or in what a chat template or a grammar's compiler raised. The log
+gets the rest.
 """
 
 import re
@@ -18,6 +19,8 @@ _MOST_CHARACTERS = 500
 # As `repr` writes a string. A message that was cut short may lack the closing quote.
 _QUOTED = re.compile(r"""(?<!\w)b?(['"])((?:(?!\1)[^\\]|\\.?)*)(?:\1|$)""", re.DOTALL)
 _RAISED = re.compile(r"(?<=chat template refused these messages: ).*", re.DOTALL)
+_BARE = re.compile(r"(Invalid type|Unknown format): .*")  # llguidance quotes neither.
+_DRAWING = re.compile(r"(?<=regex parse error:)\n.*\nerror:", re.DOTALL)  # Of the pattern.
 _PATH_PART = re.compile(r"([^.\[]*)((?:\[\d+\])*)(?:\.|$)")
 
 
@@ -28,6 +31,7 @@ def reason_for_log(error: ApiError, service: Service) -> str:
         message = message.removeprefix(f"{error.param}: ")
         field = f" in {_known_path(error.param, known)}"
     message = _RAISED.sub(lambda raised: _written_in(service.template, raised[0]), message)
+    message = _BARE.sub(rf"\1: {_HIDDEN}", _DRAWING.sub("", message))
     message = _QUOTED.sub(lambda text: text[0] if text[2] in known else f"'{_HIDDEN}'", message)
     line = message.partition("\n")[0][:_MOST_CHARACTERS]  # Further lines quote a grammar.
     plain = "".join(each if each.isprintable() else ascii(each)[1:-1] for each in line)

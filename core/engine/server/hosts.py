@@ -14,6 +14,8 @@ from engine.server.settings import ServerSettings
 
 _AUTHORITY = re.compile(r"([a-z0-9_.-]{1,253}|\[[0-9a-f:.]{2,45}\])(?::[0-9]{0,5})?")
 _ANY = "*"
+# The origins of desktop programs' own pages. A browser gives no page one: a file's is "null".
+_DESKTOP_SCHEMES = ("app", "file", "tauri", "vscode-file", "vscode-webview")
 
 
 class Hosts:
@@ -31,8 +33,9 @@ class Hosts:
             if name != address and not self._allows(name):
                 raise _refusal("The request is addressed to", name, "forbidden_host")
         if (origin := headers.get(b"origin")) is not None:
-            name = _name_in(origin.decode("latin-1").partition("://")[2])
-            if name != address and not self._allows(name):
+            scheme, _, authority = origin.decode("latin-1").partition("://")
+            name = _name_in(authority)
+            if scheme not in _DESKTOP_SCHEMES and name != address and not self._allows(name):
                 raise _refusal("The request comes from a page of", name, "forbidden_origin")
 
     def _allows(self, name: str | None) -> bool:
@@ -69,7 +72,7 @@ def _is_local(name: str) -> bool:
 
 
 def _refusal(subject: str, name: str | None, code: str) -> ApiError:
-    if name is None:
+    if not name:
         advice = "no valid host. Use localhost, or a host that is in --allowed-hosts."
     else:
         listed = f"[{name}]" if ":" in name else name
