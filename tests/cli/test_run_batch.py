@@ -220,6 +220,19 @@ def test_a_pipe_gets_the_results_in_order(tiny_chat_llama, tmp_path, monkeypatch
         assert [json.loads(text)["custom_id"] for text in lines.result()] == ["slow", "quick"]
 
 
+def test_the_log_does_not_overwrite_results_that_are_redirected_with_it(tmp_path):
+    script = """
+import pathlib, sys
+from engine.cli.batch_output import open_results
+with open_results(pathlib.Path("/dev/stdout"), [1]) as results:
+    results.add(1, b"result\\n")
+print("log", file=sys.stderr)
+"""
+    with (tmp_path / "both").open("wb") as both:  # As `> both 2>&1` opens it.
+        subprocess.run([sys.executable, "-c", script], stdout=both, stderr=both, check=True)
+    assert (tmp_path / "both").read_text() == "result\nlog\n"
+
+
 def test_no_file_is_lost_to_a_mistake(run, tmp_path):
     assert run(GOOD[0], status=1, out="in.jsonl") == [json.loads(GOOD[0])]
     (tmp_path / "out.jsonl").write_text('{"earlier": 1}\n')

@@ -79,7 +79,8 @@ class ResultStream:
     set_aside = None
 
     def __init__(self, path: Path, order: Sequence[int]) -> None:
-        self._file = FileIO(path, "ab")
+        # Opened again, a redirected output would have two offsets, and the log would overwrite it.
+        self._file = FileIO(os.dup(1) if path == Path("/dev/stdout") else path, "ab")
         self._order = list(reversed(order))
         self._waiting: dict[int, bytes] = {}
 
