@@ -11,7 +11,8 @@ import psutil
 import pytest
 
 from engine import SamplingParams
-from engine.executor import describe_setup
+from engine.executor import describe_setup, start_executors
+from engine.frontend.admission import check_small_files
 from engine.models.checkpoints.finding import find_checkpoint
 from engine.plugin import Config, EngineError
 from engine_cpu.device import CpuDevice
@@ -219,6 +220,23 @@ def test_a_quantisation_that_is_declared_beside_the_config_is_refused_early_too(
     hub.publish("a/b", tiny_llama, {"hf_quant_config.json": declared})
     with pytest.raises(EngineError, match="UNHEARD"):
         tiny_llm("a/b")
+    assert "model.safetensors" not in hub.sent
+
+
+@pytest.mark.parametrize(
+    ("files", "template", "message"),
+    [
+        ({"generation_config.json": b'{"top_p": 7}'}, None, "generation_config.json, `top_p`"),
+        ({"chat_template.jinja": b"{% if messages"}, None, "has an error on line 1"),
+        ({}, "absent.jinja", "absent.jinja"),
+    ],
+)
+def test_a_bad_template_or_sampling_default_is_refused_early_too(
+    hub, tiny_chat_llama, files, template, message
+):
+    hub.publish("a/b", tiny_chat_llama, files)
+    with pytest.raises(EngineError, match=message):
+        start_executors(Config("a/b", chat_template=template), None, check_small_files)
     assert "model.safetensors" not in hub.sent
 
 

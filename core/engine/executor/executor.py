@@ -1,6 +1,7 @@
 """Started copies of a model, wherever their workers run."""
 
 import os
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from importlib.util import find_spec
 from typing import Any
@@ -68,7 +69,12 @@ def start_executor(config: Config) -> Executor:
     return start_executors(replace(config, data_parallel_size=1))[0]
 
 
-def start_executors(config: Config, plugins: Plugins | None = None) -> list[Executor]:
+def start_executors(
+    config: Config,
+    plugins: Plugins | None = None,
+    before_download: Callable[[Checkpoint], None] | None = None,
+) -> list[Executor]:
+    """`before_download` may refuse a model whose weights are not on disk yet."""
     backend = config.distributed_executor_backend or ("mp" if config.workers > 1 else "uni")
     if backend == "uni" and config.workers > 1:
         raise EngineError(
@@ -86,6 +92,8 @@ def start_executors(config: Config, plugins: Plugins | None = None) -> list[Exec
     config, pending = pinned(config, checkpoints, adapters), any(map(awaits_download, checkpoints))
     if pending and not config.skip_tokenizer_init:
         checkpoints[0].tokenizer()
+    if pending and before_download:
+        before_download(checkpoints[0])
 
     copies: list[InProcessWorker] | list[RemoteWorkers]
     if backend == "uni":

@@ -11,6 +11,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
+from engine.frontend.chat_template import load_chat_template
 from engine.frontend.context_limit import ContextLimit
 from engine.frontend.errors import PromptTooLongError, RequestError, needs_tokenizer
 from engine.frontend.grammar.forms import is_users_grammar
@@ -221,6 +222,13 @@ class Admission:
             f"included. {self._limit.remedy(length and length + 1)}",
             "prompt",
         )
+
+
+def check_small_files(checkpoint: Checkpoint) -> None:
+    """Refuse sampling defaults or a chat template that cannot be read. It needs no weights."""
+    _defaults(checkpoint.read_json("generation_config.json"))
+    if not checkpoint.config.skip_tokenizer_init:
+        load_chat_template(checkpoint, {}, checkpoint.config.chat_template)
 
 
 def _defaults(generation: Mapping[str, Any]) -> dict[str, Any]:
