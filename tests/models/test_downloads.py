@@ -11,8 +11,7 @@ import psutil
 import pytest
 
 from engine import SamplingParams
-from engine.executor import describe_setup, start_executors
-from engine.frontend.admission import check_small_files
+from engine.executor import describe_setup
 from engine.models.checkpoints.finding import find_checkpoint
 from engine.plugin import Config, EngineError
 from engine_cpu.device import CpuDevice
@@ -236,7 +235,7 @@ def test_a_bad_template_or_sampling_default_is_refused_early_too(
 ):
     hub.publish("a/b", tiny_chat_llama, files)
     with pytest.raises(EngineError, match=message):
-        start_executors(Config("a/b", chat_template=template), None, check_small_files)
+        tiny_llm("a/b", skip_tokenizer_init=False, chat_template=template)
     assert "model.safetensors" not in hub.sent
 
 

@@ -7,7 +7,7 @@ from contextlib import suppress
 
 from engine.discovery import Plugins
 from engine.executor import start_executors
-from engine.frontend.admission import Admission
+from engine.frontend.admission import Admission, check_small_files
 from engine.frontend.chat_prompts import ChatPrompts
 from engine.frontend.chat_template import ChatTemplate, load_chat_template
 from engine.frontend.context_limit import ContextLimit
@@ -25,7 +25,7 @@ class LoadedModel:
     """`admission` makes requests and `router` runs them, until it is closed or this is dropped."""
 
     def __init__(self, config: Config, plugins: Plugins | None) -> None:
-        executors = start_executors(config, plugins)
+        executors = start_executors(config, plugins, check_small_files)
         executor, asked = executors[0], config.max_model_len
         try:
             self.config = config = executor.config
