@@ -7,6 +7,7 @@ import jsonschema
 import pytest
 from llguidance import LLMatcher, LLTokenizer
 
+from engine import RequestError
 from engine.frontend.grammar.any_order import lark_any_order
 from engine.frontend.grammar.simplify import simplified
 
@@ -85,3 +86,23 @@ def test_it_accepts_exactly_the_values_that_fit_and_has_no_dead_end(single_bytes
             text += bytes([rng.choice(likely if likely and rng.random() < 0.8 else options)])
             matcher.consume_token(text[-1])
         assert not matcher.is_accepting() or validator.is_valid(json.loads(text))
+
+
+def written(schema):
+    return lark_any_order(simplified(schema, lambda limit: True, repair=False), exact=True)
+
+
+def choices(count):
+    return [{"anyOf": [{"required": [f"a{n}"]}, {"required": [f"b{n}"]}]} for n in range(count)]
+
+
+def test_a_short_schema_cannot_ask_for_much_work():
+    assert written(
+        closed(**{f"{k}{n}": TEXT for k in "ab" for n in range(9)}) | {"allOf": choices(4)}
+    )
+    zones = {"$defs": {"zone": {"enum": [f"zone{n}" for n in range(4000)]}}}
+    assert written(closed(**{f"p{n}": {"$ref": "#/$defs/zone"} for n in range(500)}) | zones)
+    copies = {f"p{n}": {"$ref": "#/$defs/zone", "maxLength": 9 + n} for n in range(500)}
+    for schema in ({"type": "object", "allOf": choices(9)}, closed(**copies) | zones):
+        with pytest.raises(RequestError, match="too many alternatives"):
+            written(schema)

@@ -2,15 +2,18 @@ import json
 import random
 import re
 import time
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 from engine import RequestError
 from engine import StructuredOutputsParams as Form
-from engine.frontend import LenientJson
+from engine.frontend import Arguments, ComposedForm, LenientJson, ModelTokenizer
 from engine.frontend.grammar.lark import lark_expression, lark_json
 from engine.frontend.grammar.masks import GrammarCompiler
+from engine.models.checkpoints.checkpoint import Checkpoint
+from tests.support.models import GPT2, real_folder
 from tests.support.tiny_tokenizer import EOS, VOCAB_SIZE
 
 SCHEMA = {
@@ -80,14 +83,16 @@ def test_a_model_that_loves_whitespace_still_finishes(compiler, tokenizer):
     assert len(json.loads(walk(compiler.compile(Form(json=loose)), tokenizer, choose))) == 2
 
 
-def test_one_slow_mask_fails_every_choice_of_its_request_and_no_other(compiler, monkeypatch):
+def test_one_slow_mask_fails_every_choice_of_its_request_and_no_other(
+    compiler, tokenizer, monkeypatch
+):
     form = Form(json=SCHEMA)
     first, other = compiler.compile(form), compiler.compile(form)
     second, token = first.copy(), allowed(first)[0]
     with monkeypatch.context() as patch:
         patch.setattr("engine.frontend.grammar.masks.MAX_MASK_SECONDS", -1)
         with pytest.raises(RequestError, match="to find the next tokens"):
-            first.advance(token)
+            walk(first, tokenizer, lambda _: token)
     with pytest.raises(RequestError, match="to find the next tokens"):
         walk(second, None, lambda _: EOS)
     assert not other.advance(token)
@@ -127,6 +132,42 @@ def test_a_schema_that_is_not_strict_is_enforced_as_far_as_it_can_be(compiler, t
         compiler.compile(Form(json=schema))
     for text, expected in [('{"counts": {"a": 9}}', True), ('{"counts": {"a": 10}}', False)]:
         assert fits(compiler.compile(LenientJson(json=schema)), tokenizer, text) == expected
+
+
+def tool(schema, strict=False):
+    return ComposedForm(grammar="start: f", parts={"f": Arguments("f", schema, strict)})
+
+
+def test_a_pattern_that_proves_too_hard_in_mid_reply_is_given_up_unless_strict():
+    tokenizer = ModelTokenizer(Checkpoint(Path(real_folder(GPT2))))  # It takes a large vocabulary.
+    compiler = GrammarCompiler(tokenizer, 50257, [EOS])
+    words = {"type": "string", "pattern": r"^(\S+\s*){1,100}$"}
+    schema = {"type": "object", "properties": {"words": words, "size": {"enum": [1, 2]}}}
+    text = json.dumps({"words": "one two three four five six seven " * 3, "size": 2})
+    for form in (tool(schema), LenientJson(json=schema)):
+        grammar = compiler.compile(form)
+        assert not fits(grammar.copy(), tokenizer, text.replace("2", "3"))
+        assert fits(grammar, tokenizer, text)
+    with pytest.raises(RequestError, match="cannot be used"):
+        fits(compiler.compile(tool(schema, strict=True)), tokenizer, text)
+
+
+def test_a_tool_whose_masks_are_too_slow_is_still_held_to_an_object(compiler, tokenizer):
+    grammar = compiler.compile(tool(SCHEMA))
+    grammar._maker._too_slow = True
+    assert not fits(grammar.copy(), tokenizer, '{"name": "a", "ok": true]')
+    assert fits(grammar, tokenizer, '{"name": "a", "ok": true}')
+
+
+@pytest.mark.parametrize("malformed", [{"properties": ["a"]}, {"anyOf": ["string"], "$ref": "#"}])
+def test_a_malformed_strict_tool_is_refused_by_name(compiler, malformed):
+    with pytest.raises(RequestError, match="tool 'f' is strict"):
+        compiler.compile(tool({"type": "object", "required": ["a"]} | malformed, strict=True))
+
+
+def test_a_bound_too_large_for_a_float_does_not_fail_a_tool(compiler, tokenizer):
+    lists = {"type": "array", "items": SCHEMA, "minItems": json.loads("1e999")}
+    assert fits(compiler.compile(tool({"properties": {"a": lists}})), tokenizer, '{"a": []}')
 
 
 def nested(depth):

@@ -22,7 +22,9 @@ _HOLDERS = (
 )
 _TRACKED = 64  # A rule's parameter has a bit for each. Properties past these may repeat.
 _MAX_WAYS = 1024
-_MAX_WORK = 200_000
+_MAX_WORK, _WORK_PER_CHAR = 200_000, 16  # In schemas visited. A request may have many tools.
+_CHARS_PER_WORK = 64
+_FEW_VALUES = 32
 _UNBOUNDED = 1 << 20  # More items than any reply has.
 _STRING = r'/"([^"\\\x00-\x1F\x7F]|\\["\\bfnrt]|\\u00[01][0-9a-fA-F])*"/'
 
@@ -32,7 +34,7 @@ def lark_any_order(schema: dict[str, Any], *, exact: bool) -> str:
     `patternProperties` and its number of properties may go unenforced."""
     try:
         rules = "\n".join(_Writer(schema, exact).lines())
-    except (KeyError, RecursionError, TypeError) as error:
+    except (AttributeError, KeyError, OverflowError, RecursionError, TypeError) as error:
         raise refusal("its references or limits cannot be followed") from error
     return f'%lark {{\n%llguidance {{"ignore_once": true}}\n%ignore /{WHITESPACE}/\n{rules}\n}}'
 
@@ -45,7 +47,7 @@ class _Writer:
         self._names: dict[object, str] = {}
         self._lines = [f"STRING: {_STRING}"]
         self._waiting: list[tuple[str, list[Parts]]] = []
-        self._work = 0
+        self._work_left = min(_MAX_WORK, _WORK_PER_CHAR * len(json.dumps(root)))
 
     def lines(self) -> list[str]:
         self._lines.append(f"start: {self._value([self._root])}")
@@ -73,6 +75,7 @@ class _Writer:
         schemas = [schema for schema in schemas if schema is not True]
         schema = schemas[0] if len(schemas) == 1 else {"allOf": schemas} if schemas else {}
         text = lark_json(schema, lenient=not self._exact)
+        self._spend(len(text) // _CHARS_PER_WORK)
         if text not in self._names:
             self._names[text] = f"plain_{len(self._names)}"
             self._lines.append(f"{self._names[text]}: {text}")
@@ -100,8 +103,8 @@ class _Writer:
         return [parts for each in joined if _can_fit(parts := tuple(each.values()))]
 
     def _spend(self, work: int) -> None:
-        self._work += work + 1
-        if self._work > _MAX_WORK:
+        self._work_left -= work + 1
+        if self._work_left < 0:
             raise refusal("it has too many alternatives")
 
     def _written(self, parts: Parts) -> list[str]:
@@ -128,6 +131,7 @@ class _Writer:
             True if "patternProperties" in part else part.get("additionalProperties", True)
             for part in parts
         ]
+        self._spend(sum(map(len, required | listed)) // _CHARS_PER_WORK)
         values = {}
         for name in required | listed:
             schemas = (
@@ -207,8 +211,9 @@ def _types(parts: Parts) -> list[str]:
 
 
 def _can_fit(parts: Parts) -> bool:
+    """False if their types, or the tags of a union, rule each other out."""
     listed = [[part["const"]] for part in parts if "const" in part]
-    listed += [part["enum"] for part in parts if "enum" in part]
+    listed += [p["enum"] for p in parts if "enum" in p and len(p["enum"]) <= _FEW_VALUES]
     shared = not listed or any(all(value in each for each in listed) for value in listed[0])
     return shared and bool(_types(parts))
 

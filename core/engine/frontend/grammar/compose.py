@@ -1,8 +1,9 @@
 """Writing a form's grammar so that it compiles, enforcing as much of each schema as can be."""
 
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -21,8 +22,7 @@ _ANY_OBJECT = lark_json({"type": "object"})
 
 def compiling_grammar(form: StructuredOutputsParams) -> str:
     """A Lark grammar of the form that llguidance has compiled in time."""
-    if isinstance(form, LenientJson):
-        form = ComposedForm(grammar="start: form", parts={"form": form})
+    form = _composed(form)
     if not isinstance(form, ComposedForm):
         return _first_to_compile([lark_grammar(form)])
 
@@ -39,6 +39,34 @@ def compiling_grammar(form: StructuredOutputsParams) -> str:
                 f"The tool {tool.tool!r} is strict. {outcome} Or leave out `strict`.", "tools"
             )
     return whole if isinstance(whole, str) else _loosened(form)
+
+
+def looser_forms(form: StructuredOutputsParams) -> Iterator[ComposedForm]:
+    """Forms that allow all that this one does, and more where it is not strict."""
+    if isinstance(form := _composed(form), ComposedForm):
+        for loosen in (_without_patterns, _freed):
+            parts = {name: loosen(part) for name, part in form.parts.items()}
+            if parts != form.parts:
+                yield (form := replace(form, parts=parts))
+
+
+def _composed(form: StructuredOutputsParams) -> StructuredOutputsParams:
+    lenient = isinstance(form, LenientJson)
+    return ComposedForm(grammar="start: form", parts={"form": form}) if lenient else form
+
+
+def _without_patterns(part: Part) -> Part:
+    if not _is_lenient(part):
+        return part
+    try:
+        schema = simplified(_schema(part), {"pattern", "format"}.isdisjoint, repair=True)
+    except RequestError:
+        return part
+    return replace(part, schema=schema) if isinstance(part, Arguments) else LenientJson(json=schema)
+
+
+def _freed(part: Part) -> Part:
+    return StructuredOutputsParams(json_object=True) if _may_be_free(part) else part
 
 
 def _loosened(form: ComposedForm) -> str:

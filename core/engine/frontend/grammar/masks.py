@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 import threading
 import time
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from functools import cached_property
@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from engine.frontend.errors import RequestError
-from engine.frontend.grammar.compose import compiling_grammar
+from engine.frontend.grammar.compose import compiling_grammar, looser_forms
 from engine.frontend.grammar.forms import ComposedForm, LenientJson
 from engine.frontend.grammar.lark import lark_grammar, refusal
 from engine.frontend.params import StructuredOutputsParams
@@ -37,8 +37,9 @@ class _MaskMaker:
     """Makes the masks of one request's choices. llguidance cannot be interrupted, and its limits
     miss some slow cases, so a mask that may be slow is made on a thread of the request's own."""
 
-    def __init__(self, quick: bool) -> None:
+    def __init__(self, quick: bool, looser: Iterator[Grammar]) -> None:
         self.quick = quick
+        self._looser = looser
         self.thread = ThreadPoolExecutor(1, "mask")  # It starts on first use, and ends with this.
         self._too_slow = False
 
@@ -55,6 +56,13 @@ class _MaskMaker:
             raise refusal(matcher.get_error())
         return np.frombuffer(bits, np.int32)
 
+    @cached_property
+    def fallback(self) -> Grammar | None:
+        """The start of the grammar to go on with if a mask of this one cannot be made."""
+        maker = _MaskMaker(False, self._looser)
+        maker.thread = self.thread
+        return next((grammar.copy(maker) for grammar in self._looser), None)
+
 
 class Grammar:
     """One sequence's place in a grammar: the scheduler's `Constraint`."""
@@ -63,26 +71,42 @@ class Grammar:
         self._matcher = matcher
         self.mask = mask
         self._maker = maker
+        self._tokens: list[int] = []
         self._coming: Future[np.ndarray] | None = None
         self._due = 0.0
 
     def copy(self, maker: _MaskMaker | None = None) -> Grammar:
-        return Grammar(self._matcher.deep_copy(), self.mask, maker or self._maker)
+        copy = Grammar(self._matcher.deep_copy(), self.mask, maker or self._maker)
+        copy._tokens += self._tokens
+        return copy
 
     def advance(self, token: int) -> bool:
         matcher, maker = self._matcher, self._maker
         matcher.consume_token(token)
+        self._tokens.append(token)
         if matcher.is_stopped() and not matcher.is_error():
             return True
         if maker.quick:
-            self.mask = maker.make(matcher)
-            return False
+            with suppress(RequestError):  # It comes again on the thread, which may compile.
+                self.mask = maker.make(matcher)
+                return False
         try:
-            self._coming = maker.thread.submit(maker.make, matcher)
+            self._coming = maker.thread.submit(self._next_mask)
         except RuntimeError as error:
             raise EngineError(f"No thread can be started for the grammar ({error}).") from error
         self._due = time.monotonic() + _PATIENCE_SECONDS
         return False
+
+    def _next_mask(self) -> np.ndarray:
+        """Some patterns compile, and prove too hard only once a text is part of the way in."""
+        try:
+            return self._maker.make(self._matcher)
+        except RequestError:
+            if (fallback := self._maker.fallback) is None:
+                raise
+        self._matcher, self._maker = fallback._matcher.deep_copy(), fallback._maker
+        self._matcher.consume_tokens(self._tokens)
+        return self._next_mask()
 
     def ready(self) -> bool:
         if self._coming is not None:
@@ -117,7 +141,7 @@ class GrammarCompiler:
             self._compiled[key] = found
             if len(self._compiled) > _CACHED_GRAMMARS:
                 del self._compiled[next(iter(self._compiled))]
-        return grammar.copy(_MaskMaker(quick))
+        return grammar.copy(_MaskMaker(quick, map(self.compile, looser_forms(form))))
 
     def _compile(self, form: StructuredOutputsParams) -> tuple[Grammar, bool]:
         """The grammar at its start, and whether its masks are sure to be quick."""
@@ -133,7 +157,7 @@ class GrammarCompiler:
             verbose_errors=False,
         )
         matcher = LLMatcher(self._load_vocabulary(), definition, log_level=0, limits=limits)
-        maker = _MaskMaker(quick=False)
+        maker = _MaskMaker(quick=False, looser=iter(()))
         return Grammar(matcher, maker.make(matcher), maker), quick
 
     def _load_vocabulary(self) -> LLTokenizer:
