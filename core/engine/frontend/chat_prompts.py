@@ -114,8 +114,7 @@ class ChatPrompts:
             return Counter()
 
         result = tokens("user call tool assistant user") - tokens("user call")
-        generic = self._tokenizer.encode("<tool_response></tool_response>", False)
-        between = {*tokens("user"), *tokens("system user assistant user"), *result, *generic}
+        between = {*tokens("user"), *tokens("system user assistant user"), *result}
         kept_out = not_for_replies(self._tokenizer, self._controls, between)
         return Quoter(self._tokenizer, kept_out, self._template.removed)
 

@@ -12,7 +12,9 @@ from engine.frontend.tokenizer import QUOTE, ModelTokenizer
 _MARKUP = re.compile(r"[<\[].*([|\uff5c_]|think).*[>\]]", re.IGNORECASE)
 _WORD_AND_SIGN = re.compile(r"(?=.*\w).*[^\w\s]", re.DOTALL)
 _REASONING = re.compile("think|thought|reason", re.IGNORECASE)
+_RESULT = re.compile("tool.?(response|result|output)", re.IGNORECASE)
 _ESCAPED_QUOTE = re.compile(r"\\ufdd0\\+ufdd1")
+_WINDOW, _OVERLAP = 1 << 16, 1 << 10  # Characters.
 
 
 def control_tokens(tokenizer: ModelTokenizer, template: str) -> dict[int, str]:
@@ -33,7 +35,8 @@ def not_for_replies(
     return {
         id: text
         for id, text in controls.items()
-        if (id in tokenizer.special_ids or id in between_turns) and not _REASONING.search(text)
+        if (id in tokenizer.special_ids or id in between_turns or _RESULT.search(text))
+        and not _REASONING.search(text)
     }
 
 
@@ -47,6 +50,7 @@ class Quoter:
         self._tokenizer = tokenizer
         self._removed = removed
         self._normalized = tokenizer.normalized_ids.intersection(tokens)
+        self._normal_texts = [tokenizer.normalize(tokens[id]) for id in self._normalized]
         self._texts = sorted(text for text in tokens.values() if len(text) > 1)
         self._longest = max(map(len, self._texts), default=0)
         rests = _by_first(self._texts)
@@ -68,8 +72,9 @@ class Quoter:
         if self._sign.search(text) and self._spliced(text):
             for sign in self._signs:
                 text = text.replace(sign, sign + QUOTE)
-        text = self._quote_end(text)
-        return self._quote_normalized(text) if self._normalized else text
+        # Text that looks like an escaped mark must not be taken for one.
+        text = self._quote_end(text).replace(r"\ufdd1", rf"\u{QUOTE}fdd1")
+        return self._quote_normalized(text) if self._normalizes_to_a_token(text) else text
 
     def _spliced(self, text: str) -> bool:
         """Whether the template could join two halves of a token by cutting what is between."""
@@ -90,6 +95,12 @@ class Quoter:
             if after < len(self._texts) and self._texts[after].startswith(tail):
                 return text[: sign.end()] + QUOTE + text[sign.end() :]
         return text
+
+    def _normalizes_to_a_token(self, text: str) -> bool:
+        """Far cheaper than tokenising a text that may yet be refused for its length."""
+        starts = range(0, len(text), _WINDOW) if self._normalized else ()
+        windows = (self._tokenizer.normalize(text[at : at + _WINDOW + _OVERLAP]) for at in starts)
+        return any(token in window for window in windows for token in self._normal_texts)
 
     def _quote_normalized(self, text: str) -> str:
         # A token's span may take in the spaces before it.

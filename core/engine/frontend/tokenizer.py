@@ -87,9 +87,13 @@ class ModelTokenizer:
             self._backend.encode_batch_fast(list(texts), add_special_tokens=add_special_tokens)
         )
 
+    def normalize(self, text: str) -> str:
+        """The text in which `normalized_ids` are looked for. This holds the GIL."""
+        check_unicode(text, "messages")
+        return str(self._backend.normalizer.normalize_str(text))
+
     def spans(self, text: str) -> Iterable[tuple[int, tuple[int, int]]]:
         """Each token of a text, with where it starts and ends."""
-        check_unicode(text, "messages")
         [encoding] = self._backend.encode_batch([text], add_special_tokens=False)
         return zip(encoding.ids, encoding.offsets, strict=True)
 
