@@ -8,8 +8,11 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from engine import EngineError, SamplingParams
+from engine.models.checkpoints.checkpoint import Checkpoint
+from engine.models.parts import Parts
 from tests.support.families import load_eagerly, save_tiny, tiny_llm
 from tests.support.models import reference_logprobs
+from tests.support.tier import save_shrunken
 
 TOKENS = list(range(5, 65))
 FP8_KV = {"kv_cache_scheme": {"type": "float", "num_bits": 8}}
@@ -128,3 +131,22 @@ def test_a_scale_that_cannot_be_used_is_named(tmp_path, bad):
     rewrite(tmp_path, tensors | {"model.layers.1.self_attn.v_scale": bad}, COMPRESSED)
     with pytest.raises(EngineError, match=r"1\.self_attn\.v_scale must .* Leave out --kv-cache"):
         scores(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("model_type", "module"),
+    [
+        ("gpt_neox", "gpt_neox.layers.{}.attention"),
+        ("diffllama", "model.layers.{}.self_attn"),  # It attends twice in each layer.
+    ],
+)
+def test_transformers_code_takes_the_scales_of_the_module_that_attends(
+    tmp_path, model_type, module
+):
+    tensors = load_file(save_shrunken(model_type, tmp_path) / "model.safetensors")
+    scales = {f"{module.format(i)}.kv_scale": torch.tensor(1.0 + i) for i in range(2)}
+    rewrite(tmp_path, tensors | scales, {"quant_method": "fp8"})
+    checkpoint = Checkpoint(tmp_path)
+    checkpoint.spec.build(parts := Parts("float32", 64, kv_scales=checkpoint.kv_scales()))
+    found = [cache.scales.keys.make(lambda name, _: scales[name]) for cache in parts.caches]
+    assert [float(each[0] / found[0][0]) for each in found] == sorted([1, 2] * (len(found) // 2))

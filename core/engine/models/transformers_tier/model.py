@@ -63,10 +63,10 @@ class TransformersSpec(ModelSpec):
             adopt(module, parts, self.pieces)
             switch_by_sequence(module, parts)
             calls = survey(module, self.vocab_size, parts.context)
-        caches = [parts.cache(**call) for call in calls]
-        for index, cache in enumerate(caches):
-            heads = cache.spec.num_kv_heads
-            add_scales(parts, cache, f"model.layers.{index}.self_attn", range(heads), heads)
+        caches, paths = [], {part: path for path, part in module.named_modules()}
+        for part, call in calls:
+            caches.append(parts.cache(**call))
+            add_scales(parts, caches[-1], paths[part], range(call["kv_heads"]), call["kv_heads"])
         return TransformersModel(module, caches)
 
 

@@ -27,8 +27,8 @@ class UnservableError(Exception):
     """Its text completes "cannot be served: ..."."""
 
 
-def survey(module: Any, vocab_size: int, context: int) -> list[dict[str, Any]]:
-    """For each attention call in turn, the arguments of `Parts.cache`."""
+def survey(module: Any, vocab_size: int, context: int) -> list[tuple[Any, dict[str, Any]]]:
+    """For each attention call in turn, its module and the arguments of `Parts.cache`."""
     positions = torch.arange(min(_TOKENS, context))
     ids = (positions * 7 + 5) % vocab_size
     module.config._attn_implementation = _MASKED
@@ -94,7 +94,7 @@ class _StandIns(Work):
 
 class _Survey(_StandIns):
     def __init__(self, context: int) -> None:
-        self.caches: list[dict[str, Any]] = []
+        self.caches: list[tuple[Any, dict[str, Any]]] = []
         self._context = context
         self._reaches: dict[object, dict[str, int]] = {}
 
@@ -122,9 +122,8 @@ class _Survey(_StandIns):
         if not _close(_dense(queries * scale, keys, values, reach, cap, sinks), theirs):
             raise UnservableError("its attention computes something that engine's does not")
         more = {"soft_cap": cap, "sinks": sinks is not None, **reach}
-        self.caches.append(
-            {"heads": q.shape[1], "kv_heads": k.shape[1], "size": size, "scale": scale} | more
-        )
+        usual = {"heads": q.shape[1], "kv_heads": k.shape[1], "size": size, "scale": scale}
+        self.caches.append((module, usual | more))
         return super().attend(module, q, k, v, mask, options)
 
 
