@@ -84,7 +84,9 @@ def test_a_mistake_in_the_command_is_an_error_and_no_report(run, arguments, word
 def test_every_op_is_tried():
     report = check_platform("faulty", only=["ops", "sampling"], dtype="float32", quick=True)
     passed = {result.name for result in report.results if result.status == "passed"}
-    assert passed == {*PRIMITIVES, *COMPOSITES, *SAMPLING_OPS, "pack"} - set(STATEFUL)
+    assert passed == {*PRIMITIVES, *COMPOSITES, *SAMPLING_OPS, "pack", "pack_blocks"} - set(
+        STATEFUL
+    )
 
 
 def test_the_cpu_passes_with_no_test_tokenizer_hub_or_server_library():

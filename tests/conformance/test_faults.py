@@ -37,6 +37,7 @@ def test_a_plugin_with_no_fault_passes_the_whole_check_in_every_dtype():
         ("interleaved rope", "ops", {"rope"}, r"rope\(float32\[5, 3, 80\]"),
         ("ragged tail", "ops", {"linear"}, r"weight\[75, 104\]"),
         ("ignored strides", "ops", {"linear"}, "on strided inputs: the result is nan"),
+        ("rounded blocks", "ops", {"pack_blocks"}, r"pack_blocks\(Q6_K\).unpack\(\) is"),
         ("wrong gelu", "ops", {"unary", "gated_act"}, r"\('gelu', "),
         ("fixed eps", "ops", {"rms_norm", "add_rms_norm"}, "0.001"),
         ("write past the row", "ops", {"rms_norm"}, "to the guard beside it"),
@@ -103,6 +104,11 @@ def test_a_fault_of_large_sizes_needs_the_whole_check(fault, only, words):
 def test_two_ranks_are_not_forced_on_a_platform_that_serving_would_not_give_two(limit, status):
     results = check(limit, "collectives").results
     assert [result.status for result in results if result.check == "collectives"] == [status]
+
+
+def test_a_router_is_held_to_float32_in_a_narrower_model():
+    (failure,) = check("narrow router", "ops", dtype="bfloat16").failures
+    assert failure.detail.startswith("linear(float32[19, 104], weight[12, 104]")
 
 
 def test_coarse_quantisation_is_the_fault_of_pack_and_not_of_linear():

@@ -37,11 +37,29 @@ Rows heads(Rows flat) {
   return flat;
 }
 
+// In place of the block: a head, read as GGUF's bytes, times some rows. Writes only the logits.
+int multiply_blocks(const KernelSet& k, Pool& pool, Format format, int chunk, int bits) {
+  constexpr int kInputs = 512, kRows = 19;
+  const auto run = [&](StagePtr stage) { pool.run({&stage, 1}); };
+  Matrix head{nullptr, format, kVocab, kInputs};
+  head.data = bytes(head.panels() * head.panel_bytes());
+  run(k.pack_blocks(read(kVocab, bits == 4 ? 72 : bits == 5 ? 88 : 105), bits, head));
+  const Rows x = read(kRows, kInputs), logits = rows(kRows, kVocab);
+  for (int first = 0; first < kRows; first += chunk) {
+    const int n = std::min(chunk, kRows - first);
+    const Rows encoded = rows(n, kInputs, k.operand(format));
+    run(k.copy(part(x, first, n), {}, encoded));
+    run(k.linear(encoded, head, {}, part(logits, first, n)));
+  }
+  return fwrite(logits.data, logits.stride, kRows, stdout) != kRows;
+}
+
 int main(int, char** argv) {
   const Format format = Format(atoi(argv[1]));
   const int chunk = atoi(argv[2]);
   Pool pool(atoi(argv[3]));
   const KernelSet& k = *kernel_sets().front();
+  if (is_k_quant(format)) return multiply_blocks(k, pool, format, chunk, atoi(argv[4]));
   const auto run = [&](StagePtr stage) { pool.run({&stage, 1}); };
   const auto matrix = [&](int outputs, int inputs) {
     Matrix packed{nullptr, format, outputs, inputs};

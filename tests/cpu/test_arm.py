@@ -8,9 +8,11 @@ import numpy as np
 import pytest
 import torch
 
-from engine.plugin import Ops
+from engine.plugin import Blocks, Ops
 from engine_cpu._native import Format
 from engine_cpu.device import CpuDevice
+from engine_cpu.weights import BLOCK_LAYOUTS
+from tests.support.gguf_files import random_k_blocks
 
 NATIVE = Path(__file__).parents[2] / "plugins/cpu/native"
 COMPILER, QEMU = "aarch64-linux-gnu-g++", "qemu-aarch64"
@@ -98,3 +100,23 @@ def test_a_block_matches_torch_and_is_batch_invariant(
     assert name.decode() == isa
     assert (logits - expected).norm() / expected.norm() < tolerance
     torch.testing.assert_close(best, logits.log_softmax(1).amax(1))
+
+
+@pytest.mark.parametrize("cpu", ["max", "cortex-a53"])
+@pytest.mark.parametrize("kind", BLOCK_LAYOUTS)
+def test_a_k_quant_head_multiplies_as_gguf_reads_it(program, cpu, kind):
+    data = torch.from_numpy(random_k_blocks(kind, VOCAB, 512))
+    x = torch.randint(-127, 128, (19, 512), generator=torch.Generator().manual_seed(0)).float()
+    x[:, ::32] = 127  # So quantising changes none of it.
+    given = data.numpy().tobytes() + x.numpy().tobytes()
+
+    def run(chunk):
+        arguments = map(str, (BLOCK_LAYOUTS[kind].value, chunk, 2, kind[1]))
+        command = [QEMU, "-cpu", cpu, program, *arguments]
+        return subprocess.run(command, input=given, capture_output=True, check=True).stdout
+
+    output = run(19)
+    assert output == run(1)
+    logits = torch.tensor(np.frombuffer(output, np.float32)).view(19, VOCAB)
+    expected = x @ Blocks(kind, (VOCAB, 512), data).unpack().T
+    assert (logits - expected).norm() / expected.norm() < 1e-5

@@ -31,6 +31,7 @@ def quantise(matrix, levels):
 
 class FaultyOps(Ops):
     quantizations = ("int8",)
+    block_kinds = ("Q6_K", "MXFP4")
 
     def __init__(self, dtype, fault):
         super().__init__(dtype, torch.device("cpu"))
@@ -47,6 +48,9 @@ class FaultyOps(Ops):
         levels = 15 if self.fault == "coarse weights" else 127
         return Quantised(tuple(matrix.shape), format, quantise(matrix, levels))
 
+    def pack_blocks(self, matrix):
+        return self.pack(matrix.unpack(), "int8" if self.fault == "rounded blocks" else "float32")
+
     def linear(self, x, weight, bias=None):
         if self.fault == "ragged tail":
             x = x.clone()
@@ -58,6 +62,8 @@ class FaultyOps(Ops):
         wide = super().linear(x.float(), weight, None if bias is None else bias.float())
         if self.fault == "lost tile":
             wide[128:] = 0
+        if self.fault == "narrow router":
+            wide = wide.to(self.dtype)
         return wide.to(x.dtype)
 
     def unary(self, kind, x):

@@ -5,6 +5,7 @@ from functools import partial
 from itertools import chain
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -14,7 +15,7 @@ from engine.conformance.comparison import expect_close, tolerance
 from engine.conformance.guards import Guarded, Layout
 from engine.conformance.op_arguments import Arguments, Matrix, OpArguments, Table
 from engine.conformance.reference import ReferenceOps
-from engine.plugin import COMPOSITES, PRIMITIVES, Device, Ops, Weight
+from engine.plugin import COMPOSITES, PRIMITIVES, Blocks, Device, Ops, Weight
 
 STATEFUL = (
     *("write_kv", "attend", "rope_write_kv", "select_keys", "convolve", "scan"),
@@ -33,6 +34,8 @@ def cases(checked: CheckedPlatform) -> Iterator[Case]:
 def _cases(checked: CheckedPlatform, device: Device, variant: Variant) -> Iterator[Case]:
     ops, quick, failed = device.ops(variant.dtype), checked.settings.quick, list[str]()
     yield Case("pack", str(variant), partial(_pack, ops, variant))
+    if ops.block_kinds and not variant.quantization:
+        yield Case("pack_blocks", str(variant), partial(_pack_blocks, ops, variant))
     for op in ("embed", *_MATMULS) if variant.quantization else PRIMITIVES + COMPOSITES:
         if op not in STATEFUL:
             yield Case(op, str(variant), partial(_op, device, ops, op, variant, quick, failed))
@@ -62,6 +65,36 @@ def _pack(ops: Ops, variant: Variant) -> None:
             expect(error <= typical, complaint)
         else:
             expect_close(name, values, original.to(getattr(torch, variant.dtype)), 0)
+
+
+def _pack_blocks(ops: Ops, variant: Variant) -> None:
+    random = torch.Generator().manual_seed(0)
+    for kind in ops.block_kinds:
+        matrix = _random_blocks(kind, (75, 512), random)
+        values, title = matrix.unpack().clone(), f"pack_blocks({kind})"
+        weight = ops.pack_blocks(matrix)
+        matrix.data.zero_()  # The loader frees it, so the weight must be a copy.
+        expect_close(f"{title}.unpack()", weight.unpack(), values, 1e-6)
+        ids = torch.tensor([74, 0, 33], dtype=torch.int32)
+        found = ops.embed(ids.to(ops.device), weight)
+        expect_close(f"embed from {title}", found, values[ids], tolerance(variant))
+        for rows in (1, 19):
+            x = torch.randn(rows, 512, generator=random).to(ops.dtype)
+            found, limit = ops.linear(x.to(ops.device), weight), Variant(variant.dtype, "int8")
+            expect_close(f"linear with {title}", found, x.float() @ values.T, tolerance(limit))
+
+
+def _random_blocks(kind: str, shape: tuple[int, int], random: torch.Generator) -> Blocks:
+    """Any bytes make a block, but most make weights that are huge, tiny or NaN."""
+    from gguf import GGML_QUANT_SIZES, GGMLQuantizationType
+
+    weights, size = GGML_QUANT_SIZES[GGMLQuantizationType[kind]]
+    drawn = torch.randint(256, (4096, size), dtype=torch.uint8, generator=random)
+    with np.errstate(all="ignore"):
+        largest = Blocks(kind, (len(drawn), weights), drawn).unpack().abs().amax(dim=1)
+    usable = drawn[(largest > 0.1) & (largest < 1)]
+    chosen = torch.randint(len(usable), (shape[0], shape[1] // weights), generator=random)
+    return Blocks(kind, shape, usable[chosen].flatten(1))
 
 
 def _op(device: Device, ops: Ops, op: str, variant: Variant, quick: bool, failed: list[str]) -> str:
@@ -121,6 +154,8 @@ class _Calls:
         dtype = self._result_dtype(arguments)
         # Only a matmul may round its activations to int8.
         limit = tolerance(self._variant if self._op in _MATMULS else Variant(self._variant.dtype))
+        if any(isinstance(each, Matrix) and each.wide for each in arguments):
+            limit = tolerance(Variant("float32"))
         for index, (got, want) in enumerate(zip(results, wanted, strict=True)):
             name = f"result {index}" if len(results) > 1 else "the result"
             right = dtype if want.is_floating_point() else want.dtype
