@@ -150,6 +150,10 @@ def test_a_pattern_that_proves_too_hard_in_mid_reply_is_given_up_unless_strict()
         assert fits(grammar, tokenizer, text)
     with pytest.raises(RequestError, match="cannot be used"):
         fits(compiler.compile(tool(schema, strict=True)), tokenizer, text)
+    # Those failures are not passed on to later requests.
+    for form in (tool(schema), tool(schema, strict=True)):
+        assert fits(compiler.compile(form), tokenizer, '{"words": "a"}')
+        assert not fits(compiler.compile(form), tokenizer, '{"words": " a"}')
 
 
 def test_a_tool_whose_masks_are_too_slow_is_still_held_to_an_object(compiler, tokenizer):

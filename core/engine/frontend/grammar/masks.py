@@ -5,10 +5,10 @@ from __future__ import annotations
 import hashlib
 import threading
 import time
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
-from functools import cached_property
+from functools import cached_property, partial
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -37,8 +37,9 @@ class _MaskMaker:
     """Makes the masks of one request's choices. llguidance cannot be interrupted, and its limits
     miss some slow cases, so a mask that may be slow is made on a thread of the request's own."""
 
-    def __init__(self, quick: bool, looser: Iterator[Grammar]) -> None:
+    def __init__(self, quick: bool, looser: Iterator[Grammar], uncache: Callable[[], None]) -> None:
         self.quick = quick
+        self._uncache = uncache
         self._looser = looser
         self.thread = ThreadPoolExecutor(1, "mask")  # It starts on first use, and ends with this.
         self._too_slow = False
@@ -53,15 +54,16 @@ class _MaskMaker:
         if self._too_slow:
             raise refusal(f"it takes more than {MAX_MASK_SECONDS} s to find the next tokens")
         if matcher.is_error():
+            self._uncache()  # Even a deep copy shares its lexer, and a lexer's error is for good.
             raise refusal(matcher.get_error())
         return np.frombuffer(bits, np.int32)
 
     @cached_property
     def fallback(self) -> Grammar | None:
         """The start of the grammar to go on with if a mask of this one cannot be made."""
-        maker = _MaskMaker(False, self._looser)
-        maker.thread = self.thread
-        return next((grammar.copy(maker) for grammar in self._looser), None)
+        if grammar := next(self._looser, None):
+            grammar._maker.thread, grammar._maker._looser = self.thread, self._looser
+        return grammar
 
 
 class Grammar:
@@ -141,7 +143,12 @@ class GrammarCompiler:
             self._compiled[key] = found
             if len(self._compiled) > _CACHED_GRAMMARS:
                 del self._compiled[next(iter(self._compiled))]
-        return grammar.copy(_MaskMaker(quick, map(self.compile, looser_forms(form))))
+        looser = map(self.compile, looser_forms(form))
+        return grammar.copy(_MaskMaker(quick, looser, partial(self._uncache, key)))
+
+    def _uncache(self, key: bytes) -> None:
+        with self._cache_lock:
+            self._compiled.pop(key, None)
 
     def _compile(self, form: StructuredOutputsParams) -> tuple[Grammar, bool]:
         """The grammar at its start, and whether its masks are sure to be quick."""
@@ -157,7 +164,7 @@ class GrammarCompiler:
             verbose_errors=False,
         )
         matcher = LLMatcher(self._load_vocabulary(), definition, log_level=0, limits=limits)
-        maker = _MaskMaker(quick=False, looser=iter(()))
+        maker = _MaskMaker(quick=False, looser=iter(()), uncache=lambda: None)
         return Grammar(matcher, maker.make(matcher), maker), quick
 
     def _load_vocabulary(self) -> LLTokenizer:
