@@ -4,7 +4,8 @@ import os
 import sys
 import tarfile
 import tempfile
-from contextlib import AbstractContextManager
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 
 import psutil
@@ -17,6 +18,7 @@ FORMATS = {"bf16": "bf16", "int8": "Q8_0", "int4": "Q4_0"}
 
 # No time goes on a prompt cache that no request can hit, nor on samplers that greedy does not need.
 _FLAGS = "--offline --no-ui --no-cache-prompt --cache-ram 0 --samplers top_k --top-k 1"
+_MASKS = (".attn.bias", ".attn.masked_bias")
 _PIP = (sys.executable, "-m", "pip")
 _SOURCE = ("--no-deps", "--no-binary", "llama-cpp-python", f"llama-cpp-python=={VERSION}")
 _CMAKE_ARGS = (
@@ -66,6 +68,27 @@ def python_tools() -> Path:
     return folder
 
 
+@contextmanager
+def without_masks(folder: Path) -> Iterator[Path]:
+    """The model without the causal masks that GPT-2's files store, which the converter refuses."""
+    from safetensors import safe_open
+    from safetensors.torch import save_file
+
+    with tempfile.TemporaryDirectory() as scratch:
+        copy = Path(scratch) / folder.resolve().name  # The converter names the model after it.
+        copy.mkdir()
+        for file in folder.iterdir():
+            if file.name == "model.safetensors":
+                with safe_open(file, "pt") as stored:
+                    names = stored.keys()
+                    kept = [name for name in names if not name.endswith(_MASKS)]
+                    if kept != names:
+                        save_file({key: stored.get_tensor(key) for key in kept}, copy / file.name)
+                        continue
+            (copy / file.name).symlink_to(file.resolve())
+        yield copy
+
+
 def gguf(model: str, width: str) -> Path:
     """The model in the format that stands for `width`."""
     name = FORMATS[width]
@@ -73,14 +96,12 @@ def gguf(model: str, width: str) -> Path:
     if file.exists():
         return file
     if width == "bf16":
-        tools = python_tools()
-        command: list[str | Path] = [
-            sys.executable,
-            tools / "convert_hf_to_gguf.py",
-            model_folder(model),
-        ]
-        with making(file, f"converting {model} to GGUF") as partial:
-            run([*command, "--outtype", name, "--outfile", partial])
+        converter = python_tools() / "convert_hf_to_gguf.py"
+        with (
+            making(file, f"converting {model} to GGUF") as partial,
+            without_masks(model_folder(model)) as folder,
+        ):
+            run([sys.executable, converter, folder, "--outtype", name, "--outfile", partial])
     else:
         source = gguf(model, "bf16")
         with making(file, f"quantising {model} to {name}") as partial:
