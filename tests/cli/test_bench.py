@@ -27,8 +27,9 @@ def counts(run):
 
 
 @pytest.fixture(scope="module")
-def base_url(tiny_chat_llama):
-    with launch_engine({"model": tiny_chat_llama, "served_model_name": "tiny"}) as server:
+def base_url(chat_gpt2):
+    """Each word of the random prompts is one token of this model."""
+    with launch_engine({"model": chat_gpt2, "served_model_name": "m"}) as server:
         yield server.address.url
 
 

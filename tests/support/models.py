@@ -94,9 +94,14 @@ def save_tiny_llama(folder, *, tokenizer=False, max_shard_size="1GB", **config):
 def load_reference(model, dtype="float32"):
     """The model as transformers runs it."""
     from transformers import AutoModelForCausalLM
+    from transformers.pytorch_utils import Conv1D
 
     folder = model if Path(model).is_dir() else real_folder(model)
-    return AutoModelForCausalLM.from_pretrained(folder, dtype=dtype).eval()
+    reference = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype).eval()
+    for layer in reference.modules():
+        if isinstance(layer, Conv1D):  # GPT-2's [in, out] layout is very slow in emulated bfloat16.
+            layer.weight.data = layer.weight.data.T.contiguous().T
+    return reference
 
 
 def reference_logprobs(reference, token_ids):
