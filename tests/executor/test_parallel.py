@@ -121,7 +121,8 @@ def test_two_workers_give_one_workers_tokens_on_a_real_model(alone, way):
     with LLM(GPT2, dtype="float32", max_model_len=256, **sizes(**{way: 2})) as llm:
         assert greedy(llm, TEXTS, 32) == alone[0]
         if way in ("tensor", "pipeline"):  # Both ends of a pipeline hold the tied embedding.
-            assert llm._model.capacity.weight_bytes < 1.25 * alone[1]
+            twice = 50257 * 768 * 4 if way == "pipeline" else 0
+            assert llm._model.capacity.weight_bytes < 1.02 * alone[1] + twice
 
 
 @pytest.mark.parametrize(
