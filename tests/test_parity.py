@@ -8,6 +8,7 @@ import torch
 
 from engine import LLM, SamplingParams
 from tests.support.models import (
+    DISTILGPT2,
     GPT2,
     MEDIUM,
     SMALL,
@@ -18,7 +19,7 @@ from tests.support.models import (
 from tests.support.texts import PROMPTS, code, english
 
 slow = pytest.mark.slow
-MODELS = [GPT2, pytest.param(SMALL, marks=slow), pytest.param(MEDIUM, marks=slow)]
+MODELS = [DISTILGPT2, *(pytest.param(model, marks=slow) for model in (GPT2, SMALL, MEDIUM))]
 
 
 @pytest.fixture(scope="module")

@@ -145,18 +145,16 @@ def test_a_server_that_is_ready_drains_and_succeeds(tiny_chat_llama, tmp_path):
 
 
 @pytest.fixture
-def stalling_hub(tiny_llama):
+def stalling_hub(tiny_chat_llama):
     """The URL of a hub whose weights never finish, and the event of their having begun."""
-    config, begun, over = (
-        (tiny_llama / "config.json").read_bytes(),
-        *(threading.Event() for _ in "ab"),
-    )
-    sizes, commit = {"config.json": len(config), "model.safetensors": 2**30}, "a" * 40
+    begun, over, commit = threading.Event(), threading.Event(), "a" * 40
+    small = {n: (tiny_chat_llama / n).read_bytes() for n in ("config.json", "tokenizer.json")}
+    sizes = {name: len(body) for name, body in small.items()} | {"model.safetensors": 2**30}
 
     class Hub(BaseHTTPRequestHandler):
         def do_HEAD(self):
             name = self.path.rpartition("/")[2]
-            body = config if name == "config.json" else b"x" * 2**16
+            body = small.get(name, b"x" * 2**16)
             if "/tree/" in self.path:
                 files = [
                     {"type": "file", "path": n, "size": s, "oid": "b" * 40}

@@ -89,11 +89,16 @@ def test_every_op_is_tried():
     )
 
 
-def test_the_cpu_passes_with_no_test_tokenizer_hub_or_server_library():
+@pytest.mark.parametrize(
+    "flags",
+    [["--quick", "--dtype", "bfloat16"], pytest.param([], marks=pytest.mark.slow)],
+    ids=["quick", "whole"],
+)
+def test_the_cpu_passes_with_no_test_tokenizer_hub_or_server_library(flags):
     absent = ["pytest", "transformers", "tokenizers", "huggingface_hub", "starlette", "uvicorn"]
     code = (
         f"import sys; sys.modules.update(dict.fromkeys({absent}));"
-        "from engine.cli import main; main(['plugin', 'check', 'cpu'])"
+        f"from engine.cli import main; main(['plugin', 'check', 'cpu', *{flags}])"
     )
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr

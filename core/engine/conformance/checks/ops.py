@@ -86,7 +86,10 @@ def _pack_blocks(ops: Ops, variant: Variant) -> None:
 
 def _random_blocks(kind: str, shape: tuple[int, int], random: torch.Generator) -> Blocks:
     """Any bytes make a block, but most make weights that are huge, tiny or NaN."""
-    from gguf import GGML_QUANT_SIZES, GGMLQuantizationType
+    try:
+        from gguf import GGML_QUANT_SIZES, GGMLQuantizationType
+    except ImportError as error:  # The kit also runs in a vendor's bare environment.
+        raise NotRun(f"it needs the gguf package ({error})") from error
 
     weights, size = GGML_QUANT_SIZES[GGMLQuantizationType[kind]]
     drawn = torch.randint(256, (4096, size), dtype=torch.uint8, generator=random)
