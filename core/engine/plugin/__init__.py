@@ -33,7 +33,7 @@ from engine.plugin.plan import (
     TokenMasks,
 )
 from engine.plugin.platform import Detection, DeviceInfo, Placement, Platform, Status
-from engine.plugin.weights import Blocks, Quantized, Weight
+from engine.plugin.weights import Blocks, Minifloats, Quantized, Weight
 from engine.plugin.worker import Pending, Span, Worker, WorkerWrapper
 
 if TYPE_CHECKING:
@@ -85,6 +85,7 @@ __all__ = [
     "Layout",
     "Limits",
     "LogitEdits",
+    "Minifloats",
     "ModelFamily",
     "Ops",
     "Pass",

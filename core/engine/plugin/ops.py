@@ -22,7 +22,7 @@ from engine.plugin.attention import Attention
 from engine.plugin.communicator import Communicator
 from engine.plugin.config import Quantization, WeightFormat
 from engine.plugin.sampling import SamplingOps
-from engine.plugin.weights import Blocks, Quantized, Weight
+from engine.plugin.weights import Blocks, Minifloats, Quantized, Weight
 
 Activation = Literal["silu", "gelu", "gelu_tanh", "relu"]
 Unary = Activation | Literal["rsqrt", "sqrt", "exp", "sigmoid", "tanh", "softplus"]
@@ -77,6 +77,8 @@ class Ops(SamplingOps):
     """The integer formats that `pack` takes."""
     block_kinds: tuple[str, ...] = ()
     """The GGUF types that `pack_blocks` is given an embedding or a head in."""
+    stored_kinds: tuple[str, ...] = ()
+    """The kinds of `Blocks` and `Minifloats` that `pack_stored` takes, for any matrix."""
 
     def __init__(self, dtype: torch.dtype, device: torch.device) -> None:
         self.dtype = dtype
@@ -100,6 +102,14 @@ class Ops(SamplingOps):
     def pack_blocks(self, matrix: Blocks) -> Weight:
         """Copy a file's blocks with every value unchanged. Core counts a byte for each weight."""
         return self.pack(matrix.unpack(), "float32")
+
+    def pack_stored(self, pieces: Sequence[Blocks | Minifloats]) -> Weight:
+        """Copy a checkpoint's own bits: the pieces, one below the other. Core counts their bytes.
+
+        Only a linear layer whose parts differ in kind has more than one piece. The result's
+        format is "int8" or "int4", whichever is nearer in width.
+        """
+        return self.pack(torch.cat([piece.unpack() for piece in pieces]), "float32")
 
     # Primitives
 

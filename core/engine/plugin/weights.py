@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -66,3 +66,41 @@ class Blocks:
         from gguf import GGMLQuantizationType, dequantize
 
         return torch.from_numpy(dequantize(self.data.numpy(), GGMLQuantizationType[self.kind]))
+
+
+@dataclass(frozen=True, eq=False)
+class Minifloats:
+    """A host matrix of 8-bit or 4-bit floats: weight = value * scale * row scale.
+
+    Rows are independent, so they can be cut, permuted and joined.
+    """
+
+    kind: Literal["FP8", "MXFP4", "NVFP4"]
+    shape: tuple[int, int]
+    """[outputs, inputs]"""
+    values: Tensor
+    """uint8. FP8: [outputs, inputs], e4m3fn bits. The others: [outputs, inputs / 2], E2M1, with
+    the even input in the low four bits."""
+    scales: Tensor
+    """FP8: float32 [outputs, inputs / 128, rounded up] or [outputs, 1]. MXFP4: uint8 [outputs,
+    inputs / 32], E8M0. NVFP4: uint8 [outputs, inputs / 16], e4m3fn bits."""
+    row_scales: Tensor | None = None
+    """NVFP4 only: float32 [outputs]."""
+
+    def unpack(self) -> Tensor:
+        """The values that it stands for, in float32."""
+        import torch
+
+        if self.kind == "FP8":
+            values, scales = self.values.view(torch.float8_e4m3fn).float(), self.scales
+            if scales.shape[1] > 1:
+                scales = scales.repeat_interleave(128, dim=1)[:, : self.shape[1]]
+            return values.mul_(scales)
+        magnitudes = torch.tensor([0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0])
+        codes = torch.stack([self.values & 15, self.values >> 4], dim=-1)
+        values = torch.cat([magnitudes, -magnitudes])[codes.int()]
+        scale_type = torch.float8_e8m0fnu if self.kind == "MXFP4" else torch.float8_e4m3fn
+        scales = self.scales.view(scale_type).float()
+        if self.row_scales is not None:
+            scales = scales * self.row_scales[:, None]
+        return values.reshape(*scales.shape, -1).mul_(scales[..., None]).flatten(1)
