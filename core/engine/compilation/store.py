@@ -20,6 +20,8 @@ from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from engine.plugin import host
+
 VERSION = 1
 _FACTS, _CODE, _DUMP = "entry.json", "code.zip", "graph.txt"
 # An entry's name, or that of its lock or of a start's unfinished copy.
@@ -32,9 +34,7 @@ Factors = Mapping[str, str]
 
 
 def cache_folder() -> Path:
-    root = os.environ.get("ENGINE_CACHE_DIR", "").strip()
-    root = root or os.path.join(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "engine")
-    return Path(os.path.expanduser(root), "compile").absolute()
+    return host.cache_folder("compile")
 
 
 class DamagedError(Exception):

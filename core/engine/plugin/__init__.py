@@ -20,7 +20,7 @@ from engine.plugin.errors import EngineError
 from engine.plugin.family import ModelFamily
 from engine.plugin.graphs import Axis, Bucket, GraphWrapper, Step
 from engine.plugin.hookspecs import hookimpl
-from engine.plugin.host import HostResources, host_resources
+from engine.plugin.host import HostResources, cache_folder, host_resources
 from engine.plugin.peaks import Peaks
 from engine.plugin.plan import (
     Capacity,
@@ -111,6 +111,7 @@ __all__ = [
     "WeightFormat",
     "Worker",
     "WorkerWrapper",
+    "cache_folder",
     "hookimpl",
     "host_resources",
     "page_view",

@@ -1,0 +1,178 @@
+"""Choosing a kernel's tiles by timing them on the device, once."""
+
+import hashlib
+import json
+import logging
+import os
+import time
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from statistics import median
+from typing import Any, Protocol, TypeVar
+
+import torch
+
+from engine.plugin import Device, cache_folder
+
+T = TypeVar("T")
+
+logger = logging.getLogger("engine")
+
+_VERSION = 1
+_REPEATS = 9
+_CLEARING_BYTES = 2**28  # More than any GPU's last cache holds.
+_WORTH_A_CHANGE = 0.99  # Within this of the default's time, a gain is noise.
+
+
+class Stopwatch(Protocol):
+    def __call__(self, runs: Sequence[Callable[[], object]]) -> list[float]:
+        """The seconds that each takes. Infinity for one that the device has no room for."""
+
+
+class Tuner:
+    """Without a stopwatch it takes every default.
+
+    `invariant` asks kernels for results whose bits do not depend on the batch. They must then
+    offer only candidates that add up in the same order.
+    """
+
+    def __init__(
+        self,
+        invariant: bool = False,
+        stopwatch: Stopwatch | None = None,
+        identity: str = "",
+        seconds: float = 0,
+    ) -> None:
+        """`identity` names the device and the software. `seconds` bounds the measuring."""
+        self.invariant = invariant
+        self._stopwatch, self._identity, self._left = stopwatch, identity, seconds
+        name = hashlib.sha256(identity.encode()).hexdigest()[:20]
+        self._file = cache_folder("tuning") / f"kernels-{name}.json"
+        self._stored = self._read() if stopwatch else {}
+        self._chosen: dict[object, Any] = {}
+        self._measuring = self._warned = False
+        self._measured = 0
+        self._put_off: set[object] = set()
+
+    def choose(
+        self, key: tuple[object, ...], candidates: Sequence[T], launch: Callable[[T], object]
+    ) -> T:
+        """The fastest candidate if that is known or may be measured now, and else the first.
+
+        `key` holds the kernel's name and all that its speed depends on. It and the candidates are
+        stored by their `repr`. `launch` may be called many times and on other threads, so it must
+        change nothing but its own results.
+        """
+        if key in self._chosen:
+            return self._chosen[key]  # type: ignore[no-any-return]
+        if self._stopwatch is None or len(candidates) == 1:
+            return candidates[0]
+        names = [repr(each) for each in candidates]
+        entry = f"{key!r} of {hashlib.sha256(repr(names).encode()).hexdigest()[:8]}"
+        if self._stored.get(entry) not in names:
+            if not self._measuring:
+                return candidates[0]
+            if self._left <= 0:
+                self._put_off.add(key)
+                return candidates[0]
+            start = time.monotonic()
+            times = self._stopwatch([lambda each=each: launch(each) for each in candidates])  # type: ignore[misc]
+            self._left -= time.monotonic() - start
+            logger.debug(
+                "tuning %s: %s",
+                key,
+                [f"{t * 1e6:.1f} {n}" for t, n in zip(times, names, strict=True)],
+            )
+            times[0] *= _WORTH_A_CHANGE
+            self._stored[entry] = names[times.index(min(times))]
+            self._measured += 1
+        chosen = self._chosen[key] = candidates[names.index(self._stored[entry])]
+        return chosen
+
+    @contextmanager
+    def measuring(self) -> Iterator[None]:
+        """Only in here is anything timed, so no request ever waits for it."""
+        self._measuring, before = True, self._measured
+        try:
+            yield
+        finally:
+            self._measuring = False
+            if self._measured > before:
+                self._write()
+
+    def describe(self) -> str:
+        """For the start-up log."""
+        text = f"{len(self._chosen)} kernels tuned, {self._measured} of them at this start"
+        return text + (f", {len(self._put_off)} left for the next" if self._put_off else "")
+
+    def _read(self) -> dict[str, str]:
+        """Nothing, from a file that is missing, damaged or of another version."""
+        with suppress(OSError, ValueError, LookupError, TypeError):
+            found = json.loads(self._file.read_bytes())
+            if (found["version"], found["device"]) == (_VERSION, self._identity):
+                return dict(found["choices"])
+        return {}
+
+    def _write(self) -> None:
+        choices = self._read() | self._stored  # Another server may have added to it.
+        content = {"version": _VERSION, "device": self._identity, "choices": choices}
+        draft = Path(f"{self._file}.{os.getpid()}")
+        try:
+            draft.parent.mkdir(parents=True, exist_ok=True)
+            draft.write_text(json.dumps(content, indent=1))
+            draft.replace(self._file)
+        except OSError as error:
+            with suppress(OSError):
+                draft.unlink()
+            if not self._warned:
+                logger.warning(
+                    "The kernels' timings cannot be stored in %s (%s), so the next start will "
+                    "measure again. Set ENGINE_CACHE_DIR to a writable folder with room.",
+                    draft.parent,
+                    error.strerror,
+                )
+            self._warned = True
+
+
+def tuner_of(device: Device) -> Tuner:
+    """A GPU's own, and for any other device one that takes the defaults."""
+    tuner = getattr(device, "tuner", None)
+    return tuner if isinstance(tuner, Tuner) else Tuner()
+
+
+def time_on_device(device: torch.device, runs: Sequence[Callable[[], object]]) -> list[float]:
+    """A `Stopwatch`. Each run starts with the device's cache cold, as it does in a step."""
+    from triton.runtime.errors import OutOfResources
+
+    runtime: Any = torch.get_device_module(device.type)
+
+    def fits(run: Callable[[], object]) -> bool:
+        runtime.set_device(device.index)
+        try:
+            run()
+        except OutOfResources:
+            return False
+        return True
+
+    runtime.synchronize()
+    # A first run compiles, and the compiler lets other threads go on.
+    with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
+        usable = list(pool.map(fits, runs))
+    runtime.synchronize()
+    # Reading it takes long enough for the host to queue the run behind it.
+    clearing = torch.zeros(_CLEARING_BYTES // 4, device=device)
+    events: list[list[tuple[Any, Any]]] = [[] for _ in runs]
+    for _ in range(_REPEATS):  # By turns, since clocks drift as the device warms.
+        for run, fit, pairs in zip(runs, usable, events, strict=True):
+            if fit:
+                start, end = (runtime.Event(enable_timing=True) for _ in range(2))
+                clearing.sum()
+                clearing.sum()
+                start.record()
+                run()
+                end.record()
+                pairs.append((start, end))
+    runtime.synchronize()
+    return [median(a.elapsed_time(b) for a, b in e) / 1e3 if e else float("inf") for e in events]
