@@ -31,6 +31,11 @@ class QuantizedWeight(Weight):
         """The width of a code."""
         return 8 if self.format == "int8" else 4
 
+    @property
+    def layout(self) -> int:
+        """What a kernel must know to read it: one constant."""
+        return self.bits
+
     def unpack(self) -> Tensor:
         words, scales = self.tensors[:2]
         shifted = words[:, :, None].bitwise_right_shift(_shifts(self.bits, words.device))

@@ -88,9 +88,14 @@ def _four_codes(
 @triton.jit
 def load_tile(
     weight: Packed, output: tl.tensor, first_group: tl.tensor,
-    INPUTS: tl.constexpr, BITS: tl.constexpr, GROUPS: tl.constexpr,
+    INPUTS: tl.constexpr, LAYOUT: tl.constexpr, GROUPS: tl.constexpr,
+    DTYPE: tl.constexpr = tl.float32,
 ) -> tl.tensor:  # fmt: skip
-    """A tile of the weight in float32: [outputs, GROUPS * 32]."""
+    """A tile of the weight in DTYPE: [outputs, GROUPS * 32]. `first_group` is a multiple of GROUPS.
+
+    Ask for the type that `tl.dot` will get: 16-bit tiles take half the instructions.
+    """
+    BITS: tl.constexpr = LAYOUT
     words, scale, zero = load_groups(weight, output, first_group, INPUTS, BITS, GROUPS)
     if BITS == 8:
         codes = _four_codes(weight, words, 0, 1, BITS)
@@ -101,13 +106,14 @@ def load_tile(
     codes = tl.permute(tl.reshape(codes, [outputs, GROUPS, BITS, 32 // BITS]), (0, 1, 3, 2))
     codes = tl.reshape(codes, [outputs, GROUPS, 32])
     values = codes * scale[:, :, None] - (zero * scale)[:, :, None]
-    return tl.reshape(values, [outputs, GROUPS * 32])
+    return tl.reshape(values, [outputs, GROUPS * 32]).to(DTYPE)
 
 
 @triton.jit(do_not_specialize_on_alignment=["ids"])
 def _expand(
     ids: tl.tensor, weight: Packed, out: tl.tensor,
-    INPUTS: tl.constexpr, BITS: tl.constexpr, GROUPS: tl.constexpr,
+    INPUTS: tl.constexpr, LAYOUT: tl.constexpr, GROUPS: tl.constexpr,
+    DTYPE: tl.constexpr = tl.float32,
 ) -> None:  # fmt: skip
     row, first_group = tl.program_id(0).to(tl.int64), tl.program_id(1) * GROUPS
     output = tl.load(ids + row + tl.arange(0, 1))
