@@ -112,8 +112,7 @@ def load_tile(
 @triton.jit(do_not_specialize_on_alignment=["ids"])
 def _expand(
     ids: tl.tensor, weight: Packed, out: tl.tensor,
-    INPUTS: tl.constexpr, LAYOUT: tl.constexpr, GROUPS: tl.constexpr,
-    DTYPE: tl.constexpr = tl.float32,
+    INPUTS: tl.constexpr, BITS: tl.constexpr, GROUPS: tl.constexpr,
 ) -> None:  # fmt: skip
     row, first_group = tl.program_id(0).to(tl.int64), tl.program_id(1) * GROUPS
     output = tl.load(ids + row + tl.arange(0, 1))
