@@ -1,5 +1,6 @@
 """Started copies of a model, wherever their workers run."""
 
+import logging
 import os
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -19,6 +20,8 @@ from engine.models.checkpoints.checkpoint import Checkpoint
 from engine.models.checkpoints.finding import awaits_download, locate_checkpoint
 from engine.models.lora_adapters.peft_files import find_adapters
 from engine.plugin import Capacity, Config, EngineError, Pending, StepOutput, StepPlan
+
+logger = logging.getLogger("engine")
 
 _WAYS = ("tensor", "decode_context", "pipeline", "data")
 
@@ -50,6 +53,8 @@ class Executor:
             notes["workers"] = f"{config.workers} {where}"
             sizes = {way: getattr(config, f"{way}_parallel_size") for way in _WAYS}
             if ways := [f"{way.replace('_', ' ')} {n}" for way, n in sizes.items() if n > 1]:
+                if config.enable_expert_parallel and sizes["tensor"] > 1:
+                    ways[0] += " with whole experts"
                 notes["workers"] += f" ({', '.join(ways)}); the lines below are the first one's"
         return notes | dict(self.capacity.notes) | self.checkpoint.notes
 
@@ -84,6 +89,11 @@ def start_executors(
     if backend == "ray" and not find_spec("ray"):
         raise EngineError(
             "Ray is not installed. Run `pip install ray`, or install engine's `ray` extra."
+        )
+    if config.enable_expert_parallel and config.tensor_parallel_size == 1:
+        logger.warning(
+            "--enable-expert-parallel has no effect without --tensor-parallel-size: each copy of "
+            "the model holds every expert."
         )
     plugins = plugins or load_plugins()
     selection, config = select(plugins, config)

@@ -41,6 +41,8 @@ class Shard:
     tensor: Share = Share()
     context: Share = Share()
     pipeline: Share = Share()
+    whole_experts: bool = False
+    """The workers of `tensor` share out a mixture's experts, and not the rows of each."""
 
     @classmethod
     def of_rank(cls, config: Config, rank: int) -> "Shard":
@@ -53,7 +55,19 @@ class Shard:
         ):
             rank, place = divmod(rank, size)
             shares.append(Share(place, size))
-        return cls(*shares)
+        tensor, context, pipeline = shares
+        return cls(tensor, context, pipeline, config.enable_expert_parallel and tensor.size > 1)
+
+    def experts(self, count: int) -> range:
+        """The experts of which it holds anything."""
+        if not self.whole_experts:
+            return range(count)
+        if self.tensor.size > count:
+            raise EngineError(
+                f"--tensor-parallel-size is {self.tensor.size}, but the model has only {count} "
+                "experts to share out. Lower it, or leave out --enable-expert-parallel."
+            )
+        return self.tensor.of(count)
 
     @property
     def first(self) -> bool:

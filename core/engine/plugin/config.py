@@ -106,6 +106,9 @@ class Config:
         ge=0,
     )
     tensor_parallel_size: int = setting(1, help="Workers that share out each layer.", ge=1)
+    enable_expert_parallel: bool = setting(
+        False, help="Give each tensor-parallel worker whole experts, and not a slice of every one."
+    )
     pipeline_parallel_size: int = setting(1, help="Workers that each hold a run of layers.", ge=1)
     decode_context_parallel_size: int = setting(
         1, help="Workers that share out each request's KV cache.", ge=1

@@ -1,8 +1,11 @@
-"""A mixture of experts. Every worker holds its share of each expert, as of a dense MLP."""
+"""A mixture of experts. A worker holds its share of each, as of a dense MLP, or some of them whole.
+
+Either way every worker sees every token, and their results are added up.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
 from typing import TYPE_CHECKING, Literal
@@ -11,8 +14,6 @@ from engine.models.blocks.block import Block
 from engine.models.blocks.mlp import GatedMlp
 from engine.models.blocks.projection import (
     as_range,
-    flatten,
-    flatten_transposed,
     padded,
     padding,
     projection,
@@ -23,7 +24,7 @@ from engine.models.blocks.router import Router
 from engine.models.checkpoints.source import GROUP
 from engine.models.parts import Constant, Matrix, Parts
 from engine.models.step.rows import Rows
-from engine.models.weights.stored import Stored
+from engine.models.weights.stored import Stored, flatten, flatten_transposed
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -54,15 +55,22 @@ class Experts:
 
     def build(self, parts: Parts, hidden: int) -> Block:
         route, tensor = self.router.build(parts, hidden), parts.shard.tensor
-        own = tensor.of(self.size, GROUP)
+        held, whole = parts.shard.experts(self.router.experts), parts.shard.whole_experts
+        own = range(self.size) if whole else tensor.of(self.size, GROUP)
+        renumber = _renumbering(parts, held, self.router.experts) if whole else None
         inner, used = 2 * len(own), self.router.chosen / self.router.experts
         separate = len(self.matrices) == 3
-        firsts, seconds = (self._separate if separate else self._stacked)(hidden, own)
+        firsts, seconds = (self._separate if separate else self._stacked)(hidden, held, own)
+        if separate:  # Those of other workers too.
+            everyone = range(self.router.experts)
+            parts.names.update(
+                f"{self.name}.{e}.{m}.weight" for e in everyone for m in self.matrices
+            )
         gate_up = parts.matrix("gate_up", *firsts, used=used)
         down = parts.matrix("down", *seconds, used=used)
-        inner_bias = self._bias(parts, firsts[0]) if self.bias else None
-        # One worker adds it for all.
-        outer_bias = self._bias(parts, seconds[0], not tensor.rank) if self.bias else None
+        inner_bias = self._bias(parts, firsts[0], held) if self.bias else None
+        adds = whole or not tensor.rank  # Of the workers that share an expert, one adds it for all.
+        outer_bias = self._bias(parts, seconds[0], held, adds) if self.bias else None
         shared = self.shared.build(parts, hidden).finish if self.shared else None
         unusual = self.bias or self.clamped or self.weighs_inputs or inner % GROUP or hidden % GROUP
 
@@ -80,11 +88,12 @@ class Experts:
             return ops.weighted_sum(x, weights)
 
         def mixture(rows: Rows, x: Tensor) -> Tensor:
-            ops, chosen = rows.ops, route(rows, x)
+            ops, (experts, weights) = rows.ops, route(rows, x)
+            experts = renumber(ops, experts) if renumber else experts
             if unusual:
-                result = apart(ops, x, *chosen)
+                result = apart(ops, x, experts, weights)
             else:
-                result = ops.moe(self.activation, x, *chosen, gate_up.value, down.value)
+                result = ops.moe(self.activation, x, experts, weights, gate_up.value, down.value)
             if tensor.size > 1:
                 result = ops.all_reduce(result, parts.tensor_peers.value)
             return ops.binary("add", result, shared(rows, x)) if shared else result
@@ -99,26 +108,26 @@ class Experts:
         gate = ops.binary("mul", gate, ops.unary("sigmoid", ops.binary("mul", gate, slope)))
         return ops.binary("mul", gate, ops.binary("add", ops.binary("max", up, -limit), 1))
 
-    def _separate(self, hidden: int, own: range) -> tuple[list[Stored], list[Stored]]:
+    def _separate(self, hidden: int, held: range, own: range) -> tuple[list[Stored], list[Stored]]:
         gate, up, down = self.matrices
         up_rows = as_range([*own, *padding(2 * len(own))])
         down_rows = as_range([*range(hidden), *padding(hidden)])
         firsts, seconds = [], []
-        for expert in range(self.router.experts):
+        for expert in held:
             name = f"{self.name}.{expert}"
             firsts.append(projection(f"{name}.{gate}", self.size, hidden, own))
             firsts.append(projection(f"{name}.{up}", self.size, hidden, up_rows))
             seconds.append(projection(f"{name}.{down}", hidden, self.size, down_rows, own))
         return firsts, seconds
 
-    def _stacked(self, hidden: int, own: range) -> tuple[list[Stored], list[Stored]]:
+    def _stacked(self, hidden: int, held: range, own: range) -> tuple[list[Stored], list[Stored]]:
         count, size, plain = self.router.experts, self.size, self.layout == "plain"
 
         def stack(name: str, outputs: int, inputs: int, *parts: range) -> Stored:
             return Stored(
                 f"{self.name}.{name}",
                 (count, outputs, inputs) if plain else (count, inputs, outputs),
-                _stack_rows(count, outputs, parts),
+                _stack_rows(held, outputs, parts),
                 view=flatten if plain else flatten_transposed,
                 viewed_shape=(count * outputs, inputs),
             )
@@ -131,22 +140,41 @@ class Experts:
         second = replace(stack(down, hidden, size, range(hidden)), columns=own)
         return [stack(gate_up, 2 * size, hidden, *halves)], [second]
 
-    def _bias(self, parts: Parts, stack: Stored, held: bool = True) -> Constant | None:
+    def _bias(self, parts: Parts, stack: Stored, held: range, adds: bool = True) -> Constant | None:
         count, outputs = self.router.experts, stack.shape[-1]
         stored = Stored(f"{stack.name}_bias", (count, outputs), stack.rows, view=_as_column)
         parts.names.add(stored.name)
-        if not held:
+        if not adds:
             return None
-        return parts.constant("experts", lambda read: stored.read(read).reshape(count, -1))
+        return parts.constant("experts", lambda read: stored.read(read).reshape(len(held), -1))
+
+
+def _renumbering(parts: Parts, held: range, count: int) -> Callable[[Ops, Tensor], Tensor]:
+    """From the router's experts to their places in this worker's stacks, or -1 if it lacks them."""
+    import torch
+
+    places = [expert - held.start if expert in held else -1 for expert in range(count)]
+
+    def make(_: object) -> Tensor:
+        return torch.tensor(places, dtype=torch.int32).repeat(count, 1)
+
+    table = parts.shared(("experts", count), lambda: parts.constant("experts", make, wide=True))
+
+    def renumber(ops: Ops, experts: Tensor) -> Tensor:
+        # `gather` wants a table for each token. The rows are all alike, so any expert picks one.
+        first = ops.reshape(ops.narrow(experts, 0, 1), ())
+        return ops.gather(ops.take_rows(table.value, first), experts)
+
+    return renumber
 
 
 @cache  # Every layer wants the same, which can be a million rows.
-def _stack_rows(count: int, outputs: int, parts: tuple[range, ...]) -> Sequence[int]:
+def _stack_rows(experts: range, outputs: int, parts: tuple[range, ...]) -> Sequence[int]:
     each = [row for part in parts for row in part]
     each += padding(len(each))
     if each == list(range(outputs)):
-        return range(count * outputs)
-    return [-1 if row < 0 else expert * outputs + row for expert in range(count) for row in each]
+        return range(experts.start * outputs, experts.stop * outputs)
+    return [-1 if row < 0 else expert * outputs + row for expert in experts for row in each]
 
 
 def _as_column(biases: Tensor) -> Tensor:

@@ -1,0 +1,130 @@
+"""--enable-expert-parallel on CPU ranks, against transformers."""
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from engine import EngineError, SamplingParams
+from engine.models.checkpoints.checkpoint import Checkpoint
+from engine.models.checkpoints.reader import Reader, stored_tensors
+from engine.models.parts import Parts
+from engine.models.shard import Shard, Share
+from engine.models.weights.formats import Formats
+from engine.models.weights.loading import load_weights
+from engine.plugin import Ops
+from tests.models.test_quantized_checkpoints import quantize, rewrite
+from tests.support.families import assert_matches, load_eagerly, save_tiny, tiny_llm
+
+slow = pytest.mark.slow
+PROMPTS = [list(range(20, 61)), [7, 8, 9]]
+
+
+def served(folder, ranks, **settings):
+    params = SamplingParams(temperature=0, max_tokens=4, logprobs=3, prompt_logprobs=3)
+    settings |= {"tensor_parallel_size": ranks, "enable_expert_parallel": True}
+    with tiny_llm(folder, max_model_len=64, max_num_batched_tokens=32, **settings) as llm:
+        assert f"tensor {ranks} with whole experts" in llm.notes["workers"]
+        return llm.generate([{"prompt_token_ids": each} for each in PROMPTS], params), llm.notes
+
+
+@pytest.mark.parametrize(
+    ("family", "ranks", "settings"),
+    [
+        ("gpt_oss", 3, {}),  # Interleaved stacks with biases, and 4 experts.
+        ("deepseek_v3", 2, {}),  # A shared expert, and groups.
+        pytest.param("qwen3_moe", 4, {}, marks=slow),  # 6 experts.
+        pytest.param("mixtral", 2, {"pipeline_parallel_size": 2}, marks=slow),
+        pytest.param("llama4_text", 3, {}, marks=slow),
+        pytest.param("granitemoehybrid", 2, {}, marks=slow),
+        pytest.param("qwen3_moe", 2, {"enforce_eager": True}, marks=slow),
+    ],
+)
+def test_ranks_with_whole_experts_match_transformers(in_threads, tmp_path, family, ranks, settings):
+    reference = load_eagerly(save_tiny(family, tmp_path))
+    for output in served(tmp_path, ranks, **settings)[0]:
+        assert_matches(output, reference)
+
+
+@slow
+@pytest.mark.parametrize("settings", [{}, {"compile": True, "compile_backend": "eager"}], ids=str)
+def test_it_runs_in_processes_and_compiled(tmp_path, monkeypatch, settings):
+    monkeypatch.setenv("ENGINE_CACHE_DIR", str(tmp_path / "cache"))
+    folder = save_tiny("qwen3_moe", tmp_path / "model")
+    for output in served(folder, 2, **settings)[0]:
+        assert_matches(output, load_eagerly(folder))
+
+
+@slow
+def test_a_checkpoints_integers_are_kept(in_threads, tmp_path):
+    folder, plain = quantize(save_tiny("qwen3_moe", tmp_path / "first"), tmp_path, "int8-channel")
+    outputs, notes = served(folder, 2)
+    assert "int8 (repacked without loss" in notes["weights"]
+    for output in outputs:  # The CPU rounds the activations of such a matmul too.
+        reference = load_eagerly(plain)(torch.tensor([output.prompt_token_ids])).logits[0]
+        errors = [
+            abs(entry.logprob - reference[position].log_softmax(0)[token].item())
+            for position, entries in enumerate(output.prompt_logprobs[1:])
+            for token, entry in entries.items()
+        ]
+        assert torch.tensor(errors).median() < 0.05
+
+
+@slow
+def test_stacks_of_mxfp4_experts_are_shared_out(in_threads, tmp_path):
+    from transformers.integrations.mxfp4 import convert_moe_packed_tensors
+
+    original = save_tiny("gpt_oss", tmp_path / "original")
+    stored, plain = (load_file(original / "model.safetensors") for _ in range(2))
+    torch.manual_seed(0)
+    for name in [name for name in stored if name.endswith("_proj")]:
+        experts, inputs, outputs = stored.pop(name).shape
+        blocks = torch.randint(256, (experts, outputs, inputs // 32, 16), dtype=torch.uint8)
+        scales = torch.randint(119, 124, blocks.shape[:-1], dtype=torch.uint8)
+        stored |= {f"{name}_blocks": blocks, f"{name}_scales": scales}
+        plain[name] = convert_moe_packed_tensors(blocks, scales, dtype=torch.float32)
+    config = {"quant_method": "mxfp4"}
+    folder = rewrite(original, tmp_path / "quantized", stored, quantization_config=config)
+    for output in served(folder, 3)[0]:
+        assert_matches(output, load_eagerly(rewrite(original, tmp_path / "plain", plain)))
+
+
+def loaded(folder, rank, size):
+    checkpoint = Checkpoint(folder)
+    parts = Parts("float32", 64, Shard(Share(rank, size), whole_experts=True))
+    checkpoint.spec.build(parts)
+    formats = Formats(checkpoint.spec.num_layers, "float32", None)
+    with stored_tensors(checkpoint, parts.names) as read:
+        load_weights(parts, read, Ops(torch.float32, torch.device("cpu")), formats)
+    return {m.role: m.value.unpack() for m in parts.matrices if m.layer == 1}
+
+
+def test_a_rank_reads_and_holds_only_its_own_experts(tmp_path, monkeypatch):
+    stored = load_file(save_tiny("qwen3_moe", tmp_path) / "model.safetensors")
+    asked, source = set(), Reader.source
+    monkeypatch.setattr(Reader, "source", lambda self, name: asked.add(name) or source(self, name))
+    for rank, own in enumerate([[0], [1, 2], [3], [4, 5]]):
+        asked.clear()
+        held = loaded(tmp_path, rank, 4)
+        assert {int(name.split(".")[5]) for name in asked if ".experts." in name} == set(own)
+        for role, kinds in (("gate_up", ["gate", "up"]), ("down", ["down"])):
+            names = [f"model.layers.1.mlp.experts.{e}.{k}_proj.weight" for e in own for k in kinds]
+            assert torch.equal(held[role], torch.cat([stored[name] for name in names]))
+
+
+def test_a_rank_holds_only_its_part_of_a_stack(tmp_path):
+    stored = load_file(save_tiny("gpt_oss", tmp_path) / "model.safetensors")
+    stack = stored["model.layers.1.mlp.experts.down_proj"].transpose(1, 2)
+    for rank, own in enumerate([[0], [1], [2, 3]]):
+        assert torch.equal(loaded(tmp_path, rank, 3)["down"], stack[own].flatten(0, 1))
+
+
+def test_every_rank_needs_an_expert(tmp_path):
+    with pytest.raises(EngineError, match=r"only 2 experts.*leave out --enable-expert-parallel"):
+        loaded(save_tiny("mixtral", tmp_path, num_local_experts=2), 0, 3)
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_a_dense_model_refuses_the_flag(in_threads, tiny_llama, ranks, caplog):
+    with pytest.raises(EngineError, match=r"--enable-expert-parallel is for a mixture.*Leave"):
+        tiny_llm(tiny_llama, tensor_parallel_size=ranks, enable_expert_parallel=True)
+    assert ("no effect without --tensor-parallel-size" in caplog.text) == (ranks == 1)
