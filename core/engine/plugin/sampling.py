@@ -5,7 +5,8 @@ from torch import Tensor
 
 
 class SamplingOps:
-    """References in torch. Logits are float32 [rows, vocabulary] and are never changed in place."""
+    """References in torch. Logits are float32 [rows, vocabulary]. Only the methods whose names end
+    in an underscore may change their first argument."""
 
     def edit_logits(self, logits: Tensor, index: Tensor, values: Tensor) -> Tensor:
         """Apply a `LogitEdits`."""
@@ -19,6 +20,32 @@ class SamplingOps:
         allowed = ((bits[:, :, None] >> shifts) & 1).flatten(1)[:, : logits.shape[1]]
         masked = logits[rows.long()].masked_fill(allowed == 0, -torch.inf)
         return logits.index_put((rows.long(),), masked)
+
+    def edit_logits_(self, logits: Tensor, index: Tensor, values: Tensor) -> Tensor:
+        """`edit_logits`, for a caller that has no more use for `logits`."""
+        return self.edit_logits(logits, index, values)
+
+    def mask_logits_(self, logits: Tensor, rows: Tensor, bits: Tensor) -> Tensor:
+        """`mask_logits`, for a caller that has no more use for `logits`."""
+        return self.mask_logits(logits, rows, bits)
+
+    def edit_logits_from_(self, logits: Tensor, lists: Tensor, rows: Tensor, total: int) -> Tensor:
+        """`edit_logits_`, with edits that are on the device already.
+
+        `lists` is int32 [lists, entries, 3]: a token, and the bits of its float32 penalty and bias.
+        `rows` is `KeptEdits.rows`, whose counts add up to `total`.
+        """
+        edits, ends = torch.arange(total, device=logits.device), rows[:, 2].cumsum(0)
+        owners = torch.searchsorted(ends, edits, right=True)
+        row, chosen, count = rows[owners].unbind(1)
+        entries = lists[chosen.long(), edits - ends[owners] + count]
+        index = torch.stack([row, entries[:, 0]], dim=1)
+        return self.edit_logits_(logits, index, entries[:, 1:].contiguous().view(torch.float32))
+
+    def feed_tokens_(self, ids: Tensor, sampled: Tensor) -> None:
+        """Replace each -1 - i in `ids` by `sampled[i]`, or by 0 if that is negative."""
+        tokens = sampled.index_select(0, (-1 - ids).clamp(min=0))
+        ids.copy_(torch.where(ids < 0, tokens.clamp(min=0), ids))
 
     def sample(self, logits: Tensor, settings: Tensor | None) -> Tensor:
         """Draw a token for each row: int32 [rows]. `settings` is `StepPlan.sampling`.
