@@ -288,7 +288,7 @@ def test_mxfp4_experts_are_transformers_values(tmp_path):
         ({"quant_method": "AWQ", "version": "GEMV"}, "AWQ version 'gemv'"),
         ({"quant_method": "awq", "format": "llm-awq"}, "AWQ version 'llm-awq'"),
         ({"quant_method": "fp8", "weight_block_size": [0, 128]}, "weight_block_size"),
-        ({"quant_method": "compressed-tensors", **group_of("nvfp4-pack-quantized")}, "'nvfp4-pack"),
+        ({"quant_method": "compressed-tensors", **group_of("mxfp6-pack-quantized")}, "'mxfp6-pack"),
         ({"quant_method": "compressed-tensors", "transform_config": {"a": 1}}, "transform_config"),
     ],
 )
@@ -407,7 +407,8 @@ def test_modelopts_stacks_of_experts_are_read(tmp_path, axes):
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [
-        ("hf_quant_config.json", modelopt("NVFP4"), "hf_quant_config.json has .* 'NVFP4'"),
+        ("hf_quant_config.json", modelopt("NVFP4_AWQ"), "hf_quant_config.json has .* 'NVFP4_AWQ'"),
+        ("hf_quant_config.json", modelopt("NVFP4", group_size=32), "NVFP4 group_size '32'"),
         ("hf_quant_config.json", modelopt("W4A16_AWQ"), "ModelOpt quant_algo 'W4A16_AWQ'"),
         ("hf_quant_config.json", modelopt("MIXED_PRECISION"), "'MIXED_PRECISION'"),
         ("quantize_config.json", {"bits": 4, "checkpoint_format": "marlin"}, "layout 'marlin'"),

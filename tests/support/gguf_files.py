@@ -49,6 +49,11 @@ def write_gguf(folder, path, kind="F32", *, kinds=None, more=None, **options):
 
 
 def _quantize(values, type):
+    if type.name == "NVFP4":  # gguf can only read it. A block begins with four scales.
+        shape = len(values), values.shape[1] // 64, 36
+        blocks = np.random.default_rng(0).integers(256, size=shape, dtype=np.uint8)
+        blocks[..., :4] &= 127
+        return blocks.reshape(len(values), -1)
     if not type.name.endswith("_K"):
         return gguf.quantize(values, type)
     return random_k_blocks(type.name, *values.shape)

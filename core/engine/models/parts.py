@@ -43,6 +43,8 @@ class Matrix(Slot[Weight]):
     """Keep it in float32, whatever the model's dtype."""
     as_blocks: bool = False
     """Keep the blocks of its one piece, which the device computes from."""
+    linear: bool = False
+    """It is only ever given to `Ops.linear`."""
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -175,6 +177,7 @@ class Parts:
         added = biases and not (peers and self.shard.tensor.rank)  # By one worker only.
         vector = self.vector(role, *biases) if added else None
         linear = Linear(self.matrix(role, *pieces), vector, peers)
+        linear.matrix.linear = True
         if self.local:
             self.linears.append(linear)
         return linear

@@ -53,7 +53,8 @@ class Assembly:
         for built in setup.models:
             formats, parts = formats_of(config, built), built.parts
             self._peers.connect(parts)
-            source = random_tensors() if dummy else stored_tensors(built.checkpoint, parts.names)
+            files = built.checkpoint
+            source = random_tensors(files) if dummy else stored_tensors(files, parts.names)
             with source as read:
                 forms.append(load_weights(parts, read, setup.ops, formats))
             if built.lora:

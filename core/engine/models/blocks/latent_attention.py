@@ -17,7 +17,6 @@ from engine.models.blocks.norm import Norm
 from engine.models.blocks.projection import (
     as_range,
     elements,
-    flatten_transposed,
     padded,
     padding,
     projection,
@@ -27,6 +26,7 @@ from engine.models.blocks.projection import (
 from engine.models.blocks.rope import Rope
 from engine.models.parts import Matrix, Parts
 from engine.models.step.rows import Rows
+from engine.models.weights.stored import flatten_transposed
 
 if TYPE_CHECKING:
     from torch import Tensor

@@ -7,7 +7,7 @@ from itertools import accumulate, pairwise
 from typing import TYPE_CHECKING
 
 from engine.models.checkpoints.source import GROUP
-from engine.models.weights.stored import Stored
+from engine.models.weights.stored import Stored, flatten_transposed
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -52,14 +52,6 @@ def padded(size: int) -> int:
 def padding(size: int) -> list[int]:
     """The rows of zeros that follow a matrix of this size in a stack."""
     return [-1] * (padded(size) - size)
-
-
-def flatten(stack: Tensor) -> Tensor:
-    return stack.flatten(0, -2)
-
-
-def flatten_transposed(stack: Tensor) -> Tensor:
-    return stack.transpose(-1, -2).contiguous().flatten(0, -2)
 
 
 def split(ops: Ops, x: Tensor, *widths: int) -> list[Tensor]:

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 from engine.models.checkpoints.added_tokens import add_listed_tokens
 from engine.models.checkpoints.quantization_config import Scheme, read_scheme
 from engine.models.checkpoints.quantization_files import scheme_beside
-from engine.models.checkpoints.source import Source, damaged, floats
+from engine.models.checkpoints.source import Coding, Source, damaged, floats
 from engine.models.decoder_families import added_family, decoder_spec, is_native
 from engine.models.hf_config import HfConfig, read_json
 from engine.models.pooling import pooling_spec
@@ -179,6 +179,19 @@ class Checkpoint:
         """4 or 8, if this matrix is expected to be kept as such integers. It needs no weights."""
         bits = self.scheme.bits if self.scheme and in_layer else None
         return bits if bits and name not in self._left_as_floats else None
+
+    def coding(self, name: str, in_layer: bool) -> Coding | None:
+        """How a matrix is stored. Without the weights, what config.json leads one to expect."""
+        if self.scheme and self._codings is None:
+            return self.scheme.expected(name) if in_layer else None
+        return (self._codings or {}).get(name)
+
+    @cached_property
+    def _codings(self) -> dict[str, Coding | None] | None:
+        if not (self.scheme and self._stored()):
+            return None
+        with self.sources() as sources:
+            return {name: source.coding for name, source in sources.items()}
 
     def fine_kind(self, name: str) -> str | None:
         """The type of an embedding or a head that neither 16 bits nor `Quantized` can hold."""

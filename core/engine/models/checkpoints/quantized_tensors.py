@@ -8,41 +8,54 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from engine.models.checkpoints.minifloat_tensors import fp4_source, with_fp8
 from engine.models.checkpoints.quantization_config import Scheme
 from engine.models.checkpoints.source import GROUP, Source
 from engine.plugin import EngineError, Quantized
 
 _AWQ_ORDER = [0, 4, 1, 5, 2, 6, 3, 7]  # Which nibble of a word holds each of its eight outputs.
-_E2M1 = [sign * size for sign in (1, -1) for size in (0, 0.5, 1, 1.5, 2, 3, 4, 6)]
 
 
 def decoded(stored: Mapping[str, Source], scheme: Scheme) -> dict[str, Source]:
     """The tensors under the names that the unquantised model has."""
     sources = dict(stored)
 
-    def join(name: str, stem: str, decode: Callable[..., Any], **suffixes: str) -> None:
-        found = {
+    def take(stem: str, **suffixes: str) -> dict[str, Source]:
+        return {
             key: sources.pop(stem + end) for key, end in suffixes.items() if stem + end in sources
         }
-        sources[name] = Source(partial(_decode, decode, scheme, found), scheme.name)
+
+    def joined(decode: Callable[..., Any], pieces: Mapping[str, Source]) -> Source:
+        return Source(partial(_decode, decode, scheme, pieces), scheme.name)
 
     for name in list(sources):
         if scheme.name in ("GPTQ", "AWQ") and name.endswith(".qweight"):
             stem, decode = name.removesuffix("qweight"), _gptq if scheme.name == "GPTQ" else _awq
-            pieces = {"words": "qweight", "zeros": "qzeros", "scales": "scales", "groups": "g_idx"}
-            join(stem + "weight", stem, decode, **pieces)
+            found = take(stem, words="qweight", zeros="qzeros", scales="scales", groups="g_idx")
+            sources[stem + "weight"] = joined(decode, found)
         elif scheme.name == "MXFP4" and name.endswith("_blocks"):
             stem = name.removesuffix("_blocks")
-            join(stem, stem, _mxfp4, blocks="_blocks", exponents="_scales")
+            found = take(stem, values="_blocks", scales="_scales")
+            sources[stem] = fp4_source(scheme, found, "blocks")
         elif name.endswith(("_scale", "_scale_inv")):
             stem, _, end = name.rpartition("_scale")
             pieces = {"scales": f"_scale{end}", "zeros": "_zero_point", "groups": "_g_idx"}
-            if f"{stem}_packed" in sources:
-                join(stem, stem, _packed, words="_packed", shape="_shape", **pieces)
-            elif stem in sources:
-                join(stem, stem, _bytes, values="", **pieces)
-            elif (stack := stem.removesuffix("_weight")) in sources:
-                join(stack, stack, _modelopt_stack, values="", scales=f"_weight_scale{end}")
+            if (packed := sources.get(f"{stem}_packed")) and packed.dtype == "U8":
+                found = take(stem, values="_packed", scales=f"_scale{end}", divisor="_global_scale")
+                sources[stem] = fp4_source(scheme, found, "plain")
+            elif packed:
+                found = take(stem, words="_packed", shape="_shape", **pieces)
+                sources[stem] = joined(_packed, found)
+            elif (own := stem if stem in sources else stem.removesuffix("_weight")) in sources:
+                stack = own != stem  # ModelOpt's, which is transposed.
+                values = {"values": sources[own]}
+                if scheme.name == "NVFP4" and sources[own].dtype == "U8":
+                    found = values | take(stem, scales=f"_scale{end}", multiplier="_scale_2")
+                    sources[own] = fp4_source(scheme, found, "transposed" if stack else "plain")
+                else:
+                    found = values | take(stem, **({"scales": f"_scale{end}"} if stack else pieces))
+                    expanded = joined(_modelopt_stack if stack else _bytes, found)
+                    sources[own] = with_fp8(expanded, scheme, found, stack)
     return sources
 
 
@@ -118,17 +131,6 @@ def _modelopt_stack(scheme: Scheme, values: Tensor, scales: Tensor) -> Tensor:
     return torch.as_tensor(_bytes(scheme, values.mT, scales)).mT
 
 
-def _mxfp4(scheme: Scheme, blocks: Tensor, exponents: Tensor) -> Tensor:
-    """[experts, outputs, inputs / 32, 16] bytes give [experts, inputs, outputs]: exact in bf16."""
-    if blocks.shape != (*exponents.shape, 16):
-        raise ValueError("its blocks and its scales differ in shape")
-    table = torch.tensor(_E2M1, dtype=torch.bfloat16)
-    values = table.new_empty(*exponents.shape, 32)
-    for expert, own, scale in zip(values, blocks, exponents, strict=True):
-        expert[:] = table[_unpack(own.view(torch.int32), 4).int()] * _power_of_two(scale)[..., None]
-    return values.flatten(2).transpose(1, 2)
-
-
 def _scaled(
     scheme: Scheme,
     values: Tensor,
@@ -142,11 +144,8 @@ def _scaled(
     scales, zeros = scales.float().reshape(grid), zeros.float().reshape(grid)
     if groups is not None and bool((groups == -1).all()):  # compressed-tensors' mark for "in order"
         groups = None
-    whole = [(outputs, inputs), (1, inputs), *([(1, -(-inputs // grid[1]))] * (groups is not None))]
-    fits = (
-        (h, w) for h, w in (*scheme.blocks, *whole) if (-(-outputs // h), -(-inputs // w)) == grid
-    )
-    if (block := next(fits, None)) is None:
+    shuffled = [(1, -(-inputs // grid[1]))] * (groups is not None)
+    if (block := scheme.block_of((outputs, inputs), grid, *shuffled)) is None:
         raise ValueError(f"its {list(grid)} scales do not fit quantization_config")
     rows = torch.arange(outputs) // block[0]
     columns = torch.arange(inputs) // block[1] if groups is None else groups.long().view(inputs)

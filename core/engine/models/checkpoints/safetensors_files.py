@@ -37,5 +37,5 @@ def open_sources(
                     )
                 part = file.get_slice(stored)
                 read, shape = partial(file.get_tensor, stored), tuple(part.get_shape())
-                sources[name] = Source(read, shape=shape, read_part=part.__getitem__)
+                sources[name] = Source(read, None, shape, part.__getitem__, part.get_dtype())
         yield decoded(sources, scheme) if scheme else sources

@@ -22,7 +22,7 @@ from engine.models.transformers_tier.layers import (
     PackedLinear,
 )
 from engine.models.transformers_tier.survey import UnservableError, stand_in
-from engine.models.weights.stored import Stored, read_floats
+from engine.models.weights.stored import Stored, flatten, read_floats
 
 _ROLES = {"down_proj": "down", "o_proj": "out"}
 _EXPERTS = ("gate_up_proj", "down_proj")
@@ -50,7 +50,7 @@ def stored_pieces(module: Any) -> dict[str, list[Stored]]:
             piece = Stored(name, shape)
         elif marker.equal(whole):
             flat = shape[0] * shape[1], shape[2]
-            piece = Stored(name, shape, view=partial(torch.flatten, end_dim=1), viewed_shape=flat)
+            piece = Stored(name, shape, view=flatten, viewed_shape=flat)
         elif marker.dim() == 2 and whole.dim() == 3 and marker.shape[1] == 1:
             piece = Stored(name, (shape[1] // whole.shape[1] * len(marker), shape[2]))
         else:

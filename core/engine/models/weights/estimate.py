@@ -11,6 +11,7 @@ from engine.models.checkpoints.checkpoint import Checkpoint
 from engine.models.checkpoints.reader import Reader
 from engine.models.checkpoints.source import GROUP
 from engine.models.parts import Matrix
+from engine.models.weights.coded import offered, refusal
 from engine.models.weights.formats import BITS, Formats
 from engine.models.weights.loading import load_matrix
 from engine.plugin import EngineError, Ops, Quantization, WeightFormat
@@ -18,8 +19,8 @@ from engine.plugin import EngineError, Ops, Quantization, WeightFormat
 
 class Estimate(NamedTuple):
     bytes: int
-    format: WeightFormat
-    """The one that was asked for, or else the one that most weights will have."""
+    format: str
+    """The one that was asked for, or else the format or stored kind that most weights will have."""
 
 
 def estimate(
@@ -27,7 +28,14 @@ def estimate(
 ) -> Estimate:
     counts = Counter[WeightFormat]({formats.asked: 0})
     alike = defaultdict[tuple[Quantization, WeightFormat], list[Matrix]](list)
+    kinds, coded_bytes = Counter[str](), 0
     for matrix in matrices:
+        codings = offered(matrix, checkpoint.coding, ops, formats)
+        if codings and not refusal(matrix, codings):
+            for piece, coding in zip(matrix.pieces, codings, strict=True):
+                kinds[coding.kind] += math.prod(shape := piece.result_shape)
+                coded_bytes += coding.nbytes(*shape)
+            continue
         usual, stored = formats.usual(matrix), _stored_integers(matrix, checkpoint)
         if stored is None or stored not in ops.quantizations or usual == "int4":
             counts[usual] += _size(matrix)
@@ -39,7 +47,8 @@ def estimate(
         # A device may decline to keep integers, as ours do if their scales do not fit float16.
         counts[_likely_format(group, stored, formats, checkpoint, ops)] += sum(map(_size, group))
     bits = sum(count * BITS[format] for format, count in counts.items())
-    return Estimate(int(bits / 8), formats.quantization or counts.most_common(1)[0][0])
+    commonest, _ = max([*counts.items(), *kinds.items()], key=lambda item: item[1])
+    return Estimate(coded_bytes + int(bits / 8), formats.quantization or commonest)
 
 
 def _stored_integers(matrix: Matrix, checkpoint: Checkpoint) -> Quantization | None:

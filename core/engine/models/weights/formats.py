@@ -33,9 +33,9 @@ class Formats:
             return "int8"
         return format
 
-    def allows(self, matrix: Matrix, bits: int) -> bool:
-        """Whether a checkpoint's integers may stay: not if fewer bits were asked for."""
-        return bits < BITS[self.usual(matrix)]
+    def allows(self, matrix: Matrix, bits: float) -> bool:
+        """Whether a checkpoint's numbers may stay: not if fewer bits were asked for."""
+        return bits <= BITS[self.usual(matrix)]
 
     def usual(self, matrix: Matrix) -> WeightFormat:
         """Its format, as far as that does not depend on its values."""

@@ -7,12 +7,12 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 from engine.models.checkpoints.source import GROUP, floats
-from engine.plugin import Blocks, Quantized
+from engine.plugin import Quantized
 
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from engine.models.checkpoints.reader import Reader, ReadTensor
+    from engine.models.checkpoints.reader import ReadTensor
 
 
 @dataclass(frozen=True)
@@ -35,6 +35,11 @@ class Stored:
         rows, *rest = self.viewed_shape or self.shape
         rows = rows if self.rows is None else len(self.rows)
         return (rows, *rest) if self.columns is None else (rows, len(self.columns))
+
+    @property
+    def is_stack(self) -> bool:
+        """Whether it is made of the matrices of one stored tensor, with their values unchanged."""
+        return len(self.shape) == 3 and self.view in (flatten, flatten_transposed)
 
     def bias(self) -> Stored:
         """The bias that goes with a matrix named `.weight`, cut and scaled alike."""
@@ -68,18 +73,20 @@ class Stored:
         tensor = _take(tensor if columns is None else tensor[:, _slice(columns)], rows)
         return tensor if self.scale == 1 else tensor.float() * self.scale
 
-    def read_blocks(self, read: Reader) -> Blocks:
-        """For a piece that is whole rows of the tensor, unchanged."""
-        whole = read.blocks(self.name, self.shape)
-        data = _take(whole.data, self.rows)
-        return Blocks(whole.kind, (len(data), whole.shape[1]), data)
-
     def _cut_integers(self, matrix: Quantized, rows: Sequence[int] | None) -> Quantized:
         columns = self.columns or range(matrix.values.shape[1])
         groups = slice(columns.start // GROUP, columns.stop // GROUP)
         cut = matrix.values[:, _slice(columns)], matrix.scales[:, groups], matrix.zeros[:, groups]
         values, scales, zeros = (_take(tensor, rows).contiguous() for tensor in cut)
         return Quantized(matrix.bits, values, scales * self.scale, zeros)
+
+
+def flatten(stack: Tensor) -> Tensor:
+    return stack.flatten(0, -2)
+
+
+def flatten_transposed(stack: Tensor) -> Tensor:
+    return stack.transpose(-1, -2).contiguous().flatten(0, -2)
 
 
 def read_floats(pieces: Sequence[Stored], read: ReadTensor) -> Tensor:

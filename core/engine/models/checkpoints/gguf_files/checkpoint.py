@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 from engine.models.checkpoints.checkpoint import Checkpoint
 from engine.models.checkpoints.gguf_files import layout, sampling, vocabulary
 from engine.models.checkpoints.gguf_files.header import Entry, read_header
-from engine.models.checkpoints.source import Source, damaged
+from engine.models.checkpoints.source import Coding, Source, damaged
 from engine.plugin import EngineError
 
 if TYPE_CHECKING:
@@ -86,6 +86,10 @@ class GgufCheckpoint(Checkpoint):
     def integer_bits(self, name: str, in_layer: bool) -> int | None:
         kind = self._entries[name].type.name if name in self._entries else "F32"
         return _EXACT.get(kind)
+
+    def coding(self, name: str, in_layer: bool) -> Coding | None:
+        known = name in self._entries and self.config.load_format != "dummy"
+        return self._entries[name].coding if known else None
 
     def fine_kind(self, name: str) -> str | None:
         kind = self._entries[name].type.name if name in self._entries else "F16"

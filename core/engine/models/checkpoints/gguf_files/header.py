@@ -13,7 +13,7 @@ from typing import Any, Protocol
 import numpy as np
 from gguf import GGML_QUANT_SIZES, GGMLQuantizationType, GGUFReader, GGUFValueType
 
-from engine.models.checkpoints.source import damaged
+from engine.models.checkpoints.source import NVFP4, Coding, damaged
 from engine.plugin import EngineError
 
 _LENGTH = struct.Struct("<Q")
@@ -33,6 +33,15 @@ class Entry:
     def nbytes(self) -> int:
         values, size = GGML_QUANT_SIZES[self.type]
         return math.prod(self.shape) // values * size
+
+    @property
+    def coding(self) -> Coding | None:
+        """If it is a quantised matrix."""
+        block, size = GGML_QUANT_SIZES[self.type]
+        if block == 1 or len(self.shape) != 2:
+            return None
+        row_bytes = NVFP4.row_bytes if self.type.name == "NVFP4" else 0
+        return Coding(self.type.name, block, size, row_bytes, transposed=False)
 
     def read(self) -> np.ndarray:
         """Its bytes, [..., the bytes of a row]."""

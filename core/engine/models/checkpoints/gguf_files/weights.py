@@ -8,8 +8,8 @@ from gguf import dequantize
 from torch import Tensor
 
 from engine.models.checkpoints.gguf_files.header import Entry
-from engine.models.checkpoints.source import GROUP, Source
-from engine.plugin import Blocks, EngineError, Quantized
+from engine.models.checkpoints.source import GROUP, Coded, Source
+from engine.plugin import Blocks, EngineError, Minifloats, Quantized
 
 _FLOATS = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 
@@ -17,21 +17,33 @@ _FLOATS = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 def source(entry: Entry, paired_heads: int | None) -> Source:
     """`paired_heads`: in each of so many heads, rows that RoPE rotates together are neighbours."""
     format = None if entry.type.name in _FLOATS else entry.type.name
-    as_stored = format and len(entry.shape) == 2 and not paired_heads
-    blocks = partial(_blocks, entry) if as_stored else None
-    return Source(partial(_read, entry, paired_heads), format, read_blocks=blocks)
+    read, coded = partial(_read, entry, paired_heads), partial(_coded, entry, paired_heads)
+    return Source(read, format, entry.shape, coding=entry.coding, read_coded=coded)
 
 
-def _blocks(entry: Entry) -> Blocks:
-    outputs, inputs = entry.shape
-    return Blocks(entry.type.name, (outputs, inputs), torch.from_numpy(entry.read()))
+def _rows(entry: Entry, paired_heads: int | None) -> np.ndarray:
+    data = entry.read()
+    if not paired_heads:
+        return data
+    rows = data.reshape(paired_heads, entry.shape[0] // paired_heads // 2, 2, -1)
+    return rows.swapaxes(1, 2).reshape(data.shape)
+
+
+def _coded(entry: Entry, paired_heads: int | None) -> Coded:
+    (outputs, inputs), data = entry.shape, torch.from_numpy(_rows(entry, paired_heads))
+    if entry.type.name != "NVFP4":
+        return Blocks(entry.type.name, (outputs, inputs), data)
+    # Devices know NVFP4 as `Minifloats`. A block is four unsigned scales, of which 127 means zero,
+    # and then 8 bytes for each, with the first 8 inputs in the low nibbles.
+    scales, body = data.view(outputs, -1, 36).split([4, 32], dim=-1)
+    runs, scales = body.reshape(outputs, -1, 8), scales.flatten(1)
+    codes = torch.cat([runs & 15, runs >> 4], dim=-1).flatten(1)
+    values, scales = codes[:, ::2] | codes[:, 1::2] << 4, (scales & 127) * (scales != 127)
+    return Minifloats("NVFP4", (outputs, inputs), values, scales, torch.ones(outputs))
 
 
 def _read(entry: Entry, paired_heads: int | None) -> Tensor | Quantized:
-    data, kind = entry.read(), entry.type.name
-    if paired_heads:
-        rows = data.reshape(paired_heads, entry.shape[0] // paired_heads // 2, 2, -1)
-        data = rows.swapaxes(1, 2).reshape(data.shape)
+    data, kind = _rows(entry, paired_heads), entry.type.name
     if kind in _FLOATS:
         return torch.from_numpy(data).view(_FLOATS[kind])
     if kind in ("Q8_0", "Q4_0") and len(entry.shape) == 2:
