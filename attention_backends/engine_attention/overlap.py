@@ -21,8 +21,25 @@ def options(gpu: Gpu) -> dict[str, Any]:
 
 
 @triton.jit
-def wait_for_inputs(OVERLAP: tl.constexpr) -> None:
-    """Let the next kernel take its place on the device, then wait until the last one is done."""
+def wait_for_inputs(OVERLAP: tl.constexpr, BRIEF: tl.constexpr = True) -> None:
+    """Wait until the kernel before is done. A brief kernel lets the next one take its place on the
+    device at once. One that streams weights calls `let_next_start` when it has read them."""
+    if OVERLAP:
+        if BRIEF:
+            gdc_launch_dependents()
+        gdc_wait()
+
+
+@triton.jit
+def let_next_start(OVERLAP: tl.constexpr) -> None:
     if OVERLAP:
         gdc_launch_dependents()
-        gdc_wait()
+
+
+@triton.jit
+def prefetch(pointers: tl.tensor, OVERLAP: tl.constexpr) -> None:
+    """Bring the 128-byte lines at these addresses to the L2 cache, without waiting for them."""
+    if OVERLAP:
+        tl.inline_asm_elementwise(
+            "prefetch.global.L2 [$1]; mov.u32 $0, 0;", "=r,l", [pointers], tl.int32, False, 1
+        )

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 import torch
 
-from engine.plugin import Config, DeviceInfo, EngineError, Limits, Placement
+from engine.plugin import Bucket, Config, DeviceInfo, EngineError, Limits, Placement
 from engine.scheduler import Sampling, Scheduler, Sequence
 from engine_attention.hardware import Gpu
 from engine_cuda.platform import CudaPlatform
@@ -68,10 +68,10 @@ def test_stand_in_offers_nothing_that_the_real_runtimes_lack(module):
 @pytest.mark.parametrize(
     ("settings", "how"),
     [
-        ({}, "toy graphs for 3 decode batch sizes up to 4"),
+        ({}, "toy graphs for 4 sizes of step up to 16, with attention outside them except in"),
         pytest.param(
             {"attention_backend": "reference"},
-            "eager: the attention backend cannot be captured",
+            "up to 16, with attention outside them;",
             marks=pytest.mark.slow,
         ),
         pytest.param(
@@ -96,7 +96,7 @@ def test_runner_waits_once_a_step_and_matches_transformers(on_toy, tiny_llama, s
     # While the host reads one step's tokens, the next step is already on the device.
     assert seen["steps_ahead"] == len(seen["syncs"]) - 1
     assert how in seen["notes"]["kernels"]
-    assert (seen["replays"] > 5) == ("graphs" in how)
+    assert seen["replays"] >= len(seen["syncs"])
 
 
 @pytest.mark.slow
@@ -110,7 +110,7 @@ def test_states_experts_and_sparse_keys_replay_in_graphs(on_toy, tmp_path, famil
     seen = on_toy(toy_scenarios.generate, tmp_path, [(prompt, sampling)], settings)
     expected = reference_logprobs(load_eagerly(tmp_path), prompt + seen["tokens"][0])[2:-1]
     np.testing.assert_allclose(seen["logprobs"][0], expected.max(1), atol=1e-3)
-    assert (set(seen["syncs"]), seen["replays"]) == ({1}, 2)
+    assert (set(seen["syncs"]), seen["replays"]) == ({1}, 3)
 
 
 @pytest.mark.slow
@@ -134,7 +134,7 @@ def test_sleep_frees_the_device_and_graphs_follow_the_new_memory(on_toy, tiny_ll
     seen = on_toy(toy_scenarios.generate, tiny_llama, requests, settings, [1, 2])
     expected = reference_logprobs(load_reference(tiny_llama), requests[0][0] + seen["tokens"][0])
     np.testing.assert_allclose(seen["logprobs"][0], expected[4:-1].max(1), atol=1e-4)
-    assert seen["replays"] == 3
+    assert seen["replays"] == 5 + 3  # For the prompt, each write and attention ends a graph.
     assert max(seen["memory_asleep"]) < 0.05
 
 
@@ -212,13 +212,17 @@ def test_step_that_waits_cannot_be_captured(on_toy):
 
 
 @pytest.mark.parametrize("seqs", [1, 3, 64, 100, 256, 2000])
-def test_every_decode_batch_has_a_bucket_with_little_padding(seqs):
-    buckets = DeviceGraphs(Mock(), Mock(), Mock()).buckets(Limits(4096, seqs, 4096, 99))
-    assert {(bucket.query_len, bucket.context) for bucket in buckets} == {(1, 99)}
-    assert max(bucket.seqs for bucket in buckets) == min(seqs, 512)
-    for batch in range(1, min(seqs, 512) + 1):
-        padded = min(bucket.seqs for bucket in buckets if bucket.seqs >= batch)
+def test_every_step_has_a_bucket_with_little_padding(seqs):
+    graphs = DeviceGraphs(Mock(), Mock(), Mock(), [], Mock())
+    buckets = graphs.buckets(limits := Limits(8000, seqs, 4096, 9000))
+    assert all(Bucket.largest(limits).holds(bucket) for bucket in buckets)
+    assert len(buckets) < 100
+    for batch in range(1, seqs + 1):
+        padded = min(b.tokens for b in buckets if b.holds(Bucket(batch, batch, batch, 1, 9000)))
         assert padded - batch <= max(7, batch // 4)
+    for tokens in range(2, 8001, 7):
+        step = Bucket(tokens, min(tokens, seqs), min(tokens, 4096), tokens, 9000)
+        assert min(b.tokens for b in buckets if b.holds(step)) - tokens <= max(15, tokens // 8)
 
 
 def test_platforms_and_kernels_agree_on_each_gpus_fp8():

@@ -91,11 +91,11 @@ class _DenseAttention(Attention):
     capturable, block_size = True, 4
 
     def __init__(self, spec, device):
-        self._spec, self._device = spec, device
+        self.spec, self._device = spec, device
         self.block_bytes = 2 * spec.num_layers * 4 * spec.num_kv_heads * spec.head_size * 4
 
     def allocate(self, num_blocks):
-        spec, slots = self._spec, num_blocks * 4 + 1  # Padding goes to the last slot.
+        spec, slots = self.spec, num_blocks * 4 + 1  # Padding goes to the last slot.
         shape = spec.num_layers, 2, slots, spec.num_kv_heads, spec.head_size
         self._cache = torch.zeros(shape, device=self._device)
 
@@ -104,14 +104,14 @@ class _DenseAttention(Attention):
         self._cache[layer].index_copy_(1, slots, torch.stack([keys, values]))
 
     def forward(self, layer, queries):
-        batch, group = self.batch.device, self._spec.num_heads // self._spec.num_kv_heads
+        batch, group = self.batch.device, self.spec.num_heads // self.spec.num_kv_heads
         rows, ends = torch.arange(len(queries), device=self._device), batch.query_starts[1:]
         owners = (rows[:, None] >= ends).sum(1).clamp(max=len(ends) - 1)
         positions = (batch.seq_lens - ends)[owners] + rows
         places = torch.arange(batch.block_tables.shape[1] * 4, device=self._device)
         slots = batch.block_tables[owners][:, places // 4] * 4 + places % 4
         keys, values = self._cache[layer][:, slots].repeat_interleave(group, dim=3)
-        scores = (queries[:, None] * keys).sum(-1) * self._spec.scale  # [tokens, places, heads]
+        scores = (queries[:, None] * keys).sum(-1) * self.spec.scale  # [tokens, places, heads]
         scores = scores.masked_fill((places > positions[:, None])[..., None], -1e30)
         return (scores.softmax(1)[..., None] * values).sum(1)
 
@@ -230,8 +230,9 @@ def capture(expression):
     replays = []
     for n in 4, 2:
         bucket = Bucket(n, n, n, 1, 8)
-        wrapper.capture(Step(lambda ops: x.int(), {}, {}, x), bucket)  # As a compiled stage does.
-        replays.append(wrapper.capture(Step(function, {"x": x[:n]}, {"x": "tokens"}, x), bucket))
+        wrapper.capture(Step(lambda ops: x.int(), {}, {}, x, compiled=True), bucket)
+        step = Step(function, {"x": x[:n]}, {"x": "tokens"}, x, compiled=True)
+        replays.append(wrapper.capture(step, bucket))
     device.upload(np.arange(4, dtype=np.float32), x)
     outputs = [replay() for replay in replays[::-1]]
     shared = outputs[0].allocation is outputs[1].allocation

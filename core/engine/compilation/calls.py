@@ -1,12 +1,12 @@
 """The form in which a model is rewritten and split: a `Recording` with sizes that may vary."""
 
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import replace
 from typing import Any
 
 import torch
 
-from engine.plugin import COMPOSITES, Attention, Call, Communicator, Ops, Recording, Step, Value
+from engine.plugin import COMPOSITES, Call, Ops, Recording, Step, Value
 from engine.plugin import record as record_step
 
 
@@ -27,11 +27,6 @@ def record(function: Callable[[Ops], Any], ops: Ops, keep: Collection[str]) -> R
 def arguments(call: Call) -> Iterator[Any]:
     for argument in call.args.values():
         yield from argument if isinstance(argument, list | tuple) else [argument]
-
-
-def is_stateful(call: Call) -> bool:
-    """Such calls keep their order, and stay outside the pieces."""
-    return any(isinstance(each, Attention | Communicator) for each in call.args.values())
 
 
 def torch_op(call: Call) -> Any:
@@ -66,11 +61,3 @@ def decompose(recording: Recording, ops: Ops, keep: Collection[str]) -> Recordin
         return record(lambda recorder: getattr(recorder, call.op)(**call.args), ops, keep)
 
     return rewrite(recording, rule)
-
-
-def readers_of(calls: Iterable[Call]) -> Mapping[Value, list[Call]]:
-    readers: dict[Value, list[Call]] = {}
-    for call in calls:
-        for value in call.inputs():
-            readers.setdefault(value, []).append(call)
-    return readers

@@ -63,7 +63,7 @@ class CompiledGraphs(GraphWrapper):
         most, seqs, rows = limits.max_tokens, limits.max_seqs, limits.max_logit_rows
         wide = self._wrapper.buckets(replace(limits, max_seqs=most, max_logit_rows=most))
         context = limits.max_model_len
-        sizes = sorted({bucket.tokens for bucket in wide})
+        sizes = sorted({bucket.tokens for bucket in wide if bucket.query_len == 1})
         mixed = [Bucket(n, min(n, seqs), min(n, rows), min(n, context), context) for n in sizes]
         decode = [bucket for bucket in self._wrapper.buckets(limits) if bucket.query_len == 1]
         self._whole = {"full": decode + mixed, "full_and_piecewise": decode}.get(self._mode, [])
@@ -71,7 +71,7 @@ class CompiledGraphs(GraphWrapper):
 
     def capture(self, step: Step, bucket: Bucket) -> Callable[[], Tensor]:
         if bucket in self._whole:
-            return self._wrapper.capture(step, bucket)
+            return self._wrapper.capture(replace(step, compiled=True), bucket)
         values, pieces = self._model.begin(step.inputs)
         free: dict[tuple[int, torch.dtype], list[Tensor]] = defaultdict(list)
         replays: list[Callable[[], object]] = []
@@ -90,7 +90,8 @@ class CompiledGraphs(GraphWrapper):
             if stage.stateful:
                 replays.append(partial(run, self._ops))
             else:
-                replays.append(self._for_stages.capture(Step(run, {}, {}, step.counts), bucket))
+                piece = Step(run, {}, {}, step.counts, compiled=True)
+                replays.append(self._for_stages.capture(piece, bucket))
         output = values[self._model.program.output]
 
         def replay() -> Tensor:

@@ -12,10 +12,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from engine.compilation.calls import Size, arguments, is_stateful, readers_of, torch_op
+from engine.compilation.calls import Size, arguments, torch_op
 from engine.compilation.contents import Operand
 from engine.compilation.program import Program, Stage
 from engine.plugin import PRIMITIVES, Call, Recording, Value, Weight
+from engine.plugin.fusion import is_stateful, readers_of
 from engine.plugin.graphs import AXES
 
 _AXIS = re.compile("|".join(AXES))

@@ -131,6 +131,15 @@ class OpArguments:
         for rows, k, width in self._some([(5, 3, 77)], [(1, 1, 8), (133, 8, 96)]):
             yield self._normal(rows, k, width), self._normal(rows, k)
 
+    def _route(self) -> Iterator[Arguments]:
+        for rows, experts, chosen in self._some([(7, 12, 3)], [(1, 4, 1), (133, 160, 6)]):
+            logits = self._normal(rows, experts).mul(4).round().div(4)  # With many ties.
+            correction = Table(torch.randn(experts, generator=self._random))
+            yield logits, chosen, "softmax", True, 1.0, None, None
+            yield logits, chosen, "softmax", False, 2.5, None, None
+            yield logits, chosen, "sigmoid", False, 1.0, None, None
+            yield logits, chosen, "sigmoid", True, 2.5, correction, (min(experts // 2, 4), 2)
+
     def _moe(self) -> Iterator[Arguments]:
         for rows, hidden, size in self._some([(7, 64, 32)], [(1, 32, 48), (133, 96, 64)]):
             routing = self._indices(2 * rows, 5).view(rows, 2), self._normal(rows, 2)

@@ -25,6 +25,7 @@ from engine.plugin.peaks import Peaks
 from engine.plugin.plan import (
     Capacity,
     Image,
+    KeptEdits,
     Limits,
     LogitEdits,
     Retention,
@@ -39,6 +40,7 @@ from engine.plugin.worker import Pending, Span, Worker, WorkerWrapper
 if TYPE_CHECKING:
     from engine.plugin.communicator import Communicator, Group
     from engine.plugin.device import Device
+    from engine.plugin.fusion import Fusion
     from engine.plugin.inductor import Inductor
     from engine.plugin.ops import COMPOSITES, PRIMITIVES, Activation, Binary, Ops, Reduction, Unary
     from engine.plugin.recorder import Call, Recording, Value, record
@@ -47,6 +49,7 @@ if TYPE_CHECKING:
 _NEEDS_TORCH = {
     "communicator": ("Communicator", "Group"),
     "device": ("Device",),
+    "fusion": ("Fusion",),
     "inductor": ("Inductor",),
     "ops": ("COMPOSITES", "PRIMITIVES", "Activation", "Binary", "Ops", "Reduction", "Unary"),
     "recorder": ("Call", "Recording", "Value", "record"),
@@ -77,11 +80,13 @@ __all__ = [
     "Device",
     "DeviceInfo",
     "EngineError",
+    "Fusion",
     "GraphWrapper",
     "Group",
     "HostResources",
     "Image",
     "Inductor",
+    "KeptEdits",
     "Layout",
     "Limits",
     "LogitEdits",

@@ -57,6 +57,8 @@ class Step:
     """The row axis of each input."""
     counts: Tensor
     """[3] int32: how many rows of each `Axis` are live. The rest are padding."""
+    compiled: bool = False
+    """The function runs compiled code, so `record` cannot take it."""
 
     def run(self, ops: Ops) -> Tensor:
         """Run it eagerly, over every row of the bucket."""

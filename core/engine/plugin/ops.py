@@ -36,7 +36,7 @@ PRIMITIVES = (
 )
 COMPOSITES = (
     *("rms_norm", "add_rms_norm", "layer_norm", "gated_act", "rope", "rope_write_kv"),
-    *("weighted_sum", "moe", "lora"),
+    *("weighted_sum", "moe", "lora", "route"),
     *("add_rms_norm_linear", "gated_act_linear", "rms_norm_rope", "all_reduce_add_rms_norm"),
 )
 SAMPLING_OPS = ("edit_logits", "mask_logits", "sample", "logprobs")
@@ -290,6 +290,45 @@ class Ops(SamplingOps):
             total = self.binary("add", total, self.narrow(flat, start, start + width))
         return total
 
+    def route(
+        self,
+        logits: Tensor,
+        chosen: int,
+        scoring: Literal["softmax", "sigmoid"],
+        normalized: bool,
+        scale: float,
+        correction: Tensor | None,
+        groups: tuple[int, int] | None,
+    ) -> tuple[Tensor, Tensor]:
+        """Each row's best experts, int32 [rows, chosen], and their scores times `scale`, which add
+        up to that if `normalized`. It works in float32.
+
+        `correction`, float32 [experts], is added to sigmoid scores for the choice alone. With it,
+        `groups` may be (n, k): only the best k of n groups of experts are chosen from.
+        """
+        wide = self.cast(logits, torch.float32)
+        if correction is not None:
+            scores = self.unary("sigmoid", wide)
+            ranks = self.binary("add", scores, correction)
+            if groups and groups[1] < groups[0]:
+                ranks = _sink_other_groups(self, ranks, *groups)
+            _, experts = self.top_k(ranks, chosen)
+            weights = self.gather(scores, experts)
+        elif scoring == "sigmoid":
+            best, experts = self.top_k(wide, chosen)
+            weights = self.unary("sigmoid", best)
+        else:
+            scores = self.unary("exp", self.binary("sub", wide, self.reduce("max", wide)))
+            if not normalized:
+                scores = self.binary("div", scores, self.reduce("sum", scores))
+            weights, experts = self.top_k(scores, chosen)
+        if normalized:
+            total = self.binary("add", self.reduce("sum", weights), 1e-20)
+            weights = self.binary("div", weights, total)
+        if scale != 1:
+            weights = self.binary("mul", weights, scale)
+        return experts, self.cast(weights, logits.dtype)
+
     def moe(
         self,
         kind: Activation,
@@ -353,6 +392,17 @@ class Ops(SamplingOps):
     ) -> tuple[Tensor, Tensor]:
         """`add_rms_norm` of the sum of every rank's x."""
         return self.add_rms_norm(self.all_reduce(x, peers), residual, weight, eps)
+
+
+def _sink_other_groups(ops: Ops, scores: Tensor, count: int, kept: int) -> Tensor:
+    """A group is worth the sum of its best two."""
+    experts = scores.shape[1]
+    grouped = ops.reshape(scores, (count, experts // count))
+    worth = ops.reshape(ops.reduce("sum", ops.top_k(grouped, 2)[0]), (count,))
+    least = ops.narrow(ops.top_k(worth, kept)[0], kept - 1, kept)
+    # 1e30 stands in for infinity, which times 0 is not 0.
+    penalty = ops.binary("mul", ops.binary("sub", ops.binary("at_least", worth, least), 1), 1e30)
+    return ops.reshape(ops.binary("add", grouped, ops.reshape(penalty, (count, 1))), (experts,))
 
 
 def _halves(ops: Ops, x: Tensor) -> tuple[Tensor, Tensor]:

@@ -3,6 +3,7 @@
 import gc
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import torch
@@ -24,8 +25,9 @@ from engine.plugin import (
     Pending,
     Span,
 )
+from engine_attention.tuning import Tuner, time_on_device
 from engine_triton.graphs import DeviceGraphs, NoGraphs
-from engine_triton.platform import Abilities, Runtime, system_memory
+from engine_triton.platform import Abilities, GpuOptions, Runtime, system_memory
 
 # Left free however high the utilisation, for kernels and graphs that the driver loads later.
 _DRIVER_HEADROOM_BYTES = 256 * 2**20
@@ -61,13 +63,34 @@ class GpuDevice(Device):
                 "of torch supports the GPU and that no other process has it to itself."
             ) from error
         self._reserved_at_start: int = self._runtime.memory_reserved()
+        self._timing_key: str | None = None
+        self.tuner = self._make_tuner()
+
+    def _make_tuner(self) -> Tuner:
+        given = self._config.platform_options
+        options = given if isinstance(given, GpuOptions) else GpuOptions()
+        if not self._abilities.triton:
+            if options.batch_invariant:
+                raise EngineError(
+                    f"Batch-invariant results need Triton, which does not support "
+                    f"{self._info.name}. Leave the flag out."
+                )
+            return Tuner()
+        import triton
+
+        if triton.knobs.runtime.interpret:
+            return Tuner(options.batch_invariant)
+        identity = f"{self._info.name}, torch {torch.__version__}, Triton {triton.__version__}"
+        self._timing_key = identity if options.tuning_seconds else None
+        stopwatch = partial(time_on_device, self.torch_device)
+        return Tuner(options.batch_invariant, stopwatch, identity, options.tuning_seconds)
 
     def ops(self, dtype: DType) -> Ops:
         if not self._abilities.triton:
             return super().ops(dtype)
         from engine_triton.ops import TritonOps
 
-        return TritonOps(getattr(torch, dtype), self.torch_device)
+        return TritonOps(getattr(torch, dtype), self.torch_device, self.tuner)
 
     def describe(self) -> str:
         architecture = self._info.details.get("architecture", self._info.name)
@@ -123,12 +146,24 @@ class GpuDevice(Device):
     def attention_priority(self, spec: AttentionSpec) -> Sequence[str]:
         return self._abilities.attention.get(spec.kind, ["reference"])
 
+    def timing_key(self) -> str | None:
+        return self._timing_key
+
+    def seconds(self, run: Callable[[], Tensor]) -> float:
+        with self.tuner.measuring():  # Our kernels are timed with the tiles that they will have.
+            run()
+        return time_on_device(self.torch_device, [run])[0]
+
     def graph_wrapper(self, ops: Ops, attentions: Sequence[Attention]) -> GraphWrapper:
         if self._api.new_graph is None:
             return NoGraphs("this build of torch has no graphs for the device")
-        if not all(attention.capturable for attention in attentions):
-            return NoGraphs("the attention backend cannot be captured in a graph")
-        return DeviceGraphs(self._runtime, self._api, ops)
+        sharing = self._config.tensor_parallel_size * self._config.decode_context_parallel_size
+        if sharing > 1 and not self._api.captures_collectives:
+            return NoGraphs(
+                f"{self._api.name} graphs that hold collectives give wrong results in torch "
+                f"{torch.__version__}; a later release, or --pipeline-parallel-size, has graphs"
+            )
+        return DeviceGraphs(self._runtime, self._api, ops, attentions, self.tuner)
 
     def communicator(self, group: Group) -> Communicator:
         if not distributed.is_backend_available(self._api.collectives):
@@ -153,7 +188,7 @@ class GpuDevice(Device):
         host.copy_(tensor, non_blocking=True)
         arrived = self._runtime.Event()
         arrived.record()
-        return _Fetch(host, arrived)
+        return _Fetch(host, arrived, partial(self._runtime.set_device, self.torch_device.index))
 
     def profile(self) -> Callable[[], list[Span]]:
         stop = super().profile()
@@ -175,10 +210,12 @@ class GpuDevice(Device):
 class _Fetch:
     """Waits for its own copy only, and not for the step that was queued behind it."""
 
-    def __init__(self, host: Tensor, arrived: Any) -> None:
-        self._host, self._arrived = host, arrived
+    def __init__(self, host: Tensor, arrived: Any, set_device: Callable[[], None]) -> None:
+        self._host, self._arrived, self._set_device = host, arrived, set_device
 
     def result(self) -> ndarray:
+        # Another thread may read it. That starts on GPU 0, where waiting would make a context.
+        self._set_device()
         self._arrived.synchronize()
         return self._host.numpy().copy()  # Callers keep results, and pinned memory is scarce.
 

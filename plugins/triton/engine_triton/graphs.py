@@ -1,17 +1,35 @@
-"""Device graphs for decoding: CUDA's, HIP's and XPU's, which torch gives one interface."""
+"""Device graphs for every step: CUDA's, HIP's and XPU's, which torch gives one interface."""
 
 import gc
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from engine.plugin import Bucket, EngineError, GraphWrapper, Limits, Ops, Step
+from engine.plugin import (
+    Attention,
+    Bucket,
+    Call,
+    EngineError,
+    GraphWrapper,
+    Limits,
+    Ops,
+    Step,
+    Value,
+)
+from engine_attention.paged import PagedAttention
+from engine_attention.tuning import Tuner
 from engine_triton.platform import Runtime
+from engine_triton.program import Program, Values
 
-# Above the last size a step is long enough to hide the cost of launching its kernels.
+# Larger batches of decodes take the graphs of other steps.
 _BATCH_SIZES = (1, 2, 4, *range(8, 64, 8), *range(64, 256, 16), *range(256, 513, 32))
+_WRITES = ("write_kv", "rope_write_kv", "norm_rope_write_kv")
+
+Replays = list[Callable[[], object]]
 
 
 class NoGraphs(GraphWrapper):
@@ -25,38 +43,48 @@ class NoGraphs(GraphWrapper):
 
 
 class DeviceGraphs(GraphWrapper):
-    """One graph for each decode batch size, all in one memory pool. Prefills run eagerly.
+    """A graph of the fused recording for each bucket, all in one memory pool. Where an attention
+    cannot be captured, it runs between graphs of the rest.
 
     `runtime` is torch's module for the device, such as `torch.cuda`.
     """
 
     captures_compiled = True
 
-    def __init__(self, runtime: Any, api: Runtime, ops: Ops) -> None:
-        self._runtime, self._api, self._ops = runtime, api, ops
+    def __init__(
+        self, runtime: Any, api: Runtime, ops: Ops, attentions: Sequence[Attention], tuner: Tuner
+    ) -> None:
+        self._runtime, self._api, self._ops, self._tuner = runtime, api, ops, tuner
+        self._attentions = attentions
         self._pool = runtime.graph_pool_handle()
         self._stream = runtime.Stream()  # Graphs share a pool's memory only within one stream.
-        self._outputs: dict[torch.dtype, Tensor] = {}
-        self._sizes: set[int] = set()
+        self._recorded: tuple[object, Program] | None = None
+        self._buffers: dict[Hashable, Tensor] = {}
+        self._captured: list[Bucket] = []
 
     def buckets(self, limits: Limits) -> list[Bucket]:
-        most = min(limits.max_seqs, limits.max_tokens, limits.max_logit_rows, _BATCH_SIZES[-1])
-        sizes = [size for size in _BATCH_SIZES if size < most] + [most]
-        return [Bucket(size, size, size, 1, limits.max_model_len) for size in sizes]
+        seqs, rows, context = limits.max_seqs, limits.max_logit_rows, limits.max_model_len
+        most = min(seqs, limits.max_tokens, rows, _BATCH_SIZES[-1])
+        batches = [size for size in _BATCH_SIZES if size < most] + [most]
+        return [Bucket(n, n, n, 1, context) for n in batches] + [
+            Bucket(n, min(n, seqs), min(n, rows), min(n, context), context)
+            for n in _step_sizes(min(limits.max_tokens, seqs * context))
+            if n > 1
+        ]
 
     def capture(self, step: Step, bucket: Bucket) -> Callable[[], Tensor]:
-        assert self._api.new_graph is not None
-        runtime, graph = self._runtime, self._api.new_graph()
-        if not self._sizes:
+        if not self._captured:
             gc.collect()  # Freeing an earlier engine's graph in mid-capture would spoil this one.
+        replays: Replays = []
         try:
-            # An eager run compiles the kernels and makes the libraries' workspaces for the stream.
-            self._stream.wait_stream(runtime.current_stream())
-            with runtime.stream(self._stream):
-                output = self._output_like(step.run(self._ops))
-            options = self._api.capture_options
-            with runtime.graph(graph, pool=self._pool, stream=self._stream, **options):
-                output.copy_(step.run(self._ops))
+            if step.compiled:
+                output = self._warm_up(partial(step.run, self._ops))
+                with self._graph(replays):
+                    output.copy_(step.run(self._ops))
+            else:
+                program = self._program(step)
+                output = self._warm_up(partial(program.warm_up, step.inputs))
+                self._capture_calls(program, program.begin(step.inputs), bucket, output, replays)
         except RuntimeError as error:
             # Ending a spoilt capture raises too, and says only that something went wrong before.
             first = error.__context__ or error
@@ -65,21 +93,115 @@ class DeviceGraphs(GraphWrapper):
                 f"{first}\nIf memory ran out, lower --gpu-memory-utilization. Otherwise try "
                 "another --attention-backend, or run without graphs by passing --enforce-eager."
             ) from error
-        self._sizes.add(bucket.seqs)
+        self._captured.append(bucket)
 
         def replay() -> Tensor:
-            graph.replay()
+            for each in replays:
+                each()
             return output
 
         return replay
 
     def describe(self) -> str:
-        sizes = f"{len(self._sizes)} decode batch sizes up to {max(self._sizes, default=0)}"
-        return f"{self._api.name} graphs for {sizes}"
+        most = max((bucket.tokens for bucket in self._captured), default=0)
+        text = f"{self._api.name} graphs for {len(self._captured)} sizes of step up to {most:,}"
+        if not all(each.capturable for each in self._attentions):
+            text += ", with attention outside them"
+        elif not all(each.capturable_mixed for each in self._attentions):
+            text += ", with attention outside them except in decoding"
+        return f"{text}; {self._tuner.describe()}"
 
-    def _output_like(self, result: Tensor) -> Tensor:
-        """Graphs share a buffer for each dtype, so the pool keeps nothing alive between replays."""
-        shared = self._outputs.get(result.dtype)
-        if shared is None or len(shared) < result.numel():
-            shared = self._outputs[result.dtype] = result.new_empty(result.numel())
-        return shared[: result.numel()].view(result.shape)
+    def _program(self, step: Step) -> Program:
+        from engine_triton.fusion import fused
+
+        if self._recorded is None or self._recorded[0] is not step.function:
+            self._recorded = step.function, Program(fused(step, self._ops), self._ops)
+        return self._recorded[1]
+
+    def _warm_up(self, run: Callable[[], Tensor]) -> Tensor:
+        """An eager run compiles and tunes the kernels, and makes the libraries' workspaces for the
+        stream. Returns a place for its result."""
+        self._stream.wait_stream(self._runtime.current_stream())
+        with self._runtime.stream(self._stream), self._tuner.measuring():
+            result = run()
+            return self._buffer("output", result.shape, result.dtype)
+
+    @contextmanager
+    def _graph(self, replays: Replays) -> Iterator[None]:
+        assert self._api.new_graph is not None
+        graph, options = self._api.new_graph(), self._api.capture_options
+        with self._runtime.graph(graph, pool=self._pool, stream=self._stream, **options):
+            yield
+        replays.append(graph.replay)
+
+    def _capture_calls(
+        self, program: Program, values: Values, bucket: Bucket, output: Tensor, replays: Replays
+    ) -> None:
+        def execute(call: Call, args: dict[str, Any]) -> Any:
+            if call.op == "linear_float32" and call.outputs == (program.output,):
+                args["out"] = output  # Logits are too large to copy.
+            return program.execute(call, args)
+
+        def held(call: Call, place: int, value: Value) -> Tensor:
+            shape = getattr(bucket, value.axis) if value.axis else value.shape[0], *value.shape[1:]
+            return self._buffer((call.op, place), shape, value.dtype)
+
+        arrived: Values = {}
+        for calls, outside in _stretches(program.calls, bucket):
+            ends = [*outside.inputs(), *outside.outputs] if outside else []
+            buffers = {v: held(outside, i, v) for i, v in enumerate(ends)} if outside else {}
+            with self._graph(replays):
+                values |= {value: buffer.clone() for value, buffer in arrived.items()}
+                program.run(calls, values, execute)
+                if outside:
+                    for value in outside.inputs():
+                        buffers[value].copy_(values[value])
+                elif values[program.output] is not output:
+                    output.copy_(values[program.output])
+            if outside:
+                arrived = {value: buffers[value] for value in outside.outputs}
+                program.release(outside, values)
+                args = outside.bind(buffers.__getitem__)
+                replays.append(partial(_run_into, program, outside, args, [*arrived.values()]))
+
+    def _buffer(self, name: Hashable, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+        """Memory that all graphs share, so that the pool keeps nothing alive between replays."""
+        size, shared = torch.Size(shape).numel(), self._buffers.get((name, dtype))
+        if shared is None or len(shared) < size:
+            shared = torch.empty(size, dtype=dtype, device=self._ops.device)
+            self._buffers[name, dtype] = shared
+        return shared[:size].view(*shape)
+
+
+def _step_sizes(most: int) -> list[int]:
+    """Padding adds at most 15 tokens or an eighth, and from 4,096 tokens on a sixteenth."""
+    sizes, size = [], 16
+    while size < most:
+        sizes.append(size)
+        size += max(16, min(1 << size.bit_length() - 4, 256), 1 << max(size.bit_length() - 6, 0))
+    return [*sizes, most]
+
+
+def _stretches(calls: Sequence[Call], bucket: Bucket) -> Iterator[tuple[list[Call], Call | None]]:
+    """Runs of calls that a graph can hold, each with the call that ends it."""
+    stretch: list[Call] = []
+    for call in calls:
+        attention = call.args.get("attention")
+        if attention is None or _can_capture(call.op, attention, bucket):
+            stretch.append(call)
+        else:
+            yield stretch, call
+            stretch = []
+    yield stretch, None
+
+
+def _can_capture(op: str, attention: Attention, bucket: Bucket) -> bool:
+    if op in _WRITES and type(attention).write is PagedAttention.write:
+        return True
+    return attention.capturable if bucket.query_len == 1 else attention.capturable_mixed
+
+
+def _run_into(program: Program, call: Call, args: dict[str, Any], targets: list[Tensor]) -> None:
+    result = program.execute(call, args)
+    for target in targets:  # An attention's op has one result, or none.
+        target.copy_(result)

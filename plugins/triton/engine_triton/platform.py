@@ -8,7 +8,16 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from engine.plugin import Config, Detection, DeviceInfo, DType, EngineError, Placement, Platform
+from engine.plugin import (
+    Config,
+    Detection,
+    DeviceInfo,
+    DType,
+    EngineError,
+    Placement,
+    Platform,
+    setting,
+)
 from engine_triton.toolchain import Fault
 
 if TYPE_CHECKING:
@@ -59,6 +68,21 @@ class Runtime:
     """Makes an empty device graph. None: it has no graphs."""
     capture_options: Mapping[str, object] = field(default_factory=dict)
     """Further arguments of the module's `graph`."""
+    captures_collectives: bool = True
+    """False: workers that share out a layer run without graphs."""
+
+
+@dataclass(frozen=True)
+class GpuOptions:
+    batch_invariant: bool = setting(
+        False, help="Give a request the same bits whatever else runs, with engine's kernels alone."
+    )
+    tuning_seconds: float = setting(
+        60.0,
+        help="How long a start may spend timing kernels that it has not timed before. 0: none.",
+        affects_code=False,
+        ge=0,
+    )
 
 
 class GpuPlatform(Platform):
@@ -70,6 +94,7 @@ class GpuPlatform(Platform):
     """
 
     cluster_resource = "GPU"
+    options: type | None = GpuOptions
 
     def __init__(self, root: Path = Path("/")) -> None:
         self.root = root

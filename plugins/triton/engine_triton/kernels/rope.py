@@ -4,7 +4,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from engine_attention import overlap
 from engine_attention.cache_kernel import slot_offset, store_pair
+from engine_attention.hardware import Gpu
+from engine_attention.overlap import wait_for_inputs
 
 _HEADS = 8  # Heads in a program.
 
@@ -31,17 +34,22 @@ def rope_write_pages(
     table: Tensor,
     slots: Tensor,
     pages: tuple[Tensor, Tensor],
+    gpu: Gpu,
+    gains: tuple[Tensor, Tensor] | None = None,
+    eps: float = 0.0,
 ) -> Tensor:
-    """In one launch: store rotated keys and plain values at `slots`, and rotate the queries."""
+    """In one launch: store rotated keys and plain values at `slots`, and rotate the queries.
+    `gains` are those of an RMS norm of each query and each key, which comes first."""
     tokens, heads, head_size = queries.shape
     kv_heads = keys.shape[1]
     out = queries.new_empty(queries.shape)
     _rope_write_pages[tokens, triton.cdiv(heads, _HEADS) + triton.cdiv(kv_heads, _HEADS)](
         queries, keys, values, out, positions, table, slots, *pages,
         *queries.stride()[:2], *keys.stride()[:2], *values.stride()[:2], table.stride(0),
-        *pages[0].stride()[:3],
+        *pages[0].stride()[:3], *(gains or (None, None)), eps,
         HEADS=heads, KV_HEADS=kv_heads, HALF=head_size // 2, PAGE=pages[0].shape[1],
         TILE=_HEADS, WIDTH=triton.next_power_of_2(head_size // 2), num_warps=2,
+        **overlap.options(gpu),
     )  # fmt: skip
     return out
 
@@ -92,15 +100,17 @@ def _rope_write_pages(
     key_stride: tl.tensor, key_head_stride: tl.tensor,
     value_stride: tl.tensor, value_head_stride: tl.tensor, table_stride: tl.tensor,
     page_stride: tl.tensor, slot_stride: tl.tensor, head_stride: tl.tensor,
+    query_gain: tl.tensor, key_gain: tl.tensor, eps: tl.tensor,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, HALF: tl.constexpr, PAGE: tl.constexpr,
-    TILE: tl.constexpr, WIDTH: tl.constexpr,
+    TILE: tl.constexpr, WIDTH: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
     """A token's first programs take its queries, and the rest its keys and values."""
+    wait_for_inputs(OVERLAP)
     query_tiles: tl.constexpr = (HEADS + TILE - 1) // TILE
     if tl.program_id(1) < query_tiles:
         _rope(
             queries, out, positions, table, query_stride, query_head_stride, table_stride,
-            None, 0.0, HEADS, HALF, TILE, WIDTH,
+            query_gain, eps, HEADS, HALF, TILE, WIDTH,
         )  # fmt: skip
     else:
         token = tl.program_id(0).to(tl.int64)
@@ -112,7 +122,7 @@ def _rope_write_pages(
         value = values + token * value_stride + head * value_head_stride + column
         value_first, value_second = tl.load(value, inside), tl.load(value + HALF, inside)
         key = keys + token * key_stride + head * key_head_stride
-        key_first, key_second = _rotate(key, angles, column, inside, None, 0.0, HALF)
+        key_first, key_second = _rotate(key, angles, column, inside, key_gain, eps, HALF)
         at = slot_offset(slot, head, page_stride, slot_stride, head_stride, PAGE) + column
         live = inside & (slot >= 0)
         store_pair(key_pages + at, value_pages + at, key_first, value_first, live)

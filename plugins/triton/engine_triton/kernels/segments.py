@@ -4,7 +4,7 @@ Each choice is a (row, k) pair. One kernel orders the pairs by matrix, and a sec
 pairs that share one, so a matrix is read once a tile. The grids depend on shapes alone.
 """
 
-from typing import NamedTuple
+from functools import cache, partial
 
 import torch
 import triton
@@ -12,48 +12,109 @@ import triton.language as tl
 from torch import Tensor
 
 from engine.plugin import Weight
+from engine_attention import overlap
 from engine_attention.hardware import Gpu
+from engine_attention.overlap import let_next_start, wait_for_inputs
+from engine_attention.tuning import Tuner
+from engine_triton.kernels.choices import Choices, sort_choices, tile_of_pairs
 from engine_triton.kernels.dequantize import Packed, load_tile
+from engine_triton.kernels.norm import mix
+from engine_triton.kernels.tiles import (
+    PLAIN,
+    WITHOUT_TENSOR_CORES,
+    Gate,
+    Tile,
+    accumulate,
+    describe_weight,
+    finish,
+    has_bulk_loads,
+    has_tensor_cores,
+    weight_rows,
+)
 from engine_triton.quantize import QuantizedWeight
 
 
-class Choices(NamedTuple):
-    """Pairs in order of group. Group 0 chose no matrix, and group m + 1 chose matrix m."""
-
-    order: Tensor  # [rows, k]: pairs, as row * k + column
-    counts: Tensor  # [groups]
-
-
-def sort_choices(segments: Tensor, rows: int, matrices: int) -> Choices:
-    """`segments` is int32 [rows, k], or [1, k] for every row."""
-    k, stride = segments.shape[1], segments.stride(0) if len(segments) > 1 else 0
-    choices = Choices(segments.new_empty(rows, k), segments.new_empty(matrices + 1))
-    _sort[(matrices + 1,)](segments, *choices, rows * k, stride, K=k, BLOCK=1024)
-    return choices
-
-
 def segment_linear(
-    x: Tensor, weight: Weight, choices: Choices, bias: Tensor | None, gpu: Gpu
+    x: Tensor,
+    weight: Weight,
+    choices: Choices,
+    bias: Tensor | None,
+    gpu: Gpu,
+    tuner: Tuner,
+    gate: Gate = PLAIN,
 ) -> Tensor:
-    """x, [rows, k or 1, inputs], times the transposes of the chosen matrices, plus their biases."""
-    (rows, k), groups = choices.order.shape, len(choices.counts)
-    outputs, pairs = weight.shape[0] // (groups - 1), rows * k
-    if x.dtype == torch.float32 or (gpu.vendor == "nvidia" and gpu.capability < (8, 0)):
-        tile_rows, depth, stages = 16, 1, 1  # No tensor cores.
-    else:
-        tile_rows, depth = 16 if pairs <= 16 * groups else 64, 4 if weight.shape[1] > 64 else 1
-        stages = 3 if gpu.vendor == "nvidia" else 1
-    matrix, bits = weight.tensors[0], 0
-    packed = None
+    """x, [rows, k or 1, inputs], times the transposes of the chosen matrices, plus their biases,
+    through the gate."""
+    rows, k, matrices = len(x), choices.segments.shape[1], choices.matrices
+    layout = weight.layout if isinstance(weight, QuantizedWeight) else None
+    bulk = layout is None and has_bulk_loads(gpu, weight.tensors[0])
+    tiles = candidates(rows * k / matrices, weight.shape[1], x.dtype, gpu, bulk)
+
+    @cache
+    def spread() -> Choices:
+        """Tiles are timed in a step of padding, whose rows all choose alike."""
+        draws = torch.rand(rows, max(matrices, k), generator=torch.Generator().manual_seed(0))
+        return sort_choices(draws.topk(k).indices.int().to(x.device), rows, matrices, gpu)
+
+    run = partial(multiply, x, weight, bias, gpu, gate)
+    key = "experts", triton.next_power_of_2(rows), k, matrices, *weight.shape, layout, gate.kind
+    return run(choices, tuner.choose((*key, x.dtype), tiles, lambda tile: run(spread(), tile)))
+
+
+def candidates(share: float, inputs: int, dtype: torch.dtype, gpu: Gpu, bulk: bool) -> list[Tile]:
+    """`share` is the mean number of pairs that choose a matrix."""
+    if not has_tensor_cores(gpu, dtype):
+        return [WITHOUT_TENSOR_CORES]
+    rows = 16 if share <= 8 else 32 if share <= 16 else 64
+    stages = 3 if gpu.vendor == "nvidia" else 1
+    if inputs <= 64:
+        return [Tile(rows, 64, 64, 4, stages)]
+    if not bulk:
+        return [
+            Tile(rows, 64, 128, 4, stages, swap=True),
+            Tile(rows, 128, 64, 4, stages, swap=True),
+        ]
+    if share <= 32:
+        return [
+            Tile(rows, 64, 128, 4, 4, True),
+            Tile(rows, 32, 256, 4, 4, True),
+            Tile(rows, 128, 128, 4, 3, True),
+        ]
+    return [
+        Tile(128, 128, 64, 4, 3, True),
+        Tile(128, 256, 64, 8, 4, True),
+        Tile(64, 128, 64, 4, 4, True),
+    ]
+
+
+def multiply(
+    x: Tensor,
+    weight: Weight,
+    bias: Tensor | None,
+    gpu: Gpu,
+    gate: Gate,
+    choices: Choices,
+    tile: Tile,
+) -> Tensor:
+    rows, k, groups = len(x), choices.segments.shape[1], choices.matrices + 1
+    outputs, pairs, halves = weight.shape[0] // choices.matrices, rows * k, 2 if gate.kind else 1
+    matrix = matrix_bulk = packed = layout = None
     if isinstance(weight, QuantizedWeight):
-        packed, bits = Packed.of(weight), weight.bits
-    out = x.new_empty(rows, k, outputs)
-    _multiply[min(pairs, pairs // tile_rows + groups), triton.cdiv(outputs, 64)](
-        x, matrix, packed, bias, out, *choices,
-        x.stride(0), x.stride(1) if x.shape[1] > 1 else 0, *matrix.stride()[:2],
+        packed, layout = Packed.of(weight), weight.layout
+    elif tile.bulk:
+        matrix_bulk = describe_weight(weight.tensors[0], outputs // halves, halves, tile)
+    else:
+        matrix = weight.tensors[0]
+    out = x.new_empty(rows, k, outputs // halves)
+    tiles = min(pairs, pairs // tile.rows + groups) if choices.order is not None else pairs
+    _multiply[(tiles * triton.cdiv(outputs, tile.outputs),)](
+        x, matrix, matrix_bulk, packed, bias, out, choices.segments, choices.order, choices.counts,
+        x.stride(0), x.stride(1) if x.shape[1] > 1 else 0,
         K=k, GROUPS=groups, GROUPS_WIDTH=triton.next_power_of_2(groups),
-        OUTPUTS=outputs, INPUTS=weight.shape[1], BITS=bits, ROWS=tile_rows, TILE=64, DEPTH=depth,
-        num_warps=4, num_stages=stages,
+        OUTPUTS=outputs, INPUTS=weight.shape[1], LAYOUT=layout,
+        KIND=gate.kind, SLOPE=gate.slope, LIMIT=gate.limit,
+        ROWS=tile.rows, TILE=tile.outputs, DEPTH=tile.inputs, SWAPPED=tile.swapped,
+        num_warps=tile.warps, num_stages=tile.stages, **overlap.options(gpu),
     )  # fmt: skip
     return out
 
@@ -69,74 +130,51 @@ def weighted_sum(x: Tensor, weights: Tensor) -> Tensor:
     return out
 
 
-@triton.jit(do_not_specialize=["pairs", "stride"], do_not_specialize_on_alignment=["segments"])
-def _sort(
-    segments: tl.tensor, order: tl.tensor, counts: tl.tensor, pairs: tl.tensor, stride: tl.tensor,
-    K: tl.constexpr, BLOCK: tl.constexpr,
-) -> None:  # fmt: skip
-    """Grid: (groups). Each counts the pairs of earlier groups, and puts its own behind those."""
-    start = tl.zeros([], tl.int32)
-    for first in range(0, pairs, BLOCK):
-        earlier = _groups(segments, first + tl.arange(0, BLOCK), pairs, stride, K)
-        start += tl.sum((earlier < tl.program_id(0)).to(tl.int32))
-    end = start
-    for first in range(0, pairs, BLOCK):
-        pair = first + tl.arange(0, BLOCK)
-        own = _groups(segments, pair, pairs, stride, K) == tl.program_id(0)
-        tl.store(order + end + tl.cumsum(own.to(tl.int32), 0) - 1, pair, own)
-        end += tl.sum(own.to(tl.int32))
-    tl.store(counts + tl.program_id(0), end - start)
-
-
-@triton.jit
-def _groups(
-    segments: tl.tensor, pair: tl.tensor, pairs: tl.tensor, stride: tl.tensor, K: tl.constexpr
-) -> tl.tensor:
-    """Past the last pair, a group past the last. A padding row may name any matrix, or none."""
-    group = tl.load(segments + pair // K * stride + pair % K, pair < pairs, other=-1) + 1
-    known = (group > 0) & (group < tl.num_programs(0))
-    return tl.where(pair < pairs, tl.where(known, group, 0), tl.num_programs(0))
-
-
-@triton.jit
+@triton.jit(do_not_specialize_on_alignment=["segments"])
 def _multiply(
-    x: tl.tensor, matrix: tl.tensor, packed: Packed, bias: tl.tensor, out: tl.tensor,
-    order: tl.tensor, counts: tl.tensor,
-    stride: tl.tensor, k_stride: tl.tensor, output_stride: tl.tensor, input_stride: tl.tensor,
+    x: tl.tensor, matrix: tl.tensor, matrix_bulk: tl.tensor, packed: Packed,
+    bias: tl.tensor, out: tl.tensor, segments: tl.tensor, order: tl.tensor, counts: tl.tensor,
+    stride: tl.tensor, k_stride: tl.tensor,
     K: tl.constexpr, GROUPS: tl.constexpr, GROUPS_WIDTH: tl.constexpr,
-    OUTPUTS: tl.constexpr, INPUTS: tl.constexpr, BITS: tl.constexpr,
-    ROWS: tl.constexpr, TILE: tl.constexpr, DEPTH: tl.constexpr,
+    OUTPUTS: tl.constexpr, INPUTS: tl.constexpr, LAYOUT: tl.constexpr,
+    KIND: tl.constexpr, SLOPE: tl.constexpr, LIMIT: tl.constexpr,
+    ROWS: tl.constexpr, TILE: tl.constexpr, DEPTH: tl.constexpr, SWAPPED: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Grid: (tiles of pairs, tiles of outputs). A step takes DEPTH * 32 inputs."""
-    every = tl.arange(0, GROUPS_WIDTH)
-    sizes = tl.load(counts + every, every < GROUPS, other=0)
-    tiles = (sizes + ROWS - 1) // ROWS
-    before = tl.cumsum(tiles, 0) <= tl.program_id(0)
-    group = tl.sum(before.to(tl.int32))
+    """Neighbouring programs take the same pairs, and the next tile of outputs."""
+    halves: tl.constexpr = 1 if KIND == "" else 2
+    width: tl.constexpr = OUTPUTS // halves
+    across: tl.constexpr = (OUTPUTS + TILE - 1) // TILE
+    dtype: tl.constexpr = out.dtype.element_ty
+    wait_for_inputs(OVERLAP, False)
+    group, pair, live = tile_of_pairs(
+        tl.program_id(0) // across, segments, order, counts, GROUPS, GROUPS_WIDTH, ROWS
+    )
     if group >= GROUPS:
         return
-    place = (tl.program_id(0) - tl.sum(tl.where(before, tiles, 0))) * ROWS + tl.arange(0, ROWS)
-    live = place < tl.load(counts + group)
-    pair = tl.load(order + tl.sum(tl.where(before, sizes, 0)) + place, live, other=0).to(tl.int64)
     inputs = x + (pair // K * stride + pair % K * k_stride)[:, None]
-    output = tl.program_id(1) * TILE + tl.arange(0, TILE)
-    stacked = (group - 1).to(tl.int64) * OUTPUTS + tl.minimum(output, OUTPUTS - 1)
+    first = tl.program_id(0) % across * (TILE // halves)
+    stacked = (group - 1).to(tl.int64) * OUTPUTS + weight_rows(first, width, TILE, halves)
 
-    # The transpose: tensor cores want the long side, the weight, on the left.
-    result = tl.zeros([TILE, ROWS], tl.float32)
-    for step in range(tl.where(group > 0, (INPUTS + DEPTH * 32 - 1) // (DEPTH * 32), 0)):
-        column = step * DEPTH * 32 + tl.arange(0, DEPTH * 32)[None, :]
-        value = tl.load(inputs + column, live[:, None] & (column < INPUTS), other=0.0)
-        if BITS:
-            weights = load_tile(packed, stacked, step * DEPTH, INPUTS, BITS, DEPTH)
+    result = tl.zeros([TILE, ROWS] if SWAPPED else [ROWS, TILE], tl.float32)
+    for step in range(tl.where(group > 0, (INPUTS + DEPTH - 1) // DEPTH, 0)):
+        column = step * DEPTH + tl.arange(0, DEPTH)[None, :]
+        inside = (column < INPUTS) | (INPUTS % DEPTH == 0)
+        values = tl.load(inputs + column, live[:, None] & inside, other=0.0)
+        if matrix_bulk is not None:
+            weights = matrix_bulk.load([(group - 1) * halves, first, step * DEPTH])
+            weights = tl.reshape(weights, [TILE, DEPTH])
+        elif matrix is not None:
+            weights = tl.load(matrix + stacked[:, None] * INPUTS + column, inside, other=0.0)
         else:
-            cells = matrix + stacked[:, None] * output_stride + column * input_stride
-            weights = tl.load(cells, column < INPUTS, other=0.0)
-        result = tl.dot(weights.to(value.dtype), tl.trans(value), result, input_precision="ieee")
-    if bias is not None:
-        result += tl.load(bias + stacked, stacked >= 0, other=0.0).to(tl.float32)[:, None]
-    target = out + pair[None, :] * OUTPUTS + output[:, None]
-    tl.store(target, result.to(out.dtype.element_ty), live[None, :] & (output < OUTPUTS)[:, None])
+            groups: tl.constexpr = DEPTH // 32
+            weights = load_tile(packed, stacked, step * groups, INPUTS, LAYOUT, groups, dtype)
+        result = accumulate(values, weights.to(dtype), result, SWAPPED)
+    let_next_start(OVERLAP)
+    added = None if bias is None else tl.load(bias + stacked, stacked >= 0, other=0.0)
+    result = finish(result, added, dtype, SWAPPED, KIND, SLOPE, LIMIT)
+    place = first + tl.arange(0, TILE // halves)[None, :]
+    tl.store(out + pair[:, None] * width + place, result, live[:, None] & (place < width))
 
 
 @triton.jit
@@ -146,8 +184,6 @@ def _weighted_sum(
     K: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     row, column = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    total = tl.zeros([BLOCK], tl.float32)
-    for k in tl.static_range(K):
-        value = tl.load(x + row * stride + k * k_stride + column, column < WIDTH).to(tl.float32)
-        total += value * tl.load(weights + row * weight_stride + k).to(tl.float32)
-    tl.store(out + row * WIDTH + column, total.to(out.dtype.element_ty), column < WIDTH)
+    inside = column < WIDTH
+    total = mix(x + row * stride + column, k_stride, weights + row * weight_stride, inside, K)
+    tl.store(out + row * WIDTH + column, total, inside)
