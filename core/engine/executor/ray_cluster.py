@@ -12,10 +12,10 @@ import ray
 from ray.exceptions import RayError, RayTaskError
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-from engine.discovery import Selection, load_plugins, select_platform
-from engine.executor.device_choice import place
+from engine.discovery import Selection, load_plugins
+from engine.executor.cluster_node import Node
 from engine.executor.processes import Processes
-from engine.executor.transport import Job, WorkerLostError, count_sharers
+from engine.executor.transport import Job, WorkerLostError
 from engine.plugin import Config, DeviceInfo, EngineError, Placement
 
 _UNPLACED = Placement(DeviceInfo(""))  # Only a node knows its own devices.
@@ -68,13 +68,16 @@ class RayLauncher:
             if len(set(hosts)) == 1:
                 addresses = [Job.address] * len(actors)
             (store,) = transport.gather([actors[0].listen.remote(addresses[0])])
+            seen = transport.gather([each.detect.remote(self._platform.name) for each in actors])
             launches = []
             for actor, rank, host, address in zip(actors, ranks, hosts, addresses, strict=True):
                 job = Job(
                     self._platform.name, config, _UNPLACED, rank, hosts, 1, store, None, address
                 )
                 index, count = everyone[:rank].count(host), everyone.count(host)
-                launches.append(actor.launch.remote(job, index, count))
+                here = (each for each, at in zip(seen, hosts, strict=True) if at == host)
+                peers = [device for each in here for device in each]
+                launches.append(actor.launch.remote(job, index, count, peers))
             transport.jobs = transport.gather(launches)
         except BaseException:
             transport.close(0)
@@ -144,14 +147,15 @@ class _Relay:
         self._listener = socket.create_server((address, 0), family=family)
         return address, self._listener.getsockname()[1]
 
-    def launch(self, job: Job, index: int, count: int) -> Job:
-        """Start the worker, which is number `index` of the `count` on this node."""
-        selection = select_platform(load_plugins(), job.platform)
-        places = selection.platform.placement(selection.detection, job.config, count)
-        if len(places) < count:  # Ray has hidden all devices but this actor's own.
-            places, index = place(selection, job.config, 1), 0
+    def detect(self, platform: str) -> Sequence[DeviceInfo]:
+        """Ray hides all accelerators but the one that it gave this actor."""
+        self._node = Node(load_plugins(), platform)
+        return self._node.devices
+
+    def launch(self, job: Job, index: int, count: int, peers: Sequence[DeviceInfo]) -> Job:
+        """Start the worker. The arguments are those of `Node.placed`."""
         shared = [self._listener.fileno()] if self._listener else []
-        job = replace(job, placement=places[index], sharers=count_sharers(places, index))
+        job = self._node.placed(job, index, count, peers)
         job = replace(job, listener=min(shared, default=None))
         self._child = Processes([job], shared, os.getcwd(), dict(os.environ))
         return job

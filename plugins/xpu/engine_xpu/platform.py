@@ -19,6 +19,7 @@ from engine_xpu.mask import HIERARCHY, MASK, Unit, hides_any_machine, visible
 from engine_xpu.sysman import SysmanError, ask_sysman
 
 _PCI_VENDOR = 0x8086
+_GRAPHS_WITH_COLLECTIVES_SINCE = 2, 14  # In an earlier torch, replays corrupt XCCL's sums.
 
 _INSTALL_DRIVER = (
     "Install Intel's GPU driver and Level Zero, and join the render group or, in a container, "
@@ -63,7 +64,10 @@ class XpuPlatform(GpuPlatform):
     def runtime(self) -> Runtime:
         import torch
 
-        return Runtime("XPU", "xpu", "xccl", getattr(torch.xpu, "XPUGraph", None))
+        graph = getattr(torch.xpu, "XPUGraph", None)
+        release = tuple(map(int, torch.__version__.split(".")[:2]))
+        sound = release >= _GRAPHS_WITH_COLLECTIVES_SINCE
+        return Runtime("XPU", "xpu", "xccl", graph, captures_collectives=sound)
 
     def _judge(self, devices: Sequence[DeviceInfo]) -> Detection:
         return self.verdict(devices, TorchBuild.installed().faults("XPU", triton=True))
