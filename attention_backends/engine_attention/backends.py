@@ -7,7 +7,14 @@ from types import ModuleType
 from typing import TYPE_CHECKING
 
 from engine.plugin import Attention, AttentionBackend, AttentionSpec
-from engine_attention.requirements import find_library, gpu_of, without_triton
+from engine_attention.requirements import (
+    find_library,
+    flashinfer_must_compile,
+    gpu_of,
+    unless_invariant,
+    version_of,
+    without_triton,
+)
 
 if TYPE_CHECKING:
     from engine.plugin import Device
@@ -37,6 +44,10 @@ class TritonBackend(AttentionBackend):
             return "it needs compute capability 7.0"
         return _without_fp8(spec, gpu)
 
+    def timing_key(self, spec: AttentionSpec, device: Device) -> str | None:
+        ours = import_module("engine_attention.attention_kernel")
+        return f"{version_of(import_module('triton'))}, {version_of(ours)}"
+
     def create(self, spec: AttentionSpec, device: Device) -> Attention:
         from engine_attention.sparse_attention import TritonIndexer
         from engine_attention.triton_attention import TritonAttention
@@ -52,7 +63,7 @@ class SdpaBackend(AttentionBackend):
     features = frozenset({"encoder", "gqa"})
 
     def refusal(self, spec: AttentionSpec, device: Device) -> str | None:
-        return None if spec.kind == "encoder" else "it serves only encoders"
+        return unless_invariant(device) if spec.kind == "encoder" else "it serves only encoders"
 
     def create(self, spec: AttentionSpec, device: Device) -> Attention:
         from engine_attention.sdpa_attention import SdpaAttention
@@ -66,7 +77,7 @@ class FlexBackend(AttentionBackend):
     head_sizes = range(16, 257, 8)
 
     def refusal(self, spec: AttentionSpec, device: Device) -> str | None:
-        if reason := _unless_block_is_power_of_two(spec):
+        if reason := unless_invariant(device) or _unless_block_is_power_of_two(spec):
             return reason
         return None if device.torch_device.type == "cpu" else without_triton()
 
@@ -85,6 +96,8 @@ class FlashAttnBackend(AttentionBackend):
     head_sizes = range(8, 257, 8)
 
     def refusal(self, spec: AttentionSpec, device: Device) -> str | None:
+        if reason := unless_invariant(device):
+            return reason
         gpu = gpu_of(device)
         if gpu.vendor != "nvidia" or gpu.capability < (8, 0):
             return "it needs an NVIDIA GPU of compute capability 8.0"
@@ -97,6 +110,9 @@ class FlashAttnBackend(AttentionBackend):
         if spec.sinks and found.__name__ != "flash_attn.cute":
             return "only FlashAttention 4 has sinks"
         return _unless_chunks_are_blocks(spec, 256 if second else 16) or without_triton()
+
+    def timing_key(self, spec: AttentionSpec, device: Device) -> str | None:
+        return version_of(_find_flash_attn(spec, gpu_of(device)))
 
     def create(self, spec: AttentionSpec, device: Device) -> Attention:
         from engine_attention.flash_attention import BY_MODULE
@@ -113,6 +129,8 @@ class FlashInferBackend(AttentionBackend):
     head_sizes = (64, 128, 256)
 
     def refusal(self, spec: AttentionSpec, device: Device) -> str | None:
+        if reason := unless_invariant(device):
+            return reason
         gpu = gpu_of(device)
         if gpu.vendor != "nvidia" or gpu.capability < (7, 5):
             return "it needs an NVIDIA GPU of compute capability 7.5"
@@ -120,6 +138,12 @@ class FlashInferBackend(AttentionBackend):
         if isinstance(found, str):
             return found
         return _without_fp8(spec, gpu) or _unless_chunks_are_blocks(spec, 16) or without_triton()
+
+    def timing_key(self, spec: AttentionSpec, device: Device) -> str | None:
+        return version_of(_find_flashinfer())
+
+    def compiles_slowly(self) -> bool:
+        return flashinfer_must_compile()
 
     def create(self, spec: AttentionSpec, device: Device) -> Attention:
         from engine_attention.flashinfer_attention import FlashInferAttention
@@ -134,12 +158,17 @@ class AiterBackend(AttentionBackend):
     head_sizes = range(16, 257, 8)
 
     def refusal(self, spec: AttentionSpec, device: Device) -> str | None:
+        if reason := unless_invariant(device):
+            return reason
         if gpu_of(device).gfx not in ("gfx942", "gfx950"):
             return "it needs an AMD gfx942 or gfx950"
         found = _find_aiter()
         if isinstance(found, str):
             return found
         return _unless_block_is_power_of_two(spec) or _unless_chunks_are_blocks(spec, 16)
+
+    def timing_key(self, spec: AttentionSpec, device: Device) -> str | None:
+        return version_of(_find_aiter())
 
     def create(self, spec: AttentionSpec, device: Device) -> Attention:
         from engine_attention.aiter_attention import AiterAttention

@@ -1,14 +1,19 @@
 """Adapters for the three generations of FlashAttention, which page their caches differently."""
 
+from types import ModuleType
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from engine.plugin import AttentionSpec, Batch
+from engine.plugin import AttentionSpec, Batch, Bucket, Device
 from engine_attention.library_attention import LibraryAttention
 from engine_attention.paged import is_decode
+from engine_attention.triton_attention import triton_attend
+
+# FlashAttention 4's usual tile on Hopper: rows of one KV head's queries, and keys.
+_TILE_ROWS = _TILE_KEYS = 128
 
 
 def _options(spec: AttentionSpec, unbounded: int | None = -1) -> dict[str, Any]:
@@ -72,8 +77,19 @@ class FlashAttention3(LibraryAttention):
 
 
 class FlashAttention4(LibraryAttention):
+    """It splits keys only on Blackwell. On Hopper one processor reads a KV head's whole context, so
+    a step with few sequences would leave most of them idle. Such steps go to our own kernel."""
+
+    def __init__(self, spec: AttentionSpec, device: Device, library: ModuleType) -> None:
+        super().__init__(spec, device, library)
+        self._never_splits = self.gpu.capability[0] == 9
+        if self._never_splits:
+            self.layout = "HND"  # Ours needs it, and theirs takes any strides.
+
     def attend(self, batch: Batch, layer: int, queries: Tensor, sinks: Tensor | None) -> Tensor:
         arrays, bucket = batch.device, batch.bucket
+        if self._never_splits and self._needs_splits(bucket):
+            return triton_attend(self, batch, layer, queries, sinks)
         out_and_log_sums: tuple[Tensor, Tensor | None] = self.library.flash_attn_varlen_func(
             queries,
             *self.pages(layer),
@@ -87,6 +103,13 @@ class FlashAttention4(LibraryAttention):
             **_options(self.spec, unbounded=None),
         )
         return out_and_log_sums[0]
+
+    def _needs_splits(self, bucket: Bucket) -> bool:
+        spec = self.spec
+        context = min(each for each in (bucket.context, spec.window, spec.chunk) if each)
+        one_tile = bucket.query_len * spec.num_heads <= _TILE_ROWS * spec.num_kv_heads
+        idle = bucket.seqs * spec.num_kv_heads < self.gpu.processors
+        return one_tile and idle and context > 4 * _TILE_KEYS
 
 
 BY_MODULE: dict[str, type[LibraryAttention]] = {

@@ -2,6 +2,9 @@
 
 Decodes use its prefill wrapper too. That is the kernel of its tensor-core decode, it takes any
 GQA group, and it alone keeps its plan safe while the host runs a step ahead of the device.
+
+Its `fa3` kernels, for Hopper, are the faster on prompts. They neither split keys nor pack a group's
+heads into a tile, so decodes and a few tokens after a long context stay with `fa2`.
 """
 
 from types import ModuleType
@@ -17,6 +20,7 @@ from engine.plugin import AttentionSpec, Batch, Device
 from engine_attention.library_attention import LibraryAttention
 from engine_attention.paged import is_decode
 
+_FEW_QUERIES = 64  # Half of a tile of `fa3`.
 _WORKSPACE_BYTES = 256 << 20  # For the partial results of split keys.
 # It holds nothing between calls, and a device runs those in order, so all its layers share it.
 _workspaces: WeakValueDictionary[Device, Tensor] = WeakValueDictionary()
@@ -30,39 +34,44 @@ class FlashInferAttention(LibraryAttention):
     def __init__(self, spec: AttentionSpec, device: Device, library: ModuleType) -> None:
         super().__init__(spec, device, library)
         self.capturable_mixed = False
+        # With an fp8 cache, `fa3` wants fp8 queries too.
+        self.decodes_apart = self._has_fa3 = self.gpu.capability[0] == 9 and spec.kv_dtype != "fp8"
         self._make_wrapper = library.BatchPrefillWithPagedKVCacheWrapper
         if (workspace := _workspaces.get(device)) is None:
             workspace = _workspaces[device] = device.pages(_WORKSPACE_BYTES)
         self._workspace = workspace
-        # Its other kernels wait for the device while planning.
-        self._eager = self._make_wrapper(self._workspace, self.layout, backend="fa2")
+        self._eager: dict[tuple[int, str], Any] = {}  # A wrapper holds one part's plan.
         self._replayable: dict[tuple[int, int], Any] = {}
-        self._wrapper = self._eager
-        self._rows = 0
+        self._plans: dict[int, tuple[Any, int]] = {}  # By a part's id: its wrapper and live rows.
 
     def prepare(self, batch: Batch) -> None:
         super().prepare(batch)
-        ((_, part),) = self.parts
+        self._plans = {
+            id(part): self._plan(part, place, is_decode(batch))
+            for place, (_, part) in enumerate(self.parts)
+        }
+
+    def _plan(self, part: Batch, place: int, replayable: bool) -> tuple[Any, int]:
         host, bucket = part.host, part.bucket
-        if is_decode(batch):
+        if replayable:
             # A wrapper takes 24 MB and has a fixed batch size, so buckets share powers of two.
             seqs = 1 << (bucket.seqs - 1).bit_length()
-            self._wrapper = self._replayable_wrapper(seqs, batch.device.block_tables.stride(0))
+            wrapper = self._replayable_wrapper(seqs, part.device.block_tables.stride(0))
             starts = np.minimum(np.arange(seqs + 1), bucket.seqs)
             lens = np.maximum(host.seq_lens, 1)  # A padding row attends to one slot of any block.
         else:
-            seqs, self._wrapper = int(host.counts[1]), self._eager
+            seqs = int(host.counts[1])
             starts, lens = host.query_starts[: seqs + 1], host.seq_lens[:seqs]
-        self._rows = int(starts[-1])
-        if not self._rows:
-            return
+            wrapper = self._eager_wrapper(place, np.diff(starts), lens)
+        if not (rows := int(starts[-1])):
+            return wrapper, 0
 
         pages = -(-lens // self.block_size)
         tables = host.block_tables[: len(lens), : pages.max()]
         used = tables[np.arange(tables.shape[1]) < pages[:, None]]
         page_ids = self.integers(used)  # Given host memory, the wrapper would wait for this copy.
         spare = (0, seqs - len(lens))  # Sequences with no queries and no pages.
-        self._wrapper.plan(
+        wrapper.plan(
             _on_host(starts),
             _on_host(np.pad(np.pad(pages, spare).cumsum(), (1, 0))),
             page_ids,
@@ -78,13 +87,24 @@ class FlashInferAttention(LibraryAttention):
             q_data_type=getattr(torch, self.spec.dtype),
             kv_data_type=self.kv_dtype,
         )
+        return wrapper, rows
 
     def attend(self, batch: Batch, layer: int, queries: Tensor, sinks: Tensor | None) -> Tensor:
-        out = queries.new_empty(queries.shape)
-        if self._rows:
+        out, (wrapper, rows) = queries.new_empty(queries.shape), self._plans[id(batch)]
+        if rows:
             cache = tuple(pages.transpose(1, 2) for pages in self.pages(layer))
-            self._wrapper.run(queries[: self._rows], cache, out=out[: self._rows])
+            wrapper.run(queries[:rows], cache, out=out[:rows])
         return out
+
+    def _eager_wrapper(self, place: int, query_lens: ndarray, lens: ndarray) -> Any:
+        """Not its "auto", which may take cuDNN and then builds a graph for each new shape."""
+        whole_prompts = query_lens.max(initial=0) > 1 and (query_lens == lens).all()
+        long = query_lens.sum() > _FEW_QUERIES * len(lens)
+        kernels = "fa3" if self._has_fa3 and (whole_prompts or long) else "fa2"
+        if (place, kernels) not in self._eager:
+            wrapper = self._make_wrapper(self._workspace, self.layout, backend=kernels)
+            self._eager[place, kernels] = wrapper
+        return self._eager[place, kernels]
 
     def _replayable_wrapper(self, seqs: int, table_width: int) -> Any:
         if (seqs, table_width) not in self._replayable:

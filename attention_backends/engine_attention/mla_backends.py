@@ -7,7 +7,14 @@ from typing import TYPE_CHECKING
 
 from engine.plugin import Attention, AttentionBackend, AttentionSpec
 from engine_attention.backends import TritonBackend
-from engine_attention.requirements import find_library, gpu_of, without_triton
+from engine_attention.requirements import (
+    find_library,
+    flashinfer_must_compile,
+    gpu_of,
+    unless_invariant,
+    version_of,
+    without_triton,
+)
 
 if TYPE_CHECKING:
     from engine.plugin import Device
@@ -46,6 +53,8 @@ class _LibraryMlaBackend(AttentionBackend):
     head_counts: range | tuple[int, ...] = range(1, 129)
 
     def refusal(self, spec: AttentionSpec, device: Device) -> str | None:
+        if reason := unless_invariant(device):
+            return reason
         gpu, (module, name, remedy) = gpu_of(device), self.library
         if spec.value_size != 512:
             return "it serves only MLA with a latent of 512"
@@ -61,6 +70,12 @@ class _LibraryMlaBackend(AttentionBackend):
             return f"it does not take {spec.num_heads} heads"
         found = find_library([module], name, remedy)
         return found if isinstance(found, str) else without_triton()
+
+    def timing_key(self, spec: AttentionSpec, device: Device) -> str | None:
+        return version_of(import_module(self.library[0]))
+
+    def compiles_slowly(self) -> bool:
+        return self.library[0].startswith("flashinfer") and flashinfer_must_compile()
 
     def create(self, spec: AttentionSpec, device: Device) -> Attention:
         module, name = self.adapter

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from engine.plugin import Attention, AttentionBackend, AttentionSpec
+from engine_attention.requirements import unless_invariant
 
 if TYPE_CHECKING:
     from engine.plugin import Device
@@ -16,6 +17,9 @@ class ReferenceBackend(AttentionBackend):
         {"gqa", "fp8_kv", "window", "chunk", "soft_cap", "sinks", "lookahead", "sparse", "partial"}
         | {"encoder", "mla", "indexer", "conv", "ssm", "shared_pages", "block_copies"}
     )
+
+    def refusal(self, spec: AttentionSpec, device: Device) -> str | None:
+        return unless_invariant(device)
 
     def create(self, spec: AttentionSpec, device: Device) -> Attention:
         from engine_attention.reference_attention import ReferenceAttention

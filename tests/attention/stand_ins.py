@@ -10,6 +10,8 @@ from types import ModuleType
 
 import torch
 
+from engine_attention import hardware
+
 HALVES = (torch.float16, torch.bfloat16)
 
 
@@ -124,6 +126,8 @@ def flash_attn_4():
     ):  # fmt: skip
         check_flash(q, k)
         check_indices(cu_seqlens_q, seqused_k, page_table)
+        assert num_splits <= 1 or hardware.identify(q.device).capability[0] in (10, 11)
+        assert all(stride * k.itemsize % 16 == 0 for stride in k.stride()[:-1]), "it would copy"
         assert cu_seqlens_q.diff().max() <= max_seqlen_q
         assert seqused_k.max() <= max_seqlen_k
         options = softmax_scale, causal, window_size, softcap, learnable_sink
@@ -159,6 +163,8 @@ class BatchPrefillWithPagedKVCacheWrapper:
     ):  # fmt: skip
         assert float_workspace_buffer.nbytes >= 128 << 20
         assert use_cuda_graph or max_total_num_rows is None
+        assert backend in ("fa2", "fa3"), '"auto" may take cuDNN, which is not modelled'
+        self.backend = backend
         self.layout, self.graph, self.max_rows = kv_layout, use_cuda_graph, max_total_num_rows
         self.arrays = (
             qo_indptr_buf, paged_kv_indptr_buf, paged_kv_indices_buf, paged_kv_last_page_len_buf
@@ -173,6 +179,10 @@ class BatchPrefillWithPagedKVCacheWrapper:
         arrays = qo_indptr, paged_kv_indptr, paged_kv_indices, paged_kv_last_page_len
         check_indices(*arrays)
         assert head_dim_qk in (64, 128, 256, 512)
+        if self.backend == "fa3":
+            assert hardware.identify(qo_indptr.device).capability[0] == 9
+            assert head_dim_qk <= 256
+            assert (kv_data_type or q_data_type) == q_data_type, "fp8 keys need fp8 queries"
         last = paged_kv_last_page_len[paged_kv_indptr.diff() > 0]
         assert ((last >= 1) & (last <= page_size)).all()
         if self.graph:

@@ -4,13 +4,15 @@ import subprocess
 import sys
 import weakref
 from dataclasses import replace
+from unittest.mock import Mock
 
 import pytest
 import torch
 
 from engine.plugin import Bucket
 from engine.worker.attention_choice import choose_attention, refusal
-from engine_attention import engine_attention_backends
+from engine_attention import engine_attention_backends, flash_attention
+from engine_attention.tuning import Tuner
 from tests.attention import mla_stand_ins, stand_ins
 from tests.attention.features import Comparison
 from tests.support.attention import Sequences, check_prefill_mixed_and_decode, make_spec
@@ -35,8 +37,8 @@ SHARED = {"shared_pages": True, "block_copies": True}
 def machine(monkeypatch, pretend_gpu):
     """Call it with a GPU and the libraries that are installed."""
 
-    def describe(gpu, *libraries):
-        pretend_gpu(processors=1, **gpu)
+    def describe(gpu, *libraries, processors=1):
+        pretend_gpu(processors=processors, **gpu)
         for library in FA2, FA3, FA4, FLASHINFER, AITER, OLD_AITER, FLASH_MLA, FLASHINFER_MLA:
             installed = library if library in libraries else None
             monkeypatch.setitem(sys.modules, library.__name__, installed)
@@ -70,7 +72,7 @@ def quick_writes(monkeypatch):
     def write_pages(keys, values, slots, *pages):
         size, live = pages[0].shape[1], slots >= 0
         for cache, new in zip(pages, (keys, keys if values is None else values), strict=True):
-            cache[slots[live] // size, slots[live] % size] = new[live]
+            cache[slots[live] // size, slots[live] % size] = new[live].to(cache.dtype)
 
     monkeypatch.setattr("engine_attention.paged.write_pages", write_pages)
 
@@ -84,6 +86,7 @@ STANDARD = [
     ("flash_attn", H100, FA3),
     ("flash_attn", B200, FA4),
     ("flashinfer", B200, FLASHINFER),
+    ("flashinfer", H100, FLASHINFER),
     ("aiter", MI300, AITER),
 ]
 
@@ -218,11 +221,119 @@ def test_flashinfer_replans_into_the_buffers_that_a_graph_captured(machine):
     sequences = Sequences(BACKENDS["flashinfer"], make_spec(2, 1), count=3, context=32)
     attention, bucket = sequences.attention, Bucket(3, 3, 3, 1, 32)
     attention.prepare(sequences.buffers.view(bucket).batch)  # Only padding, as in a capture.
-    captured = attention._wrapper
+    ((captured, _),) = attention._plans.values()
     assert captured.graph
     sequences.check_step([16, 2, 3])
     sequences.check_step([1, 1], bucket)
-    assert attention._wrapper is captured
+    assert [wrapper for wrapper, _ in attention._plans.values()] == [captured]
+
+
+@pytest.mark.parametrize(
+    ("gpu", "kv_dtype", "prompt", "mixed"),
+    [
+        (H100, None, "fa3", ["fa2", "fa3", "fa3"]),
+        (H100, "fp8", "fa2", ["fa2"]),
+        (A100, None, "fa2", ["fa2"]),
+    ],
+)
+def test_flashinfer_takes_hoppers_kernels_for_prompts(
+    machine, quick_writes, gpu, kv_dtype, prompt, mixed
+):
+    machine(gpu, FLASHINFER)
+    spec = make_spec(2, 1, kv_dtype=kv_dtype)
+    sequences = Sequences(BACKENDS["flashinfer"], spec, count=3, context=96)
+
+    def kernels(*counts):
+        sequences.check_step(counts)
+        return [wrapper.backend for wrapper, _ in sequences.attention._plans.values()]
+
+    assert kernels(9, 3) == [prompt]
+    assert kernels(1, 70, 5) == mixed
+    assert kernels(4, 4) == kernels(1, 1, 1) == ["fa2"]  # Guessed tokens, and decodes.
+
+
+@pytest.mark.parametrize(
+    ("gpu", "changes", "bucket", "ours"),
+    [
+        (H100, {}, Bucket(3, 3, 3, 1, 1024), True),
+        (H100, {}, Bucket(4, 4, 4, 1, 1024), False),  # Every processor has a head.
+        (H100, {}, Bucket(3, 3, 3, 1, 512), False),
+        (H100, {"window": 20}, Bucket(3, 3, 3, 1, 1024), False),
+        (H100, {}, Bucket(80, 3, 3, 80, 1024), False),  # A prompt has tiles of its own.
+        (B200, {}, Bucket(3, 3, 3, 1, 1024), False),
+        pytest.param(H100, {}, Bucket(8, 3, 3, 4, 1024), True, marks=pytest.mark.slow),
+        pytest.param(
+            H100,
+            SHARED | {"sinks": True, "window": 600, "soft_cap": 1.5},
+            Bucket(3, 3, 3, 1, 1024),
+            True,
+            marks=pytest.mark.slow,
+        ),
+    ],
+)
+def test_long_decodes_of_few_sequences_leave_flash_attention_4_on_hopper(
+    machine, quick_writes, monkeypatch, gpu, changes, bucket, ours
+):
+    machine(gpu, FA4, processors=8)
+    theirs, triton = (
+        Mock(wraps=each) for each in (FA4.flash_attn_varlen_func, flash_attention.triton_attend)
+    )
+    monkeypatch.setattr(FA4, "flash_attn_varlen_func", theirs)
+    monkeypatch.setattr(flash_attention, "triton_attend", triton)
+    spec = replace(make_spec(4, 2, dtype="bfloat16"), **changes)
+    comparison = Comparison(BACKENDS["flash_attn"], spec, context=1024)
+    comparison.run([([40, 3], None)])
+    theirs.reset_mock()
+    comparison.step([min(bucket.query_len, 4), 1], bucket)
+    assert (triton.call_count, theirs.call_count) == ((1, 0) if ours else (0, 1))
+
+
+@pytest.mark.parametrize(
+    ("name", "gpu", "library", "mixed"),
+    [
+        ("flash_attn", H100, FA3, True),
+        ("flash_attn", H100, FA4, True),
+        ("aiter", MI300, AITER, True),
+        ("flash_attn", A100, FA2, False),
+        ("flashinfer", B200, FLASHINFER, False),
+    ],
+)
+def test_a_graph_may_hold_mixed_steps_if_their_layout_is_read_on_the_device(
+    machine, quick_writes, name, gpu, library, mixed
+):
+    machine(gpu, library)
+    sequences = Sequences(BACKENDS[name], make_spec(2, 1), count=3, context=48)
+    attention, bucket = sequences.attention, Bucket(16, 4, 1, 16, 48)
+    assert attention.capturable_mixed == mixed
+    if mixed:
+        attention.prepare(sequences.buffers.view(bucket).batch)  # Only padding, as in a capture.
+        attention.prepare = lambda batch: None  # A replay runs what was captured.
+        sequences.check_step([9, 2], bucket)
+        sequences.check_step([1, 7, 5], bucket)
+
+
+@pytest.mark.parametrize("name", BACKENDS)
+def test_only_our_triton_kernels_serve_batch_invariant_results(machine, name):
+    machine(MI300 if name == "aiter" else H100, FA3, FLASHINFER, AITER, FLASH_MLA)
+    changes = MLA if "mla" in name else {"kind": "encoder"} if name == "sdpa" else {}
+    device = HostDevice()
+    device.tuner = Tuner(invariant=True)
+    reason = refusal(BACKENDS[name], spec_with(changes), device)
+    assert reason is None if name.startswith("triton") else "batch-invariant" in reason
+
+
+def test_libraries_are_timed_by_their_versions_unless_they_are_slow_to_start(machine, monkeypatch):
+    machine(H100, FA3, FLASHINFER)
+    spec, device = make_spec(), HostDevice()
+    for name, library in ("flash_attn", FA3), ("flashinfer", FLASHINFER):
+        monkeypatch.setattr(library, "__version__", "7.7.7", raising=False)
+        assert f"{library.__name__} 7.7.7" in BACKENDS[name].timing_key(spec, device)
+    assert sys.modules["triton"].__version__ in BACKENDS["triton"].timing_key(spec, device)
+    assert [BACKENDS[n].timing_key(spec, device) for n in ("flex", "reference")] == [None, None]
+    assert BACKENDS["flashinfer"].compiles_slowly()
+    ready = stand_ins.module("flashinfer_jit_cache", __spec__=object())
+    monkeypatch.setitem(sys.modules, ready.__name__, ready)
+    assert not BACKENDS["flashinfer"].compiles_slowly()
 
 
 @pytest.mark.parametrize(

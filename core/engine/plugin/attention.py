@@ -251,6 +251,16 @@ class AttentionBackend(ABC):
         """Any further reason why it cannot serve this spec on this device, or None."""
         return None
 
+    def timing_key(self, spec: AttentionSpec, device: Device) -> str | None:
+        """For a spec that it accepts, the versions of the libraries that its speed depends on.
+        None, the default: it is never timed against others, and is taken only in its turn."""
+        return None
+
+    def compiles_slowly(self) -> bool:
+        """True if its first run may take minutes. It is then not timed against a backend that is
+        ahead of it on the device's list and works."""
+        return False
+
     @abstractmethod
     def create(self, spec: AttentionSpec, device: Device) -> Attention:
         """Build the attention for a spec that was not refused. It has no cache yet."""

@@ -65,6 +65,22 @@ class Device(ABC):
         """
         return ["reference"]
 
+    def timing_key(self) -> str | None:
+        """What its speed depends on, such as its model and software. With one, core times the
+        attention backends that work, takes the fastest, and stores the times under this key.
+        None, the default: it takes the first. All workers of a model must answer alike in that."""
+        return None
+
+    def seconds(self, run: Callable[[], Tensor]) -> float:
+        """How long the device takes over `run`, which may be called many times. By default: the
+        best of several runs by the host's clock."""
+        times = []
+        for _ in range(5):
+            start = time.perf_counter()
+            self.fetch(run().flatten()[:1].float()).result()
+            times.append(time.perf_counter() - start)
+        return min(times)
+
     def graph_wrapper(self, ops: Ops, attentions: Sequence[Attention]) -> GraphWrapper:
         """How to replay the steps of a model that uses these ops and attentions."""
         return GraphWrapper()

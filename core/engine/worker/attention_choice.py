@@ -13,10 +13,13 @@ class AttentionChoice:
     backend: AttentionBackend
     refusals: Mapping[str, str]
     """Why each backend ahead of it was passed over."""
+    measured: str = ""
+    """What timing it against others showed."""
 
     def describe(self) -> str:
         passed = "; ".join(f"{name}: {reason}" for name, reason in self.refusals.items())
-        return self.backend.name + (f" (not {passed})" if passed else "")
+        notes = (f" ({note})" for note in (passed and f"not {passed}", self.measured) if note)
+        return self.backend.name + "".join(notes)
 
 
 def refusal(backend: AttentionBackend, spec: AttentionSpec, device: Device) -> str | None:
@@ -28,6 +31,14 @@ def refusal(backend: AttentionBackend, spec: AttentionSpec, device: Device) -> s
     if backend.head_sizes is not None and spec.head_size not in backend.head_sizes:
         return f"it does not take head size {spec.head_size}"
     return backend.refusal(spec, device)
+
+
+def failure(backend: AttentionBackend, spec: AttentionSpec, device: Device) -> str | None:
+    """Its refusal, or else what went wrong in its trial run."""
+    try:
+        return refusal(backend, spec, device) or trial_failure(backend, spec, device)
+    except Exception as error:  # A vendor's library may fail in any way: try the next.
+        return f"its trial run raised {type(error).__name__}: {error}"
 
 
 def choose_attention(
@@ -46,12 +57,8 @@ def choose_attention(
         forced = None
     refusals: dict[str, str] = {}
     for name in [forced] if forced else device.attention_priority(spec):
-        reason: str | None = "it is not installed"
-        if backend := backends.get(name):
-            try:
-                reason = refusal(backend, spec, device) or trial_failure(backend, spec, device)
-            except Exception as error:  # A vendor's library may fail in any way: try the next.
-                reason = f"its trial run raised {type(error).__name__}: {error}"
+        backend = backends.get(name)
+        reason = failure(backend, spec, device) if backend else "it is not installed"
         if reason is None:
             return AttentionChoice(spec, backends[name], refusals)
         refusals[name] = reason

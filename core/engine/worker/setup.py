@@ -1,6 +1,6 @@
 """Everything that is settled between a model and a device before any weight is read."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -23,7 +23,6 @@ from engine.plugin import (
     EngineError,
     Limits,
     Ops,
-    WeightFormat,
 )
 from engine.worker.attention_choice import AttentionChoice, choose_attention
 from engine.worker.kv_cache import KvCache
@@ -51,7 +50,8 @@ class Built:
 @dataclass(frozen=True)
 class Setup:
     dtype: DType
-    format: WeightFormat
+    format: str
+    """Of most weights."""
     ops: Ops
     models: Sequence[Built]
     """The model that is served, and then its draft model, if it has one."""
@@ -92,6 +92,7 @@ def settle(
     device: Device,
     backends: Mapping[str, AttentionBackend],
     shard: Shard,
+    choose_backend: Callable[..., AttentionChoice] = choose_attention,
 ) -> Setup:
     checkpoints = [checkpoint.as_stored() for checkpoint in checkpoints]
     spec = checkpoints[0].spec
@@ -123,9 +124,14 @@ def settle(
 
     models = [build(checkpoint, shard) for checkpoint in checkpoints]
     whole = models if shard == Shard() else [build(each, Shard()) for each in checkpoints]
+    if config.enable_expert_parallel and all(m.role != "router" for m in whole[0].parts.matrices):
+        raise EngineError(
+            "--enable-expert-parallel is for a mixture of experts that runs on engine's own code, "
+            "and this model is not one. Leave the flag out."
+        )
     if adapters := find_adapters(config):
         models[0] = replace(models[0], lora=Lora(adapters, spec, models[0].parts, whole[0].parts))
-    choose = partial(choose_attention, backends, device=device, forced=config.attention_backend)
+    choose = partial(choose_backend, backends, device=device, forced=config.attention_backend)
     cache = KvCache(config, device, [m.parts for m in models], [m.parts for m in whole], choose)
     estimates = [
         estimate(each.matrices, formats_of(config, m), m.checkpoint, ops)
@@ -145,6 +151,8 @@ def _keep_stored_values(config: Config, built: Built, device: Device, ops: Ops) 
     as_stored = built.parts.wide_activations and config.dtype == "auto" and not config.quantization
     for matrix in built.parts.matrices:
         kind = built.checkpoint.fine_kind(matrix.pieces[0].name)
+        if kind in ops.stored_kinds:
+            kind = None  # The device computes from it as from any other matrix.
         if kind in ops.block_kinds and config.quantization != "int4":
             matrix.as_blocks = True
         elif kind and as_stored:
