@@ -27,7 +27,7 @@ class Runtime(_DummyBackendModule):
         self.queue = deque()
         self.capture = None  # the ops of the graph being captured
         self.pinned = weakref.WeakSet()
-        self.syncs = self.queued = self.replays = self.peak = self.allocated = 0
+        self.syncs = self.queued = self.replays = self.replayed = self.peak = self.allocated = 0
         self.total = 2**30
         self.used_by_others = 0
 
@@ -121,6 +121,7 @@ class Graph:
 
     def replay(self):
         torch.toy.replays += 1
+        torch.toy.replayed += len(self.ops)
         for work in self.ops:
             torch.toy.submit(work)
 

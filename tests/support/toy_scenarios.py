@@ -24,6 +24,7 @@ from engine.plugin import (
     Placement,
     Platform,
     Step,
+    StepPlan,
 )
 from engine.scheduler import Scheduler, Sequence
 from engine.worker.worker import ModelWorker
@@ -123,6 +124,10 @@ class _DenseBackend(AttentionBackend):
         return _DenseAttention(spec, device.torch_device)
 
 
+def sequence_of(prompt, sampling, constraint=None):
+    return Sequence(prompt, sampling, constraint=constraint)
+
+
 def generate(folder, requests, settings, sleeps=()):
     """`sleeps` are the levels that the worker sleeps at, and wakes from, before it serves."""
     config = Config(str(folder), max_model_len=48, max_num_seqs=4, max_num_batched_tokens=16)
@@ -138,8 +143,8 @@ def generate(folder, requests, settings, sleeps=()):
             worker.sleep(level)
             asleep.append(toy.allocated / awake)
             worker.wake()
-        scheduler = Scheduler(capacity, worker.submit)
-        sequences = [Sequence(prompt, sampling) for prompt, sampling in requests]
+        scheduler = Scheduler(capacity, worker.submit, submit_early=worker.submit_early)
+        sequences = [sequence_of(*request) for request in requests]
         for sequence in sequences:
             scheduler.add(sequence)
         toy.replays, syncs, ahead = 0, [], 0
@@ -241,3 +246,26 @@ def capture(expression):
 
 def communicate():
     open_toy().communicator(Group(0, 1, torch.distributed.HashStore()))
+
+
+def launches(folder, settings):
+    """For a prompt beside a decode, a decode, and a step that checks guesses: the launches in
+    graphs, how many graphs hold them, the launches outside, and the host's waits."""
+    config = Config(str(folder), max_model_len=32, max_num_seqs=2, max_num_batched_tokens=8)
+    config = replace(config, kv_cache_memory_bytes=2**20, attention_backend="triton", **settings)
+    backends = {each.name: each for each in engine_attention_backends()}
+    placement, toy, seen = Placement(DeviceInfo("Toy")), torch.toy, {}
+    worker = ModelWorker(_ToyPlatform(), config, placement, [find_checkpoint(config)], backends)
+    steps = {"mixed": ([1, 5], [0, 5]), "decode": ([1, 1], [0, 1]), "guesses": ([3], [0, 1, 2])}
+    with closing(worker):
+        capacity = worker.start()
+        for name, (lengths, rows) in steps.items():
+            starts = np.cumsum([0, *lengths], dtype=np.int32)
+            tables = (np.zeros((len(lengths), 2), np.int32),) * len(capacity.tables)
+            ids, lens = np.ones(starts[-1], np.int32), np.array(lengths, np.int32) + 4
+            toy.replays, toy.replayed, toy.queued, toy.syncs = 0, 0, 0, 0
+            pending = worker.submit(StepPlan(ids, starts, lens, tables, np.array(rows, np.int32)))
+            toy.queue.clear()  # They are counted, and need not run.
+            pending.result()
+            seen[name] = toy.replayed, toy.replays, toy.queued - toy.replayed, toy.syncs
+    return seen

@@ -132,8 +132,8 @@ def _dense(
             )  # fmt: skip
     else:
         _one_tile(
-            tl.program_id(0), x, matrix, x_bulk, matrix_bulk, bias, out, rows, width, inputs, stride,
-            KIND, ROWS, TILE, DEPTH, EVEN, SWAPPED, OVERLAP,
+            tl.program_id(0), x, matrix, x_bulk, matrix_bulk, bias, out, rows, width, inputs,
+            stride, KIND, ROWS, TILE, DEPTH, EVEN, SWAPPED, OVERLAP,
         )  # fmt: skip
 
 
