@@ -1,190 +1,242 @@
-"""The Triton kernels of paged attention.
-
-A sequence's queries for one KV head form a matrix whose rows are (token, head of the group) pairs,
-so each key is read once for the whole group. A program takes one tile of those rows and one span
-of the keys. Every length comes from device memory; the grid depends on the bucket alone.
-"""
+"""The Triton kernel of paged attention. Every length comes from device memory."""
 
 import triton
 import triton.language as tl
 
+from engine_attention.attention_merge import (
+    NO_PEAK,
+    arrives_last,
+    fold,
+    merge_parts,
+    store_part,
+    store_result,
+)
+from engine_attention.attention_units import find_unit, list_units, span_of, span_start, take_next
+from engine_attention.overlap import wait_for_inputs
 
-@triton.jit
-def find_tile(
-    tile: tl.tensor, query_starts: tl.tensor, seqs: tl.tensor,
-    GROUP: tl.constexpr, ROWS: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
-    """The sequence that owns a tile, and the tile's index within it.
-
-    Sequence s owns the tiles from start * GROUP // ROWS + s on, which leaves room for a ragged
-    last tile in each without a prefix sum; tiles of one row need none. The search is two rounds of
-    256 probes, and not a loop: after one, the compiler no longer overlaps the loads of keys with
-    arithmetic.
-    """
-    spare: tl.constexpr = 1 if ROWS > 1 else 0
-    owner = tl.zeros([], tl.int32)
-    for step in tl.static_range(2):
-        seq = owner + tl.arange(0, 256) * (1 if step else 256)
-        start = tl.load(query_starts + seq, seq < seqs, other=0)
-        reached = (seq < seqs) & (start * GROUP // ROWS + seq * spare <= tile)
-        owner = tl.max(tl.where(reached, seq, 0))
-    return owner, tile - (tl.load(query_starts + owner) * GROUP // ROWS + owner * spare)
+_VARYING = ["tokens", "seqs", "table_stride", "fewest_queries", "most_queries"]
+_SPLITTING = ["shares", "shortest_split", "most_splits", "room"]
 
 
 @triton.jit(
-    do_not_specialize=["seqs", "table_stride"],
+    do_not_specialize=_VARYING + _SPLITTING,
     do_not_specialize_on_alignment=["query_starts", "seq_lens", "block_tables", "lookahead"],
 )
 def attend(
     queries: tl.tensor, key_pages: tl.tensor, value_pages: tl.tensor,
-    out: tl.tensor, span_out: tl.tensor, span_weight: tl.tensor,
+    out: tl.tensor, parts: tl.tensor, counters: tl.tensor,
     query_starts: tl.tensor, seq_lens: tl.tensor, block_tables: tl.tensor,
     lookahead: tl.tensor, sinks: tl.tensor, slots: tl.tensor,
-    seqs: tl.tensor, table_stride: tl.tensor, query_stride: tl.tensor, query_head_stride: tl.tensor,
-    page_stride: tl.tensor, scale_log2: tl.tensor,
+    tokens: tl.tensor, seqs: tl.tensor, fewest_queries: tl.tensor, most_queries: tl.tensor,
+    shares: tl.tensor, shortest_split: tl.tensor, most_splits: tl.tensor, room: tl.tensor,
+    table_stride: tl.tensor, query_stride: tl.tensor, query_head_stride: tl.tensor,
+    scale_log2: tl.tensor, PAGE_STRIDE: tl.constexpr,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, PAGE: tl.constexpr,
     HEAD: tl.constexpr, VALUE: tl.constexpr, WIDTH: tl.constexpr, REST_WIDTH: tl.constexpr,
     CAUSAL: tl.constexpr, WINDOW: tl.constexpr, CHUNK: tl.constexpr, CAP_LOG2: tl.constexpr,
-    TOP_K: tl.constexpr, PARTIAL: tl.constexpr,
-    ROWS: tl.constexpr, KEYS: tl.constexpr, DECODE: tl.constexpr,
+    TOP_K: tl.constexpr, PARTIAL: tl.constexpr, INVARIANT: tl.constexpr,
+    SEQS: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr,
+    MERGE_ROWS: tl.constexpr, MERGE_PARTS: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Grid: (tiles, KV_HEADS, splits). The pages are HND. With several splits the results go to
-    `span_out`, [tokens, heads, splits, VALUE], and `span_weight`, for `merge_splits`.
+    """Attend for the sequences that have `fewest_queries` to `most_queries`. Any grid will do.
 
-    Without `value_pages`, a value is a key's first VALUE elements. With `slots`, [tokens, TOP_K],
-    each token is a sequence of its own, whose keys are those. A feature that is off is 0 or None.
+    The pages are HND. Without `value_pages`, a value is a key's first VALUE elements. With `slots`,
+    [tokens, TOP_K], each token has those keys alone. A feature that is off is 0 or None.
+
+    `parts` has `room` for each KV head. `counters`, one more than that, begin and end as zeros.
     """
-    kv_head, split, splits = tl.program_id(1), tl.program_id(2), tl.num_programs(2)
-    if DECODE:
-        tiles_each: tl.constexpr = (GROUP + ROWS - 1) // ROWS
-        seq, tile = tl.program_id(0) // tiles_each, tl.program_id(0) % tiles_each
-    else:
-        # Backwards: a prompt's last tiles see the most keys, so they should start first.
-        backwards = tl.num_programs(0) - 1 - tl.program_id(0)
-        seq, tile = find_tile(backwards, query_starts, seqs, GROUP, ROWS)
-    if slots is not None:
-        first_token, query_len, length = seq, 1, TOP_K
-    else:
-        first_token = tl.load(query_starts + seq)
-        query_len = tl.load(query_starts + seq + 1) - first_token
-        length = tl.load(seq_lens + seq)
-    if tile * ROWS >= query_len * GROUP:
-        return
-
-    row = tile * ROWS + tl.arange(0, ROWS)
-    column = tl.arange(0, WIDTH)
-    token, head = (first_token + row // GROUP).to(tl.int64), kv_head * GROUP + row % GROUP
-    live = row < query_len * GROUP
-    live_cells = live[:, None] & (column < VALUE)[None, :]
-    source = queries + (token * query_stride + head * query_head_stride)[:, None]
-    query = tl.load(source + column[None, :], live_cells, other=0.0)
-    if HEAD > VALUE:
-        rest = VALUE + tl.arange(0, REST_WIDTH)[None, :]
-        query_rest = tl.load(source + rest, live[:, None] & (rest < HEAD), other=0.0)
-
-    # Each row sees the positions from first_seen to last_seen.
-    own = length - query_len + row // GROUP
-    first_seen = tl.zeros([ROWS], tl.int32)
-    last_seen = own if CAUSAL else first_seen + length
-    if lookahead is not None:
-        last_seen += tl.load(lookahead + token, live, other=0)
-    if WINDOW:
-        first_seen = tl.maximum(own + 1 - WINDOW, 0)
-    if CHUNK:
-        first_seen = tl.maximum(first_seen, own // CHUNK * CHUNK)
-        last_seen = tl.minimum(last_seen, own // CHUNK * CHUNK + CHUNK - 1)
-    begin = tl.min(first_seen) if WINDOW + CHUNK else 0
-    end = tl.minimum(tl.max(last_seen) + 1, length)
-    span = tl.cdiv(end - begin, splits * KEYS) * KEYS
-    stop = tl.minimum(end, begin + (split + 1) * span)
-    last_seen = tl.minimum(last_seen, stop - 1)
-    table = block_tables + seq.to(tl.int64) * table_stride
-
-    # Finite, so that a row which sees no key of this span ends with no weight rather than NaN.
-    peak = tl.full([ROWS], -1e30, tl.float32)
-    total = tl.zeros([ROWS], tl.float32)
-    result = tl.zeros([ROWS, WIDTH], tl.float32)
-    if sinks is not None:
-        sink = tl.load(sinks + head, live & (split == 0), other=-float("inf")) * 1.4426950408889634
-        peak = tl.maximum(peak, sink)
-        total = tl.exp2(sink - peak)
-    for first_key in range(begin + split * span, stop, KEYS):
-        position = first_key + tl.arange(0, KEYS)
-        held = position < stop
-        if slots is not None:
-            slot = tl.load(slots + seq.to(tl.int64) * TOP_K + position, held, other=0)
-            held &= slot >= 0
-            page, offset = slot // PAGE, slot % PAGE
+    REACH: tl.constexpr = WINDOW if WINDOW else CHUNK
+    listed, units = list_units(
+        query_starts, seq_lens, seqs, fewest_queries, most_queries,
+        shares, shortest_split, most_splits, room,
+        SEQS, GROUP, ROWS, REACH, CAUSAL, TOP_K, INVARIANT,
+    )  # fmt: skip
+    live_tokens = tl.load(query_starts + seqs)
+    work = tl.program_id(0)
+    while work < units * KV_HEADS:
+        kv_head = work % KV_HEADS
+        seq, index, splits, part = find_unit(listed, work // KV_HEADS)
+        split = index % splits
+        first_token, query_len, tile, rows = _rows_of(
+            query_starts, seq, index // splits, GROUP, ROWS, TOP_K
+        )
+        if TOP_K:
+            table, length = slots + first_token.to(tl.int64) * TOP_K, TOP_K
         else:
-            page, offset = tl.load(table + position // PAGE, held, other=0), position % PAGE
-            if PARTIAL:
-                held &= page >= 0
-        at = (page.to(tl.int64) * page_stride + (kv_head * PAGE + offset) * HEAD)[:, None]
-        written = held[:, None] & (column < VALUE)[None, :]
-        key = tl.load(key_pages + at + column[None, :], written, other=0.0).to(query.dtype)
-        if value_pages is not None:
-            value = tl.load(value_pages + at + column[None, :], written, other=0.0).to(query.dtype)
-        else:
-            value = key
+            table, length = block_tables + seq.to(tl.int64) * table_stride, tl.load(seq_lens + seq)
+        row, live = tile * ROWS + tl.arange(0, ROWS), tl.arange(0, ROWS) < rows
+        token, head = (first_token + row // GROUP).to(tl.int64), kv_head * GROUP + row % GROUP
 
-        score = tl.dot(query, tl.trans(key), input_precision="ieee")
+        # Some row sees each of the keys from begin to end, and all see those from clear to hidden.
+        cached = length - query_len
+        first_seen, last_seen = _visible(cached + row // GROUP, length, CAUSAL, WINDOW, CHUNK)
+        begin, hidden = _visible(cached + tile * ROWS // GROUP, length, CAUSAL, WINDOW, CHUNK)
+        last_own = cached + (tile * ROWS + rows - 1) // GROUP
+        clear, end = _visible(last_own, length, CAUSAL, WINDOW, CHUNK)
+        if lookahead is not None:
+            last_seen += tl.load(lookahead + token, live, other=0)
+            if CHUNK:
+                last_seen = tl.minimum(
+                    last_seen, ((cached + row // GROUP) // CHUNK + 1) * CHUNK - 1
+                )
+            last_seen = tl.minimum(last_seen, length - 1)
+            end = tl.max(tl.where(live, last_seen, 0))
+        hidden, end = hidden + 1, end + 1
+
+        wait_for_inputs(OVERLAP)
+        column = tl.arange(0, WIDTH)[None, :]
+        source = queries + (token * query_stride + head * query_head_stride)[:, None]
+        query = tl.load(source + column, live[:, None] & (column < VALUE), other=0.0)
         if HEAD > VALUE:
-            key_rest = tl.load(key_pages + at + rest, held[:, None] & (rest < HEAD), other=0.0)
-            key_rest = tl.trans(key_rest.to(query.dtype))
-            score = tl.dot(query_rest, key_rest, score, input_precision="ieee")
-        score *= scale_log2
-        if CAP_LOG2 > 0:
-            score = CAP_LOG2 * (2 * tl.sigmoid(score * (2 / CAP_LOG2)) - 1)  # tanh
-        seen = position[None, :] <= last_seen[:, None]
-        if WINDOW + CHUNK:
-            seen &= position[None, :] >= first_seen[:, None]
-        if PARTIAL + TOP_K:
-            seen &= held[None, :]
-        score = tl.where(seen, score, -float("inf"))
-        new_peak = tl.maximum(peak, tl.max(score, axis=1))
-        weight, fade = tl.exp2(score - new_peak[:, None]), tl.exp2(peak - new_peak)
-        total = total * fade + tl.sum(weight, axis=1)
-        result *= fade[:, None]
-        result = tl.dot(weight.to(query.dtype), value, result, input_precision="ieee")
-        peak = new_peak
+            rest = VALUE + tl.arange(0, REST_WIDTH)[None, :]
+            query_rest = tl.load(source + rest, live[:, None] & (rest < HEAD), other=0.0)
 
-    total = tl.where(total == 0, 1.0, total)
-    result *= (1 / total)[:, None]
-    index = token * (KV_HEADS * GROUP) + head
-    if splits == 1:
-        target = out + index * (VALUE + PARTIAL)
-        tl.store(target[:, None] + column[None, :], result.to(out.dtype.element_ty), live_cells)
-        if PARTIAL:
-            tl.store(target + VALUE, _natural_log(peak + tl.log2(total)), live)
-    else:
-        part = index * splits + split
-        tl.store(span_out + part[:, None] * VALUE + column[None, :], result, live_cells)
-        tl.store(span_weight + part, peak + tl.log2(total), live)
+        peak, total = tl.full([ROWS], NO_PEAK, tl.float32), tl.zeros([ROWS], tl.float32)
+        result = tl.zeros([ROWS, WIDTH], tl.float32)
+        if INVARIANT:
+            first_span = span_of(begin, REACH) + split
+            spans = tl.where(splits > 1, 1, span_of(end - 1, REACH) + 1 - first_span)
+        for span in range(spans if INVARIANT else 1):
+            # Tiles of keys begin at multiples of KEYS, wherever the rows are.
+            if INVARIANT:
+                start = tl.maximum(span_start(first_span + span, REACH) // KEYS, begin // KEYS)
+                stop = tl.minimum(
+                    span_start(first_span + span + 1, REACH) // KEYS, tl.cdiv(end, KEYS)
+                )
+            else:
+                steps = tl.cdiv(end, KEYS) - begin // KEYS
+                start = begin // KEYS + steps * split // splits
+                stop = begin // KEYS + steps * (split + 1) // splits
+            run_peak, run_total = tl.full([ROWS], NO_PEAK, tl.float32), tl.zeros([ROWS], tl.float32)
+            run = tl.zeros([ROWS, WIDTH], tl.float32)
+            # A turn ahead, so that the loads of keys and values need not wait for the table.
+            next_entry = _entries(table, start, end, 1 if TOP_K else PAGE, KEYS)
+            for step in range(start, stop):
+                lane, first_key = tl.arange(0, KEYS), step * KEYS
+                entry, held = next_entry, lane < end - first_key
+                next_entry = _entries(table, step + 1, end, 1 if TOP_K else PAGE, KEYS)
+                if REACH:
+                    held &= lane >= begin - first_key
+                if PARTIAL + TOP_K:
+                    held &= entry >= 0
+                if TOP_K:
+                    page, offset = entry // PAGE, entry % PAGE
+                else:
+                    page, offset = entry, (first_key + lane if KEYS % PAGE else lane) % PAGE
+                at = (page.to(tl.int64) * PAGE_STRIDE + (kv_head * PAGE + offset) * HEAD)[:, None]
+                written = held[:, None] & (column < VALUE)
+                key = tl.load(key_pages + at + column, written, other=0.0).to(query.dtype)
+                if value_pages is not None:
+                    value = tl.load(value_pages + at + column, written, other=0.0).to(query.dtype)
+                else:
+                    value = key
 
+                score = tl.dot(query, tl.trans(key), input_precision="ieee")
+                if HEAD > VALUE:
+                    key_rest = tl.load(key_pages + at + rest, held[:, None] & (rest < HEAD), 0.0)
+                    key_rest = tl.trans(key_rest.to(query.dtype))
+                    score = tl.dot(query_rest, key_rest, score, input_precision="ieee")
+                if CAP_LOG2 > 0:  # tanh, in units of the cap.
+                    score, factor = (
+                        2 * tl.sigmoid(score * (scale_log2 * (2 / CAP_LOG2))) - 1,
+                        CAP_LOG2,
+                    )
+                else:
+                    factor = scale_log2
+                if PARTIAL + TOP_K:
+                    score = tl.where(held[None, :], score, -float("inf"))
+                if (first_key + KEYS > hidden) | (first_key < clear):
+                    seen = lane[None, :] <= (last_seen - first_key)[:, None]
+                    if REACH:
+                        seen &= lane[None, :] >= (first_seen - first_key)[:, None]
+                    score = tl.where(seen, score, -float("inf"))
+                new_peak = tl.maximum(run_peak, tl.max(score, axis=1) * factor)
+                factors = tl.full([ROWS, KEYS], factor, tl.float32)
+                weight = tl.exp2(
+                    tl.fma(score, factors, tl.broadcast_to(-new_peak[:, None], score.shape))
+                )
+                fade = tl.exp2(run_peak - new_peak)
+                run_peak, run_total = new_peak, tl.fma(run_total, fade, tl.sum(weight, axis=1))
+                run = tl.dot(
+                    weight.to(query.dtype), value, run * fade[:, None], input_precision="ieee"
+                )
+            if INVARIANT:
+                peak, total, result = fold(peak, total, result, run_peak, run_total, run)
+            else:
+                peak, total, result = run_peak, run_total, run
 
-@triton.jit(do_not_specialize=["splits"])
-def merge_splits(
-    span_out: tl.tensor, span_weight: tl.tensor, out: tl.tensor, splits: tl.tensor,
-    VALUE: tl.constexpr, WIDTH: tl.constexpr, PARTIAL: tl.constexpr, MAX_SPLITS: tl.constexpr,
-) -> None:  # fmt: skip
-    """Grid: (tokens * heads, tiles of WIDTH columns). Average the spans' results; their weights
-    are base-2 logarithms."""
-    index = tl.program_id(0).to(tl.int64)
-    split, column = tl.arange(0, MAX_SPLITS), tl.program_id(1) * WIDTH + tl.arange(0, WIDTH)
-    part = index * splits + split
-    log_weight = tl.load(span_weight + part, split < splits, other=-float("inf"))
-    cells = (split < splits)[:, None] & (column < VALUE)[None, :]
-    results = tl.load(span_out + part[:, None] * VALUE + column[None, :], cells, other=0.0)
-    peak = tl.max(log_weight)
-    weight = tl.exp2(log_weight - peak)
-    total = tl.sum(weight)
-    result = tl.sum(results * weight[:, None], axis=0) / total
-    target = out + index * (VALUE + PARTIAL)
-    tl.store(target + column, result.to(out.dtype.element_ty), column < VALUE)
-    if PARTIAL:
-        tl.store(target + VALUE, _natural_log(peak + tl.log2(total)), tl.program_id(1) == 0)
+        # Found again, which is cheaper than the registers to keep what follows from them.
+        first_token, query_len, tile, rows = _rows_of(
+            query_starts, seq, index // splits, GROUP, ROWS, TOP_K
+        )
+        row, live = tile * ROWS + tl.arange(0, ROWS), tl.arange(0, ROWS) < rows
+        if splits == 1:
+            store_result(
+                out, sinks, peak, total, result, first_token, kv_head, row, live,
+                KV_HEADS, GROUP, VALUE, PARTIAL,
+            )  # fmt: skip
+        else:
+            first_part = kv_head * room + part - split
+            siblings = parts + first_part.to(tl.int64) * (ROWS * (WIDTH + 2))
+            store_part(siblings + split * (ROWS * (WIDTH + 2)), peak, total, result, live)
+            if arrives_last(counters + 1 + first_part, splits):
+                for first_row in range(0, rows, MERGE_ROWS):
+                    some = first_row + tl.arange(0, MERGE_ROWS)
+                    merged_peak, merged_total, merged = merge_parts(
+                        siblings, splits, some, some < rows, ROWS, WIDTH, MERGE_PARTS
+                    )
+                    store_result(
+                        out, sinks, merged_peak, merged_total, merged, first_token, kv_head,
+                        tile * ROWS + some, some < rows, KV_HEADS, GROUP, VALUE, PARTIAL,
+                    )  # fmt: skip
+        work = take_next(counters, units * KV_HEADS)
+
+    wait_for_inputs(OVERLAP)
+    if fewest_queries == 1:  # Padding rows get zeros.
+        ROW: tl.constexpr = KV_HEADS * GROUP * (VALUE + PARTIAL)
+        last_first = tl.num_programs(0) - 1 - tl.program_id(0)  # The last have the least to do.
+        for padding in range(live_tokens + last_first, tokens, tl.num_programs(0)):
+            for first in range(0, ROW, 1024):
+                cell = first + tl.arange(0, 1024)
+                tl.store(out + tl.cast(padding, tl.int64) * ROW + cell, 0.0, cell < ROW)
 
 
 @triton.jit
-def _natural_log(log2: tl.tensor) -> tl.tensor:
-    return tl.where(log2 < -1e29, -float("inf"), log2 * 0.6931471805599453)
+def _rows_of(
+    query_starts: tl.tensor, seq: tl.tensor, index: tl.tensor,
+    GROUP: tl.constexpr, ROWS: tl.constexpr, TOP_K: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:  # fmt: skip
+    """The sequence's first token and its queries; which of its tiles this is, and its live rows."""
+    first_token = tl.load(query_starts + seq)
+    if TOP_K:  # Each token is a sequence of its own.
+        tiles: tl.constexpr = (GROUP + ROWS - 1) // ROWS
+        first_token, query_len, tile = first_token + index // tiles, 1, index % tiles
+    else:  # Backwards: a prompt's last tiles see the most keys, so they should start first.
+        query_len = tl.load(query_starts + seq + 1) - first_token
+        tile = (query_len * GROUP - 1) // ROWS - index
+    return first_token, query_len, tile, tl.minimum(query_len * GROUP - tile * ROWS, ROWS)
+
+
+@triton.jit
+def _entries(
+    table: tl.tensor, step: tl.tensor, end: tl.tensor, EACH: tl.constexpr, KEYS: tl.constexpr
+) -> tl.tensor:
+    """The table's entry for each key of a tile. An entry serves EACH keys."""
+    lane = tl.arange(0, KEYS)
+    index = (step * KEYS + lane) // EACH if KEYS % EACH else step * (KEYS // EACH) + lane // EACH
+    return tl.load(table + index, lane < end - step * KEYS, other=0)
+
+
+@triton.jit
+def _visible(
+    own: tl.tensor, length: tl.tensor,
+    CAUSAL: tl.constexpr, WINDOW: tl.constexpr, CHUNK: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
+    """The first and last positions that a query sees."""
+    first, last = own * 0, own if CAUSAL else own * 0 + length - 1
+    if WINDOW:
+        first = tl.maximum(own + 1 - WINDOW, 0)
+    if CHUNK:
+        first = tl.maximum(first, own // CHUNK * CHUNK)
+        last = tl.minimum(last, own // CHUNK * CHUNK + CHUNK - 1)
+    return first, last

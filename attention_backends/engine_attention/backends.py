@@ -33,8 +33,8 @@ class TritonBackend(AttentionBackend):
     )  # fmt: skip
 
     def refusal(self, spec: AttentionSpec, device: Device) -> str | None:
-        if spec.head_size > 256 and not (spec.recurrent or spec.value_size):
-            return f"it takes head sizes up to 256, not {spec.head_size}"
+        if spec.head_size > 512 and not (spec.recurrent or spec.value_size):
+            return f"it takes head sizes up to 512, not {spec.head_size}"
         if reason := without_triton():
             return reason
         gpu = gpu_of(device)

@@ -68,7 +68,7 @@ class LibraryAttention(PagedAttention):
         begun = np.flatnonzero(last * size >= cached)
         if len(begun):
             blocks = self.integers(live.block_tables[begun, last[begun]])
-            self._blocks.index_fill_(0, blocks.long(), 0)
+            self.zero_blocks(blocks)
         window = self.spec.window
         first = np.maximum(cached + 1 - window, 0) // size if window else np.zeros_like(last)
         columns = np.arange(live.block_tables.shape[1] + _LONGEST_TILE // size)

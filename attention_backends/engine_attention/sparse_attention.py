@@ -8,7 +8,6 @@ import triton.language as tl
 from torch import Tensor
 
 from engine.plugin import Batch, SubBatch
-from engine_attention.attention_kernel import find_tile
 from engine_attention.paged import PagedAttention, Part, in_parts, is_decode
 
 _WORKSPACE = 1 << 26  # Scores. Each query has one for every position, so long prompts are cut.
@@ -72,7 +71,11 @@ def _place(
     query_starts: tl.tensor, seq_lens: tl.tensor, seqs: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor]:
     """The sequence of this program's token, and how many positions it sees: 0 for padding."""
-    seq, _ = find_tile(tl.program_id(0), query_starts, seqs, 1, 1)
+    seq = tl.zeros([], tl.int32)
+    for step in tl.static_range(2):  # Two rounds of 256 probes.
+        probe = seq + tl.arange(0, 256) * (1 if step else 256)
+        start = tl.load(query_starts + probe, probe < seqs, other=0)
+        seq = tl.max(tl.where((probe < seqs) & (start <= tl.program_id(0)), probe, 0))
     later = tl.load(query_starts + seq + 1) - 1 - tl.program_id(0)
     return seq.to(tl.int64), tl.where(later < 0, 0, tl.load(seq_lens + seq) - later)
 

@@ -184,7 +184,7 @@ def test_sdpa_encodes_sequences_of_mixed_lengths():
         ("flashinfer_mla", B200, FLASHINFER_MLA, MLA | {"num_heads": 96}, "96 heads"),
         ("cutlass_mla", B200, FLASHINFER_MLA, MLA | SHARED, "shared_pages"),
         ("triton_mla", H100, None, {"num_heads": 1}, "only MLA"),
-        ("triton", H100, None, {"head_size": 512}, "up to 256"),
+        ("triton", H100, None, {"head_size": 640}, "up to 512"),
         ("sdpa", H100, None, {}, "only encoders"),
     ],
 )

@@ -80,17 +80,6 @@ def test_states_are_kept_where_the_table_says(changes):
     comparison.step([3])
 
 
-@pytest.mark.parametrize(
-    "changes", [{"window": 40, "sinks": True}, MLA | {"partial": True, "block_size": 32}], ids=named
-)
-def test_split_keys_are_merged(pretend_gpu, monkeypatch, changes):
-    monkeypatch.setattr("engine_attention.triton_attention._SHORTEST_SPLIT", 16)
-    pretend_gpu("nvidia", 132, capability=(9, 0))
-    comparison = compare(changes | {"num_heads": 1})
-    comparison.step([44, 1])
-    comparison.step([1, 1])
-
-
 @pytest.mark.slow
 @pytest.mark.parametrize("changes", [{}, MLA | {"top_k": 5}, CONV, SSM, INDEXER], ids=named)
 def test_a_graph_needs_nothing_from_the_host(monkeypatch, changes):

@@ -12,6 +12,7 @@ import re
 import subprocess
 import sys
 import tempfile
+from functools import partial
 from types import SimpleNamespace
 
 import torch
@@ -28,7 +29,9 @@ from engine_triton.quantize import QuantizedWeight
 from tools.gpu_check.shapes import LAYERS
 
 META = torch.device("meta")
-DEVICE = SimpleNamespace(torch_device=META, upload=lambda source, target: None)
+DEVICE = SimpleNamespace(
+    torch_device=META, largest_allocation=None, upload=lambda source, target: None
+)
 
 
 def empty(*shape, dtype):
@@ -116,6 +119,11 @@ def sample(vocabulary):
         logits = empty(count, int(vocabulary), dtype=torch.float32)
         ops.sample(logits, None)
         ops.sample(logits, empty(count, 5, dtype=torch.float32))
+        ints = partial(empty, count, dtype=torch.int32)
+        ops.edit_logits_(logits, ints(2), empty(count, 2, dtype=torch.float32))
+        ops.edit_logits_from_(logits, ints(8192, 3), ints(3), count)
+        ops.mask_logits_(logits, ints(), ints(-(-int(vocabulary) // 32)))
+        ops.feed_tokens_(ints(), ints())
 
 
 def spilled(kernel):

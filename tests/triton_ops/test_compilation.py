@@ -30,12 +30,11 @@ VARIANTS = {
         "_write_pages": 1,
         "_rope_write_pages": 1,
         "attend": 2,
-        "merge_splits": 1,
     },
     "linear": {"_expand": 1, "_matvec": 1, "_matmul": 2, "_sum_splits": 1},
     "rows": {"_normalize": 3, "_gated_act": 4},
     "experts": {"_sort": 1, "_multiply": 2, "_weighted_sum": 1},
-    "sample": {"_sample": 1},
+    "sample": dict.fromkeys(["_summarize", "_sample", "_edit", "_edit_from", "_mask", "_feed"], 1),
 }
 
 

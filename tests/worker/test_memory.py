@@ -7,8 +7,9 @@ import pytest
 
 from engine import EngineError
 from engine.executor import describe_setup
-from engine.plugin import Config, host_resources
+from engine.plugin import Attention, Config, host_resources
 from engine_cpu.device import CpuDevice
+from tests.support.families import save_tiny
 from tests.support.models import save_tiny_llama
 from tests.support.steps import score, start
 
@@ -23,6 +24,37 @@ def test_the_cache_takes_at_most_half_of_the_free_memory(tiny_llama, monkeypatch
     with_free_memory(monkeypatch, 200 * BLOCK)
     with closing(start(tiny_llama)) as executor:
         assert executor.capacity.num_blocks == 100
+
+
+@pytest.mark.parametrize(("pieces", "blocks"), [(1, 10), (4, 40)])
+def test_the_cache_keeps_to_the_largest_allocation(tiny_llama, monkeypatch, pieces, blocks):
+    monkeypatch.setattr(CpuDevice, "largest_allocation", 10 * BLOCK + 3)
+    monkeypatch.setattr(Attention, "pieces", pieces)
+    with closing(start(tiny_llama)) as executor:
+        assert executor.capacity.num_blocks == blocks
+        assert "the most that the device allocates at once" in executor.notes["KV cache"]
+
+
+def test_a_request_that_the_largest_allocation_cannot_hold_is_refused(tiny_llama, monkeypatch):
+    monkeypatch.setattr(CpuDevice, "largest_allocation", 3 * BLOCK)
+    with pytest.raises(EngineError, match=r"one allocation.*96 tokens.*Lower --max-model-len"):
+        start(tiny_llama, max_model_len=100)
+
+
+def test_shared_pages_are_one_allocation(tmp_path, monkeypatch):
+    limit, pages = 20 * BLOCK, CpuDevice.pages
+
+    def refusing(device, size):
+        assert size <= limit
+        return pages(device, size)
+
+    monkeypatch.setattr(CpuDevice, "largest_allocation", limit)
+    monkeypatch.setattr(CpuDevice, "pages", refusing)
+    monkeypatch.setattr(Attention, "pieces", 4)
+    with closing(start(save_tiny("gemma2", tmp_path))) as executor:
+        capacity = executor.capacity
+        assert "for 2 tables" in executor.notes["KV cache"]
+    assert capacity.num_blocks == limit // capacity.block_bytes
 
 
 def test_a_small_cache_shortens_the_context_and_says_so(tiny_llama):

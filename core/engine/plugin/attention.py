@@ -146,6 +146,10 @@ class Attention(ABC):
     block_bytes: int
     """The bytes of one block, over all of the group's layers."""
 
+    pieces: int = 1
+    """Into how many equal tensors `allocate` can divide the cache, where the device has a
+    `largest_allocation`. Core asks for no more blocks than fit in those."""
+
     capturable: bool = False
     """True if a device graph captured for a decode bucket stays right when the lengths change:
     its kernels read them from `batch.device`, or from buffers that `prepare` refills."""

@@ -36,6 +36,9 @@ class Device(ABC):
     """True if its memory is the machine's own, which other programs need too. By default the KV
     cache is then sized for requests of a usual length, and not for the longest."""
 
+    largest_allocation: int | None = None
+    """The most bytes in one tensor, if the device has such a limit. The KV cache keeps to it."""
+
     def ops(self, dtype: DType) -> Ops:
         """The ops for a model of this dtype."""
         return Ops(getattr(torch, dtype), self.torch_device)

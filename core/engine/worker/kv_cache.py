@@ -96,6 +96,18 @@ class KvCache:
                 blocks = memory.view(pages * split, self.page_bytes // split)
                 attention.share(blocks[:, group.offset : group.offset + attention.block_bytes])
 
+    def most_pages(self) -> int | None:
+        """How many fit within `Device.largest_allocation`, if there is one."""
+        if (limit := self._device.largest_allocation) is None:
+            return None
+        if self._shared:
+            return limit // self.page_bytes
+        pieces = (
+            -(-group.attention.block_bytes // group.attention.pieces) * group.addressing.split
+            for group in self.groups
+        )
+        return limit // max(1, *pieces)
+
     def describe(self) -> str:
         """The backend for each kind of layer."""
         kinds = {layer_kind(group.choice.spec): group.choice.describe() for group in self.groups}

@@ -69,6 +69,14 @@ def size_cache(
     pages, lengths = budget // cache.page_bytes, range(1, limits.max_model_len + 1)
     if not config.kv_cache_memory_bytes:
         pages = min(pages, _useful_pages(config, cache, limits, shared))
+    if (most := cache.most_pages()) is not None and most < pages:
+        pages, needed = most, config.max_model_len or 2
+        if (tokens := bisect_right(lengths, pages, key=partial(_pages_for, cache))) < needed:
+            raise EngineError(
+                f"The device limits the size of one allocation, so the KV cache holds {tokens:,} "
+                f"tokens, too few for one request of {needed:,}. Lower --max-model-len, or divide "
+                "the model with --tensor-parallel-size."
+            )
     pages = peers.least(pages)
     if limits.whole_prompts:  # Nothing outlives a step, and at most two are in flight.
         pages = min(pages, 2 * (_pages_for(cache, limits.max_tokens) + 2 * limits.max_seqs))
@@ -89,7 +97,8 @@ def describe_cache(setup: Setup, pages: int, widest: Limits, limits: Limits) -> 
     held = f"{pages * cache.page_tokens:,} tokens of {cache.groups[0].choice.spec.kv_dtype}"
     if len(cache.tables) > 1 or cache.tables[0].recurrent:
         held = f"{pages:,} blocks of {cache.page_tokens} tokens for {len(cache.tables)} tables"
-    text = f"{held} in {size(pages * cache.page_bytes)}; context {limits.max_model_len:,}"
+    capped = ", the most that the device allocates at once" * (pages == cache.most_pages())
+    text = f"{held} in {size(pages * cache.page_bytes)}{capped}; context {limits.max_model_len:,}"
     if limits.max_model_len < widest.max_model_len:
         return f"{text}, cut from {widest.max_model_len:,} to fit (see --kv-cache-memory-bytes)"
     if limits.max_model_len < context:

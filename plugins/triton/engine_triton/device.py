@@ -47,7 +47,7 @@ class GpuDevice(Device):
         self, api: Runtime, info: DeviceInfo, abilities: Abilities, config: Config
     ) -> None:
         self.torch_device = torch.device(api.device_type, int(str(info.details.get("ordinal", 0))))
-        self.dtypes = abilities.dtypes
+        self.dtypes, self.largest_allocation = abilities.dtypes, abilities.largest_allocation
         self._runtime: Any = torch.get_device_module(api.device_type)
         self._api, self._info, self._abilities, self._config = api, info, abilities, config
         self._unified = bool(info.details.get("unified_memory"))

@@ -46,6 +46,8 @@ class Abilities:
     """False for a GPU too old for Triton, which runs torch's ops."""
     attention: Mapping[str, Sequence[str]]
     """Attention backends, best first, by `AttentionSpec.kind`."""
+    largest_allocation: int | None = None
+    """See `Device.largest_allocation`."""
 
 
 @dataclass(frozen=True)

@@ -55,7 +55,12 @@ class XpuPlatform(GpuPlatform):
 
     def abilities(self, device: DeviceInfo) -> Abilities:
         return Abilities(
-            ("bfloat16", "float16", "float32"), fp8=None, triton=True, attention=TRITON_ATTENTION
+            ("bfloat16", "float16", "float32"),
+            fp8=None,
+            triton=True,
+            attention=TRITON_ATTENTION,
+            # Arc refuses 4 GiB, and torch rounds a size up. The Data Center GPU Max takes more.
+            largest_allocation=None if "GPU Max" in device.name else 2**32 - 2**24,
         )
 
     def pin(self, devices: Sequence[DeviceInfo]) -> Mapping[str, str]:
