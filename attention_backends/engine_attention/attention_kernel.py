@@ -69,19 +69,32 @@ def attend(
 
         # Some row sees each of the keys from begin to end, and all see those from clear to hidden.
         cached = length - query_len
-        first_seen, last_seen = _visible(cached + row // GROUP, length, CAUSAL, WINDOW, CHUNK)
+        own = cached + row // GROUP
+        first_seen, last_seen = _visible(own, length, CAUSAL, WINDOW, CHUNK)
         begin, hidden = _visible(cached + tile * ROWS // GROUP, length, CAUSAL, WINDOW, CHUNK)
         last_own = cached + (tile * ROWS + rows - 1) // GROUP
         clear, end = _visible(last_own, length, CAUSAL, WINDOW, CHUNK)
         if lookahead is not None:
             last_seen += tl.load(lookahead + token, live, other=0)
             if CHUNK:
-                last_seen = tl.minimum(
-                    last_seen, ((cached + row // GROUP) // CHUNK + 1) * CHUNK - 1
-                )
+                last_seen = tl.minimum(last_seen, own // CHUNK * CHUNK + CHUNK - 1)
             last_seen = tl.minimum(last_seen, length - 1)
             end = tl.max(tl.where(live, last_seen, 0))
         hidden, end = hidden + 1, end + 1
+
+        # A step is KEYS keys. They begin at multiples of that, wherever the rows are.
+        start, stop = begin // KEYS, tl.cdiv(end, KEYS)
+        if INVARIANT:
+            first_span = span_of(begin, REACH) + split
+            spans = tl.where(splits > 1, 1, span_of(end - 1, REACH) + 1 - first_span)
+            start = tl.maximum(start, span_start(first_span, REACH) // KEYS)
+        else:
+            steps = stop - start
+            start, stop = start + steps * split // splits, start + steps * (split + 1) // splits
+        if TOP_K:  # Its table is the last kernel's result.
+            wait_for_inputs(OVERLAP)
+        # A step ahead, so that the loads of keys and values need not wait for the table.
+        next_entry = _entries(table, start, end, 1 if TOP_K else PAGE, KEYS)
 
         wait_for_inputs(OVERLAP)
         column = tl.arange(0, WIDTH)[None, :]
@@ -93,25 +106,13 @@ def attend(
 
         peak, total = tl.full([ROWS], NO_PEAK, tl.float32), tl.zeros([ROWS], tl.float32)
         result = tl.zeros([ROWS, WIDTH], tl.float32)
-        if INVARIANT:
-            first_span = span_of(begin, REACH) + split
-            spans = tl.where(splits > 1, 1, span_of(end - 1, REACH) + 1 - first_span)
         for span in range(spans if INVARIANT else 1):
-            # Tiles of keys begin at multiples of KEYS, wherever the rows are.
+            run_stop = stop
             if INVARIANT:
-                start = tl.maximum(span_start(first_span + span, REACH) // KEYS, begin // KEYS)
-                stop = tl.minimum(
-                    span_start(first_span + span + 1, REACH) // KEYS, tl.cdiv(end, KEYS)
-                )
-            else:
-                steps = tl.cdiv(end, KEYS) - begin // KEYS
-                start = begin // KEYS + steps * split // splits
-                stop = begin // KEYS + steps * (split + 1) // splits
+                run_stop = tl.minimum(stop, span_start(first_span + span + 1, REACH) // KEYS)
             run_peak, run_total = tl.full([ROWS], NO_PEAK, tl.float32), tl.zeros([ROWS], tl.float32)
             run = tl.zeros([ROWS, WIDTH], tl.float32)
-            # A turn ahead, so that the loads of keys and values need not wait for the table.
-            next_entry = _entries(table, start, end, 1 if TOP_K else PAGE, KEYS)
-            for step in range(start, stop):
+            for step in range(start, run_stop):
                 lane, first_key = tl.arange(0, KEYS), step * KEYS
                 entry, held = next_entry, lane < end - first_key
                 next_entry = _entries(table, step + 1, end, 1 if TOP_K else PAGE, KEYS)
@@ -137,10 +138,8 @@ def attend(
                     key_rest = tl.trans(key_rest.to(query.dtype))
                     score = tl.dot(query_rest, key_rest, score, input_precision="ieee")
                 if CAP_LOG2 > 0:  # tanh, in units of the cap.
-                    score, factor = (
-                        2 * tl.sigmoid(score * (scale_log2 * (2 / CAP_LOG2))) - 1,
-                        CAP_LOG2,
-                    )
+                    score = 2 * tl.sigmoid(score * (scale_log2 * (2 / CAP_LOG2))) - 1
+                    factor = CAP_LOG2
                 else:
                     factor = scale_log2
                 if PARTIAL + TOP_K:
@@ -152,16 +151,15 @@ def attend(
                     score = tl.where(seen, score, -float("inf"))
                 new_peak = tl.maximum(run_peak, tl.max(score, axis=1) * factor)
                 factors = tl.full([ROWS, KEYS], factor, tl.float32)
-                weight = tl.exp2(
-                    tl.fma(score, factors, tl.broadcast_to(-new_peak[:, None], score.shape))
-                )
+                shifts = tl.broadcast_to(-new_peak[:, None], score.shape)
+                weight = tl.exp2(tl.fma(score, factors, shifts))
                 fade = tl.exp2(run_peak - new_peak)
                 run_peak, run_total = new_peak, tl.fma(run_total, fade, tl.sum(weight, axis=1))
-                run = tl.dot(
-                    weight.to(query.dtype), value, run * fade[:, None], input_precision="ieee"
-                )
+                run *= fade[:, None]
+                run = tl.dot(weight.to(query.dtype), value, run, input_precision="ieee")
             if INVARIANT:
                 peak, total, result = fold(peak, total, result, run_peak, run_total, run)
+                start = run_stop
             else:
                 peak, total, result = run_peak, run_total, run
 

@@ -1,7 +1,8 @@
 """Letting a kernel start while the one before it ends: NVIDIA's programmatic dependent launch.
 
 Launch a kernel with `**options(gpu)`, which gives it the constant OVERLAP. Each of its programs
-calls `wait_for_inputs` first. Before that call it may read weights, and touch no other memory.
+calls `wait_for_inputs` first. Before that call it may read weights and `Batch.device`, and touch no
+other memory. So a kernel that writes either of those is not launched this way.
 """
 
 from typing import Any
