@@ -15,7 +15,7 @@ from engine.frontend.tokenizer import ModelTokenizer
 from engine.models.checkpoints.finding import find_checkpoint
 from engine.models.checkpoints.reader import Reader
 from engine.plugin import Config
-from tests.support.families import save_tiny, tiny_llm
+from tests.support.families import assert_matches, load_eagerly, save_tiny, tiny_llm
 from tests.support.gguf_files import write_gguf
 from tests.support.models import load_reference, reference_logprobs
 from tests.support.steps import score, start
@@ -29,6 +29,13 @@ LLAMA_3 = {
     "low_freq_factor": 1.0,
     "high_freq_factor": 4.0,
     "original_max_position_embeddings": 64,
+}
+GPT_OSS = {
+    "rope_type": "yarn",
+    "rope_theta": 1e3,
+    "factor": 16.0,
+    "original_max_position_embeddings": 64,
+    "truncate": True,  # As llama.cpp computes it.
 }
 TEXTS = [
     "Hello, world! I'M sure it's 1234567 or 3.14. camelCase HTTPServer;\n//",
@@ -69,6 +76,15 @@ def test_a_file_gives_the_logprobs_of_the_model_that_it_was_made_from(tmp_path, 
     write_gguf(save_tiny(family, tmp_path, **config), tmp_path / "model.gguf")
     found, _ = scores(tmp_path / "model.gguf")
     np.testing.assert_allclose(found, expected_scores(tmp_path, {}), atol=1e-3)
+
+
+def test_a_gpt_oss_file_gives_the_logprobs_of_its_model(tmp_path):
+    save_tiny("gpt_oss", tmp_path, swiglu_limit=7.0, rope_parameters=GPT_OSS)
+    write_gguf(tmp_path, path := tmp_path / "model.gguf")
+    with tiny_llm(path) as llm:
+        params = SamplingParams(max_tokens=2, logprobs=3, prompt_logprobs=3)
+        [output] = llm.generate([TOKENS], params)
+    assert_matches(output, load_eagerly(tmp_path))
 
 
 YARN = {"type": "yarn", "factor": 4.0, "original_context_length": 64}
@@ -282,13 +298,14 @@ def byte_level(llama, path, pre, size):
     return with_vocabulary(llama, path, "gpt2", tokens, special, more), vocabulary, merges
 
 
-@pytest.mark.parametrize("pre", ["smollm", "qwen2", "llama-bpe", "tekken"])
+@pytest.mark.parametrize("pre", ["smollm", "qwen2", "llama-bpe", "tekken", "gpt-4o"])
 def test_a_byte_level_tokenizer_splits_as_the_original_does(llama, tmp_path, pre):
     from transformers import Qwen2Tokenizer
     from transformers.convert_slow_tokenizer import TikTokenConverter
-    from transformers.integrations.gguf.gguf_tokenizer_mapping import _TEKKEN_SPLIT
+    from transformers.integrations.gguf.gguf_tokenizer_mapping import _GPT4O_SPLIT, _TEKKEN_SPLIT
 
     patterns = {"llama-bpe": TikTokenConverter().pattern, "tekken": _TEKKEN_SPLIT}
+    patterns["gpt-4o"] = _GPT4O_SPLIT
     path, vocabulary, merges = byte_level(llama, tmp_path / "model.gguf", pre, VOCAB_SIZE)
     original = tokenizers.Tokenizer.from_str(tokenizer_json())
     original.model = tokenizers.models.BPE(vocabulary, merges, ignore_merges=pre in patterns)
@@ -306,7 +323,7 @@ def test_a_byte_level_tokenizer_splits_as_the_original_does(llama, tmp_path, pre
         assert splitter.pre_tokenize_str(text) == original.pre_tokenizer.pre_tokenize_str(text)
         assert ours.encode(text, add_special_tokens=False) == ids
         assert ours.decode(ids, skip_special_tokens=True) == original.decode(ids)
-    assert (ours.encode("a")[0] == 1) == (pre in patterns)
+    assert (ours.encode("a")[0] == 1) == (pre in ("llama-bpe", "tekken"))
 
 
 def test_a_sentencepiece_tokenizer_splits_as_sentencepiece_does(llama, tmp_path):

@@ -187,7 +187,11 @@ def quantize(original, root, config, writer, ends=("_proj.weight",)):
     return folder, rewrite(original, root / "plain", plain)
 
 
-@pytest.mark.parametrize("name", CASES)
+def slow_unless(names, *quick):
+    return [pytest.param(name, marks=[] if name in quick else pytest.mark.slow) for name in names]
+
+
+@pytest.mark.parametrize("name", slow_unless(CASES, "fp8-blocks", "nvfp4", "modelopt"))
 def test_layers_and_experts_keep_their_minifloats(mixture, tmp_path, name):
     config, writer, kind, rtol = CASES[name]
     folder, plain = quantize(mixture, tmp_path, config, writer)
@@ -243,6 +247,7 @@ def test_random_experts_differ_and_are_not_copied(mixture):
     assert not torch.equal(*down.chunk(2))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["nvfp4", "modelopt"])
 def test_a_device_without_nvfp4_expands_it(dense, tmp_path, name):
     folder, plain = quantize(dense, tmp_path, *CASES[name][:2])
@@ -290,7 +295,7 @@ def test_gpt_oss_keeps_its_mxfp4_experts(tmp_path):
     assert Loaded(folder, load_format="dummy").kinds() == kinds | {"down": ["MXFP4"]}
 
 
-@pytest.mark.parametrize("form", ["tensor", "expert", "output", "NVFP4"])
+@pytest.mark.parametrize("form", slow_unless(["tensor", "expert", "output", "NVFP4"], "NVFP4"))
 def test_modelopts_transposed_stacks_keep_their_bits(tmp_path, form):
     original = save_tiny("llama4_text", tmp_path / "original", num_hidden_layers=2)
     stored, plain = (load_file(original / "model.safetensors") for _ in range(2))
@@ -321,6 +326,7 @@ def test_modelopts_transposed_stacks_keep_their_bits(tmp_path, form):
         torch.testing.assert_close(expanded[key].unpack(), weight.unpack(), rtol=BF16, atol=0)
 
 
+@pytest.mark.slow
 def test_latent_attention_expands_only_the_matrix_that_it_transposes(tmp_path):
     original = save_tiny("deepseek_v3", tmp_path / "original")
     found = checked(
@@ -330,6 +336,7 @@ def test_latent_attention_expands_only_the_matrix_that_it_transposes(tmp_path):
     assert found.note.endswith("compressed-tensors, since the model rearranges it)")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("method", "writer"), [("gptq", gptq), ("awq", awq)])
 def test_gptq_and_awq_experts_stay_integers(mixture, tmp_path, method, writer):
     config = {"quant_method": method, "bits": 4, "group_size": 32}
@@ -363,12 +370,21 @@ def test_a_gguf_file_keeps_its_blocks_everywhere(dense, tmp_path):
 @pytest.mark.parametrize(
     ("kind", "form"), [("Q5_0", Blocks), ("MXFP4", Blocks), ("NVFP4", Minifloats)]
 )
-def test_a_gguf_files_experts_and_padding_keep_their_blocks(mixture, tmp_path, kind, form):
+def test_a_gguf_files_experts_keep_their_blocks(mixture, tmp_path, kind, form):
     files = as_gguf(mixture, tmp_path, kind, {"gate.weight": "F32"})
     for shard in (SECOND_OF_TWO, Shard(Share(1, 2), whole_experts=True)):
         found = checked(*files, shard)
         assert found.note == f"{kind} (as stored)"
         assert [type(piece) for piece in found.weights[0, "down"].pieces] == [form]
+
+
+def test_a_gpt_oss_gguf_file_keeps_its_mxfp4_experts(tmp_path):
+    original = save_tiny("gpt_oss", tmp_path / "original", num_hidden_layers=1)
+    path, plain = as_gguf(original, tmp_path, "Q8_0", {"_proj": "MXFP4", "router.weight": "F32"})
+    for shard in (None, SECOND_OF_TWO):
+        assert checked(path, plain, shard).note == "MXFP4 and Q8_0 (as stored)"
+    expanded, expected = (Loaded(each, ops=Ops).weights for each in (path, plain))
+    assert all(torch.equal(expanded[key].unpack(), expected[key].unpack()) for key in expected)
 
 
 def test_padding_rows_are_zeros(tmp_path):

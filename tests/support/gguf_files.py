@@ -9,6 +9,7 @@ from gguf import GGMLQuantizationType
 from safetensors.torch import load_file
 
 _ARCHITECTURES = {"llama": "LLAMA", "qwen2": "QWEN2", "qwen3": "QWEN3", "qwen3_moe": "QWEN3MOE"}
+_ARCHITECTURES["gpt_oss"] = "GPT_OSS"
 
 
 def write_gguf(folder, path, kind="F32", *, kinds=None, more=None, **options):
@@ -25,6 +26,9 @@ def write_gguf(folder, path, kind="F32", *, kinds=None, more=None, **options):
     values, stacks = {}, {}
     for name, tensor in sorted(load_file(folder / "model.safetensors").items()):
         own = next((k for end, k in (kinds or {}).items() if name.endswith(end)), kind)
+        if name.endswith(("_proj", "_proj_bias")):
+            values[name] = _add_stack(writer, names, name, tensor, own)
+            continue
         type = GGMLQuantizationType[own if tensor.dim() == 2 else "F32"]
         data = _quantize(tensor.numpy(), type)
         values[name] = torch.from_numpy(gguf.dequantize(data, type).copy())
@@ -38,6 +42,7 @@ def write_gguf(folder, path, kind="F32", *, kinds=None, more=None, **options):
         stacks.setdefault((stacked, type, bool(after)), []).append(data)
     for (name, type, experts), stack in stacks.items():
         data = np.stack(stack) if experts else stack[0]
+        name += ".weight" * name.endswith("sinks")
         writer.add_tensor(names.get_name(name, (".weight", ".bias")), data, raw_dtype=type)
     if more:
         more(writer)
@@ -46,6 +51,20 @@ def write_gguf(folder, path, kind="F32", *, kinds=None, more=None, **options):
     writer.write_tensors_to_file()
     writer.close()
     return values
+
+
+def _add_stack(writer, names, name, tensor, kind):
+    """gpt-oss's experts: transposed, with the gate's outputs apart from the others."""
+    stem, bias = name.removesuffix("_bias"), name.endswith("_bias")
+    type, end = GGMLQuantizationType["F32" if bias else kind], ".bias" if bias else ".weight"
+    rows = (tensor if bias else tensor.mT).clone()
+    parts = [stem.replace("gate_up", half) for half in ("gate", "up")]
+    for start, part in enumerate(parts := list(dict.fromkeys(parts))):
+        own = rows[:, start :: len(parts)]
+        data = gguf.quantize(own.contiguous().numpy().copy(), type)
+        own[:] = torch.from_numpy(gguf.dequantize(data, type).copy())
+        writer.add_tensor(names.get_name(part) + end, data, raw_dtype=type)
+    return rows if bias else rows.mT
 
 
 def _quantize(values, type):
@@ -78,6 +97,9 @@ def _describe(writer, config):
     writer.add_layer_norm_rms_eps(config["rms_norm_eps"])
     if "head_dim" in config:
         writer.add_key_length(config["head_dim"])
+    if config["model_type"] == "gpt_oss":
+        writer.add_sliding_window(config["sliding_window"])
+        config = config | {"moe_intermediate_size": config["intermediate_size"]}
     if "moe_intermediate_size" in config:
         writer.add_expert_count(config.get("num_experts") or config["num_local_experts"])
         writer.add_expert_used_count(config["num_experts_per_tok"])

@@ -47,7 +47,7 @@ class GgufCheckpoint(Checkpoint):
 
     @cached_property
     def _entries(self) -> dict[str, Entry]:
-        return layout.renamed(self._header[1])
+        return layout.renamed(*self._header)
 
     @cached_property
     def hf_config(self) -> dict[str, Any]:

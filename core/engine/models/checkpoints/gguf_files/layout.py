@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from gguf import dequantize
 
+from engine.models.checkpoints.gguf_files.gpt_oss import with_stacks
 from engine.models.checkpoints.gguf_files.header import Entry
 from engine.models.decoder_families.rope import yarn_gain
 from engine.models.hf_config import HfConfig
@@ -18,6 +19,7 @@ _ARCHITECTURES = {
     "qwen2": ("Qwen2ForCausalLM", "qwen2"),
     "qwen3": ("Qwen3ForCausalLM", "qwen3"),
     "qwen3moe": ("Qwen3MoeForCausalLM", "qwen3_moe"),
+    "gpt-oss": ("GptOssForCausalLM", "gpt_oss"),
 }
 _KEYS = {
     "context_length": "max_position_embeddings",
@@ -57,6 +59,10 @@ _IN_LAYERS = {
     "ffn_down": "mlp.down_proj",
     "ffn_gate_inp": "mlp.gate",
 }
+_IN_GPT_OSS = _IN_LAYERS | {
+    "post_attention_norm": "post_attention_layernorm",
+    "ffn_gate_inp": "mlp.router",
+}
 _ROPE_FREQS = "rope_freqs.weight"
 
 
@@ -84,6 +90,10 @@ def hf_config(metadata: Mapping[str, Any], entries: Mapping[str, Entry]) -> dict
     if kind == "qwen3moe":
         config |= {"num_experts": own.get("expert_count"), "norm_topk_prob": True}
         config["router_dtype"] = "float32"
+    if kind == "gpt-oss":
+        config |= {"num_local_experts": own.get("expert_count"), "router_dtype": "float32"}
+        config["intermediate_size"] = config.pop("moe_intermediate_size", None)
+        config["sliding_window"] = own.get("attention.sliding_window", 128)
     heads, queries = config.get("num_attention_heads"), entries.get("blk.0.attn_q.weight")
     turned = 0  # Without these the model is refused, for what it lacks.
     if queries and isinstance(heads, int) and heads > 0:
@@ -144,24 +154,29 @@ def _rope(own: Mapping[str, Any], stored: Entry | None, head_size: int) -> dict[
 def _end_tokens(metadata: Mapping[str, Any]) -> list[int]:
     """A file names one end token, where generation_config.json lists them all."""
     named = (metadata.get(f"tokenizer.ggml.{end}_token_id") for end in ("eos", "eot", "eom"))
+    ends: tuple[str, ...]
     ends = ("<|im_end|>", "<|endoftext|>", "<|eot_id|>", "<|eom_id|>", "<|end_of_text|>")
+    ends += ("<|return|>", "<|call|>")
     tokens = metadata.get("tokenizer.ggml.tokens")
     found = [tokens.index(end) for end in ends if isinstance(tokens, list) and end in tokens]
     return sorted({token for token in (*named, *found) if isinstance(token, int)})
 
 
-def renamed(entries: Mapping[str, Entry]) -> dict[str, Entry]:
+def renamed(metadata: Mapping[str, Any], entries: Mapping[str, Entry]) -> dict[str, Entry]:
     """Under transformers' names, with experts apart. A name that is not known stays."""
-    result = {}
-    for name, entry in entries.items():
+    result, gpt_oss = {}, metadata.get("general.architecture") == "gpt-oss"
+    in_layers = _IN_GPT_OSS if gpt_oss else _IN_LAYERS
+    for name, entry in (with_stacks(entries) if gpt_oss else entries).items():
         stem, _, end = name.rpartition(".")
         layer, part = (
             found.groups() if (found := re.fullmatch(r"blk\.(\d+)\.(.+)", stem)) else ("", "")
         )
         if stem in _ENDS:
             result[f"{_ENDS[stem]}.{end}"] = entry
-        elif part in _IN_LAYERS:
-            result[f"model.layers.{layer}.{_IN_LAYERS[part]}.{end}"] = entry
+        elif part in in_layers:
+            result[f"model.layers.{layer}.{in_layers[part]}.{end}"] = entry
+        elif gpt_oss and part == "attn_sinks":
+            result[f"model.layers.{layer}.self_attn.sinks"] = entry
         elif (stack := re.fullmatch(r"ffn_(gate|up|down)_exps", part)) and len(entry.shape) == 3:
             one = replace(entry, shape=entry.shape[1:])
             for expert in range(entry.shape[0]):

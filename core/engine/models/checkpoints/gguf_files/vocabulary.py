@@ -10,13 +10,15 @@ from tokenizers.processors import TemplateProcessing
 
 from engine.plugin import EngineError
 
+_CONTRACTION = "(?i:'s|'t|'re|'ve|'m|'ll|'d)"
 _WORDS = (
-    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|DIGITS"
+    rf"{_CONTRACTION}|[^\r\n\p{{L}}\p{{N}}]?\p{{L}}+|DIGITS"
     r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
 _UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
 _CASED_WORDS = (
-    rf"[^\r\n\p{{L}}\p{{N}}]?{_UPPER}*{_LOWER}+|[^\r\n\p{{L}}\p{{N}}]?{_UPPER}+{_LOWER}*|\p{{N}}"
+    rf"[^\r\n\p{{L}}\p{{N}}]?{_UPPER}*{_LOWER}+ENDING"
+    rf"|[^\r\n\p{{L}}\p{{N}}]?{_UPPER}+{_LOWER}*ENDING|DIGITS"
     r"| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
 _LLAMA_3 = ("llama-bpe", "llama3", "llama-v3")
@@ -25,9 +27,11 @@ _GPT_2 = ("gpt-2", "smollm")
 _PATTERNS = {
     **dict.fromkeys(_LLAMA_3, _WORDS.replace("DIGITS", r"\p{N}{1,3}")),
     **dict.fromkeys(_QWEN_2, _WORDS.replace("DIGITS", r"\p{N}")),
-    "tekken": _CASED_WORDS,
+    "tekken": _CASED_WORDS.replace("ENDING", "").replace("DIGITS", r"\p{N}"),
+    "gpt-4o": _CASED_WORDS.replace("ENDING", f"{_CONTRACTION}?").replace("DIGITS", r"\p{N}{1,3}"),
 }
-_TIKTOKEN = (*_LLAMA_3, "tekken")  # They begin with BOS, and take a word whole if they have it.
+_WITH_BOS = (*_LLAMA_3, "tekken")
+_TIKTOKEN = (*_WITH_BOS, "gpt-4o")  # They take a word whole if they have it.
 _NAMED = {"bos_token": "bos", "eos_token": "eos", "unk_token": "unknown", "pad_token": "padding"}
 
 
@@ -66,7 +70,7 @@ def build_tokenizer(metadata: Mapping[str, Any]) -> Tokenizer:
             if type in added
         ]
     )
-    by_default = kind == "llama" or own.get("pre") in _TIKTOKEN
+    by_default = kind == "llama" or own.get("pre") in _WITH_BOS
     ends = {
         "bos_token": own.get("add_bos_token", by_default),
         "eos_token": own.get("add_eos_token"),

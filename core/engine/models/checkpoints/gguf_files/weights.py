@@ -7,8 +7,9 @@ import torch
 from gguf import dequantize
 from torch import Tensor
 
+from engine.models.checkpoints.gguf_files.gpt_oss import Stack
 from engine.models.checkpoints.gguf_files.header import Entry
-from engine.models.checkpoints.source import GROUP, Coded, Source
+from engine.models.checkpoints.source import GROUP, Coded, Source, floats
 from engine.plugin import Blocks, EngineError, Minifloats, Quantized
 
 _FLOATS = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
@@ -18,7 +19,20 @@ def source(entry: Entry, paired_heads: int | None) -> Source:
     """`paired_heads`: in each of so many heads, rows that RoPE rotates together are neighbours."""
     format = None if entry.type.name in _FLOATS else entry.type.name
     read, coded = partial(_read, entry, paired_heads), partial(_coded, entry, paired_heads)
-    return Source(read, format, entry.shape, coding=entry.coding, read_coded=coded)
+    shape = entry.shape
+    if isinstance(entry, Stack) and len(shape) == 3:
+        read, shape = partial(_transposed, entry), (shape[0], shape[2], shape[1])
+    return Source(read, format, shape, coding=entry.coding, read_coded=coded)
+
+
+def _transposed(stack: Stack) -> Tensor:
+    """One expert at a time. MXFP4 is exact in bfloat16."""
+    kind = stack.type.name
+    dtype = _FLOATS.get(kind, torch.bfloat16 if kind == "MXFP4" else torch.float32)
+    result = torch.empty(stack.shape, dtype=dtype)
+    for expert, data in zip(result, stack.read(), strict=True):
+        expert[:] = floats(_decoded(stack, data))
+    return result.mT
 
 
 def _rows(entry: Entry, paired_heads: int | None) -> np.ndarray:
@@ -30,7 +44,8 @@ def _rows(entry: Entry, paired_heads: int | None) -> np.ndarray:
 
 
 def _coded(entry: Entry, paired_heads: int | None) -> Coded:
-    (outputs, inputs), data = entry.shape, torch.from_numpy(_rows(entry, paired_heads))
+    data = torch.from_numpy(_rows(entry, paired_heads)).flatten(0, -2)
+    outputs, inputs = len(data), entry.shape[-1]
     if entry.type.name != "NVFP4":
         return Blocks(entry.type.name, (outputs, inputs), data)
     # Devices know NVFP4 as `Minifloats`. A block is four unsigned scales, of which 127 means zero,
@@ -43,12 +58,16 @@ def _coded(entry: Entry, paired_heads: int | None) -> Coded:
 
 
 def _read(entry: Entry, paired_heads: int | None) -> Tensor | Quantized:
-    data, kind = _rows(entry, paired_heads), entry.type.name
+    return _decoded(entry, _rows(entry, paired_heads))
+
+
+def _decoded(entry: Entry, data: np.ndarray) -> Tensor | Quantized:
+    kind = entry.type.name
     if kind in _FLOATS:
         return torch.from_numpy(data).view(_FLOATS[kind])
-    if kind in ("Q8_0", "Q4_0") and len(entry.shape) == 2:
+    if kind in ("Q8_0", "Q4_0") and data.ndim == 2:
         # A block is a float16 scale and 32 numbers. Q4_0 has the first 16 in the low nibbles.
-        blocks = data.reshape(len(data), entry.shape[1] // GROUP, -1)
+        blocks = data.reshape(len(data), entry.shape[-1] // GROUP, -1)
         scales = torch.from_numpy(blocks[..., :2].view(np.float16)[..., 0].astype(np.float32))
         bits, body = int(kind[1]), blocks[..., 2:]
         values = body ^ 128 if bits == 8 else np.concatenate([body & 15, body >> 4], -1)
