@@ -24,10 +24,12 @@ from engine.worker.buffers import Addressing, StepBuffers
 from engine_attention import hardware
 from engine_attention.backends import TritonBackend
 from engine_attention.triton_attention import TritonAttention
+from engine_attention.tuning import Tuner
 from engine_triton.ops import TritonOps
-from engine_triton.quantize import QuantizedWeight
+from engine_triton.layouts import QuantizedWeight
 from tools.gpu_check.shapes import LAYERS
 
+_EXPERT = (1536, 2048), (2048, 768)
 META = torch.device("meta")
 DEVICE = SimpleNamespace(
     torch_device=META, largest_allocation=None, upload=lambda source, target: None
@@ -86,13 +88,33 @@ def layer(dtype, name):
             cache.forward_with(0, queries, sinks, selected)
 
 
+class EveryCandidate(Tuner):
+    def choose(self, key, candidates, launch):
+        for candidate in candidates:
+            launch(candidate)
+        return candidates[0]
+
+
 def experts(dtype, format):
-    ops = TritonOps(getattr(torch, dtype), META)
-    weight = ops.pack(empty(8 * 1536, 2048, dtype=ops.dtype), format)
+    """Qwen3-30B-A3B's, with all that is before and after them."""
+    ops = TritonOps(getattr(torch, dtype), META, EveryCandidate())
+    gate_up, down = (ops.pack(empty(16 * o, i, dtype=ops.dtype), format) for o, i in _EXPERT)
     for count in 1, 3, 4096:
-        x, chosen = empty(count, 1, 2048, dtype=ops.dtype), empty(count, 2, dtype=torch.int32)
-        outputs = ops.segment_linear(x, weight, chosen, 1536, empty(8, 1536, dtype=ops.dtype))
-        ops.weighted_sum(outputs, empty(count, 2, dtype=ops.dtype))
+        x, logits = empty(count, 2048, dtype=ops.dtype), empty(count, 256, dtype=ops.dtype)
+        correction = empty(256, dtype=torch.float32)
+        chosen, shares = ops.route(logits, 8, "sigmoid", True, 2.5, correction, (8, 4))
+        outputs = ops.experts("silu", x[:, None], chosen, gate_up, down, 1536)
+        ops.mix_rms_norm(outputs, shares, x, x[0], 1e-6, x)
+        ops.weighted_sum(outputs, shares)
+
+
+def dense(dtype):
+    ops = TritonOps(getattr(torch, dtype), META, EveryCandidate(invariant=True))
+    weight = ops.pack(empty(28672, 4096, dtype=ops.dtype), dtype)
+    for count in 1, 3, 16, 64, 200, 1000, 4096:
+        ops.linear_gated_act("silu", empty(count, 4096, dtype=ops.dtype), weight, None)
+    for count in 1, 4096:
+        ops.linear_float32(empty(count, 4096, dtype=ops.dtype), weight, None)
 
 
 def linear(dtype, format, outputs, inputs):
@@ -165,7 +187,7 @@ def compile_workloads(name, workloads):
     triton.JITFunction.__getitem__ = compile_only
     for workload in workloads:
         kind, *arguments = workload.split(":")
-        kinds = attention, layer, experts, linear, rows, sample
+        kinds = dense, attention, layer, experts, linear, rows, sample
         {each.__name__: each for each in kinds}[kind](*arguments)
         yield from ((workload, kernel) for kernel in launched.values())
         launched.clear()
