@@ -1,5 +1,6 @@
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 PYTHON ?= python3
+GPU_PYTHON ?= 3.12
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet -c constraints.txt
 PYTEST := $(BIN)/pytest -n auto --maxprocesses 4 --dist loadfile -rfEs
@@ -10,7 +11,7 @@ NATIVE := $(wildcard plugins/cpu/native/*.* plugins/cpu/native/*/*.*)
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: help setup serve test test-all bench bench-all soak lint format wheels gpu-check docs
-.PHONY: surface toolchain
+.PHONY: gpu-wheels surface toolchain
 
 help: ## List these targets
 	@awk -F':.*## ' '/^[a-z-]+:.*## /{printf "  make %-10s %s\n", $$1, $$2}' $(MAKEFILE_LIST)
@@ -53,6 +54,9 @@ wheels: .venv/.pip ## Build the sdist and wheel of engine and of each plugin int
 
 gpu-check: ## Check and time a GPU with PYTHON's own torch; installs nothing (docs/platforms.md)
 	$(PYTHON) -m tools.gpu_check $(ARGS)
+
+gpu-wheels: ## Download what gpu-check needs on an offline machine with Python GPU_PYTHON
+	$(PYTHON) -m tools.gpu_check.wheels --python-version "$(GPU_PYTHON)" $(ARGS)
 
 docs: setup ## Regenerate the pages of docs/ that come from the code
 	$(BIN)/python -m docs.generate

@@ -1,34 +1,54 @@
-"""The models that are timed, as Llama configs with random weights, and other models' layers."""
+"""The models that are timed, as configs with random weights, and other models' layers."""
 
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, Literal
+
+_CONTEXT = 32768
+_BITS = {"fp8": 8.0, "int4": 4.75}
 
 
 @dataclass(frozen=True)
 class Shape:
+    """A Llama, or with experts a Qwen3-MoE."""
+
+    about: str
     layers: int
     hidden: int
     intermediate: int
     heads: int
     kv_heads: int
+    head_size: int
     vocabulary: int
-    tied: bool
-    prompt_tokens: int = 128
-    output_tokens: int = 128
+    tied: bool = False
+    experts: int = 0
+    chosen: int = 0
+    format: Literal["fp8", "int4"] | None = None
+    shrink: int = 1
+    """The workloads' lengths are divided by this."""
 
     @property
-    def step_weights(self) -> int:
-        """How many weights every decode step reads: the layers' matrices and the LM head."""
-        keys_and_values = 2 * self.kv_heads * self.hidden // self.heads
-        layer = self.hidden * (2 * self.hidden + keys_and_values + 3 * self.intermediate)
-        return self.layers * layer + self.vocabulary * self.hidden
+    def layer_weights(self) -> int:
+        attention = 2 * (self.heads + self.kv_heads) * self.head_size
+        mlp = 3 * self.intermediate * max(self.experts, 1) + self.experts
+        return self.layers * self.hidden * (attention + mlp)
 
     @property
     def weights(self) -> int:
-        return self.step_weights + (0 if self.tied else self.vocabulary * self.hidden)
+        return self.layer_weights + self.vocabulary * self.hidden * (1 if self.tied else 2)
+
+    def cache_bytes(self, dtype: str) -> int:
+        """A KV cache that holds every workload."""
+        token = 2 * self.layers * self.kv_heads * self.head_size * _size(dtype)
+        return token * 3 * _CONTEXT // 2
+
+    def memory_bytes(self, dtype: str) -> int:
+        """About what it takes to run: the weights, a tenth more for the work, and the KV cache."""
+        layers = self.layer_weights * (_BITS[self.format] / 8 if self.format else _size(dtype))
+        rest = (self.weights - self.layer_weights) * _size(dtype)
+        return int(1.1 * (layers + rest)) + self.cache_bytes(dtype)
 
     def config(self) -> dict[str, Any]:
-        return {
+        config: dict[str, Any] = {
             "architectures": ["LlamaForCausalLM"],
             "model_type": "llama",
             "num_hidden_layers": self.layers,
@@ -36,19 +56,49 @@ class Shape:
             "intermediate_size": self.intermediate,
             "num_attention_heads": self.heads,
             "num_key_value_heads": self.kv_heads,
+            "head_dim": self.head_size,
             "vocab_size": self.vocabulary,
             "tie_word_embeddings": self.tied,
-            "max_position_embeddings": 8192,
+            "max_position_embeddings": _CONTEXT,
             "rms_norm_eps": 1e-5,
         }
+        if self.experts:
+            config |= {
+                "architectures": ["Qwen3MoeForCausalLM"],
+                "model_type": "qwen3_moe",
+                "num_experts": self.experts,
+                "num_experts_per_tok": self.chosen,
+                "moe_intermediate_size": self.intermediate,
+                "norm_topk_prob": True,
+            }
+        if self.format == "fp8":
+            config["quantization_config"] = {
+                "quant_method": "fp8",
+                "fmt": "e4m3",
+                "activation_scheme": "dynamic",
+                "weight_block_size": [128, 128],
+            }
+        return config
 
 
+def _size(dtype: str) -> int:
+    return 4 if dtype == "float32" else 2
+
+
+_8B = Shape("Llama-3.1-8B", 32, 4096, 14336, 32, 8, 128, 128256)
+_MOE = Shape("Qwen3-30B-A3B", 48, 2048, 768, 32, 4, 128, 151936, experts=128, chosen=8)
+_TINY = Shape("a Llama for tests", 2, 128, 256, 4, 2, 32, 256, tied=True, shrink=8)
 SHAPES = {
-    "8b": Shape(32, 4096, 14336, 32, 8, 128256, tied=False),
-    "1b": Shape(16, 2048, 8192, 32, 8, 128256, tied=True),
-    "tiny": Shape(2, 64, 128, 4, 2, 256, tied=True, prompt_tokens=8, output_tokens=8),
+    "8b": _8B,
+    "8b-fp8": replace(_8B, about="Llama-3.1-8B in FP8, 128 by 128 blocks", format="fp8"),
+    "8b-int4": replace(_8B, about="Llama-3.1-8B with --quantization int4", format="int4"),
+    "1b": Shape("Llama-3.2-1B", 16, 2048, 8192, 32, 8, 64, 128256, tied=True),
+    "moe": replace(_MOE, about="16 of Qwen3-30B-A3B's 48 layers", layers=16),
+    "moe-48": _MOE,
+    "tiny": _TINY,
+    "tiny-fp8": replace(_TINY, about="an FP8 Llama for tests", format="fp8"),
+    "tiny-moe": replace(_TINY, about="a Qwen3-MoE for tests", experts=8, chosen=2),
 }
-BATCH = 64
 
 # Heads, KV heads, head size, and the other fields of an `AttentionSpec`.
 LAYERS: dict[str, tuple[int, int, int, dict[str, Any]]] = {

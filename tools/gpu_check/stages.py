@@ -1,18 +1,21 @@
 """The measurements. Each runs in a process of its own, so that a crash or a hang costs only itself.
 
-A stage reports through `emit` as it goes, so one that is cut short keeps what it had found.
+A stage reports through `emit` as it goes, so one that is cut short keeps what it had found. To run
+one alone, where the engine is installed, give its name, its arguments and a file for its findings:
+
+    python -m tools.gpu_check.stages engine \\
+        '{"platform":"cuda","dtype":"bfloat16","shape":"8b"}' out.json
 """
 
 import faulthandler
+import gc
 import json
-import random
 import sys
 import time
-from collections.abc import Callable
-from contextlib import closing
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
 from dataclasses import asdict
 from pathlib import Path
-from statistics import median
 from tempfile import TemporaryDirectory
 from typing import Any
 
@@ -20,10 +23,11 @@ from engine.discovery import build_config, choose, load_plugins, survey
 from engine.executor import start_executor
 from engine.executor.device_choice import choose_device
 from engine.plugin import AttentionSpec, Config, Device, DType, EngineError
-from tools.gpu_check.shapes import BATCH, LAYERS, SHAPES, Shape
+from tools.gpu_check.report import describe, write_json
+from tools.gpu_check.shapes import LAYERS, SHAPES, Shape
+from tools.gpu_check.workloads import Workloads, measure
 
 Emit = Callable[[dict[str, Any]], None]
-_REPEATS = 3
 
 
 def machine(emit: Emit, platform: str | None) -> None:
@@ -45,23 +49,21 @@ def machine(emit: Emit, platform: str | None) -> None:
         emit({"free_bytes": device.free_memory(), **asdict(device.peaks(dtype))})
 
 
-def conformance(emit: Emit, platform: str, dtypes: list[DType], quick: bool) -> None:
-    from engine.conformance import CHECKS, Result, check_platform
-
-    results = []
-
-    def keep(result: Result) -> None:
-        results.append(asdict(result))
-        emit({"results": results})
+def conformance(emit: Emit, platform: str, dtypes: list[DType], quick: bool, workers: int) -> None:
+    from engine.conformance import CHECKS
+    from tools.gpu_check.correctness import run_kit
 
     checks = list(CHECKS)
     if not _has_safetensors():
         checks.remove("model")
         emit({"notes": {"model check": "not run: it needs safetensors 0.8 or later"}})
-    report = check_platform(platform, on_result=keep, only=checks, dtype=dtypes, quick=quick)
-    if not report.ok:
-        lines = [f"{r.check} {r.name} {r.variant}: {r.detail}" for r in report.failures]
-        raise EngineError("\n  ".join([f"{len(lines)} checks failed.", *lines]))
+    run_kit(emit, platform, {"only": checks, "dtype": dtypes, "quick": quick}, workers)
+
+
+def tests(emit: Emit, platform: str, workers: int) -> None:
+    from tools.gpu_check.correctness import run_tests
+
+    run_tests(emit, platform, workers)
 
 
 def layers(emit: Emit, platform: str, dtype: DType) -> None:
@@ -92,68 +94,59 @@ def layers(emit: Emit, platform: str, dtype: DType) -> None:
             emit({"results": results, "notes": notes})
 
 
-def engine(emit: Emit, platform: str, dtype: DType, shape: str) -> None:
-    """Decode speed of one sequence, from its first token; then a batch's, prefill included."""
-    from engine.scheduler import Sampling, Scheduler, Sequence
+def engine(
+    emit: Emit,
+    platform: str,
+    dtype: DType,
+    shape: str,
+    settings: dict[str, Any] | None = None,
+    profile: bool = False,
+) -> None:
+    """Time the workloads. `settings` are the engine's; `profile` also lists the kernels."""
+    from tools.gpu_check.timing import profile_engine, time_engine
 
-    model, began = SHAPES[shape], time.perf_counter()
-    with TemporaryDirectory() as folder:
-        Path(folder, "config.json").write_text(json.dumps(model.config()))
-        config = _config(platform, model=folder, dtype=dtype, load_format="dummy")
-        executor = start_executor(config)
-    emit({"start_seconds": time.perf_counter() - began, "notes": executor.notes})
-
-    def run(count: int) -> tuple[float, float]:
-        """The seconds to the first token, and from then to the last."""
-        scheduler = Scheduler(executor.capacity, executor.submit, prefix_caching=False)
-        sampling = Sampling(max_tokens=model.output_tokens)
-        sequences = [Sequence(prompt, sampling) for prompt in _prompts(model, count)]
-        start = time.perf_counter()
-        for sequence in sequences:
-            scheduler.add(sequence)
-        while not scheduler.step():
-            pass
-        first = time.perf_counter()
-        while scheduler.busy:
-            scheduler.step()
-        end = time.perf_counter()
-        for sequence in sequences:
-            if sequence.error:
-                raise sequence.error
-        return first - start, end - first
-
+    model = SHAPES[shape]
+    with closing(_open(platform)) as device:
+        peaks = device.peaks(dtype)
+    emit(asdict(peaks))
+    usual = {
+        "dtype": dtype,
+        "load_format": "dummy",
+        "quantization": "int4" if model.format == "int4" else None,
+        "kv_cache_memory_bytes": model.cache_bytes(dtype),
+    }
+    began = time.perf_counter()
+    with _folder(model) as folder:
+        executor = start_executor(_config(platform, model=folder, **usual | (settings or {})))
     with closing(executor):
-        run(1)
-        seconds = median(run(1)[1] for _ in range(_REPEATS))
-        emit({"decode_tokens_per_second": (model.output_tokens - 1) / seconds})
-        run(BATCH)
-        seconds = median(sum(run(BATCH)) for _ in range(_REPEATS))
-        emit({"batch_tokens_per_second": BATCH * model.output_tokens / seconds})
+        notes = {"model": model.about} | executor.notes
+        emit({"start_seconds": time.perf_counter() - began, "notes": notes})
+        gc.freeze()  # As a server does.
+        time_engine(emit, executor, Workloads(model), peaks)
+        if profile:
+            profile_engine(emit, executor, Workloads(model))
 
 
 def transformers(emit: Emit, platform: str, dtype: DType, shape: str) -> None:
-    """The same batch through `generate`, with its default attention and cache."""
+    from tools.gpu_check.peers import time_transformers
+
+    with closing(_open(platform)) as device, _folder(SHAPES[shape]) as folder:
+        time_transformers(emit, folder, device.torch_device, dtype, Workloads(SHAPES[shape]))
+
+
+def vllm(emit: Emit, platform: str, dtype: DType, shape: str) -> None:
+    from tools.gpu_check.peers import Vllm
+
     model = SHAPES[shape]
-    with closing(_open(platform)) as device:
-        import torch
-        from transformers import AutoModelForCausalLM, LlamaConfig
+    with _folder(model) as folder:
+        measure(Vllm(folder, dtype), Workloads(model), emit)
 
-        build: Any = AutoModelForCausalLM.from_config
-        config = LlamaConfig(**model.config(), eos_token_id=None, pad_token_id=0)
-        with device.torch_device:
-            peer = build(config, dtype=getattr(torch, dtype)).eval()
-            ids = torch.tensor(_prompts(model, BATCH))
 
-        def run() -> float:
-            start, mask = time.perf_counter(), torch.ones_like(ids)
-            output = peer.generate(
-                ids, attention_mask=mask, max_new_tokens=model.output_tokens, do_sample=False
-            )
-            tokens = output[:, model.prompt_tokens :].cpu().numel()
-            return float(tokens / (time.perf_counter() - start))
-
-        run()
-        emit({"batch_tokens_per_second": median(run() for _ in range(_REPEATS))})
+@contextmanager
+def _folder(model: Shape) -> Iterator[str]:
+    with TemporaryDirectory() as folder:
+        Path(folder, "config.json").write_text(json.dumps(model.config()))
+        yield folder
 
 
 def _has_safetensors() -> bool:
@@ -174,19 +167,12 @@ def _open(platform: str) -> Device:
     return choice.open()
 
 
-def _prompts(model: Shape, count: int) -> list[list[int]]:
-    draw = random.Random(0)
-    return [draw.choices(range(1, model.vocabulary), k=model.prompt_tokens) for _ in range(count)]
-
-
 def _main(stage: str, arguments: str, output: str) -> None:
     found: dict[str, Any] = {}
 
     def emit(values: dict[str, Any]) -> None:
         found.update(values)
-        draft = Path(output).with_suffix(".draft")
-        draft.write_text(json.dumps(found))
-        draft.replace(output)
+        write_json(Path(output), found)
 
     faulthandler.enable()
     try:
@@ -194,6 +180,8 @@ def _main(stage: str, arguments: str, output: str) -> None:
     except EngineError as error:
         emit({"error": str(error)})
         sys.exit(1)
+    finally:
+        print(*describe(found), sep="\n")
 
 
 if __name__ == "__main__":

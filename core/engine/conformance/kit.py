@@ -27,14 +27,15 @@ def check_platform(
     """
     results = []
     platform = platform.strip().lower().replace("-", "_")
-    for check, case in _cases(platform, settings):
+    for check, case in kit_cases(platform, settings):
         results.append(case.run(check))
         if on_result:
             on_result(results[-1])
     return Report(platform, tuple(results))
 
 
-def _cases(platform: str, settings: dict[str, object]) -> Iterator[tuple[Check, Case]]:
+def kit_cases(platform: str, settings: dict[str, object]) -> Iterator[tuple[Check, Case]]:
+    """Each case must be run, or passed over, before the next is taken."""
     from engine.conformance.checked_platform import CheckedPlatform
     from engine.executor.device_choice import choose_device
 
