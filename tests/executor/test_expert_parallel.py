@@ -1,20 +1,29 @@
 """--enable-expert-parallel on CPU ranks, against transformers."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 from safetensors.torch import load_file
 
 from engine import EngineError, SamplingParams
+from engine.models.blocks.experts import Experts
+from engine.models.blocks.router import Router
 from engine.models.checkpoints.checkpoint import Checkpoint
 from engine.models.checkpoints.reader import Reader, stored_tensors
 from engine.models.parts import Parts
 from engine.models.shard import Shard, Share
+from engine.models.step.rows import Rows
 from engine.models.weights.formats import Formats
 from engine.models.weights.loading import load_weights
 from engine.plugin import Ops
 from tests.models.test_quantized_checkpoints import quantize, rewrite
 from tests.support.families import assert_matches, load_eagerly, save_tiny, tiny_llm
+from tests.support.interpreter import interpreter
 
+__all__ = ["interpreter"]
+
+STACKS = "gate_up_proj", "down_proj"
 slow = pytest.mark.slow
 PROMPTS = [list(range(20, 61)), [7, 8, 9]]
 
@@ -111,11 +120,41 @@ def test_a_rank_reads_and_holds_only_its_own_experts(tmp_path, monkeypatch):
             assert torch.equal(held[role], torch.cat([stored[name] for name in names]))
 
 
-def test_a_rank_holds_only_its_part_of_a_stack(tmp_path):
+def test_a_rank_reads_and_holds_only_its_part_of_a_stack(tmp_path, monkeypatch):
     stored = load_file(save_tiny("gpt_oss", tmp_path) / "model.safetensors")
-    stack = stored["model.layers.1.mlp.experts.down_proj"].transpose(1, 2)
+    name, seen, as_stored = "model.layers.1.mlp.experts.down_proj", {}, Reader.as_stored
+
+    def noted(self, name, *more):
+        seen[name] = as_stored(self, name, *more)
+        return seen[name]
+
+    monkeypatch.setattr(Reader, "as_stored", noted)
     for rank, own in enumerate([[0], [1], [2, 3]]):
-        assert torch.equal(loaded(tmp_path, rank, 3)["down"], stack[own].flatten(0, 1))
+        assert torch.equal(loaded(tmp_path, rank, 3)["down"], stored[name][own].mT.flatten(0, 1))
+        assert len(seen[name]) == len(own)
+
+
+@slow
+@pytest.mark.parametrize("bias", [False, True])
+def test_the_triton_kernels_leave_out_other_ranks_experts(interpreter, bias):
+    from engine_triton.ops import TritonOps
+
+    router, cpu = Router("router", 5, 2), torch.device("cpu")
+    experts = Experts("experts", router, 32, "silu", None, bias, None, False, STACKS, "transposed")
+
+    def read(name, shape):
+        return torch.randn(shape, generator=torch.Generator().manual_seed(len(name))) / 4
+
+    def share(ops, shard):
+        parts = Parts("float32", 64, shard)
+        parts.tensor_peers.value = SimpleNamespace(all_reduce=lambda x: x)
+        block = experts.build(parts, 64)
+        load_weights(parts, read, ops, Formats(1, "float32", None))
+        return block.finish(Rows(ops, {}), read("x", (7, 64)))
+
+    shards = [Shard(Share(rank, 2), whole_experts=True) for rank in range(2)]
+    total = sum(share(TritonOps(torch.float32, cpu), shard) for shard in shards)
+    torch.testing.assert_close(total, share(Ops(torch.float32, cpu), Shard()), atol=1e-4, rtol=0)
 
 
 def test_every_rank_needs_an_expert(tmp_path):

@@ -58,7 +58,10 @@ class Stored:
 
         rows, columns = self.rows, self.columns
         values: Tensor | Quantized
-        if self.view or not isinstance(read, Reader):
+        if isinstance(read, Reader) and read.source(self.name).read_part and (own := self._run()):
+            assert self.view is not None
+            values, rows = self.view(floats(read.as_stored(self.name, self.shape, (own,)))), None
+        elif self.view or not isinstance(read, Reader):
             values = read(self.name, self.shape)
             values = self.view(values) if self.view else values
         elif read.source(self.name).read_part and _is_part(rows, self.shape):
@@ -72,6 +75,15 @@ class Stored:
         tensor = floats(values)
         tensor = _take(tensor if columns is None else tensor[:, _slice(columns)], rows)
         return tensor if self.scale == 1 else tensor.float() * self.scale
+
+    def _run(self) -> slice | None:
+        """Which of a stack's matrices it is, if it is some of them whole, and not all."""
+        rows, shape = self.rows, self.viewed_shape
+        if not (self.is_stack and shape and isinstance(rows, range) and _is_part(rows, shape)):
+            return None
+        each = shape[0] // self.shape[0]
+        whole = rows.start % each == rows.stop % each == 0
+        return slice(rows.start // each, rows.stop // each) if whole else None
 
     def _cut_integers(self, matrix: Quantized, rows: Sequence[int] | None) -> Quantized:
         columns = self.columns or range(matrix.values.shape[1])
