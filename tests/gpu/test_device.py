@@ -11,13 +11,14 @@ import pytest
 import torch
 
 from engine.plugin import Bucket, Config, DeviceInfo, EngineError, Limits, Placement
-from engine.scheduler import Sampling, Scheduler, Sequence
+from engine.scheduler import Sampling, Scheduler
 from engine_attention.hardware import Gpu
 from engine_cuda.platform import CudaPlatform
 from engine_rocm.platform import RocmPlatform
 from engine_triton.graphs import DeviceGraphs
 from engine_xpu.platform import XpuPlatform
 from tests.support import toy_device, toy_scenarios
+from tests.support.constraints import NoRepeats
 from tests.support.families import load_eagerly, save_tiny
 from tests.support.models import load_reference, reference_logprobs
 from tests.support.steps import start
@@ -138,22 +139,38 @@ def test_sleep_frees_the_device_and_graphs_follow_the_new_memory(on_toy, tiny_ll
     assert max(seen["memory_asleep"]) < 0.05
 
 
-def test_sampling_and_penalties_add_no_wait(on_toy, tiny_llama):
-    drawn = Sampling(max_tokens=5, temperature=0.9, top_k=40, top_p=0.9, seed=3)
-    penalised = replace(drawn, repetition_penalty=1.3, logit_bias={7: 2.0}, prompt_logprobs=1)
-    requests = list(zip(prompts(4, 6), (drawn, penalised), strict=True))
-    seen = on_toy(toy_scenarios.generate, tiny_llama, requests, {})
+@pytest.mark.parametrize(
+    ("steps", "settings", "logprobs"),
+    [
+        (4, {}, 0),
+        pytest.param(100, {"max_model_len": 104}, None, marks=pytest.mark.slow),
+        pytest.param(3, {"attention_backend": "triton"}, 0, marks=pytest.mark.slow),
+    ],
+)
+def test_penalties_and_grammars_add_no_step_and_no_wait(
+    on_toy, tiny_llama, steps, settings, logprobs
+):
+    drawn = Sampling(max_tokens=steps, temperature=0.9, top_k=40, top_p=0.9, seed=3)
+    penalised = replace(drawn, repetition_penalty=1.3, frequency_penalty=0.7, logit_bias={7: 2.0})
+    scored = replace(penalised, logprobs=logprobs, prompt_logprobs=logprobs)
+    grammars = [None, None, *(NoRepeats(load_reference(tiny_llama).vocab_size) for _ in range(2))]
+    greedy = Sampling(max_tokens=steps)
+    samplings = drawn, scored, greedy, penalised
+    requests = list(zip(prompts(4, 2, 3, 2), samplings, grammars, strict=True))
+    seen = on_toy(toy_scenarios.generate, tiny_llama, requests, settings)
 
     executor = start(tiny_llama, dtype="float32", kv_cache_memory_bytes=2**20)
     scheduler = Scheduler(executor.capacity, executor.submit)
-    on_host = [Sequence(*request) for request in requests]
+    on_host = [toy_scenarios.sequence_of(*request) for request in requests]
     for sequence in on_host:
         scheduler.add(sequence)
     while scheduler.busy:
         scheduler.step()
     executor.close()
     assert seen["tokens"] == [sequence.output_ids for sequence in on_host]
-    assert set(seen["syncs"]) == {1}
+    wanted = [each.logprob for each in on_host[1].logprobs]
+    np.testing.assert_allclose(seen["logprobs"][1], wanted, atol=1e-4)
+    assert (seen["syncs"], seen["steps_ahead"]) == ([1] * steps, steps - 1)
 
 
 def test_transfers_keep_their_order_and_wait_only_for_themselves(on_toy):

@@ -7,6 +7,7 @@ an item for each position: the token, and what else the model was given there.
 
 import zlib
 from collections import deque
+from dataclasses import fields
 
 import numpy as np
 
@@ -16,6 +17,7 @@ from engine.scheduler import Sampling, Scheduler, Sequence
 
 VOCABULARY = 6
 FULL, RECURRENT = Retention(), Retention(recurrent=True)
+_LATE_FIELDS = {"kept_edits", "edits", "masks"}
 
 
 class WorkerDiedError(Exception):
@@ -77,6 +79,7 @@ def make_scheduler(
         worker.capacity,
         worker.submit,
         prefix_caching,
+        submit_early=worker.submit_early,
         state_caching=state_caching,
         speculation=speculation,
     )
@@ -103,6 +106,7 @@ class FakeWorker:
         self.scheduler = None
         self.plans = []
         self.most_in_flight = 0
+        self.early_plans = self.reads = self.idle_reads = 0  # Idle: with no step behind it.
         self.poisoned = None  # Sequences that start with this token get NaN logits.
         self.dies = lambda plan: False  # Asked when a plan is submitted, and when it is read.
         self.restart()
@@ -111,29 +115,50 @@ class FakeWorker:
         self._queue = deque()
         self._pages, self._host = {}, {}  # Block: its table, and {(draft, offset): text}.
         self._previous = []
+        self._early = None
+        self._lists = {}  # (List, entry): token, penalty, bias.
 
     @property
     def computed_tokens(self):
         return sum(len(plan.token_ids) for plan in self.plans if not plan.draft)
 
+    def submit_early(self, plan):
+        if self.dies(plan):
+            raise WorkerDiedError
+        assert self._early is None
+        assert len(self._queue) == 1 < self.capacity.steps_in_flight
+        assert [getattr(plan, name) for name in _LATE_FIELDS] == [None] * 3
+        self._check_states(plan)
+        self._early = plan
+        self.early_plans += 1
+
     def submit(self, plan):
         if self.dies(plan):
             raise WorkerDiedError
+        early, self._early = self._early, None
+        for name in {field.name for field in fields(plan)} - _LATE_FIELDS if early else ():
+            assert getattr(plan, name) is getattr(early, name), "another plan was begun"
         self._queue.append(plan)
         self.plans.append(plan)
         self.most_in_flight = max(self.most_in_flight, len(self._queue))
         assert len(self._queue) <= max(self.capacity.steps_in_flight, self.capacity.stages)
+        if not early:
+            self._check_states(plan)
+        return self
+
+    def _check_states(self, plan):
         for table, kind in enumerate(self.capacity.tables):
             if kind.recurrent:
                 for blocks, span in zip(plan.block_tables[table], _spans(plan), strict=True):
                     written = {blocks[p // self.capacity.block_size] for p in span}
                     assert not written & self.scheduler.pool._key_of.keys(), "a cached state"
-        return self
 
     def result(self):
         plan = self._queue.popleft()
         if self.dies(plan):
             raise WorkerDiedError
+        self.reads += 1
+        self.idle_reads += not (self._queue or self._early)
         self._check_limits(plan)
         self._copy(plan)
         contexts = self._forward(plan)
@@ -242,13 +267,25 @@ class FakeWorker:
                     assert read(table, seq, position) == texts[seq][: position + 1], "wrong KV"
         return [text[: p + 1] for text, span in zip(texts, spans, strict=True) for p in span]
 
+    def _edits(self, plan):
+        if kept := plan.kept_edits:
+            assert len({(place, entry) for place, entry, _ in kept.index}) == len(kept.index)
+            for (place, entry, token), values in zip(kept.index, kept.values, strict=True):
+                assert place < self.capacity.limits.max_seqs
+                assert entry < self.capacity.kept_edits
+                self._lists[place, entry] = token, *values
+            for row, place, count in kept.rows:
+                yield from ((row, *self._lists[place, entry]) for entry in range(count))
+        if edits := plan.edits:
+            for pair, values in zip(edits.index, edits.values, strict=True):
+                yield *pair, *values
+
     def _sample(self, plan, logits):
-        if plan.edits is not None:
-            pairs = list(map(tuple, plan.edits.index.tolist()))
-            assert len(set(pairs)) == len(pairs)
-            for pair, (penalty, bias) in zip(pairs, plan.edits.values, strict=True):
-                x = logits[pair]
-                logits[pair] = (x / penalty if x > 0 else x * penalty) + bias
+        edits = list(self._edits(plan))
+        assert len({edit[:2] for edit in edits}) == len(edits)
+        for row, token, penalty, bias in edits:
+            x = logits[row, token]
+            logits[row, token] = (x / penalty if x > 0 else x * penalty) + bias
         if plan.masks is not None:
             for row, bits in zip(plan.masks.rows, plan.masks.bits, strict=True):
                 logits[row, (bits[0] >> np.arange(VOCABULARY)) & 1 == 0] = -np.inf

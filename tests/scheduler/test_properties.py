@@ -82,7 +82,7 @@ class Request:
     aborts_after: int | None
 
 
-def random_request(random):
+def random_request(random, grammars=0.25):
     own = [random.randrange(VOCABULARY) for _ in range(random.randint(1, 6))]
     prompt = ([3, 0, 3, 0] * 3)[: random.randint(0, 12)] + own
     types = (np.arange(len(prompt)) >= random.choice([2, 9])).astype(np.int32)
@@ -112,7 +112,7 @@ def random_request(random):
         prompt,
         Sampling() if pooling else sampling,
         cache_salt=rarely(random, "salt", ""),
-        constraint=None if pooling else rarely(random, NoRepeats(), None),
+        constraint=NoRepeats() if not pooling and random.random() < grammars else None,
         pooling=pooling,
         **extras,
     )
@@ -148,6 +148,7 @@ def random_machine(random, tables):
         "state_caching": random.choice(["none", "align", "align", "all", "all"]),
         "rope_switch": random.choice([None, None, 8, 13]),
         "speculation": None if RECURRENT in tables else random.choice(SPECULATIONS),
+        "kept_edits": random.choice([0, 3, VOCABULARY]),
     }
 
 
@@ -237,7 +238,8 @@ def test_no_sequence_is_harmed_or_starved_and_no_block_leaks(tables, seeds):
             error.add_note(f"seed {seed}: {machine}")
             raise
         seen.update(asdict(scheduler.counts), hits=scheduler.cached_tokens)
-        seen.update(preemptions=scheduler.preemptions)
+        seen.update(preemptions=scheduler.preemptions, early_plans=worker.early_plans)
+        seen.update(kept_edits=sum(plan.kept_edits is not None for plan in worker.plans))
     rare = {name for name, count in seen.items() if count < 10}
     excused = (
         {"drafts", "draft_tokens", "accepted_tokens"} if RECURRENT in TABLES[tables] else set()

@@ -61,6 +61,9 @@ class Executor:
     def submit(self, plan: StepPlan) -> Pending[StepOutput]:
         return self.workers.submit(plan)
 
+    def submit_early(self, plan: StepPlan) -> None:
+        self.workers.submit_early(plan)
+
     def call(self, method: str, *arguments: object) -> list[Any]:
         """Run a method of every `Worker`, once the steps in flight are done."""
         return self.workers.call(method, *arguments)

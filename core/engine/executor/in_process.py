@@ -65,6 +65,9 @@ class InProcessWorker:
         self._last = self._worker.submit(plan)
         return self._last
 
+    def submit_early(self, plan: StepPlan) -> None:
+        self._worker.submit_early(plan)
+
     def call(self, method: str, *arguments: object) -> list[Any]:
         last, self._last = self._last, None
         if last is not None:

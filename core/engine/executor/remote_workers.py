@@ -9,7 +9,14 @@ from dataclasses import asdict, replace
 from typing import Any
 
 from engine.executor.revisions import LocalFiles
-from engine.executor.transport import Launcher, Transport, WorkerLostError, answering_rank
+from engine.executor.transport import (
+    Complete,
+    Early,
+    Launcher,
+    Transport,
+    WorkerLostError,
+    answering_rank,
+)
 from engine.plugin import Capacity, Config, EngineError, Limits, Pending, StepOutput, StepPlan
 
 _CLOSE_SECONDS = 3.0
@@ -49,6 +56,7 @@ class RemoteWorkers:
         self._agreed: list[int] = []  # What the workers settled among themselves at first.
         self._transport: Transport | None = None
         self._unanswered: deque[_Output] = deque()
+        self._early: StepPlan | None = None
         open_copies.add(self)
 
     @classmethod
@@ -84,9 +92,17 @@ class RemoteWorkers:
         return copies
 
     def submit(self, plan: StepPlan) -> Pending[StepOutput]:
-        self._send(plan)
+        early, self._early = self._early, None
+        if early and early.token_ids is plan.token_ids:  # Sleep or a restart drops one.
+            self._send(Complete(plan.kept_edits, plan.edits, plan.masks))
+        else:
+            self._send(plan)
         self._unanswered.append(output := _Output(self._read_output))
         return output
+
+    def submit_early(self, plan: StepPlan) -> None:
+        self._send(Early(plan))
+        self._early = plan
 
     def call(self, method: str, *arguments: object) -> list[Any]:
         """Have every worker run a method, once the steps in flight are done."""
@@ -203,6 +219,7 @@ def _common_capacity(capacities: Sequence[Capacity]) -> Capacity:
         num_blocks=min(each.num_blocks for each in capacities),
         host_blocks=min(each.host_blocks for each in capacities),
         steps_in_flight=min(each.steps_in_flight for each in capacities),
+        kept_edits=min(each.kept_edits for each in capacities),
         weight_bytes=sum(each.weight_bytes for each in capacities),
         block_bytes=sum(each.block_bytes for each in capacities),
     )

@@ -2,15 +2,24 @@
 
 A worker is sent its `Job`. It may then send numbers, and each time gets back the least that any
 worker sent, until it sends its `Capacity`. After that it gets plans, which one rank answers, and
-tuples of a method and its arguments, which every rank answers with a list of the one result.
+tuples of a method and its arguments, which every rank answers with a list of the one result. A
+plan may also come in two parts, `Early` and `Complete`, of which the second is answered.
 """
 
 import pickle
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
-from engine.plugin import Config, EngineError, Placement
+from engine.plugin import (
+    Config,
+    EngineError,
+    KeptEdits,
+    LogitEdits,
+    Placement,
+    StepPlan,
+    TokenMasks,
+)
 
 HEADER = 8  # bytes, that give the length of the pickle behind them
 
@@ -41,6 +50,25 @@ class Job:
     """For the first one, the descriptor of the socket that listens there."""
     address: str = "127.0.0.1"
     """Where its peers reach it."""
+
+
+@dataclass(frozen=True, slots=True)
+class Early:
+    """For `Worker.submit_early`."""
+
+    plan: StepPlan
+
+
+@dataclass(frozen=True, slots=True)
+class Complete:
+    """What the early plan lacked."""
+
+    kept_edits: KeptEdits | None
+    edits: LogitEdits | None
+    masks: TokenMasks | None
+
+    def of(self, plan: StepPlan) -> StepPlan:
+        return replace(plan, kept_edits=self.kept_edits, edits=self.edits, masks=self.masks)
 
 
 class Transport(Protocol):

@@ -16,7 +16,15 @@ from engine.discovery import Plugins, load_plugins
 from engine.executor.checkpoints import find_checkpoints
 from engine.executor.in_process import create_worker
 from engine.executor.preflight import preflight
-from engine.executor.transport import HEADER, Job, WorkerLostError, answering_rank, frame
+from engine.executor.transport import (
+    HEADER,
+    Complete,
+    Early,
+    Job,
+    WorkerLostError,
+    answering_rank,
+    frame,
+)
 from engine.models.checkpoints.checkpoint import Checkpoint
 from engine.models.checkpoints.finding import awaits_download, locate_checkpoint
 from engine.plugin import EngineError, Pending, StepOutput, StepPlan, Worker
@@ -109,8 +117,14 @@ def _serve(job: Job, parent: _Parent) -> None:
 
     # While a device computes one step, the next must be read and launched.
     later = ThreadPoolExecutor(1, "outputs") if capacity.steps_in_flight > 1 else None
-    pending = None
+    pending = early = None
     while (message := parent.receive()) is not None:
+        if isinstance(message, Early):
+            worker.submit_early(early := message.plan)
+            continue
+        if isinstance(message, Complete):
+            assert early is not None
+            message = message.of(early)
         if isinstance(message, StepPlan):
             pending = worker.submit(message)
             if answers and later:

@@ -42,7 +42,10 @@ class LoadedModel:
                 self.chat_template = load_chat_template(
                     checkpoint, self.tokenizer.named_tokens, config.chat_template
                 )
-            schedulers = [Scheduler.from_config(config, e.capacity, e.submit) for e in executors]
+            schedulers = [
+                Scheduler.from_config(config, e.capacity, e.submit, e.submit_early)
+                for e in executors
+            ]
             self.max_model_len = min(scheduler.max_model_len for scheduler in schedulers)
             block_bytes = executor.workers.block_bytes
             limit = ContextLimit(

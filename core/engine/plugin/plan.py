@@ -71,6 +71,8 @@ class Capacity:
     rope_switch: int | None = None
     """With longrope, every token of a sequence longer than this is rotated by other frequencies.
     One that grows past it is computed again from its start."""
+    kept_edits: int = 0
+    """How many entries each list of `KeptEdits` holds. 0: the worker keeps none."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -97,6 +99,19 @@ class LogitEdits:
 
 
 @dataclass(frozen=True, slots=True)
+class KeptEdits:
+    """`LogitEdits` that stay on the device, so that a plan carries only what has changed.
+
+    A worker keeps `Limits.max_seqs` lists until it sleeps. An entry is a token, a penalty and a
+    bias. The changes are written first; none is to an entry that another one changes.
+    """
+
+    rows: ndarray  # [rows, 3]: logit row, list, how many of the list's first entries apply
+    index: ndarray  # [changes, 3]: list, entry, token
+    values: ndarray  # [changes, 2] float32: penalty, bias
+
+
+@dataclass(frozen=True, slots=True)
 class TokenMasks:
     """Token t is allowed in `rows[i]` if bit t % 32 of `bits[i, t // 32]` is set."""
 
@@ -106,7 +121,7 @@ class TokenMasks:
 
 @dataclass(frozen=True, slots=True)
 class StepPlan:
-    """One step, self-contained: a worker keeps nothing about requests but their KV blocks.
+    """One step. A worker keeps nothing about requests but their KV blocks and `KeptEdits`.
 
     Every layer writes the KV of all the step's tokens before any of them attends, so a sequence
     may read blocks that another one fills in the same step.
@@ -142,6 +157,8 @@ class StepPlan:
     """[copies, 3]: table, block, host block. Copied to the host's tier before all else."""
     loads: ndarray | None = None
     """The same, copied back after the saves and before the step."""
+    kept_edits: KeptEdits | None = None
+    """Applied before `edits`."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,5 +1,6 @@
 """The unit that owns a device and runs plans on it."""
 
+import logging
 from abc import ABC, abstractmethod
 from typing import Generic, NamedTuple, Protocol, TypeVar
 
@@ -49,6 +50,11 @@ class Worker(ABC):
     def submit(self, plan: StepPlan) -> Pending[StepOutput]:
         """Begin a step. Steps run in order. Calls never overlap, but may come from any thread."""
 
+    def submit_early(self, plan: StepPlan) -> None:  # noqa: B027 - optional
+        """Start the model on a plan whose edits and masks must wait for the tokens of the step in
+        flight. The next `submit` is of this plan, with those filled in, unless `sleep` or `close`
+        comes first. By default all the work is left to that call, and the device waits for it."""
+
     def sleep(self, level: int) -> None:
         """Give back the KV cache's memory, whose contents are lost. Level 1 also moves the weights
         to the host, and level 2 drops them. No step is in flight."""
@@ -72,7 +78,13 @@ class Worker(ABC):
 
 
 class WorkerWrapper(Worker):
-    """Passes every call on to `worker`. Override those that you act around."""
+    """Passes every call on to `worker`. Override those that you act around.
+
+    If you override `submit`, override `submit_early` too, and pass it on. Otherwise it stops here,
+    so that no step runs without your knowledge.
+    """
+
+    _warned = False
 
     def __init__(self, worker: Worker) -> None:
         self.worker = worker
@@ -82,6 +94,21 @@ class WorkerWrapper(Worker):
 
     def submit(self, plan: StepPlan) -> Pending[StepOutput]:
         return self.worker.submit(plan)
+
+    def submit_early(self, plan: StepPlan) -> None:
+        kind = type(self)
+        if (
+            kind.submit is WorkerWrapper.submit
+            or kind.submit_early is not WorkerWrapper.submit_early
+        ):
+            self.worker.submit_early(plan)
+        elif not self._warned:
+            self._warned = True
+            logging.getLogger("engine").warning(
+                "The device waits for the host in steps with penalties or a grammar, since %s "
+                "overrides `submit` alone. Override `submit_early` too.",
+                kind.__name__,
+            )
 
     def sleep(self, level: int) -> None:
         self.worker.sleep(level)

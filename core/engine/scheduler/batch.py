@@ -123,6 +123,8 @@ class RunningBatch:
             seq.cached_tokens = seq.computed
             self.cached_tokens += seq.computed
             self.prompt_tokens += seq.prompt_len
+        if seq.editor is not None:
+            seq.editor.forget_copy()  # Its list went with its row of the tables.
         self.waiting.admit(seq)
         self.running.append(seq)
         self.prefilling.append(seq)

@@ -197,6 +197,8 @@ class KvManager:
             self._cache_full(seq)
         if self._sheds:
             position = seq.computed - len(seq.proposal) - seq.draft_lag
+            if seq.constraint is not None:  # If a mask is late, its position is computed again.
+                position = min(position, len(seq.tokens))
             for kind, held in zip(self._kinds, seq.blocks, strict=True):
                 if first := self._first_read(kind, position):
                     self.pool.release([held.pop(index) for index in list(held) if index < first])

@@ -7,9 +7,10 @@ import numpy as np
 
 from engine.plugin import StepPlan
 from engine.plugin.plan import SHORT_ROPE
+from engine.scheduler.edits import PlanEdits
 from engine.scheduler.kv_manager import KvManager
 from engine.scheduler.sequence import Sequence
-from engine.scheduler.step import Step, Submit, join_edits
+from engine.scheduler.step import Step, Submit
 
 _Part = tuple[Sequence, list[int], int]  # A sequence, its next tokens, and its length with them.
 
@@ -70,11 +71,10 @@ class DraftModel:
         draws = None
         if sample and any(seq.sampling.temperature for seq in seqs):
             draws = np.array([seq.draw(length) for seq, _, length in parts], np.float32)
-        edited = [
-            (row, *seq.editor.after(seq.proposal).edits(length - seq.prompt_len))
-            for row, (seq, _, length) in enumerate(parts)
-            if sample and seq.editor is not None
-        ]
+        edits = PlanEdits()
+        for row, (seq, _, length) in enumerate(parts):
+            if sample and seq.editor is not None:
+                edits.send(row, seq.editor.after(seq.proposal), length - seq.prompt_len)
         short = np.array([SHORT_ROPE in seq.token_inputs for seq in seqs], np.int32)
         saves, loads = self._kv.take_copies()
         plan = StepPlan(
@@ -84,7 +84,7 @@ class DraftModel:
             block_tables=self._kv.tables(seqs, max(lengths)),
             logit_rows=starts[1:] - 1 if sample else starts[:0],
             sampling=draws,
-            edits=join_edits(edited) if edited else None,
+            edits=edits.sent(),
             token_inputs={SHORT_ROPE: short.repeat(np.diff(starts))} if short.any() else {},
             draft=True,
             saves=saves,

@@ -17,8 +17,8 @@ def record(
     finish: Callable[[Sequence, FinishReason], None],
     masking: set[Sequence],
 ) -> list[Sequence]:
-    """Returns the sequences that have changed. Rows in `void` followed a wrong guess. Sequences
-    whose masks are out of date join `masking`."""
+    """Returns the sequences that have changed. Rows in `void` followed a wrong guess, or had no
+    mask. Sequences whose masks are out of date join `masking`."""
     changed, owners, targets = [], step.owners, step.targets
     for row, token in enumerate(drawn):
         seq = owners[row]

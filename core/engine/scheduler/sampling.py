@@ -62,6 +62,14 @@ class LogitEditor:
         self._values[[self._slots[token] for token in repeated], 0] = sampling.repetition_penalty
         biased = [self._slots[token] for token in sampling.logit_bias]
         self._values[biased, 1] = list(sampling.logit_bias.values())
+        # Since `take_changes`, by slot: token, penalty, bias. None: a worker has no copy.
+        self._changes: dict[int, tuple[int, float, float]] | None = None
+        self._banning = False  # In that copy.
+
+    @property
+    def size(self) -> int:
+        """How many edits there are."""
+        return len(self._slots)
 
     def observe(self, token: int) -> None:
         """Penalise a token that was generated."""
@@ -74,14 +82,28 @@ class LogitEditor:
             self._values = np.tile(self._values, (2, 1))
         self._counts[token] += 1
         cost = sampling.presence_penalty + sampling.frequency_penalty * self._counts[token]
+        bias = sampling.logit_bias.get(token, 0) - cost
         self._tokens[slot] = token
-        self._values[slot] = sampling.repetition_penalty, sampling.logit_bias.get(token, 0) - cost
+        self._values[slot] = sampling.repetition_penalty, bias
+        if self._changes is not None:
+            self._changes[slot] = token, sampling.repetition_penalty, bias
+
+    def take_changes(self, generated: int) -> dict[int, tuple[int, float, float]] | None:
+        """What is new in `edits` since the last call, by index. None: all of it may be."""
+        changes, self._changes = self._changes, {}
+        banned, self._banning = self._banning, generated < self._sampling.min_tokens
+        return changes if banned == self._banning else None
+
+    def forget_copy(self) -> None:
+        """The worker no longer has what `take_changes` gave."""
+        self._changes = None
 
     def after(self, tokens: list[int]) -> "LogitEditor":
         """What it would be if these tokens were generated. It stays as it is."""
         if not (tokens and self._sampling.penalises):
             return self
         other = copy(self)
+        other.forget_copy()
         other._counts, other._slots = self._counts.copy(), self._slots.copy()
         other._tokens, other._values = self._tokens.copy(), self._values.copy()
         for token in tokens:

@@ -15,7 +15,7 @@ from engine.scheduler.refusal import refusal
 from engine.scheduler.results import record
 from engine.scheduler.sequence import FinishReason, Sequence
 from engine.scheduler.speculation import Speculator
-from engine.scheduler.step import Step, Submit
+from engine.scheduler.step import Step, Submit, SubmitEarly
 
 _MASK_POLL_SECONDS = 0.001
 
@@ -30,11 +30,14 @@ class Scheduler:
         submit: Submit,
         prefix_caching: bool = True,
         *,
+        submit_early: SubmitEarly = lambda plan: None,
         state_caching: StateCaching = "align",
         speculation: SpeculativeConfig | None = None,
     ) -> None:
         self._limits = limits = capacity.limits
-        self._submit = submit
+        self._submit, self._submit_early = submit, submit_early
+        self._kept_edits = capacity.kept_edits
+        self._recurrent = any(kind.recurrent for kind in capacity.tables)
         self.counts = Counts()
         self._kv = kv = KvManager(capacity, prefix_caching, state_caching, self.counts)
         self._speculator: Speculator | None = None
@@ -56,11 +59,20 @@ class Scheduler:
         self.steps = 0
 
     @classmethod
-    def from_config(cls, config: Config, capacity: Capacity, submit: Submit) -> Self:
+    def from_config(
+        cls, config: Config, capacity: Capacity, submit: Submit, submit_early: SubmitEarly
+    ) -> Self:
         given = config.speculative_config
         speculation = None if given is None else SpeculativeConfig.parse(given)
         caching, states = config.enable_prefix_caching, config.mamba_cache_mode
-        return cls(capacity, submit, caching, state_caching=states, speculation=speculation)
+        return cls(
+            capacity,
+            submit,
+            caching,
+            submit_early=submit_early,
+            state_caching=states,
+            speculation=speculation,
+        )
 
     @property
     def pool(self) -> BlockPool:
@@ -131,12 +143,18 @@ class Scheduler:
         if self._masking and (failed := self._collect_masks()):
             return failed
         steps, alone = self._steps, self._batch.alone
+        if steps and steps[0].partial_plan:
+            self._complete(steps[0])
         depth = 1 if alone else self._depth
         while len(steps) < depth and (step := self._next_step()).seqs:
             steps.append(step)
             if self._draft_model:
                 self._draft_model.follow(step)
-            step.pending = self._submit(step.plan(self._kv))
+            if step.early:
+                step.partial_plan = step.plan(self._kv)
+                self._submit_early(step.partial_plan)
+            else:
+                step.pending = self._submit(step.plan(self._kv))
             self._kv.close_step()
         if not steps:
             if self._masking:
@@ -145,11 +163,23 @@ class Scheduler:
         output = steps[0].pending.result()
         self.steps += 1
         step, drawn = steps.popleft(), output.token_ids.tolist()
-        void = self._speculator.verify(step, drawn) if step.proposals and self._speculator else ()
-        changed = record(step, output, drawn, void, self.finish, self._masking)
+        if step.proposals and self._speculator:
+            step.void |= self._speculator.verify(step, drawn)
+        changed = record(step, output, drawn, step.void, self.finish, self._masking)
         if alone and changed == alone[-1:]:
             self._batch.requeue(alone.pop())
         return changed
+
+    def _complete(self, step: Step) -> None:
+        """Submit a step that the device is already working on. A sequence whose mask is late gets
+        no token from it, and computes the same position again later."""
+        step.pending = self._submit(step.complete(self._masking))
+        for row in sorted(step.void):
+            seq = step.owners[row]
+            if self._recurrent:  # A state cannot be taken back, so this must not happen again.
+                self._batch.requeue(seq)
+                seq.runs_ahead = False
+            seq.computed = seq.first_row = seq.computed - 1
 
     def _collect_masks(self) -> list[Sequence]:
         """Returns the sequences whose constraints have failed."""
@@ -166,7 +196,7 @@ class Scheduler:
         return failed
 
     def _next_step(self) -> Step:
-        step, batch = Step(), self._batch
+        step, batch = Step(self._kept_edits), self._batch
         if batch.waiting:
             batch.share_out()
         if self._limits.mixed_batches:
@@ -196,8 +226,10 @@ class Scheduler:
             position = seq.computed
             if position >= seq.end or seq in prefilling or seq in masking or not seq.blocks:
                 continue  # One that has no blocks has just been preempted.
-            if position >= len(seq.tokens) and (waits or seq.needs_last_token or seq.proposal):
-                continue
+            if position >= len(seq.tokens):
+                if waits or seq.proposal or not seq.runs_ahead:
+                    continue
+                step.early |= seq.needs_last_token
             if position == seq.switch:
                 batch.requeue(seq)
             elif position < seq.room or self._grow(seq, ready):

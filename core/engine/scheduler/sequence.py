@@ -74,8 +74,9 @@ class Sequence:
         edited = sampling.penalises or sampling.logit_bias or sampling.min_tokens
         self.editor = LogitEditor(sampling, self.tokens) if edited else None
         self.random_key = mix(sampling.seed, 0)  # So that neighbouring seeds are unrelated.
-        # A draw that depends on the token before it cannot be planned until that token is known.
+        # Its edits or mask cannot be planned until the token before them is known.
         self.needs_last_token = sampling.penalises or constraint is not None
+        self.runs_ahead = True  # Whether the model may be started on that token before then.
         scored = sampling.logprobs is not None or sampling.prompt_logprobs is not None
         self._plain_draws = not (sampling.temperature or scored or edited or constraint)
         self._note_extras()

@@ -1,17 +1,20 @@
 """A step while it is being put together, and its translation into a plan."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
+from dataclasses import replace
 from operator import attrgetter
 from typing import Any
 
 import numpy as np
 
-from engine.plugin import Image, LogitEdits, Pending, StepOutput, StepPlan, TokenMasks
+from engine.plugin import Image, Pending, StepOutput, StepPlan, TokenMasks
+from engine.scheduler.edits import PlanEdits
 from engine.scheduler.kv_manager import KvManager
 from engine.scheduler.sequence import Sequence
 
 Submit = Callable[[StepPlan], Pending[StepOutput]]
+SubmitEarly = Callable[[StepPlan], None]
 
 _GREEDY = (0.0, 0, 1.0, 0.0, 0.0)
 _IS_PLAIN = attrgetter("plain")
@@ -22,7 +25,9 @@ class Step:
 
     pending: Pending[StepOutput]
 
-    def __init__(self) -> None:
+    def __init__(self, kept_edits: int) -> None:
+        """`kept_edits` is `Capacity.kept_edits`."""
+        self._kept_edits = kept_edits
         self.seqs: list[Sequence] = []
         self.token_ids: list[int] = []
         self.query_starts = [0]
@@ -31,6 +36,10 @@ class Step:
         self.owners: list[Sequence] = []
         self.targets: dict[int, int] = {}  # Logit row: the prompt token that it scores.
         self.proposals: list[tuple[Sequence, int]] = []  # With the first of their logit rows.
+        self.early = False  # Its edits or masks depend on tokens of the step before it.
+        self.partial_plan: StepPlan | None = None  # Its plan without them, until it is submitted.
+        self.void: set[int] = set()  # Logit rows whose draws do not count.
+        self._changed: list[int] = []  # Logit rows that have edits or a mask.
 
     def add(self, seq: Sequence, tokens: list[int]) -> None:
         """Compute these next tokens of a sequence."""
@@ -75,6 +84,15 @@ class Step:
         more["saves"], more["loads"] = kv.take_copies()
         return StepPlan(ids, starts, lens, kv.tables(self.seqs, max(self.seq_lens)), rows, **more)
 
+    def complete(self, masking: Container[Sequence]) -> StepPlan:
+        """The partial plan with its edits and masks, once the step before it is recorded. The
+        rows of sequences in `masking` become void."""
+        plan, self.partial_plan, owners = self.partial_plan, None, self.owners
+        assert plan is not None
+        self.void = {row for row in self._changed if owners[row] in masking}
+        rows = [r for r in self._changed if r not in self.void and not owners[r].finish_reason]
+        return replace(plan, **self._logit_changes(rows))
+
     def span(self, index: int) -> tuple[int, int]:
         """The positions that the step computes of one of its sequences."""
         stop = self.seq_lens[index]
@@ -83,9 +101,7 @@ class Step:
     def _particulars(self) -> dict[str, Any]:
         """The fields of a plan that plain sequences leave at their defaults."""
         draws: list[tuple[float, ...]] | None = None
-        edited: list[tuple[int, np.ndarray, np.ndarray]] = []
-        masks: dict[int, np.ndarray] = {}
-        top = -1
+        changed, top = self._changed, -1
         for row, seq in enumerate(self.owners):
             s = seq.sampling
             if row in self.targets:
@@ -96,22 +112,34 @@ class Step:
             if s.temperature:
                 draws = draws or [_GREEDY] * len(self.owners)
                 draws[row] = seq.draw(seq.computed - (seq.last_row - row))
-            if seq.editor is not None:
-                later = seq.last_row - row
-                editor = seq.editor.after(seq.proposal[: len(seq.proposal) - later])
-                edited.append((row, *editor.edits(seq.computed - later - seq.prompt_len)))
-            if seq.constraint is not None:
-                masks[row] = seq.constraint.mask
+            if seq.editor is not None or seq.constraint is not None:
+                changed.append(row)
         extras = [index for index, seq in enumerate(self.seqs) if seq.has_extras]
         return {
             "sampling": np.array(draws, np.float32) if draws else None,
             "targets": self._target_array() if self.targets else None,
-            "edits": join_edits(edited) if edited else None,
-            "masks": _join_masks(masks) if masks else None,
             "num_logprobs": top if top >= 0 else None,
             "token_inputs": self._token_inputs(extras) if extras else {},
             "images": tuple(self._images(extras)) if extras else (),
+            **(self._logit_changes(changed) if changed and not self.early else {}),
         }
+
+    def _logit_changes(self, rows: list[int]) -> dict[str, Any]:
+        edits, masks = PlanEdits(self._kept_edits), {}
+        for row in rows:
+            seq = self.owners[row]
+            if (editor := seq.editor) is not None:
+                later = seq.last_row - row
+                generated = seq.computed - later - seq.prompt_len
+                if self._kept_edits and not seq.proposal:
+                    edits.keep(row, editor, generated, seq.table_row)
+                else:
+                    guesses = seq.proposal[: len(seq.proposal) - later]
+                    edits.send(row, editor.after(guesses), generated)
+            if seq.constraint is not None:
+                masks[row] = seq.constraint.mask
+        joined = _join_masks(masks) if masks else None
+        return {"kept_edits": edits.kept(), "edits": edits.sent(), "masks": joined}
 
     def _token_inputs(self, indices: list[int]) -> dict[str, np.ndarray]:
         arrays: dict[str, np.ndarray] = defaultdict(lambda: np.zeros(len(self.token_ids), np.int32))
@@ -135,15 +163,6 @@ class Step:
 
     def _target_array(self) -> np.ndarray:
         return np.array([self.targets.get(row, -1) for row in range(len(self.owners))], np.int32)
-
-
-def join_edits(edited: list[tuple[int, np.ndarray, np.ndarray]]) -> LogitEdits | None:
-    rows, tokens, values = zip(*edited, strict=True)
-    counts = [len(part) for part in tokens]
-    index = np.empty((sum(counts), 2), np.int32)
-    index[:, 0] = np.array(rows).repeat(counts)
-    index[:, 1] = np.concatenate(tokens)
-    return LogitEdits(index, np.concatenate(values)) if len(index) else None
 
 
 def _join_masks(masks: dict[int, np.ndarray]) -> TokenMasks:

@@ -25,6 +25,7 @@ from engine.plugin import (
 )
 from engine.plugin.worker import Ready
 from engine.worker.buffers import Addressing, BucketView, StepBuffers
+from engine.worker.kept_edits import EditLists
 from engine.worker.sampler import sample
 
 
@@ -69,6 +70,7 @@ class Runner:
         self._buffers = StepBuffers(device, limits, layouts, runnable.token_inputs)
         self._replays: list[tuple[BucketView, Callable[[], Tensor]]] = []  # Smallest first.
         self._sampled = torch.empty(0)
+        self._lists = EditLists(device, ops, 0 if runnable.finish else limits.max_seqs)
 
     def capture(self, wrapper: GraphWrapper) -> None:
         """Capture each of the wrapper's buckets. No plan may have run yet."""
@@ -89,7 +91,11 @@ class Runner:
         return Step(self._model, view.inputs, axes, view.batch.device.counts), view
 
     def run(self, plan: StepPlan) -> Pending[StepOutput]:
-        return (self._finish or self._sample)(plan, self.forward(plan))
+        return self.finish(plan, self.forward(plan))
+
+    def finish(self, plan: StepPlan, output: Tensor) -> Pending[StepOutput]:
+        """The rest of a step, given what the last `forward` returned."""
+        return (self._finish or self._sample)(plan, output)
 
     def forward(self, plan: StepPlan) -> Tensor:
         """The model's own output. Rows past the live ones are padding."""
@@ -97,7 +103,7 @@ class Runner:
             feed.fill(plan)
         view, forward = self._choose(self._buffers.fill(plan))
         if min(plan.token_ids.tolist()) < 0:
-            self._feed_sampled(view.inputs["token_ids"])
+            self._ops.feed_tokens_(view.inputs["token_ids"], self._sampled)
         self._prepare(view)
         return forward()
 
@@ -122,10 +128,5 @@ class Runner:
         if not len(plan.logit_rows):
             return NO_TOKENS
         settings = self._buffers.sampling
-        self._sampled, output = sample(self._device, self._ops, plan, logits, settings)
+        self._sampled, output = sample(self._device, self._ops, plan, logits, settings, self._lists)
         return output
-
-    def _feed_sampled(self, ids: Tensor) -> None:
-        """Replace each -1 - i by the last step's token i, without leaving the device."""
-        sampled = self._sampled.index_select(0, (-1 - ids).clamp(min=0))
-        ids.copy_(torch.where(ids < 0, sampled.clamp(min=0), ids))

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from engine.plugin import Device, Ops, Pending, StepOutput, StepPlan
 from engine.worker.buffers import uploaded
+from engine.worker.kept_edits import EditLists
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,16 +28,22 @@ class _PendingOutput:
 
 
 def sample(
-    device: Device, ops: Ops, plan: StepPlan, logits: Tensor, settings: Tensor
+    device: Device, ops: Ops, plan: StepPlan, logits: Tensor, settings: Tensor, lists: EditLists
 ) -> tuple[Tensor, Pending[StepOutput]]:
-    """Return the tokens, still on the device, and the output on its way to the host."""
+    """Return the tokens, still on the device, and the output on its way to the host. It may
+    overwrite the logits."""
     upload = partial(uploaded, device)
     rows = len(plan.logit_rows)
     logits = edited = logits[:rows]
+    spare = plan.num_logprobs is None  # Logprobs are of the logits as they were.
+    if kept := plan.kept_edits:
+        edited, spare = lists.apply(kept, edited if spare else edited.clone()), True
     if edits := plan.edits:
-        edited = ops.edit_logits(edited, upload(edits.index), upload(edits.values))
+        edit = ops.edit_logits_ if spare else ops.edit_logits
+        edited, spare = edit(edited, upload(edits.index), upload(edits.values)), True
     if masks := plan.masks:
-        edited = ops.mask_logits(edited, upload(masks.rows), upload(masks.bits))
+        mask = ops.mask_logits_ if spare else ops.mask_logits
+        edited = mask(edited, upload(masks.rows), upload(masks.bits))
     tokens = ops.sample(edited, None if plan.sampling is None else settings[:rows])
     if plan.targets is not None:
         targets = upload(plan.targets)

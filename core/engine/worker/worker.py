@@ -24,6 +24,8 @@ from engine.plugin import (
     Worker,
 )
 from engine.worker.assembly import Assembly
+from engine.worker.attention_race import AttentionRace
+from engine.worker.kept_edits import list_size
 from engine.worker.offload import HostBlocks
 from engine.worker.peers import Meeting, Peers
 from engine.worker.replay import Replays
@@ -48,12 +50,16 @@ class ModelWorker(Worker):
         self._rank = rank
         self._shard = Shard.of_rank(config, rank)
         self._meeting = meeting or Meeting()
-        self._settle = partial(settle, config, checkpoints, backends=backends, shard=self._shard)
+        choose = AttentionRace(self._meeting.least).choose
+        self._settle = partial(
+            settle, config, checkpoints, backends=backends, shard=self._shard, choose_backend=choose
+        )
         self._device: Device | None = None
         self._assembly: Assembly | None = None
         self._setup: Setup | None = None
         self._runners: list[Runner] = []
         self._host: HostBlocks | None = None
+        self._early: tuple[StepPlan, torch.Tensor] | None = None  # With the model's output.
         self._steps: list[Span] | None = None  # While it profiles.
         self._stop_profile: Callable[[], list[Span]] = list
 
@@ -77,25 +83,28 @@ class ModelWorker(Worker):
             host_blocks=self._host.size if self._host else 0,
             stages=self._shard.pipeline.size,
             rope_switch=setup.models[0].parts.rope_switch,
+            kept_edits=list_size(device),
         )
 
     def submit(self, plan: StepPlan) -> Pending[StepOutput]:
-        if not self._runners:
-            raise RuntimeError("The worker is not running.")
-        if self._host is not None:
-            self._host.copy(plan)
-        if self._steps is None:
-            return self._runners[plan.draft].run(plan)
         start = time.monotonic_ns()
-        output = self._runners[plan.draft].run(plan)
-        kind = "decode" if len(plan.token_ids) == len(plan.seq_lens) else "prefill"
-        self._steps.append(
-            Span("draft" if plan.draft else kind, "steps", start, time.monotonic_ns() - start)
-        )
-        return output
+        early, self._early = self._early, None
+        output = early[1] if early else self._forward(plan)
+        pending = self._runners[plan.draft].finish(plan, output)
+        if self._steps is not None:
+            self._steps.append(_span("sample" if early else _kind(plan), start))
+        return pending
+
+    def submit_early(self, plan: StepPlan) -> None:
+        start = time.monotonic_ns()
+        self._early = plan, self._forward(plan)
+        if self._steps is not None:
+            self._steps.append(_span(_kind(plan), start))
 
     def sleep(self, level: int) -> None:
         assert self._device is not None
+        if self._early:  # The device may still be using what is about to be freed.
+            self.submit(self._early[0]).result()
         self._runners, self._host = [], None
         if level == 2:
             self._setup = None
@@ -125,16 +134,33 @@ class ModelWorker(Worker):
     def close(self) -> None:
         held = _watch_memory(self._setup) if self._setup else []
         device, self._device, self._setup, self._runners = self._device, None, None, []
-        self._host = self._assembly = None
+        self._host = self._assembly = self._early = None
         if any(each() is not None for each in held):
             gc.collect()  # It is slow, so only if a cycle keeps the weights or the cache.
         if device is not None:
             device.close()
 
+    def _forward(self, plan: StepPlan) -> torch.Tensor:
+        if not self._runners:
+            raise RuntimeError("The worker is not running.")
+        if self._host is not None:
+            self._host.copy(plan)
+        return self._runners[plan.draft].forward(plan)
+
     def _get_ready(self, assembly: Assembly, setup: Setup) -> None:
         self._setup, self._runners = setup, assembly.runners(setup)
         if self._config.swap_space:
             self._host = HostBlocks(setup.cache, self._config.swap_space, self._meeting)
+
+
+def _kind(plan: StepPlan) -> str:
+    if plan.draft:
+        return "draft"
+    return "decode" if len(plan.token_ids) == len(plan.seq_lens) else "prefill"
+
+
+def _span(name: str, start: int) -> Span:
+    return Span(name, "steps", start, time.monotonic_ns() - start)
 
 
 def _collect_frozen_too() -> None:

@@ -35,16 +35,19 @@ def _cases(checked: CheckedPlatform, device: Device, variant: Variant) -> Iterat
 
 
 def _op(ops: Ops, op: str, vocabularies: tuple[int, ...]) -> str:
-    def call(*arguments: Any) -> Any:
+    def call(*arguments: Any, method: str = op) -> Any:
         guarded = {
             index: Guarded(torch.from_numpy(argument), ops.device, "contiguous")
             for index, argument in enumerate(arguments)
             if isinstance(argument, ndarray)
         }
         placed = (guarded[i].tensor if i in guarded else a for i, a in enumerate(arguments))
-        result = getattr(ops, op)(*placed)
+        first, *others = placed
+        if method.endswith("_"):
+            first = first.clone()
+        result = getattr(ops, method)(first, *others)
         expect(all(each.intact() for each in guarded.values()), "it writes to an input")
-        return result
+        return first if result is None else result
 
     native = op in ops.native()
     for vocabulary in vocabularies if native else vocabularies[:2]:
@@ -81,6 +84,16 @@ def _edit_logits(call: Call, random: Generator, vocabulary: int) -> None:
         old = want[row, token]
         want[row, token] = (old / penalty if old > 0 else old * penalty) + bias
     _same("the result", call(logits, index, values), want)
+    _same("edit_logits_", call(logits, index, values, method="edit_logits_"), want)
+
+    entries, rows = np.hstack([index[:, 1:], values.view(np.int32)]), []
+    lists = np.zeros((len(logits), len(index), 3), np.int32)
+    for place, row in enumerate(np.unique(index[:, 0])[::-1]):
+        own = entries[index[:, 0] == row]
+        lists[place, : len(own)] = own
+        rows.append((row, place, len(own)))
+    kept = lists, np.array(rows, np.int32), len(index)
+    _same("edit_logits_from_", call(logits, *kept, method="edit_logits_from_"), want)
 
 
 def _mask_logits(call: Call, random: Generator, vocabulary: int) -> None:
@@ -90,6 +103,7 @@ def _mask_logits(call: Call, random: Generator, vocabulary: int) -> None:
     want = logits.copy()
     want[rows] = np.where(allowed, logits[rows], -np.inf)
     _same("the result", call(logits, rows, words.view(np.int32)), want)
+    _same("mask_logits_", call(logits, rows, words.view(np.int32), method="mask_logits_"), want)
 
 
 def _logprobs(call: Call, random: Generator, vocabulary: int) -> None:
@@ -115,6 +129,9 @@ def _sample(call: Call, random: Generator, vocabulary: int) -> None:
     settings = np.tile(np.array([0, 3, 0.5, 0.1, 0.9], np.float32), (8, 1))
     settings[4:7, 0] = 1
     _same("the greedy or impossible token", call(logits, settings), want, torch.int32)
+    ids = np.array([-8, 3, -5, 0, -1], np.int32)
+    fed = call(ids, want.astype(np.int32), method="feed_tokens_")
+    _same("feed_tokens_", fed, np.array([want[7], 3, 0, 0, want[0]]), torch.int32)
 
     top_ks = (0, 1, 3, 40, vocabulary + 9)
     grid = list(product((0.05, 0.7, 1.3), top_ks, (1, 0.3, 0.9), (0, 0.05)))
