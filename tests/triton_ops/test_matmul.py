@@ -39,10 +39,12 @@ def test_one_row_longer_than_a_tile(format):
 @pytest.mark.parametrize("biased", [False, True])
 def test_inputs_are_split_to_fill_a_large_gpu(pretend_gpu, monkeypatch, format, biased):
     sums = []
-    monkeypatch.setattr(matmul._sum_splits, "pre_run_hooks", [lambda *a, **k: sums.append(a[3])])
+    monkeypatch.setattr(matmul._matmul, "pre_run_hooks", [lambda *a, **k: sums.append(a[4:6])])
     pretend_gpu("nvidia", 132, capability=(9, 0))
-    check_linear(format, torch.float16, rows=2, outputs=10, inputs=1024 + 96, biased=biased)
-    assert sums == [2]
+    check_linear(format, torch.float16, rows=17, outputs=10, inputs=1024 + 96, biased=biased)
+    [(partial_sums, counters)] = sums
+    assert len(partial_sums) == 2
+    assert not counters.any()
 
 
 @pytest.mark.parametrize(
@@ -50,7 +52,7 @@ def test_inputs_are_split_to_fill_a_large_gpu(pretend_gpu, monkeypatch, format, 
 )
 def test_many_rows_multiply_slab_by_slab(monkeypatch, format, biased):
     monkeypatch.setattr(matmul, "_SLAB", 128 * 32)
-    check_linear(format, torch.float32, rows=257, outputs=130, inputs=32, biased=biased)
+    check_linear(format, torch.float32, rows=513, outputs=130, inputs=32, biased=biased)
 
 
 @every_format

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from engine.plugin import Quantized
-from engine_triton import quantize as module
+from engine_triton import layouts
 from engine_triton.quantize import quantize, repack
 
 CPU = torch.device("cpu")
@@ -55,7 +55,7 @@ def test_int4_search_beats_rounding_to_the_range():
 
 @pytest.mark.parametrize(("format", "bits"), [("int8", 8.5), ("int4", 4.75)])
 def test_size(format, bits):
-    assert quantize(random(8, 64), format, CPU).nbytes * 8 == 8 * 64 * bits
+    assert quantize(random(16, 128), format, CPU).nbytes * 8 == 16 * 128 * bits
 
 
 @every_format
@@ -75,8 +75,8 @@ def test_a_weight_that_is_not_a_number_is_not_hidden(format):
 
 @every_format
 def test_slabs_and_strides_change_nothing(monkeypatch, format):
-    matrix = random(7, 64)
+    matrix = random(37, 64)
     whole = quantize(matrix, format, CPU).unpack()
-    monkeypatch.setattr(module, "_SLAB", 128)
+    monkeypatch.setattr(layouts, "SLAB", 128)
     assert torch.equal(quantize(matrix.T.contiguous().T, format, CPU).unpack(), whole)
-    assert torch.equal(matrix, random(7, 64))
+    assert torch.equal(matrix, random(37, 64))

@@ -7,7 +7,7 @@ import torch
 
 from engine.plugin import Fusion, Ops, Recording, Step, Value, record
 from engine_attention.paged import PagedAttention
-from engine_triton.quantize import QuantizedWeight
+from engine_triton.layouts import MixedWeight, QuantizedWeight
 
 
 def fused(step: Step, ops: Ops) -> Recording:
@@ -87,7 +87,7 @@ def _has_pages(attention: object, query_gain: Any, key_gain: Any, **_: Any) -> b
 
 
 def _is_float(weight: object, **_: Any) -> bool:
-    return not isinstance(weight, QuantizedWeight)
+    return not isinstance(weight, QuantizedWeight | MixedWeight)
 
 
 FUSIONS = (

@@ -12,7 +12,7 @@ from engine_triton.kernels.choices import Choices, sort_choices
 from engine_triton.kernels.route import route
 from engine_triton.kernels.segments import segment_linear, weighted_sum
 from engine_triton.kernels.tiles import PLAIN, Gate
-from engine_triton.quantize import QuantizedWeight
+from engine_triton.layouts import MixedWeight, QuantizedWeight
 from engine_triton.quantized_ops import QuantizedOps
 from engine_triton.sampling_ops import TritonSampling
 
@@ -22,12 +22,12 @@ class TritonOps(TritonSampling, QuantizedOps):
 
     def pack(self, matrix: Tensor, format: WeightFormat) -> Weight:
         weight = super().pack(matrix, format)
-        if isinstance(weight, QuantizedWeight):
+        if isinstance(weight, QuantizedWeight | MixedWeight):
             return weight
         return Weight(weight.shape, format, (weight.tensors[0].contiguous(),))
 
     def linear(self, x: Tensor, weight: Weight, bias: Tensor | None = None) -> Tensor:
-        if isinstance(weight, QuantizedWeight):
+        if isinstance(weight, QuantizedWeight | MixedWeight):
             return super().linear(x, weight, bias)
         return dense.linear(x, weight.tensors[0].to(x.dtype), bias, self.gpu, self.tuner)
 

@@ -1,4 +1,9 @@
-"""Reading int8 and int4 weights, laid out as `engine_triton.quantize` describes."""
+"""Reading quantised weights, laid out as `engine_triton.layouts` describes.
+
+A tile is worked on as [blocks, outputs, spans, pairs, lanes], where a lane's pairs are a thread's.
+Triton keeps it in registers, from its loads to `tl.dot`, only if it is made of those loads and of
+constants alone: no `tl.arange`, no argument, no reduction. So fields are spread out by joins.
+"""
 
 from typing import Any, NamedTuple
 
@@ -7,82 +12,44 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from engine_triton.quantize import QuantizedWeight
+from engine_attention.overlap import prefetch
+from engine_triton.kernels import pairs
+from engine_triton.layouts import IQ4, QuantizedWeight
+
+_IQ4_BYTES = bytes(level + 128 for level in IQ4)
+_IQ4_WORDS = tl.constexpr(
+    tuple(int.from_bytes(_IQ4_BYTES[i : i + 4], "little", signed=True) for i in range(0, 16, 4))
+)
 
 
 class Packed(NamedTuple):
     """A quantised weight as one kernel argument: tensors outside a kernel, pointers inside."""
 
-    words: Any
+    codes: Any
+    high: Any
     scales: Any
-    zeros: Any
-    exponent: Any
-    """The bits of the float 2**BITS. As a constant it would cost an instruction for each weight:
-    the one that masks a code and sets its exponent takes only one immediate."""
+    offsets: Any
+    factors: Any
+    scale_stride: Any
+    """Between the spans of 8-bit floats."""
 
     @classmethod
     def of(cls, weight: QuantizedWeight) -> "Packed":
-        # int8 has no zeros; its kernels never read what stands in for them.
-        parts = weight.tensors
-        return cls(parts[0], parts[1], parts[-1], (127 + weight.bits) << 23)
+        # Kernels never read what stands in for a plane that the layout lacks.
+        planes = weight.planes
+        tensors = [planes.get(name, planes["scales"]) for name in cls._fields[:5]]
+        stride = planes["scales"].stride(0) if weight.layout.levels == "e4m3" else 0
+        return cls._make([*tensors, stride])
 
 
 def expand(ids: Tensor, weight: QuantizedWeight, dtype: torch.dtype) -> Tensor:
     """The weight's rows at int32 `ids`, as floats."""
-    inputs = weight.shape[1]
-    out = ids.new_empty(ids.shape[0], inputs, dtype=dtype)
-    groups = min(triton.next_power_of_2(triton.cdiv(inputs, 32)), 128)
-    _expand[ids.shape[0], triton.cdiv(inputs, groups * 32)](
-        ids, Packed.of(weight), out, INPUTS=inputs, BITS=weight.bits, GROUPS=groups
+    rows, inputs = ids.shape[0], weight.shape[1]
+    out = ids.new_empty(rows, inputs, dtype=dtype)
+    _expand[triton.cdiv(rows, 32), triton.cdiv(inputs, 256)](
+        ids, Packed.of(weight), out, rows, INPUTS=inputs, LAYOUT=weight.layout, ROWS=32, GROUPS=8
     )
     return out
-
-
-@triton.jit
-def load_groups(
-    weight: Packed, output: tl.tensor, first_group: tl.tensor,
-    INPUTS: tl.constexpr, BITS: tl.constexpr, GROUPS: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor, tl.tensor]:  # fmt: skip
-    """Words, [outputs, GROUPS * BITS], and their scales and zeros, [outputs, GROUPS].
-
-    The zeros are 2**BITS too large, as `code`'s results are. Groups past the end have scale 0.
-    """
-    all_groups: tl.constexpr = (INPUTS + 31) // 32
-    row = output.to(tl.int64)[:, None] * all_groups
-    group = first_group + tl.arange(0, GROUPS)[None, :]
-    word = first_group * BITS + tl.arange(0, GROUPS * BITS)[None, :]
-    packed = tl.load(weight.words + row * BITS + word, word < all_groups * BITS, other=0)
-    scale = tl.load(weight.scales + row + group, group < all_groups, other=0.0).to(tl.float32)
-    if BITS == 8:
-        zero = tl.full(scale.shape, 256 + 128, tl.float32)
-    else:
-        sixteenths = tl.load(weight.zeros + row + group, group < all_groups, other=0)
-        zero = 16 + sixteenths.to(tl.float32) * 0.0625
-    return packed, scale, zero
-
-
-@triton.jit
-def code(weight: Packed, words: tl.tensor, INDEX: tl.constexpr, BITS: tl.constexpr) -> tl.tensor:
-    """2**BITS plus one code of each word, as a float.
-
-    The code becomes the top of a mantissa: converting integers is too slow to keep up with memory.
-    """
-    shift: tl.constexpr = 23 - BITS - INDEX * BITS
-    moved = words << shift if shift >= 0 else words >> -shift
-    mantissa: tl.constexpr = ((1 << BITS) - 1) << (23 - BITS)
-    return (moved & mantissa | weight.exponent).to(tl.float32, bitcast=True)
-
-
-@triton.jit
-def _four_codes(
-    weight: Packed, words: tl.tensor, FIRST: tl.constexpr, STEP: tl.constexpr, BITS: tl.constexpr
-) -> tl.tensor:
-    """Every STEP-th code from FIRST on, along two new axes. A join stays within a thread."""
-    a = code(weight, words, FIRST, BITS)
-    b = code(weight, words, FIRST + STEP, BITS)
-    c = code(weight, words, FIRST + 2 * STEP, BITS)
-    d = code(weight, words, FIRST + 3 * STEP, BITS)
-    return tl.join(tl.join(a, c), tl.join(b, d))
 
 
 @triton.jit
@@ -91,31 +58,254 @@ def load_tile(
     INPUTS: tl.constexpr, LAYOUT: tl.constexpr, GROUPS: tl.constexpr,
     DTYPE: tl.constexpr = tl.float32,
 ) -> tl.tensor:  # fmt: skip
-    """A tile of the weight in DTYPE: [outputs, GROUPS * 32]. `first_group` is a multiple of GROUPS.
+    """A tile of the weight in DTYPE: [outputs, GROUPS * 32]. GROUPS is 1, 2, 4 or 8, and
+    `first_group` a multiple of it.
 
-    Ask for the type that `tl.dot` will get: 16-bit tiles take half the instructions.
+    Ask for the type that `tl.dot` will get: 16-bit tiles take fewer instructions. Past the last
+    input the tile is finite.
     """
-    BITS: tl.constexpr = LAYOUT
-    words, scale, zero = load_groups(weight, output, first_group, INPUTS, BITS, GROUPS)
-    if BITS == 8:
-        codes = _four_codes(weight, words, 0, 1, BITS)
+    if LAYOUT.levels == "e4m3":
+        tile = _fp8_tile(weight, output, first_group, INPUTS, LAYOUT, GROUPS).to(DTYPE)
     else:
-        even, odd = _four_codes(weight, words, 0, 2, BITS), _four_codes(weight, words, 1, 2, BITS)
-        codes = tl.join(even, odd)
-    outputs: tl.constexpr = output.shape[0]
-    codes = tl.permute(tl.reshape(codes, [outputs, GROUPS, BITS, 32 // BITS]), (0, 1, 3, 2))
-    codes = tl.reshape(codes, [outputs, GROUPS, 32])
-    values = codes * scale[:, :, None] - (zero * scale)[:, :, None]
-    return tl.reshape(values, [outputs, GROUPS * 32]).to(DTYPE)
+        scale, offset = load_scales(weight, output, first_group, INPUTS, LAYOUT, GROUPS)
+        scale, offset = scale[:, :, :, None, None], offset[:, :, :, None, None]
+        codes = load_codes(weight, output, first_group, INPUTS, LAYOUT, GROUPS, DTYPE)
+        if pairs.serve(LAYOUT, DTYPE):
+            tile = pairs.dequantize(codes, scale, offset, LAYOUT, DTYPE)
+        else:
+            tile = float_levels(codes, LAYOUT) * tl.expand_dims(scale, 5)
+            if LAYOUT.offset != "":
+                tile += tl.expand_dims(offset, 5)
+            tile = tile.to(DTYPE)
+        tile = tl.reshape(tl.permute(tile, (1, 0, 2, 3, 4, 5)), [output.shape[0], GROUPS * 32])
+        if LAYOUT.run == 4:
+            tile = in_fours(tile)
+    return tile
 
 
-@triton.jit(do_not_specialize_on_alignment=["ids"])
-def _expand(
-    ids: tl.tensor, weight: Packed, out: tl.tensor,
-    INPUTS: tl.constexpr, BITS: tl.constexpr, GROUPS: tl.constexpr,
+@triton.jit
+def load_codes(
+    weight: Packed, output: tl.tensor, first_group: tl.tensor,
+    INPUTS: tl.constexpr, LAYOUT: tl.constexpr, GROUPS: tl.constexpr, DTYPE: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """[blocks, outputs, spans, pairs, lanes]: a code in each half, ready for `pairs`."""
+    low: tl.constexpr = LAYOUT.low_bits
+    codes = _code_pairs(weight.codes, output, first_group, low, 0, INPUTS, GROUPS)
+    if pairs.serve(LAYOUT, DTYPE) and LAYOUT.levels == "integer":
+        codes = pairs.with_exponent(codes, (1 << low) - 1, DTYPE)
+    else:
+        codes &= ((1 << low) - 1) * 0x10001
+    if LAYOUT.bits > low:
+        high = _code_pairs(weight.high, output, first_group, LAYOUT.bits - low, low, INPUTS, GROUPS)
+        codes |= high & ((1 << LAYOUT.bits) - (1 << low)) * 0x10001
+    each: tl.constexpr = LAYOUT.span // 8
+    return tl.reshape(codes, [codes.shape[0], codes.shape[1], codes.shape[2] // each, each, 4])
+
+
+@triton.jit
+def in_fours(tile: tl.tensor) -> tl.tensor:
+    """Reorder every 16 elements so that each lane's two pairs are neighbours."""
+    sixteens = tl.reshape(tile, [tile.numel // 16, 2, 4, 2])
+    return tl.reshape(tl.permute(sixteens, (0, 2, 1, 3)), tile.shape)
+
+
+@triton.jit
+def prefetch_codes(
+    weight: Packed, output: tl.tensor, first_block: tl.tensor,
+    INPUTS: tl.constexpr, LAYOUT: tl.constexpr, LINES: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
-    row, first_group = tl.program_id(0).to(tl.int64), tl.program_id(1) * GROUPS
-    output = tl.load(ids + row + tl.arange(0, 1))
-    values = load_tile(weight, output, first_group, INPUTS, BITS, GROUPS)
+    """Ask for LINES of 128 bytes for each output, from the first plane."""
+    blocks: tl.constexpr = (INPUTS + 127) // 128
+    output, line = output.to(tl.int64)[:, None], tl.arange(0, LINES)[None, :]
+    if LAYOUT.levels == "e4m3":
+        cell = (output * blocks + tl.minimum(first_block + line, blocks - 1)) * 128
+    else:
+        words: tl.constexpr = 64 * LAYOUT.low_bits  # In a block of a panel.
+        within = first_block * words + (line * 16 + output % 16) * 32
+        cell = output // 16 * (blocks * words) + tl.minimum(within, blocks * words - 1)
+    prefetch(weight.codes + cell, OVERLAP)
+
+
+@triton.jit
+def _words(
+    plane: tl.tensor, output: tl.tensor, first: tl.tensor, word: tl.tensor,
+    WORDS: tl.constexpr, COUNT: tl.constexpr, BLOCKS: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """[COUNT, outputs, words] from the first block on. A row has BLOCKS of WORDS, then zeros."""
+    output, block = output[None, :, None], first + tl.arange(0, COUNT)[:, None, None]
+    panel = (output // 16).to(tl.int64) * (BLOCKS * 16 * WORDS)
+    within = (output % 16).to(tl.int32) * WORDS + word[None, None, :]
+    cells = plane + panel + within + block * (16 * WORDS)
+    return tl.load(cells, block < BLOCKS, other=0) if BLOCKS % COUNT else tl.load(cells)
+
+
+@triton.jit
+def _code_pairs(
+    plane: tl.tensor, output: tl.tensor, first_group: tl.tensor,
+    BITS: tl.constexpr, AT: tl.constexpr, INPUTS: tl.constexpr, GROUPS: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """[blocks, outputs, pairs, lanes]: a code in each half, from bit AT on, among other bits."""
+    count: tl.constexpr = 4 * GROUPS if GROUPS < 4 else 16
+    taken: tl.constexpr = (count * BITS + 15) // 16
+    index, first_bit = tl.arange(0, 4 * taken), (first_group % 4 if GROUPS < 4 else 0) * (4 * BITS)
+    word = index if taken == BITS else index // taken * BITS + index % taken + first_bit // 16
+    words = _words(
+        plane, output, first_group // 4, word, 4 * BITS, (GROUPS + 3) // 4, (INPUTS + 127) // 128
+    )
+    if count * BITS < 16:
+        words >>= first_bit % 16
+    each = _spread(words, BITS, 0, count // taken, 1, AT)
+    return tl.permute(tl.reshape(each, [words.shape[0], words.shape[1], 4, count]), (0, 1, 3, 2))
+
+
+@triton.jit
+def _spread(
+    words: tl.tensor, BITS: tl.constexpr,
+    FIRST: tl.constexpr, COUNT: tl.constexpr, STEP: tl.constexpr, AT: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """The words shifted to bring COUNT of their fields to bit AT, in order along new axes."""
+    if COUNT > 1:
+        even = _spread(words, BITS, FIRST, COUNT // 2, 2 * STEP, AT)
+        moved = tl.join(even, _spread(words, BITS, FIRST + STEP, COUNT // 2, 2 * STEP, AT))
+    elif FIRST * BITS >= AT:
+        moved = words >> FIRST * BITS - AT
+    else:
+        moved = words << AT - FIRST * BITS
+    return moved
+
+
+@triton.jit
+def _fields(
+    plane: tl.tensor, output: tl.tensor, first_group: tl.tensor, BITS: tl.constexpr,
+    INPUTS: tl.constexpr, SPAN: tl.constexpr, GROUPS: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """[blocks, outputs, spans]: a field for each."""
+    count: tl.constexpr = (32 * GROUPS if GROUPS < 4 else 128) // SPAN
+    taken: tl.constexpr = (count * BITS + 31) // 32
+    first_bit = (first_group % 4 if GROUPS < 4 else 0) * (32 // SPAN * BITS)
+    word = first_bit // 32 + tl.arange(0, taken)
+    words = _words(
+        plane,
+        output,
+        first_group // 4,
+        word,
+        4 * BITS // SPAN,
+        (GROUPS + 3) // 4,
+        (INPUTS + 127) // 128,
+    )
+    if count * BITS < 32:
+        words >>= first_bit % 32
+    fields = _spread(words, BITS, 0, count // taken, 1, 0) & (1 << BITS) - 1
+    return tl.reshape(fields, [words.shape[0], words.shape[1], count])
+
+
+@triton.jit
+def load_scales(
+    weight: Packed, output: tl.tensor, first_group: tl.tensor,
+    INPUTS: tl.constexpr, LAYOUT: tl.constexpr, GROUPS: tl.constexpr, TIMES: tl.constexpr = 1.0,
+) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
+    """The scales, and the offsets times TIMES: float32 [blocks, outputs, spans]."""
+    field = _fields(
+        weight.scales, output, first_group, LAYOUT.scale_bits, INPUTS, LAYOUT.span, GROUPS
+    )
+    if LAYOUT.scale == "float16":
+        scale = _float16(field)
+    elif LAYOUT.scale == "e8m0":
+        scale = tl.maximum(field << 23, 1 << 22).to(tl.float32, bitcast=True)
+    elif LAYOUT.scale == "e4m3":
+        row_factor = tl.load(weight.factors + output[None, :, None]).to(tl.float32, bitcast=True)
+        scale = e4m3_over_256(field) * (row_factor * 256)
+    else:
+        wide: tl.constexpr = (GROUPS + 7) // 8
+        word = tl.arange(0, 1)
+        factors = _words(weight.factors, output, first_group // 8, word, 1, wide, INPUTS // 256)
+        if wide > 1:
+            factors = tl.broadcast_to(factors[:, None, :, :], [wide, 2, output.shape[0], 1])
+            factors = tl.reshape(factors, [2 * wide, output.shape[0], 1])
+        scale = _multiple(field, _float16(factors))
+    if LAYOUT.offset == "":
+        offset = tl.zeros_like(scale)
+    else:
+        field = _fields(
+            weight.offsets, output, first_group, LAYOUT.offset_bits, INPUTS, LAYOUT.span, GROUPS
+        )
+        if LAYOUT.offset == "float16":
+            offset = _float16(field) * TIMES
+        elif LAYOUT.offset == "sixteenths":
+            offset = field.to(tl.uint8).to(tl.float32) * (TIMES / -16) * scale
+        else:
+            offset = _multiple(field, _float16(factors >> 16) * TIMES)
+    return scale, offset
+
+
+@triton.jit
+def float_levels(words: tl.tensor, LAYOUT: tl.constexpr) -> tl.tensor:
+    """Pairs of codes as float32, along a new last axis."""
+    codes = tl.join(words & 0xFF, words >> 16)
+    if LAYOUT.levels == "e2m1":
+        levels = _float16((codes & 7) << 9 | (codes & 8) << 12) * 2.0**14
+    elif LAYOUT.levels == "iq4":
+        odd = codes & 4 != 0
+        first = tl.where(odd, _IQ4_WORDS[1], _IQ4_WORDS[0])
+        word = tl.where(codes & 8 != 0, tl.where(odd, _IQ4_WORDS[3], _IQ4_WORDS[2]), first)
+        levels = _biased(word >> (codes & 3) * 8 & 0xFF) - (2.0**23 + 128)
+    else:
+        levels = _biased(codes) - (2.0**23 + LAYOUT.zero)
+    return levels
+
+
+@triton.jit
+def _biased(field: tl.tensor) -> tl.tensor:
+    """2**23 plus the field, as a float. Converting integers is too slow to keep up with memory."""
+    return (field | 0x4B000000).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def _multiple(field: tl.tensor, factor: tl.tensor) -> tl.tensor:
+    return field.to(tl.int8).to(tl.float32) * factor
+
+
+@triton.jit
+def _float16(bits: tl.tensor) -> tl.tensor:
+    return bits.to(tl.int16).to(tl.float16, bitcast=True).to(tl.float32)
+
+
+@triton.jit
+def e4m3_over_256(bits: tl.tensor) -> tl.tensor:
+    """Without the device's help. The sum carries the sign one bit further."""
+    return _float16((bits + (bits & 0x80)) << 7)
+
+
+@triton.jit
+def _fp8_tile(
+    weight: Packed, output: tl.tensor, first_group: tl.tensor,
+    INPUTS: tl.constexpr, LAYOUT: tl.constexpr, GROUPS: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    width: tl.constexpr = (INPUTS + 127) // 128 * 128
     column = first_group * 32 + tl.arange(0, GROUPS * 32)[None, :]
-    tl.store(out + row * INPUTS + column, values.to(out.dtype.element_ty), column < INPUTS)
+    cells = weight.codes + output.to(tl.int64)[:, None] * width
+    # Past the end it reads the first inputs again.
+    values = tl.load(cells + (column if width % (GROUPS * 32) == 0 else column % width))
+    scales = weight.scales + output[:, None] // LAYOUT.scale_rows
+    spans: tl.constexpr = (GROUPS + 3) // 4 if LAYOUT.span else 1
+    if LAYOUT.span:
+        span = tl.minimum(first_group // 4 + tl.arange(0, spans), width // 128 - 1)
+        scales += span[None, :] * weight.scale_stride
+    scale = tl.load(scales)
+    if values.dtype == tl.uint8:
+        values, scale = e4m3_over_256(values.to(tl.int32)), scale * 256
+    scale = tl.broadcast_to(scale[:, :, None], [output.shape[0], spans, GROUPS * 32 // spans])
+    return values.to(tl.float32) * tl.reshape(scale, values.shape)
+
+
+@triton.jit(do_not_specialize=["rows"])
+def _expand(
+    ids: tl.tensor, weight: Packed, out: tl.tensor, rows: tl.tensor,
+    INPUTS: tl.constexpr, LAYOUT: tl.constexpr, ROWS: tl.constexpr, GROUPS: tl.constexpr,
+) -> None:  # fmt: skip
+    row, first_group = tl.program_id(0) * ROWS + tl.arange(0, ROWS), tl.program_id(1) * GROUPS
+    output = tl.load(ids + row, row < rows, other=0)
+    values = load_tile(weight, output, first_group, INPUTS, LAYOUT, GROUPS)
+    column = first_group * 32 + tl.arange(0, GROUPS * 32)[None, :]
+    cells = out + row.to(tl.int64)[:, None] * INPUTS + column
+    tl.store(cells, values.to(out.dtype.element_ty), (row < rows)[:, None] & (column < INPUTS))

@@ -1,75 +1,100 @@
-"""Products with int8 and int4 weights, laid out as `engine_triton.quantize` describes.
+"""Products with quantised weights.
 
-One row is bound by memory and needs no tensor cores. A few rows expand tiles of the weight on the
-way into them. Many rows are bound by arithmetic, so the weight is expanded once for the vendor's
-matmul.
+Few rows are bound by memory: tiles of the weight are expanded in registers, on their way into the
+tensor cores. Many rows are bound by arithmetic, so the weight is expanded once for the vendor's
+matmul, unless it is of 8-bit floats that the tensor cores take as they are.
 """
+
+from dataclasses import dataclass, replace
+from functools import partial
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from engine_attention import overlap
 from engine_attention.hardware import Gpu
-from engine_triton.kernels.dequantize import Packed, code, expand, load_groups, load_tile
-from engine_triton.quantize import QuantizedWeight
+from engine_attention.overlap import let_next_start, wait_for_inputs
+from engine_attention.tuning import Tuner
+from engine_triton.kernels import matvec
+from engine_triton.kernels.dequantize import Packed, expand, load_tile, prefetch_codes
+from engine_triton.kernels.matvec import Strip
+from engine_triton.kernels.tiles import has_tensor_cores
+from engine_triton.layouts import QuantizedWeight
 
-_MOST_FUSED_ROWS = 256
+_MOST_FUSED_ROWS = 512
 _SLAB = 1 << 27  # Weights expanded at a time for the vendor's matmul.
-_PROGRAMS_PER_PROCESSOR = 4  # Inputs are split until there are this many, to hide memory latency.
 _MAX_SPLITS = 8
+_COUNTERS = 4096
 
 
-def linear(x: Tensor, weight: QuantizedWeight, bias: Tensor | None, gpu: Gpu) -> Tensor:
-    """x, [rows, inputs], times the weight's transpose, plus the bias."""
+@dataclass(frozen=True)
+class Tile:
+    rows: int
+    outputs: int
+    groups: int
+    """Of 32 inputs, in a step."""
+    warps: int
+    stages: int
+    splits: int = 1
+    """How many programs share the inputs."""
+    ahead: int = 0
+
+
+def new_counters(device: torch.device) -> Tensor:
+    """Where the programs that share a tile count their arrivals. Each launch leaves zeros."""
+    return torch.zeros(_COUNTERS, dtype=torch.int32, device=device)
+
+
+def linear(
+    x: Tensor, weight: QuantizedWeight, bias: Tensor | None, out: Tensor,
+    counters: Tensor, gpu: Gpu, tuner: Tuner,
+) -> None:  # fmt: skip
+    """Write x, [rows, inputs], times the weight's transpose, plus the bias."""
     rows = x.shape[0]
-    out = x.new_empty(rows, weight.shape[0])
-    if rows == 1:
-        _launch_matvec(x, weight, bias, out, gpu)
-    elif rows <= _MOST_FUSED_ROWS:
-        _launch_matmul(x, weight, bias, out, gpu)
-    else:
+    if rows > _MOST_FUSED_ROWS and not tuner.invariant:
         _expand_and_multiply(x, weight, bias, out)
-    return out
+        return
+    size = min(max(triton.next_power_of_2(rows), 8), _MOST_FUSED_ROWS) if rows > 1 else 1
+    tiles = candidates(size, weight, x.dtype, gpu, tuner.invariant)
+    run = partial(multiply, x, weight, bias, out, counters, gpu)
+    run(tuner.choose(("quantized", size, *weight.shape, weight.layout, x.dtype), tiles, run))
 
 
-def _launch_matvec(
-    x: Tensor, weight: QuantizedWeight, bias: Tensor | None, out: Tensor, gpu: Gpu
-) -> None:
+def candidates(
+    rows: int, weight: QuantizedWeight, dtype: torch.dtype, gpu: Gpu, invariant: bool
+) -> list[Tile | Strip]:
     outputs, inputs = weight.shape
-    # Up to 128 threads, each loading 16 bytes of each of 8 outputs at a time.
-    groups = min(triton.next_power_of_2(triton.cdiv(inputs, 32)), 512 // weight.bits)
-    threads, warp_size = groups * weight.bits // 4, 64 if gpu.gfx.startswith("gfx9") else 32
-    tile = 8 * max(warp_size // threads, 1)
-    _matvec[(triton.cdiv(outputs, tile),)](
-        x, Packed.of(weight), bias, out,
-        OUTPUTS=outputs, INPUTS=inputs, BITS=weight.bits, TILE=tile, GROUPS=groups,
-        num_warps=max(threads // warp_size, 1),
-    )  # fmt: skip
+
+    def split(tile: Tile) -> Tile:
+        programs = triton.cdiv(rows, tile.rows) * triton.cdiv(outputs, tile.outputs)
+        splits = min(4 * gpu.processors // programs, _MAX_SPLITS, inputs // 512)
+        return tile if invariant else replace(tile, splits=max(1, splits))
+
+    cores, nvidia = has_tensor_cores(gpu, dtype), gpu.vendor == "nvidia"
+    if rows == 1 and not invariant and not (cores and nvidia):
+        return [split(Tile(1, 16, 8, 4, 1))]
+    if not cores:
+        return [split(Tile(16, 64, 1, 4, 1))]
+    return [split(Tile(min(max(rows, 16), 64), 64, 4, 4, 3 if nvidia else 1))]
 
 
-def _launch_matmul(
-    x: Tensor, weight: QuantizedWeight, bias: Tensor | None, out: Tensor, gpu: Gpu
-) -> None:
+def multiply(
+    x: Tensor, weight: QuantizedWeight, bias: Tensor | None, out: Tensor,
+    counters: Tensor, gpu: Gpu, tile: Tile | Strip,
+) -> None:  # fmt: skip
+    if isinstance(tile, Strip):
+        matvec.multiply(x, weight, bias, out, gpu, tile)
+        return
     rows, (outputs, inputs) = x.shape[0], weight.shape
-    if x.dtype == torch.float32 or (gpu.vendor == "nvidia" and gpu.capability < (8, 0)):
-        tile_rows, tile, groups, stages = 16, 64, 1, 1  # No tensor cores.
-    else:
-        tile_rows, tile, groups = 16 if rows <= 16 else 64, 64, 4
-        stages = 3 if gpu.vendor == "nvidia" else 1
-    grid = triton.cdiv(rows, tile_rows), triton.cdiv(outputs, tile)
-    wanted = _PROGRAMS_PER_PROCESSOR * gpu.processors // (grid[0] * grid[1])
-    splits = max(1, min(wanted, _MAX_SPLITS, inputs // 512))
-    partial = x.new_empty((splits, rows, outputs) if splits > 1 else (1,), dtype=torch.float32)
-    _matmul[(*grid, splits)](
-        x, Packed.of(weight), bias, out, partial, rows, x.stride(0),
-        OUTPUTS=outputs, INPUTS=inputs, BITS=weight.bits,
-        ROWS=tile_rows, TILE=tile, GROUPS=groups, num_warps=4, num_stages=stages,
+    grid = triton.cdiv(rows, tile.rows), triton.cdiv(outputs, tile.outputs), tile.splits
+    sums = x.new_empty((tile.splits, rows, outputs) if tile.splits > 1 else 1, dtype=torch.float32)
+    _matmul[grid](
+        x, Packed.of(weight), bias, out, sums, counters, rows, outputs, x.stride(0), out.stride(0),
+        INPUTS=inputs, LAYOUT=weight.layout, ROWS=tile.rows, TILE=tile.outputs, GROUPS=tile.groups,
+        AHEAD=tile.ahead, num_warps=tile.warps, num_stages=tile.stages, **overlap.options(gpu),
     )  # fmt: skip
-    if splits > 1:
-        _sum_splits[rows, triton.cdiv(outputs, 512)](
-            partial, bias, out, splits, OUTPUTS=outputs, TILE=512, MAX_SPLITS=_MAX_SPLITS
-        )
 
 
 def _expand_and_multiply(
@@ -87,75 +112,76 @@ def _expand_and_multiply(
             torch.addmm(bias[start:stop], x, slab, out=out[:, start:stop])
 
 
-@triton.jit
-def _matvec(
-    x: tl.tensor, weight: Packed, bias: tl.tensor, out: tl.tensor,
-    OUTPUTS: tl.constexpr, INPUTS: tl.constexpr, BITS: tl.constexpr,
-    TILE: tl.constexpr, GROUPS: tl.constexpr,
-) -> None:  # fmt: skip
-    output = tl.program_id(0) * TILE + tl.arange(0, TILE)
-    readable = tl.minimum(output, OUTPUTS - 1)
-    sums = tl.zeros([TILE, GROUPS], tl.float32)
-    for first_group in range(0, (INPUTS + 31) // 32, GROUPS):
-        packed, scale, zero = load_groups(weight, readable, first_group, INPUTS, BITS, GROUPS)
-        word = first_group * BITS + tl.arange(0, GROUPS * BITS)[None, :]
-        products, values = tl.zeros(packed.shape, tl.float32), tl.zeros(word.shape, tl.float32)
-        for index in tl.static_range(32 // BITS):
-            column = word // BITS * 32 + index * BITS + word % BITS
-            value = tl.load(x + column, column < INPUTS, other=0.0).to(tl.float32)
-            products += code(weight, packed, index, BITS) * value
-            values += value
-        # The scale and the zero are applied once for a group, not once for each weight.
-        product = tl.sum(tl.reshape(products, [TILE, GROUPS, BITS]), axis=2)
-        sums += scale * (product - zero * tl.sum(tl.reshape(values, [1, GROUPS, BITS]), axis=2))
-    result = tl.sum(sums, axis=1)
-    if bias is not None:
-        result += tl.load(bias + readable).to(tl.float32)
-    tl.store(out + output, result.to(out.dtype.element_ty), output < OUTPUTS)
-
-
 @triton.jit(do_not_specialize=["rows"])
 def _matmul(
-    x: tl.tensor, weight: Packed,
-    bias: tl.tensor, out: tl.tensor, partial: tl.tensor, rows: tl.tensor, stride: tl.tensor,
-    OUTPUTS: tl.constexpr, INPUTS: tl.constexpr, BITS: tl.constexpr,
+    x: tl.tensor, weight: Packed, bias: tl.tensor, out: tl.tensor,
+    sums: tl.tensor, counters: tl.tensor,
+    rows: tl.tensor, outputs: tl.tensor, stride: tl.tensor, out_stride: tl.tensor,
+    INPUTS: tl.constexpr, LAYOUT: tl.constexpr,
     ROWS: tl.constexpr, TILE: tl.constexpr, GROUPS: tl.constexpr,
+    AHEAD: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Computes the transpose: tensor cores want the long side, the weight, on the left."""
+    """Grid: (tiles of rows, tiles of outputs, splits of the inputs).
+
+    Computes the transpose: only the left operand of a tensor core may be in registers.
+    """
     row = (tl.program_id(0) * ROWS + tl.arange(0, ROWS)).to(tl.int64)
     output = tl.program_id(1) * TILE + tl.arange(0, TILE)
-    readable = tl.minimum(output, OUTPUTS - 1)
+    readable = tl.minimum(output, outputs - 1)
     split, splits = tl.program_id(2), tl.num_programs(2)
     steps: tl.constexpr = (INPUTS + GROUPS * 32 - 1) // (GROUPS * 32)
+    first, last = split * steps // splits, (split + 1) * steps // splits
+    if AHEAD:
+        prefetch_codes(weight, readable, first * GROUPS // 4, INPUTS, LAYOUT, AHEAD, OVERLAP)
+    wait_for_inputs(OVERLAP, False)
     result = tl.zeros([TILE, ROWS], tl.float32)
-    for step in range(split * steps // splits, (split + 1) * steps // splits):
-        column = step * GROUPS * 32 + tl.arange(0, GROUPS * 32)
-        inside = (row < rows)[:, None] & (column < INPUTS)[None, :]
-        value = tl.load(x + row[:, None] * stride + column[None, :], inside, other=0.0)
-        weights = load_tile(weight, readable, step * GROUPS, INPUTS, BITS, GROUPS)
-        result = tl.dot(weights.to(value.dtype), tl.trans(value), result, input_precision="ieee")
-    at = row[None, :] * OUTPUTS + output[:, None]
-    live = (row < rows)[None, :] & (output < OUTPUTS)[:, None]
+    for step in range(first, last):
+        column = step * GROUPS * 32 + tl.arange(0, GROUPS * 32)[None, :]
+        inside = (row < rows)[:, None]
+        if INPUTS % (GROUPS * 32):
+            inside &= column < INPUTS
+        values = tl.load(x + row[:, None] * stride + column, inside, other=0.0)
+        if ROWS == 1:
+            weights = load_tile(weight, readable, step * GROUPS, INPUTS, LAYOUT, GROUPS)
+            result += tl.sum(weights * values.to(tl.float32), axis=1, keep_dims=True)
+        else:
+            weights = load_tile(
+                weight, readable, step * GROUPS, INPUTS, LAYOUT, GROUPS, values.dtype
+            )
+            result = tl.dot(weights, tl.trans(values), result, input_precision="ieee")
+    let_next_start(OVERLAP)
+    live = (row < rows)[None, :] & (output < outputs)[:, None]
+    target = out + row[None, :] * out_stride + output[:, None]
     if splits == 1:
-        if bias is not None:
-            result += tl.load(bias + readable).to(tl.float32)[:, None]
-        tl.store(out + at, result.to(out.dtype.element_ty), live)
+        _store(target, result, bias, readable, live)
     else:
-        tl.store(partial + split * rows * OUTPUTS + at, result, live)
+        own = sums + (row.to(tl.int32)[None, :] * outputs + output[:, None])
+        tl.store(own + split * rows * outputs, result, live)
+        tl.debug_barrier()  # Every thread's sums are written before one of them says so.
+        counter = counters + tl.program_id(1) * tl.num_programs(0) + tl.program_id(0)
+        if tl.atomic_add(counter, 1, sem="acq_rel") == splits - 1:
+            tl.store(counter, 0)
+            total = _add_splits(own, rows * outputs, splits, live, 8 if ROWS <= 16 else 2)
+            _store(target, total, bias, readable, live)
 
 
-@triton.jit(do_not_specialize=["splits"])
-def _sum_splits(
-    partial: tl.tensor, bias: tl.tensor, out: tl.tensor, splits: tl.tensor,
-    OUTPUTS: tl.constexpr, TILE: tl.constexpr, MAX_SPLITS: tl.constexpr,
-) -> None:  # fmt: skip
+@triton.jit
+def _add_splits(
+    sums: tl.tensor, stride: tl.tensor, splits: tl.tensor, live: tl.tensor, AT_ONCE: tl.constexpr
+) -> tl.tensor:
     """In a fixed order, where atomic additions would make results differ from run to run."""
-    row, rows = tl.program_id(0), tl.num_programs(0)
-    output = tl.program_id(1) * TILE + tl.arange(0, TILE)
-    result = tl.zeros([TILE], tl.float32)
-    for split in tl.static_range(MAX_SPLITS):
-        at = (split * rows + row) * OUTPUTS + output
-        result += tl.load(partial + at, (output < OUTPUTS) & (split < splits), other=0.0)
+    total = tl.zeros(live.shape, tl.float32)
+    for first in range(0, splits, AT_ONCE):
+        for next in tl.static_range(AT_ONCE):
+            cells = sums + (first + next) * stride
+            total += tl.load(cells, live & (first + next < splits), 0.0, cache_modifier=".cg")
+    return total
+
+
+@triton.jit
+def _store(
+    target: tl.tensor, result: tl.tensor, bias: tl.tensor, output: tl.tensor, live: tl.tensor
+) -> None:
     if bias is not None:
-        result += tl.load(bias + output, output < OUTPUTS).to(tl.float32)
-    tl.store(out + row * OUTPUTS + output, result.to(out.dtype.element_ty), output < OUTPUTS)
+        result += tl.load(bias + output).to(tl.float32)[:, None]
+    tl.store(target, result.to(target.dtype.element_ty), live)

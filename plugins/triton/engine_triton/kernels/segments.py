@@ -31,7 +31,7 @@ from engine_triton.kernels.tiles import (
     has_tensor_cores,
     weight_rows,
 )
-from engine_triton.quantize import QuantizedWeight
+from engine_triton.layouts import QuantizedWeight
 
 
 def segment_linear(
