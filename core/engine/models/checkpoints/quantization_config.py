@@ -152,7 +152,8 @@ def _compressed_tensors(config: HfConfig) -> Scheme:
     )
     if config.section("transform_config"):
         config.refuse("transform_config", "engine does not rotate activations")
-    groups, blocks, widths, kept = config.nested("config_groups"), [], [], set()
+    groups, widths, kept = config.nested("config_groups"), [], set()
+    blocks: list[tuple[int, int]] = []
     codings: list[Coding | None] = []
     for group in map(groups.nested, groups.values):
         layout = group.text("format") or config.text("format") or "dense"

@@ -1,5 +1,6 @@
 """Reading a GGUF file's tensors."""
 
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -18,11 +19,12 @@ _FLOATS = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 def source(entry: Entry, paired_heads: int | None) -> Source:
     """`paired_heads`: in each of so many heads, rows that RoPE rotates together are neighbours."""
     format = None if entry.type.name in _FLOATS else entry.type.name
-    read, coded = partial(_read, entry, paired_heads), partial(_coded, entry, paired_heads)
-    shape = entry.shape
-    if isinstance(entry, Stack) and len(shape) == 3:
-        read, shape = partial(_transposed, entry), (shape[0], shape[2], shape[1])
-    return Source(read, format, shape, coding=entry.coding, read_coded=coded)
+    coded = partial(_coded, entry, paired_heads)
+    plain = Source(partial(_read, entry, paired_heads), format, entry.shape)
+    if isinstance(entry, Stack) and len(entry.shape) == 3:
+        experts, outputs, inputs = entry.shape
+        plain = Source(partial(_transposed, entry), format, (experts, inputs, outputs))
+    return replace(plain, coding=entry.coding, read_coded=coded)
 
 
 def _transposed(stack: Stack) -> Tensor:
