@@ -7,6 +7,8 @@ from engine.plugin import Blocks, Minifloats
 # Weights and bytes in a block, and where its float16 numbers start.
 GGUF = {
     "Q4_1": (32, 20, [0, 2]),
+    "Q4_0": (32, 18, [0]),
+    "Q8_0": (32, 34, [0]),
     "Q5_0": (32, 22, [0]),
     "Q5_1": (32, 24, [0, 2]),
     "Q2_K": (256, 84, [80, 82]),

@@ -81,6 +81,14 @@ def _factors(data: Tensor) -> Tensor:
     return _half(data) | (_half(data[:, 2:]) ^ 0x8000) << 16
 
 
+def _q4_0(block: Tensor) -> Fields:
+    return Fields(_bits(block[:, 2:], 4, 16), _half(block))
+
+
+def _q8_0(block: Tensor) -> Fields:
+    return Fields(block[:, 2:] ^ 128, _half(block))
+
+
 def _q4_1(block: Tensor) -> Fields:
     return Fields(_bits(block[:, 4:], 4, 16), _half(block), _half(block[:, 2:]))
 
@@ -143,6 +151,8 @@ def _mxfp4(block: Tensor) -> Fields:
 
 # The bytes of a block, the layout, and what reads [blocks, bytes].
 _GGUF: dict[str, tuple[int, Layout, Callable[[Tensor], Fields]]] = {
+    "Q4_0": (18, Layout(4, zero=8), _q4_0),
+    "Q8_0": (34, Layout(8, zero=128), _q8_0),
     "Q4_1": (20, Layout(4, offset="float16"), _q4_1),
     "Q5_0": (22, Layout(5, zero=16), _q5_0),
     "Q5_1": (24, Layout(5, offset="float16"), _q5_1),
