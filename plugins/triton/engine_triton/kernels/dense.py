@@ -65,7 +65,7 @@ def candidates(rows: int, dtype: torch.dtype, gpu: Gpu, bulk: bool) -> list[Tile
             Tile(few, 32, 256, 4, 4, True),
             Tile(few, 64, 128, 4, 5, True),
             Tile(few, 128, 128, 4, 3, True),
-            Tile(few, 16, 256, 4, 6, True),
+            Tile(few, 16, 256, 4, 6 if few < 64 else 4, True),
         ]
     large = [Tile(128, 256, 64, 8, 3, True), Tile(128, 128, 64, 4, 4, True)]
     if rows > 1024:
