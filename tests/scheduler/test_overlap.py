@@ -45,6 +45,21 @@ def test_penalties_and_grammars_get_a_token_every_step(one_at_a_time, kept_edits
     assert (len(worker.plans), worker.reads, worker.idle_reads) == (100, 100, 1)
 
 
+def test_a_large_batch_is_given_the_draws_of_small_ones():
+    def draws(size):
+        scheduler, worker = make_scheduler(
+            max_seqs=size, max_logit_rows=size, max_tokens=200, **ROOMY
+        )
+        settings = [
+            Sampling(1, temperature=i % 7 / 3, top_k=i, top_p=1 - i / 99, min_p=i / 200, seed=i)
+            for i in range(48)
+        ]
+        serve(scheduler, *(Sequence([1] * (1 + s.seed % 3), s) for s in settings))
+        return [row for plan in worker.plans for row in plan.sampling.tolist()], len(worker.plans)
+
+    assert draws(48) == (draws(4)[0], 1)
+
+
 def test_plain_requests_are_submitted_whole():
     scheduler, worker = make_scheduler(in_flight=2, **ROOMY)
     serve(scheduler, Sequence([1], replace(PLAIN, logit_bias={2: 1.0}, min_tokens=9)))

@@ -4,11 +4,13 @@ from collections import Counter
 from collections.abc import Mapping
 from copy import copy
 from dataclasses import dataclass, field
+from typing import TypeVar
 
 import numpy as np
 
 _MASK = 2**64 - 1
 _GOLDEN = 0x9E3779B97F4A7C15
+_Word = TypeVar("_Word", int, np.ndarray)  # An array is of uint64.
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,12 +37,17 @@ class Sampling:
         return bool(self.repetition_penalty != 1 or self.presence_penalty or self.frequency_penalty)
 
 
-def mix(seed: int, index: int) -> int:
+def mix(seed: _Word, index: _Word) -> _Word:
     """Output number `index` of the SplitMix64 generator that starts from `seed`."""
     z = (seed + (index + 1) * _GOLDEN) & _MASK
     z = ((z ^ (z >> 30)) * 0xBF58476D1CE4E5B9) & _MASK
     z = ((z ^ (z >> 27)) * 0x94D049BB133111EB) & _MASK
-    return z ^ (z >> 31)
+    return z ^ (z >> 31)  # type: ignore[no-any-return]
+
+
+def uniform(key: _Word, position: _Word) -> float | np.ndarray:
+    """A number in [0, 1), of 24 bits, so that it is exact in float32 and never rounds up to 1."""
+    return (mix(key, position) >> 40) / 2**24  # type: ignore[no-any-return]
 
 
 class LogitEditor:

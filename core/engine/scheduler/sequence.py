@@ -8,7 +8,7 @@ from numpy import ndarray
 from engine.plugin import EngineError
 from engine.plugin.plan import SHORT_ROPE
 from engine.scheduler.block_pool import block_hash, root_hash
-from engine.scheduler.sampling import LogitEditor, Sampling, mix
+from engine.scheduler.sampling import LogitEditor, Sampling, mix, uniform
 
 FinishReason = Literal["stop", "length", "abort", "error"]
 
@@ -74,6 +74,7 @@ class Sequence:
         edited = sampling.penalises or sampling.logit_bias or sampling.min_tokens
         self.editor = LogitEditor(sampling, self.tokens) if edited else None
         self.random_key = mix(sampling.seed, 0)  # So that neighbouring seeds are unrelated.
+        self.filters = sampling.temperature, sampling.top_k, sampling.top_p, sampling.min_p
         # Its edits or mask cannot be planned until the token before them is known.
         self.needs_last_token = sampling.penalises or constraint is not None
         self.runs_ahead = True  # Whether the model may be started on that token before then.
@@ -145,12 +146,9 @@ class Sequence:
         """The last position up to `stop` that splits no whole image."""
         return next((each.start for each in self.images_in(stop, stop) if each.whole), stop)
 
-    def draw(self, position: int) -> tuple[float, ...]:
+    def draw(self, position: int) -> tuple[float | ndarray, ...]:
         """The row of `StepPlan.sampling` that draws the token at a position."""
-        s = self.sampling
-        # 24 bits, so that it is exact in float32 and never rounds up to 1.
-        uniform = (mix(self.random_key, position) >> 40) / 2**24
-        return s.temperature, s.top_k, s.top_p, s.min_p, uniform
+        return *self.filters, uniform(self.random_key, position)
 
     def rewind(self) -> None:
         """Forget what was planned: it will never run, and the KV is gone."""

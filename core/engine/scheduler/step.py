@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Container, Iterator
 from dataclasses import replace
+from itertools import chain
 from operator import attrgetter
 from typing import Any
 
@@ -11,12 +12,14 @@ import numpy as np
 from engine.plugin import Image, Pending, StepOutput, StepPlan, TokenMasks
 from engine.scheduler.edits import PlanEdits
 from engine.scheduler.kv_manager import KvManager
+from engine.scheduler.sampling import uniform
 from engine.scheduler.sequence import Sequence
 
 Submit = Callable[[StepPlan], Pending[StepOutput]]
 SubmitEarly = Callable[[StepPlan], None]
 
 _GREEDY = (0.0, 0, 1.0, 0.0, 0.0)
+_MANY_DRAWS = 32  # From about here on, NumPy makes the random numbers sooner than Python does.
 _IS_PLAIN = attrgetter("plain")
 
 
@@ -100,8 +103,7 @@ class Step:
 
     def _particulars(self) -> dict[str, Any]:
         """The fields of a plan that plain sequences leave at their defaults."""
-        draws: list[tuple[float, ...]] | None = None
-        changed, top = self._changed, -1
+        drawn, changed, top = [], self._changed, -1
         for row, seq in enumerate(self.owners):
             s = seq.sampling
             if row in self.targets:
@@ -110,19 +112,36 @@ class Step:
             if s.logprobs is not None and s.logprobs > top:
                 top = s.logprobs
             if s.temperature:
-                draws = draws or [_GREEDY] * len(self.owners)
-                draws[row] = seq.draw(seq.computed - (seq.last_row - row))
+                drawn.append(row)
             if seq.editor is not None or seq.constraint is not None:
                 changed.append(row)
         extras = [index for index, seq in enumerate(self.seqs) if seq.has_extras]
         return {
-            "sampling": np.array(draws, np.float32) if draws else None,
+            "sampling": self._draws(drawn) if drawn else None,
             "targets": self._target_array() if self.targets else None,
             "num_logprobs": top if top >= 0 else None,
             "token_inputs": self._token_inputs(extras) if extras else {},
             "images": tuple(self._images(extras)) if extras else (),
             **(self._logit_changes(changed) if changed and not self.early else {}),
         }
+
+    def _draws(self, rows: list[int]) -> np.ndarray:
+        """`StepPlan.sampling`, where all but these rows are greedy."""
+        owners = self.owners
+        if len(rows) < _MANY_DRAWS:
+            draws: list[object] = [_GREEDY] * len(owners)
+            for row in rows:
+                seq = owners[row]
+                draws[row] = seq.draw(seq.computed - seq.last_row + row)
+            return np.array(draws, np.float32)
+        seqs, table = [owners[row] for row in rows], np.tile(_GREEDY, (len(owners), 1))
+        index = np.array(rows)
+        keys = np.array([seq.random_key for seq in seqs], np.uint64)
+        positions = np.array([seq.computed - seq.last_row for seq in seqs]) + index
+        filters = np.fromiter(chain.from_iterable([seq.filters for seq in seqs]), float)
+        table[index, :4] = filters.reshape(-1, 4)
+        table[index, 4] = uniform(keys, positions.astype(np.uint64))
+        return table.astype(np.float32)
 
     def _logit_changes(self, rows: list[int]) -> dict[str, Any]:
         edits, masks = PlanEdits(self._kept_edits), {}

@@ -45,6 +45,7 @@ def sample(
         mask = ops.mask_logits_ if spare else ops.mask_logits
         edited = mask(edited, upload(masks.rows), upload(masks.bits))
     tokens = ops.sample(edited, None if plan.sampling is None else settings[:rows])
+    del edited  # If it is a copy, the logprobs can have its memory.
     if plan.targets is not None:
         targets = upload(plan.targets)
         tokens = torch.where((targets >= 0) & (tokens >= 0), targets, tokens)
