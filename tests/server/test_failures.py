@@ -49,8 +49,7 @@ def logged(service, caplog):
     [
         (TEXT, {"prompt": SECRET * 500}, "context_length_exceeded in prompt: The prompt has"),
         (TEXT, {"prompt": SECRET, "top_p": 2}, "in top_p: Input should be less than or equal to 1"),
-        (TEXT, {"prompt": "a", "temprature": 1}, "unknown field. Did you mean 'temperature'?"),
-        (TEXT, {"prompt": "a", f"{SECRET}.top_p: \n": 1}, "unknown_parameter in ?: unknown field"),
+        (TEXT, {"promt": SECRET}, "unknown_parameter in ?: unknown field. Did you mean 'prompt'?"),
         (TEXT, {"prompt": "a", "model": f'it\'s "{SECRET}"'}, "is not served here. Use 'm'."),
         (TEXT, {"prompt": "a", "stop": SECRET * 200}, "`stop` must be strings of 1 to 1,024"),
         (TEXT, {"prompt": "a", "structured_outputs": {"regex": f"({SECRET}"}}, "unclosed group"),

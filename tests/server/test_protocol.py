@@ -52,6 +52,11 @@ PAIRS = [
     (responses.ResponseTextConfigParam, our_responses.TextOptions),
     (response_input_item_param.FunctionCallOutput, our_responses.FunctionOutputItem),
 ]
+# The answer is the same without them. A new field of OpenAI's has to be put on one side.
+WITHOUT_EFFECT = {
+    *("prediction", "service_tier", "store", "include_obfuscation", "web_search_options"),
+    *("prompt_cache_breakpoint", "prompt_cache_options", "prompt_cache_retention"),
+}
 LEAST = {
     CompletionRequest: {"prompt": "a"},
     ChatRequest: {"messages": user("a")},
@@ -66,10 +71,10 @@ def refusal(model, **fields):
 
 
 @pytest.mark.parametrize(("theirs", "ours"), PAIRS, ids=lambda kind: kind.__name__)
-def test_every_openai_field_is_implemented_or_refused(theirs, ours):
+def test_every_openai_field_is_implemented_refused_or_without_effect(theirs, ours):
     known = {field.alias or name for name, field in ours.model_fields.items()}
     assert not known & set(ours.refused)
-    assert set(theirs.__annotations__) - known - set(ours.refused) == set()
+    assert set(theirs.__annotations__) - known - set(ours.refused) <= WITHOUT_EFFECT
 
 
 @pytest.mark.parametrize("model", LEAST)
@@ -90,11 +95,13 @@ AUDIO = {"input_audio": {"data": "", "format": "wav"}, "type": "input_audio"}
 @pytest.mark.parametrize(
     ("model", "fields", "param", "words"),
     [
-        (CompletionRequest, {"temprature": 1}, "temprature", "Did you mean 'temperature'?"),
-        (CompletionRequest, {"MAX_TOKENS": 1}, "MAX_TOKENS", "Did you mean 'max_tokens'?"),
-        (CompletionRequest, {"messages": []}, "messages", "/v1/chat/completions"),
+        (CompletionRequest, {"prompt": None, "PROMT": "a"}, "PROMT", "Did you mean 'prompt'?"),
+        (CompletionRequest, {"prompt": None, "messages": []}, "messages", "/v1/chat/completions"),
+        (CompletionRequest, {"max_tokens": -2}, "max_tokens", "greater than or equal to -1"),
+        (CompletionRequest, {"max_tokens": 1, "n_predict": 2}, "max_tokens", "`n_predict`"),
+        (CompletionRequest, {"repeat_penalty": 0}, "repeat_penalty", "greater than 0"),
+        (CompletionRequest, {"mirostat": 2}, "mirostat", "not supported"),
         (ChatRequest, {"guided_json": {}}, "guided_json", '"structured_outputs": {"json"'),
-        (ChatRequest, {"stream_options": {"prompt": 1}}, "stream_options.prompt", "Remove it"),
         (CompletionRequest, {"prompt": None}, "prompt", "required"),
         (CompletionRequest, {"prompt": [1, -1]}, "prompt[1]", "greater than or equal to 0"),
         (CompletionRequest, {"prompt": [[1], [2, 2**40]]}, "prompt[1][1]", "less than"),

@@ -1,4 +1,4 @@
-"""What all request objects share: parsing, and refusing by name what we do not implement."""
+"""What all request objects share: parsing, and what becomes of fields that we do not implement."""
 
 from collections.abc import Mapping
 from difflib import get_close_matches
@@ -9,6 +9,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationEr
 from pydantic_core import ErrorDetails, PydanticCustomError, from_json, to_json
 
 from engine.server.errors import ApiError
+from engine.server.protocol.ignored import IgnoredNames
 from engine.server.protocol.limits import MAX_FIELDS, MAX_STRUCTURE
 from engine.server.protocol.structure import count_structure
 
@@ -17,21 +18,17 @@ Json = dict[str, Any]
 # Stops at the first bad item, so that a million of them cost no more than one.
 Items = Annotated[list[T], Field(fail_fast=True)]
 
-# What the sender of an unknown field of a body most likely meant.
-_MEANT = {
-    "prompt": "It belongs to /v1/completions.",
-    "messages": "It belongs to /v1/chat/completions.",
-    "input": "It belongs to /v1/responses, /v1/embeddings and /classify.",
-    "extra_body": "Put its fields at the top level of the request.",
-    **{
-        f"guided_{form}": f'Use "structured_outputs": {{"{form}": ...}}.'
-        for form in ("json", "regex", "choice", "grammar")
-    },
+# Fields that give away a body that was sent to the wrong route.
+_ROUTES_OF_FIELD = {
+    "prompt": "/v1/completions",
+    "messages": "/v1/chat/completions",
+    "input": "/v1/responses, /v1/embeddings and /classify",
 }
 
 
 class Refused:
-    """Why a field is not implemented, and its values that ask for nothing and so may pass."""
+    """Why a field that would change the answer is not implemented, and its values that ask for
+    nothing and so may pass."""
 
     def __init__(self, reason: str, *harmless: object) -> None:
         self.reason = reason
@@ -78,12 +75,26 @@ def write_json(value: object) -> bytes:
 
 
 class Object(BaseModel):
-    """A JSON object in a request. A null is the same as leaving the field out, and 2.0 as 2."""
+    """A JSON object in a request. A null is the same as leaving the field out, and 2.0 as 2.
 
-    model_config = ConfigDict(allow_inf_nan=False, defer_build=True, extra="forbid", strict=True)
-    refused: ClassVar[Mapping[str, Refused]] = {}
+    A field that is neither declared nor `refused` is ignored, and the log says so once.
+    """
+
+    model_config = ConfigDict(allow_inf_nan=False, defer_build=True, extra="ignore", strict=True)
+    ignored_names: ClassVar[IgnoredNames] = IgnoredNames()
+    refused: ClassVar[Mapping[str, Refused]] = {}  # A subclass adds to those of its bases.
     # For each value of `type`, the fields that it needs. Those of the other types are refused.
     fields_of_type: ClassVar[Mapping[str, tuple[str, ...]]] = {}
+
+    @classmethod
+    def __pydantic_init_subclass__(cls, **options: Any) -> None:
+        inherited = {
+            name: refused
+            for base in cls.__bases__
+            for name, refused in getattr(base, "refused", {}).items()
+            if name not in cls.model_fields
+        }
+        cls.refused = inherited | vars(cls).get("refused", {})
 
     @classmethod
     def parse(cls, data: object) -> Self:
@@ -110,8 +121,8 @@ class Object(BaseModel):
         if has_type := "type" in given and "type" in cls.model_fields:
             cls._check_type(given["type"])
         known = {field.alias or name for name, field in cls.model_fields.items()}
-        for key in [key for key in given if key not in known]:
-            cls._check_other_key(key[:64], given.pop(key), known)
+        if others := {key: given.pop(key) for key in list(given) if key not in known}:
+            cls._check_other_keys(others, given, known)
         if has_type:
             cls._check_fields_of_type(given)
         return given
@@ -135,21 +146,31 @@ class Object(BaseModel):
                 raise fault(field, f"it does not go with the `type` {given['type']!r}. Remove it.")
 
     @classmethod
-    def _check_other_key(cls, key: str, value: object, known: set[str]) -> None:
-        if refused := cls.refused.get(key):
-            if value not in refused.harmless:
-                raise fault(key, f"not supported: {refused.reason}.", "unsupported_parameter")
-            return
-        nearest = get_close_matches(key.strip().lower(), [*known, *cls.refused], n=1)
-        hint = f"Did you mean {nearest[0]!r}?" if nearest else "Remove it."
-        if issubclass(cls, Body):
-            hint = _MEANT.get(key, hint)
-        raise fault(key, f"unknown field. {hint}", "unknown_parameter")
+    def _check_other_keys(cls, others: Json, given: Json, known: set[str]) -> None:
+        required = (f.alias or name for name, f in cls.model_fields.items() if f.is_required())
+        absent = [name for name in required if name not in given]
+        for key, value in others.items():
+            if refused := cls.refused.get(key):
+                if value not in refused.harmless:
+                    raise fault(key, f"not supported: {refused.reason}.", "unsupported_parameter")
+            elif not absent:
+                cls.ignored_names.note("request field", key, known)
+            elif hint := cls._meant_by(key[:64], absent):
+                raise fault(key[:64], f"unknown field. {hint}", "unknown_parameter")
+
+    @classmethod
+    def _meant_by(cls, key: str, absent: list[str]) -> str | None:
+        """The object fails anyway, for lack of the `absent` fields. This key may be why."""
+        if issubclass(cls, Body) and key in _ROUTES_OF_FIELD:
+            return f"It belongs to {_ROUTES_OF_FIELD[key]}."
+        nearest = get_close_matches(key.strip().lower(), absent, n=1)
+        return f"Did you mean {nearest[0]!r}?" if nearest else None
 
 
 class Body(Object):
     """The body of a POST request."""
 
+    refused = {"extra_body": Refused("put its fields at the top level of the request", {})}
     model: str | None = None
 
 

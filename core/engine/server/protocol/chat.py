@@ -7,7 +7,7 @@ from typing import Annotated, Literal, Self
 from pydantic import Field, model_validator
 
 from engine.server.protocol.base import Body, Items, Json, Object, Refused, at_most, fault, missing
-from engine.server.protocol.generation import ChoicesRequest, Effort, TokenCount, TurnRequest
+from engine.server.protocol.generation import ChoicesRequest, Effort, TokenLimit, TurnRequest
 from engine.server.protocol.limits import MAX_FIELDS, MAX_MESSAGES, MAX_PARTS, MAX_TOOLS
 
 FunctionName = Annotated[str, Field(pattern=r"^[A-Za-z0-9_.:/-]{1,128}$")]
@@ -21,7 +21,6 @@ class ImageUrl(Object):
 
 
 class ContentPart(Object):
-    refused = {"prompt_cache_breakpoint": Refused("prefixes are always cached")}
     fields_of_type = {"text": ("text",), "refusal": ("refusal",), "image_url": ("image_url",)}
     type: Literal["text", "refusal", "image_url"]
     text: str | None = None
@@ -44,7 +43,6 @@ class ToolCall(Object):
 
 class Message(Object):
     refused = {
-        "annotations": Refused("this server makes no citations", []),
         "audio": Refused("the model cannot hear"),
         "function_call": Refused("use `tool_calls`"),
     }
@@ -128,18 +126,18 @@ class Conversation(Body):
 
 class ChatRequest(Conversation, TurnRequest, ChoicesRequest):
     refused = {
-        **TurnRequest.refused,
         "audio": Refused("the model writes text only"),
         "chat_template": Refused("start the server with --chat-template"),
+        "documents": Refused("put them in `chat_template_kwargs`", []),
+        "echo": Refused("use /v1/completions", False),
         "function_call": Refused("use `tool_choice`"),
         "functions": Refused("use `tools`"),
+        "mm_processor_kwargs": Refused("resize images before you send them", {}),
         "modalities": Refused("the model writes text only", ["text"]),
-        "prediction": Refused("predicted outputs are not used"),
+        "prompt_logprobs": Refused("use /v1/completions, with `echo` and `logprobs`"),
         "verbosity": Refused("ask for the length that you want in the prompt", "medium"),
-        "web_search_options": Refused("this server has no web search"),
     }
-    max_completion_tokens: TokenCount | None = None
-    max_tokens: TokenCount | None = None
+    max_completion_tokens: TokenLimit = None
     logprobs: bool = False
 
     @model_validator(mode="after")

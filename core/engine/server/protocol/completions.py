@@ -7,7 +7,7 @@ from typing import Self
 from pydantic import model_validator
 
 from engine.server.protocol.base import Refused, fault
-from engine.server.protocol.generation import Alternatives, ChoicesRequest, TokenCount
+from engine.server.protocol.generation import Alternatives, ChoicesRequest, TokenLimit
 from engine.server.protocol.limits import MAX_CHOICES
 from engine.server.protocol.prompts import Prompts, each_prompt
 
@@ -19,7 +19,7 @@ class CompletionRequest(ChoicesRequest):
         "suffix": Refused("put the model's own fill-in-the-middle tokens in `prompt`", ""),
     }
     prompt: Prompts
-    max_tokens: TokenCount = 16
+    max_tokens: TokenLimit = 16
     echo: bool = False
     add_special_tokens: bool = True
     logprobs: Alternatives | None = None

@@ -2,17 +2,23 @@
 
 # ruff: noqa: RUF012 (pydantic copies mutable defaults, and the class variables are only read)
 
-from typing import Annotated, Literal
+import secrets
+from typing import Annotated, Literal, Self
 
-from pydantic import Field, Strict
+from pydantic import AfterValidator, Field, Strict, field_validator, model_validator
 
 from engine.frontend.grammar.lark import MAX_GRAMMAR_CHARS, MAX_REGEX_CHARS
 from engine.frontend.params import MAX_STOP_TOKEN_IDS
-from engine.server.protocol.base import Items, Json, Object, Refused, at_most
+from engine.server.protocol.base import Items, Json, Object, Refused, at_most, fault
 from engine.server.protocol.limits import MAX_FIELDS, MAX_LOGIT_BIAS, MAX_LOGPROBS, MAX_N
 from engine.server.protocol.prompts import CachedRequest, TokenId
 
 TokenCount = Annotated[int, Field(ge=0, lt=2**31)]
+# -1 is llama-server's way to ask for no limit.
+TokenLimit = Annotated[
+    Annotated[int, Field(ge=-1, lt=2**31)] | None,
+    AfterValidator(lambda count: None if count == -1 else count),
+]
 Penalty = Annotated[float, Field(ge=-2, le=2)]
 Bias = Annotated[float, Field(ge=-100, le=100)]
 Alternatives = Annotated[int, Field(ge=0, le=MAX_LOGPROBS)]
@@ -20,7 +26,6 @@ Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 
 
 class StreamOptions(Object):
-    refused = {"include_obfuscation": Refused("chunks are not padded", False)}
     include_usage: bool = False
     continuous_usage_stats: bool = False
 
@@ -39,6 +44,12 @@ class ResponseFormat(Object):
 
 
 class StructuredOutputs(Object):
+    refused = {
+        "disable_additional_properties": Refused("set `additionalProperties` in the schema", False),
+        "disable_any_whitespace": Refused("white space in JSON follows one rule", False),
+        "structural_tag": Refused("use `tools` or `grammar`"),
+        "whitespace_pattern": Refused("white space in JSON follows one rule"),
+    }
     json_: Json | str | None = Field(None, alias="json")
     json_object: bool = False
     regex: Annotated[str, Field(max_length=MAX_REGEX_CHARS)] | None = None
@@ -46,9 +57,34 @@ class StructuredOutputs(Object):
     grammar: Annotated[str, Field(max_length=MAX_GRAMMAR_CHARS)] | None = None
 
 
+def _no_such_sampler(*off: object) -> Refused:
+    return Refused("use `temperature`, `top_p`, `top_k`, `min_p` and the penalties", *off)
+
+
 class GenerationRequest(CachedRequest):
     """None leaves a sampling field to the model's generation_config.json."""
 
+    refused = {
+        # vLLM's.
+        **{
+            f"guided_{form}": Refused(f'use "structured_outputs": {{"{form}": ...}}')
+            for form in ("json", "regex", "choice", "grammar")
+        },
+        "logits_processors": Refused("no code comes from a request", []),
+        "prompt_embeds": Refused("send text or token ids"),
+        "truncate_prompt_tokens": Refused("shorten the prompt yourself"),
+        "use_beam_search": Refused("ask for `n` choices with `logprobs`, and pick one", False),
+        # llama-server's.
+        "dry_multiplier": _no_such_sampler(0),
+        "dynatemp_range": _no_such_sampler(0),
+        "grammar": Refused('use "structured_outputs": {"grammar": ...}', ""),
+        "json_schema": Refused('use "structured_outputs": {"json": ...}'),
+        "lora": Refused("name the adapter in `model`", []),
+        "mirostat": _no_such_sampler(0),
+        "top_n_sigma": _no_such_sampler(-1, 0),
+        "typical_p": _no_such_sampler(1),
+        "xtc_probability": _no_such_sampler(0),
+    }
     stream: bool = False
     stream_options: StreamOptions = Field(default_factory=StreamOptions)
     temperature: Annotated[float, Field(ge=0, le=2)] | None = None
@@ -74,6 +110,31 @@ class GenerationRequest(CachedRequest):
     skip_special_tokens: bool = True
     structured_outputs: StructuredOutputs | None = None
 
+    # llama-server's.
+    repeat_penalty: Annotated[float, Field(gt=0)] | None = None
+    cache_prompt: bool = True
+
+    @field_validator("stop")
+    @classmethod
+    def _drop_empty_stops(cls, stop: list[str] | str) -> list[str] | str:
+        return (stop or []) if isinstance(stop, str) else list(filter(None, stop))
+
+    @model_validator(mode="after")
+    def _apply_llama_servers_fields(self) -> Self:
+        self._take_synonym("repetition_penalty", "repeat_penalty")
+        if not self.cache_prompt:  # No other request has this salt.
+            self.cache_salt = secrets.token_hex(16)
+        return self
+
+    def _take_synonym(self, name: str, synonym: str) -> None:
+        if synonym not in self.model_fields_set:
+            return
+        value = getattr(self, synonym)
+        if name not in self.model_fields_set or getattr(self, name) is None:
+            setattr(self, name, value)
+        elif value not in (None, getattr(self, name)):
+            raise fault(name, f"it differs from `{synonym}`. Give one of them.")
+
 
 class ChoicesRequest(GenerationRequest):
     """A request whose reply is a list of choices."""
@@ -81,18 +142,19 @@ class ChoicesRequest(GenerationRequest):
     n: Annotated[int, Field(ge=1, le=MAX_N)] = 1
     response_format: ResponseFormat | None = None
     return_token_ids: bool = False
+    max_tokens: TokenLimit = None
+    n_predict: TokenLimit = None  # llama-server's.
+
+    @model_validator(mode="after")
+    def _apply_n_predict(self) -> Self:
+        self._take_synonym("max_tokens", "n_predict")
+        return self
 
 
 class TurnRequest(GenerationRequest):
     """A request for the assistant's next turn: a chat's, or a response's."""
 
-    refused = {
-        "moderation": Refused("this server has no moderation model"),
-        "prompt_cache_options": Refused("prefixes are always cached", {}, {"mode": "implicit"}),
-        "prompt_cache_retention": Refused("the cache is kept in memory", "in_memory"),
-        "service_tier": Refused("there is one tier", "auto", "default"),
-        "store": Refused("this server stores nothing, so send the whole conversation", False),
-    }
+    refused = {"moderation": Refused("this server has no moderation model")}
     top_logprobs: Alternatives = 0
     parallel_tool_calls: bool = True
 

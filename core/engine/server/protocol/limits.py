@@ -11,6 +11,7 @@ MAX_LOGIT_BIAS = 4096
 MAX_LOGPROBS = 20
 MAX_SCORES = 2_000_000  # Logprobs in a reply of several choices.
 MAX_FIELDS = 256  # Keys of an object that is not a schema.
+MAX_IGNORED_NAMES = 500  # That the log tells of, from all requests together.
 MAX_STRUCTURE = 250_000  # Arrays, objects and keys in a body.
 MAX_TOKENIZE = 2_000_000  # Characters to /tokenize, or tokens to /detokenize.
 MAX_HEADER_BYTES = 1 << 16
