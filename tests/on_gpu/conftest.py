@@ -1,10 +1,10 @@
-"""Tests that need a real GPU. `make gpu-check` runs them.
+"""Tests that need a real GPU. `make gpu-check` runs them, and so does `pytest tests/on_gpu`.
 
-By hand: `pytest --confcutdir tests/on_gpu tests/on_gpu`. That flag keeps out tests/conftest.py,
-which would turn on Triton's interpreter and import libraries that a GPU machine may lack.
+They are left out of a run with other tests, which have Triton's interpreter on.
 """
 
 import os
+from pathlib import Path
 
 import pytest
 import torch
@@ -12,6 +12,12 @@ import torch
 
 def pytest_addoption(parser):
     parser.addoption("--platform", help="serve the models on this one, even if it is not a GPU")
+
+
+def pytest_configure(config):
+    here = Path(__file__).resolve().parent
+    if all(Path(each).resolve().is_relative_to(here) for each in config.args):
+        os.environ["TRITON_INTERPRET"] = "0"  # Nothing has imported Triton yet.
 
 
 def pytest_ignore_collect(collection_path, config):

@@ -89,9 +89,11 @@ class _Recorder:
 
     def pytest_runtest_logreport(self, report: Any) -> None:
         if report.skipped:
-            self._note(report.nodeid, "not run", report.longreprtext[-200:])
-        elif report.failed or report.when == "call":
-            self._note(report.nodeid, report.outcome, report.longreprtext[-1500:], report.duration)
+            self._note(report.nodeid, "not run", str(report.longrepr)[-200:])
+        elif report.failed:
+            self._note(report.nodeid, "failed", report.longreprtext[-1500:])
+        elif report.when == "call":
+            self._note(report.nodeid, "passed", seconds=report.duration)
 
     def pytest_collectreport(self, report: Any) -> None:
         if not report.passed:

@@ -4,17 +4,22 @@ The work is counted at its smallest and is granted both measured peaks at once, 
 share of the limit is flattered only by weights that stay in the processor's cache.
 """
 
+from __future__ import annotations
+
 import math
 from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
-from engine.bench.timing import Timing
 from engine.executor import measure_peaks, start_executor
 from engine.models.checkpoints.finding import find_checkpoint
 from engine.models.parts import Parts
 from engine.models.spec import ModelSpec
 from engine.plugin import Capacity, Config, Peaks
+
+if TYPE_CHECKING:  # `make gpu-check` counts costs where the client's libraries may be missing.
+    from engine.bench.timing import Timing
 
 
 @dataclass(frozen=True)
