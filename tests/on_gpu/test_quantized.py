@@ -1,8 +1,11 @@
 """Products with quantised weights, on what only a GPU has: paired arithmetic, and races."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 
+from engine_attention import hardware
 from engine_attention.tuning import Tuner
 from engine_triton.kernels import matmul
 from engine_triton.quantized_ops import QuantizedOps
@@ -39,17 +42,26 @@ def check(ops, kind, counts):
 
 @pytest.mark.parametrize("kind", [*(k for k in KINDS if k != "GGUF MXFP4"), "int4", "int8"])
 def test_every_kind(kind):
-    check(QuantizedOps(torch.bfloat16, DEVICE), kind, [3, 40])
+    check(QuantizedOps(torch.bfloat16, DEVICE), kind, [1, 3, 40])
 
 
 @pytest.mark.parametrize("kind", ["Q4_K", "MXFP4"])
 def test_float16(kind):
-    check(QuantizedOps(torch.float16, DEVICE), kind, [3, 40])
+    check(QuantizedOps(torch.float16, DEVICE), kind, [1, 3, 40])
 
 
 @pytest.mark.parametrize("kind", ["FP8 blocks", "FP8 spans", "FP8 rows", "Q6_K"])
 def test_many_rows(kind):
     check(QuantizedOps(torch.bfloat16, DEVICE), kind, [1100])
+
+
+@pytest.mark.parametrize("kind", ["FP8 spans", "Q6_K"])
+def test_the_layouts_of_an_a100(monkeypatch, kind):
+    gpu = hardware.identify(DEVICE)
+    if gpu.capability <= (8, 0):
+        pytest.skip("needs an NVIDIA GPU that is newer")
+    monkeypatch.setattr(hardware, "identify", lambda device: replace(gpu, capability=(8, 0)))
+    check(QuantizedOps(torch.bfloat16, DEVICE), kind, [1, 3, 40])
 
 
 def test_split_inputs_give_the_same_bits_every_time():

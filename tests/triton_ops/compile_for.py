@@ -12,6 +12,7 @@ import re
 import subprocess
 import sys
 import tempfile
+from dataclasses import replace
 from functools import partial
 from types import SimpleNamespace
 
@@ -26,7 +27,7 @@ from engine_attention.backends import TritonBackend
 from engine_attention.triton_attention import TritonAttention
 from engine_attention.tuning import Tuner
 from engine_triton.ops import TritonOps
-from engine_triton.layouts import QuantizedWeight
+from tests.support.stored_weights import random_stored
 from tools.gpu_check.shapes import LAYERS
 
 _EXPERT = (1536, 2048), (2048, 768)
@@ -117,12 +118,34 @@ def dense(dtype):
         ops.linear_float32(empty(count, 4096, dtype=ops.dtype), weight, None)
 
 
+def quantized(ops, format, outputs, inputs):
+    """`format` may be a kind of stored weight, such as Q4_K or FP8_blocks."""
+    if format in ops.quantizations:
+        return ops.pack(empty(outputs, inputs, dtype=ops.dtype), format)
+    sample = ops.pack_stored([random_stored(format.replace("8_", "8 "), 16, inputs)])
+    return replace(sample, shape=(outputs, inputs))
+
+
 def linear(dtype, format, outputs, inputs):
-    shape, ops = (int(outputs), int(inputs)), TritonOps(getattr(torch, dtype), META)
-    weight = ops.pack(empty(*shape, dtype=ops.dtype), format)
-    assert isinstance(weight, QuantizedWeight)
+    ops = TritonOps(getattr(torch, dtype), META)
+    weight = quantized(ops, format, int(outputs), int(inputs))
     for rows in 1, 2, 15, 16, 17, 64, 256, 257, 4096:
         ops.linear(ops.embed(empty(rows, dtype=torch.int32), weight), weight)
+
+
+def linear_tiles(dtype, format, outputs, inputs):
+    """All that the tuner may try."""
+    ops = TritonOps(getattr(torch, dtype), META)
+
+    def choose(key, tiles, launch):
+        for tile in tiles:
+            launch(tile)
+        return tiles[0]
+
+    ops.tuner.choose = choose
+    weight = quantized(ops, format, int(outputs), int(inputs))
+    for rows in 1, 8, 16, 32, 64, 256, 4096:
+        ops.linear(empty(rows, int(inputs), dtype=ops.dtype), weight)
 
 
 def rows(dtype, hidden, intermediate):
@@ -159,6 +182,12 @@ def spilled(kernel):
         return int(re.search(r"STACK:(\d+)", subprocess.check_output(command, text=True))[1])
 
 
+def is_staged(kernel):
+    """Whether a thread writes to shared memory on the way to the tensor cores."""
+    before = re.split(r"mma(?:\.sync|_async)", kernel.asm.get("ptx", ""))[:-1]
+    return any("st.shared" in part or "stmatrix" in part for part in before)
+
+
 def compile_workloads(name, workloads):
     """Yield (workload, compiled kernel) pairs."""
     if name.startswith("sm_"):
@@ -187,7 +216,7 @@ def compile_workloads(name, workloads):
     triton.JITFunction.__getitem__ = compile_only
     for workload in workloads:
         kind, *arguments = workload.split(":")
-        kinds = dense, attention, layer, experts, linear, rows, sample
+        kinds = dense, attention, layer, experts, linear, linear_tiles, rows, sample
         {each.__name__: each for each in kinds}[kind](*arguments)
         yield from ((workload, kernel) for kernel in launched.values())
         launched.clear()
@@ -200,6 +229,7 @@ if __name__ == "__main__":
             "name": k.name,
             "shared": k.metadata.shared,
             "spilled": spilled(k),
+            "staged": is_staged(k),
             "pipelined": "async_copy" in k.asm["ttgir"],
         }
         for workload, k in compile_workloads(sys.argv[1], sys.argv[2:])

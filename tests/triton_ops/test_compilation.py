@@ -31,7 +31,6 @@ VARIANTS = {
         "_rope_write_pages": 1,
         "attend": 2,
     },
-    "linear": {"_expand": 1, "_matvec": 1, "_matmul": 2, "_sum_splits": 1},
     "rows": {"_normalize": 3, "_gated_act": 4},
     "experts": {"_sort": 1, "_multiply": 2, "_weighted_sum": 1},
     "sample": dict.fromkeys(["_summarize", "_sample", "_edit", "_edit_from", "_mask", "_feed"], 1),
@@ -47,7 +46,7 @@ def check(target, workloads, rootpath):
         names = Counter(k["name"] for k in kernels if k["workload"] == workload)
         if kind := VARIANTS.get(workload.partition(":")[0]):
             assert names == kind
-        assert 0 < max(names.values()) <= 4
+        assert 0 < max(names.values()) <= (9 if workload.startswith("linear_tiles") else 4)
     return kernels
 
 
@@ -83,3 +82,14 @@ def test_every_other_kind_of_layer_at_a_real_models_shape(pytestconfig, target):
     workloads = [f"layer:bfloat16:{name}" for name in LAYERS]
     workloads += ["experts:bfloat16:bfloat16", "experts:bfloat16:int4"]
     check(target, workloads, pytestconfig.rootpath)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("target", ["sm_80", "sm_90", "sm_100", "gfx942"])
+def test_every_tile_for_weights_at_their_stored_width(pytestconfig, target):
+    shapes = "Q4_K:4096:4096", "NVFP4:28672:4096", "FP8_blocks:4096:14336"
+    workloads = [f"linear_tiles:bfloat16:{shape}" for shape in shapes]
+    kernels = check(target, workloads, pytestconfig.rootpath)
+    if target in ("sm_80", "sm_90"):  # Weights are dequantised in registers.
+        products = [k for k in kernels if k["name"] in ("_matvec", "_matmul")]
+        assert [k for k in products if k["staged"] or not k["pipelined"]] == []

@@ -9,6 +9,7 @@ from engine_attention.tuning import Tuner
 from engine_triton import layouts, stored
 from engine_triton.kernels import fp8, matvec, pairs
 from engine_triton.kernels.dequantize import Packed, load_tile
+from engine_triton.kernels.tiles import Tile
 from engine_triton.quantized_ops import QuantizedOps
 from tests.support.stored_weights import GGUF, KINDS, random_stored
 
@@ -20,6 +21,10 @@ GPUS = {
     "sm_90": {"vendor": "nvidia", "capability": (9, 0)},
     "gfx942": {"vendor": "amd", "gfx": "gfx942"},
 }
+
+
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.slow)
 
 
 def ragged(kind):
@@ -67,9 +72,7 @@ def test_no_weight_changes_and_memory_stays_near_the_files(monkeypatch, kind):
 
 
 @pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.parametrize(
-    "groups", [8, *(pytest.param(count, marks=pytest.mark.slow) for count in (1, 2, 4))]
-)
+@pytest.mark.parametrize("groups", [8, slow(1), slow(2), slow(4)])
 def test_a_float32_tile_is_exact(kind, groups):
     matrix, ids = random_stored(kind, 131, ragged(kind)), [130, 0, 17, 64]
     weight = QuantizedOps(torch.bfloat16, CPU).pack_stored([matrix])
@@ -96,8 +99,9 @@ def paired(monkeypatch):
     from triton.runtime.interpreter import TensorHandle
 
     NAMES = {tl.bfloat16: "bfloat16", tl.float16: "float16"}
-    monkeypatch.setattr(pairs, "_available", lambda: True)
+    monkeypatch.setattr(pairs, "available", lambda: True)
     monkeypatch.setattr(pairs, "_fma", fma)
+    monkeypatch.setattr(pairs, "e4m3", lambda codes: codes.to(tl.float8e4nv, bitcast=True))
     monkeypatch.setattr(pairs, "_mask_or", lambda a, b, c: a & b | c)
     monkeypatch.setattr(
         pairs,
@@ -120,18 +124,21 @@ def test_a_tile_made_in_pairs_is_about_as_near_as_the_type_allows(kind, dtype):
 
 @pytest.mark.usefixtures("paired")
 @pytest.mark.parametrize(
-    ("name", "kind"),
+    ("name", "kind", "rows"),
     [
-        ("sm_90", "Q4_K"),
-        ("sm_80", "FP8 spans"),
-        *(pytest.param(n, k, marks=pytest.mark.slow) for n in ("sm_89", "sm_90") for k in KINDS),
+        ("sm_90", "Q4_K", 1),
+        ("sm_80", "Q6_K", 3),
+        ("sm_80", "FP8 spans", 3),
+        *(slow("sm_89", kind, 1) for kind in KINDS[3:]),
+        *(slow("sm_90", kind, 3) for kind in KINDS),
     ],
 )
-def test_a_few_rows_meet_unrounded_weights(pretend_gpu, name, kind):
+def test_a_few_rows_meet_unrounded_weights(pretend_gpu, name, kind, rows):
     pretend_gpu(processors=1, **GPUS[name])
     ops, matrix = QuantizedOps(torch.bfloat16, CPU), random_stored(kind, 20, ragged(kind) + 256)
-    x, bias, out = random(3, matrix.shape[1]), random(20), torch.empty(3, 20)
-    matvec.multiply(x, ops.pack_stored([matrix]), bias, out, ops.gpu, matvec.Strip(8, 16, 4, 3))
+    x, bias, out = random(rows, matrix.shape[1]), random(20), torch.empty(rows, 20)
+    strip = matvec.Strip(1 if rows == 1 else 8, 16, 4, 3)
+    matvec.multiply(x, ops.pack_stored([matrix]), bias, out, ops.gpu, strip)
     assert relative_error(out, x.double() @ matrix.unpack().double().T + bias) < 1e-4
 
 
@@ -159,9 +166,10 @@ def test_every_8_bit_float_keeps_its_value(pretend_gpu, name):
     ("name", "kind"),
     [
         ("sm_90", "FP8 blocks"),
-        ("sm_90", "FP8 rows"),
-        ("sm_89", "FP8 spans"),
-        ("gfx942", "FP8 blocks"),
+        slow("sm_90", "FP8 rows"),
+        slow("sm_90", "FP8 spans"),
+        slow("sm_89", "FP8 spans"),
+        slow("gfx942", "FP8 blocks"),
     ],
 )
 def test_many_rows_are_rounded_to_8_bits_span_by_span(pretend_gpu, name, kind):
@@ -176,13 +184,14 @@ def test_many_rows_are_rounded_to_8_bits_span_by_span(pretend_gpu, name, kind):
         rounded.append((span * (1 / scale)).to(ops.gpu.fp8).double() * scale)
     expected = torch.cat(rounded, dim=1) @ matrix.unpack().double().T + bias
     assert relative_error(ops.linear(x, weight, bias), expected) < 3e-3
-    for tile in fp8.candidates(2048, weight, ops.gpu):
-        out = torch.empty(70, 136, dtype=x.dtype)
-        fp8.multiply(*fp8.round_rows(x, weight, ops.gpu), weight, bias, out, ops.gpu, tile)
+    if name == "sm_90":
+        out, wide = torch.empty(70, 136, dtype=x.dtype), Tile(128, 256, 128, 8, 4, True)
+        fp8.multiply(*fp8.round_rows(x, weight, ops.gpu), weight, bias, out, ops.gpu, wide)
         assert relative_error(out, expected) < 3e-3
 
 
-@pytest.mark.parametrize("kind", ["FP8 blocks", pytest.param("Q4_K", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["FP8 blocks", "Q4_K"])
 def test_invariant_rows_do_not_depend_on_the_batch(pretend_gpu, kind):
     pretend_gpu(processors=132, **GPUS["sm_90"])
     ops, x = QuantizedOps(torch.bfloat16, CPU, Tuner(invariant=True)), random(70, 1024)

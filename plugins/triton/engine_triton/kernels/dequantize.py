@@ -177,7 +177,7 @@ def _spread(
 @triton.jit
 def _fields(
     plane: tl.tensor, output: tl.tensor, first_group: tl.tensor, BITS: tl.constexpr,
-    INPUTS: tl.constexpr, SPAN: tl.constexpr, GROUPS: tl.constexpr,
+    INPUTS: tl.constexpr, SPAN: tl.constexpr, GROUPS: tl.constexpr, SHARED: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     """[blocks, outputs, spans]: a field for each."""
     count: tl.constexpr = (32 * GROUPS if GROUPS < 4 else 128) // SPAN
@@ -195,18 +195,25 @@ def _fields(
     )
     if count * BITS < 32:
         words >>= first_bit % 32
-    fields = _spread(words, BITS, 0, count // taken, 1, 0) & (1 << BITS) - 1
-    return tl.reshape(fields, [words.shape[0], words.shape[1], count])
+    if SHARED:
+        fields = words[:, :, :, None] >> (tl.arange(0, count // taken) * BITS)[None, None, None, :]
+    else:
+        fields = _spread(words, BITS, 0, count // taken, 1, 0)
+    return tl.reshape(fields & (1 << BITS) - 1, [words.shape[0], words.shape[1], count])
 
 
 @triton.jit
 def load_scales(
     weight: Packed, output: tl.tensor, first_group: tl.tensor,
-    INPUTS: tl.constexpr, LAYOUT: tl.constexpr, GROUPS: tl.constexpr, TIMES: tl.constexpr = 1.0,
+    INPUTS: tl.constexpr, LAYOUT: tl.constexpr, GROUPS: tl.constexpr,
+    TIMES: tl.constexpr = 1.0, SHARED: tl.constexpr = False,
 ) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
-    """The scales, and the offsets times TIMES: float32 [blocks, outputs, spans]."""
+    """The scales, and the offsets times TIMES: float32 [blocks, outputs, spans].
+
+    SHARED: each thread needs only some of a block's spans, which joins would not allow.
+    """
     field = _fields(
-        weight.scales, output, first_group, LAYOUT.scale_bits, INPUTS, LAYOUT.span, GROUPS
+        weight.scales, output, first_group, LAYOUT.scale_bits, INPUTS, LAYOUT.span, GROUPS, SHARED
     )
     if LAYOUT.scale == "float16":
         scale = _float16(field)
@@ -214,7 +221,7 @@ def load_scales(
         scale = tl.maximum(field << 23, 1 << 22).to(tl.float32, bitcast=True)
     elif LAYOUT.scale == "e4m3":
         row_factor = tl.load(weight.factors + output[None, :, None]).to(tl.float32, bitcast=True)
-        scale = e4m3_over_256(field) * (row_factor * 256)
+        scale = _e4m3_over_256(field) * (row_factor * 256)
     else:
         wide: tl.constexpr = (GROUPS + 7) // 8
         word = tl.arange(0, 1)
@@ -227,7 +234,14 @@ def load_scales(
         offset = tl.zeros_like(scale)
     else:
         field = _fields(
-            weight.offsets, output, first_group, LAYOUT.offset_bits, INPUTS, LAYOUT.span, GROUPS
+            weight.offsets,
+            output,
+            first_group,
+            LAYOUT.offset_bits,
+            INPUTS,
+            LAYOUT.span,
+            GROUPS,
+            SHARED,
         )
         if LAYOUT.offset == "float16":
             offset = _float16(field) * TIMES
@@ -271,9 +285,21 @@ def _float16(bits: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def e4m3_over_256(bits: tl.tensor) -> tl.tensor:
+def _e4m3_over_256(bits: tl.tensor) -> tl.tensor:
     """Without the device's help. The sum carries the sign one bit further."""
     return _float16((bits + (bits & 0x80)) << 7)
+
+
+@triton.jit
+def fp8_levels(codes: tl.tensor) -> tl.tensor:
+    """In some wider float. They come as bytes where the device has no such type."""
+    if codes.dtype != tl.uint8:
+        levels = codes.to(tl.float32)
+    elif pairs.available():
+        levels = pairs.e4m3(codes)
+    else:
+        levels = _e4m3_over_256(codes.to(tl.int32)) * 256
+    return levels
 
 
 @triton.jit
@@ -292,10 +318,8 @@ def _fp8_tile(
         span = tl.minimum(first_group // 4 + tl.arange(0, spans), width // 128 - 1)
         scales += span[None, :] * weight.scale_stride
     scale = tl.load(scales)
-    if values.dtype == tl.uint8:
-        values, scale = e4m3_over_256(values.to(tl.int32)), scale * 256
     scale = tl.broadcast_to(scale[:, :, None], [output.shape[0], spans, GROUPS * 32 // spans])
-    return values.to(tl.float32) * tl.reshape(scale, values.shape)
+    return fp8_levels(values).to(tl.float32) * tl.reshape(scale, values.shape)
 
 
 @triton.jit(do_not_specialize=["rows"])

@@ -30,10 +30,19 @@ def linear(
 
 
 def candidates(rows: int, weight: QuantizedWeight, gpu: Gpu) -> list[Tile]:
-    if not has_bulk_loads(gpu, weight.tensors[0]):
-        stages = 3 if gpu.vendor == "nvidia" else 2
+    bulk = has_bulk_loads(gpu, weight.tensors[0])
+    stages = 4 if bulk else 3 if gpu.vendor == "nvidia" else 2
+    if weight.layout.span and weight.layout.scale_rows == 1:  # Its scales fill the registers.
+        return [Tile(128, 64, BLOCK, 8, stages, bulk), Tile(64, 64, BLOCK, 4, stages, bulk)]
+    if not bulk:
         return [Tile(64, 128, BLOCK, 4, stages), Tile(128, 128, BLOCK, 8, stages)]
-    return [Tile(64, 128, BLOCK, 4, 4, True), Tile(128, 128, BLOCK, 8, 3, True)]
+    small, square = Tile(64, 128, BLOCK, 4, 4, True), Tile(128, 128, BLOCK, 8, 4, True)
+    if rows * weight.shape[0] < 128 * 128 * gpu.processors:
+        return [small, square, Tile(64, 64, BLOCK, 4, 4, True)]
+    wide = Tile(128, 256, BLOCK, 8, 4, True)
+    if rows * weight.shape[0] < 128 * 512 * gpu.processors:
+        return [square, wide, small]
+    return [wide, square, small]
 
 
 def round_rows(x: Tensor, weight: QuantizedWeight, gpu: Gpu) -> tuple[Tensor, Tensor]:

@@ -1,8 +1,8 @@
 """Products with quantised weights.
 
 Few rows are bound by memory: tiles of the weight are expanded in registers, on their way into the
-tensor cores. Many rows are bound by arithmetic, so the weight is expanded once for the vendor's
-matmul, unless it is of 8-bit floats that the tensor cores take as they are.
+tensor cores. `matvec` has a cheaper way for very few. Many rows are bound by arithmetic, so the
+weight is expanded once for the vendor's matmul.
 """
 
 from dataclasses import dataclass, replace
@@ -39,7 +39,6 @@ class Tile:
     stages: int
     splits: int = 1
     """How many programs share the inputs."""
-    ahead: int = 0
 
 
 def new_counters(device: torch.device) -> Tensor:
@@ -64,26 +63,48 @@ def linear(
 
 def candidates(
     rows: int, weight: QuantizedWeight, dtype: torch.dtype, gpu: Gpu, invariant: bool
-) -> list[Tile | Strip]:
+) -> list[Tile | Strip | None]:
+    """None stands for the vendor's matmul. Unsplit tiles all add up in the same order."""
     outputs, inputs = weight.shape
 
-    def split(tile: Tile) -> Tile:
+    def split(tile: Tile, each: int) -> Tile:
+        """Into `each` programs for a processor, if their sums stay small beside their weights."""
         programs = triton.cdiv(rows, tile.rows) * triton.cdiv(outputs, tile.outputs)
-        splits = min(4 * gpu.processors // programs, _MAX_SPLITS, inputs // 512)
+        most = min(_MAX_SPLITS, inputs // max(512, 16 * tile.rows))
+        splits = min(min(each * gpu.processors, _COUNTERS) // programs, most)
         return tile if invariant else replace(tile, splits=max(1, splits))
 
     cores, nvidia = has_tensor_cores(gpu, dtype), gpu.vendor == "nvidia"
+    stages = 3 if nvidia else 1
     if rows == 1 and not invariant and not (cores and nvidia):
-        return [split(Tile(1, 16, 8, 4, 1))]
+        return [split(Tile(1, 16, 8, 4, 1), 4)]
     if not cores:
-        return [split(Tile(16, 64, 1, 4, 1))]
-    return [split(Tile(min(max(rows, 16), 64), 64, 4, 4, 3 if nvidia else 1))]
+        tiles = [split(Tile(16, 64, 1, 4, 1), 4)]
+    elif rows <= 16:
+        deep = Tile(16, 64, 8 if nvidia else 4, 4, stages)
+        tiles = [split(deep, 4), split(deep, 2)]
+    elif rows <= 64 or not nvidia:
+        narrow, wide = Tile(min(rows, 64), 64, 4, 4, stages), Tile(min(rows, 64), 128, 4, 8, stages)
+        tiles = [split(narrow, 4), split(narrow, 2), split(wide, 2)]
+    else:
+        tiles = [split(Tile(128, 128, 4, 8, 3), 1), split(Tile(64, 64, 4, 4, 3), 2)]
+    tiles = list(dict.fromkeys(tiles))
+    if invariant:
+        return [*tiles]
+    if rows > 128:
+        return [None, *tiles] if rows > 256 else [*tiles, None]
+    if cores and nvidia and rows <= 8:
+        return [*matvec.candidates(rows, weight, gpu), tiles[0]]
+    return [*tiles, Strip(16, 16, 4, 3)] if cores and nvidia and rows == 16 else [*tiles]
 
 
 def multiply(
     x: Tensor, weight: QuantizedWeight, bias: Tensor | None, out: Tensor,
-    counters: Tensor, gpu: Gpu, tile: Tile | Strip,
+    counters: Tensor, gpu: Gpu, tile: Tile | Strip | None,
 ) -> None:  # fmt: skip
+    if tile is None:
+        _expand_and_multiply(x, weight, bias, out)
+        return
     if isinstance(tile, Strip):
         matvec.multiply(x, weight, bias, out, gpu, tile)
         return
@@ -93,7 +114,7 @@ def multiply(
     _matmul[grid](
         x, Packed.of(weight), bias, out, sums, counters, rows, outputs, x.stride(0), out.stride(0),
         INPUTS=inputs, LAYOUT=weight.layout, ROWS=tile.rows, TILE=tile.outputs, GROUPS=tile.groups,
-        AHEAD=tile.ahead, num_warps=tile.warps, num_stages=tile.stages, **overlap.options(gpu),
+        num_warps=tile.warps, num_stages=tile.stages, **overlap.options(gpu),
     )  # fmt: skip
 
 
@@ -119,7 +140,7 @@ def _matmul(
     rows: tl.tensor, outputs: tl.tensor, stride: tl.tensor, out_stride: tl.tensor,
     INPUTS: tl.constexpr, LAYOUT: tl.constexpr,
     ROWS: tl.constexpr, TILE: tl.constexpr, GROUPS: tl.constexpr,
-    AHEAD: tl.constexpr, OVERLAP: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
     """Grid: (tiles of rows, tiles of outputs, splits of the inputs).
 
@@ -131,8 +152,7 @@ def _matmul(
     split, splits = tl.program_id(2), tl.num_programs(2)
     steps: tl.constexpr = (INPUTS + GROUPS * 32 - 1) // (GROUPS * 32)
     first, last = split * steps // splits, (split + 1) * steps // splits
-    if AHEAD:
-        prefetch_codes(weight, readable, first * GROUPS // 4, INPUTS, LAYOUT, AHEAD, OVERLAP)
+    prefetch_codes(weight, readable, first * GROUPS // 4, INPUTS, LAYOUT, 4, OVERLAP)
     wait_for_inputs(OVERLAP, False)
     result = tl.zeros([TILE, ROWS], tl.float32)
     for step in range(first, last):

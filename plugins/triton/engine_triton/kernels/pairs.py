@@ -14,7 +14,8 @@ _MINUS_ZERO = tl.constexpr(-0x7FFF8000)  # In both halves.
 
 
 @constexpr_function
-def _available() -> bool:
+def available() -> bool:
+    """Whether the target has arithmetic on pairs."""
     return not triton.knobs.runtime.interpret and cuda_capability_geq(8)
 
 
@@ -22,7 +23,7 @@ def _available() -> bool:
 def serve(layout: Layout, dtype: tl.dtype) -> bool:
     """Whether the target multiplies pairs of this type, and these codes become them cheaply."""
     cheap = layout.levels == "e2m1" or (layout.levels == "integer" and layout.bits < 8)
-    return cheap and dtype.primitive_bitwidth == 16 and _available()
+    return cheap and dtype.primitive_bitwidth == 16 and available()
 
 
 @triton.jit
@@ -71,6 +72,27 @@ def e2m1(codes: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
     else:
         tiny = (codes & 0x70007) << 9 | (codes & 0x80008) << 12
     return _fma(tiny, (2 * DTYPE.exponent_bias - 1 << mantissa) * 0x10001, _MINUS_ZERO, DTYPE)
+
+
+@triton.jit
+def e4m3(codes: tl.tensor) -> tl.tensor:
+    """Bytes as bfloat16, four at a time, in the same way. 0x7B80 is 2**120."""
+    return tl.inline_asm_elementwise(
+        """{
+        .reg .b32 a, b, factor, nought;
+        mov.b32 factor, 0x7B807B80;
+        mov.b32 nought, 0x80008000;
+        prmt.b32 a, $2, 0, 0x9180;
+        prmt.b32 b, $2, 0, 0xB3A2;
+        shl.b32 a, a, 4;
+        shl.b32 b, b, 4;
+        and.b32 a, a, 0x87F087F0;
+        and.b32 b, b, 0x87F087F0;
+        fma.rn.bf16x2 $0, a, factor, nought;
+        fma.rn.bf16x2 $1, b, factor, nought;
+        }""",
+        "=r,=r,r", [codes], tl.bfloat16, True, 4,
+    )  # fmt: skip
 
 
 @triton.jit
