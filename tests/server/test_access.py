@@ -11,6 +11,7 @@ from engine import EngineError
 from engine.cli import main
 from engine.cli.app import find_command, flags_of
 from engine.cli.vllm_flags import translate
+from engine.server.dialects import dialect_at
 from engine.server.endpoints import ENDPOINTS
 from engine.server.errors import ApiError
 from engine.server.hosts import Hosts, listed_hosts
@@ -100,8 +101,10 @@ def test_a_foreign_name_reaches_no_route_and_the_advice_works(in_process, tiny_c
         for path, methods in http.get("/openapi.json").json()["paths"].items():
             for header, value in [("host", "page.example:8000"), ("origin", "http://page.example")]:
                 reply = http.request(*methods, path, json={}, headers={header: value})
-                error = reply.json()["error"]
-                assert (reply.status_code, error["code"]) == (403, f"forbidden_{header}")
+                assert (reply.status_code, "page.example" in reply.text) == (403, True)
+                if dialect_at(path) == "openai":
+                    error = reply.json()["error"]
+                    assert error["code"] == f"forbidden_{header}"
     advised = error["message"].partition("--allowed-hosts ")[2]
     with in_process(tiny_chat_llama, server={"allowed_hosts": (advised,)}) as (client, _):
         headers = {"host": "page.example:8000", "origin": "http://page.example"}
@@ -130,7 +133,7 @@ def test_only_the_whole_of_a_listed_key_gets_in():
 
 def test_every_route_that_runs_the_model_takes_a_salt():
     unsalted = {p for p, each in ENDPOINTS.items() if not issubclass(each.body, CachedRequest)}
-    assert unsalted == {"/tokenize", "/detokenize"}
+    assert unsalted == {"/tokenize", "/detokenize", "/v1/messages/count_tokens", "/api/show"}
 
 
 def cached(client, llm, key, path, body):
@@ -153,6 +156,9 @@ def test_keys_share_no_prefix(in_process, tiny_chat_llama, server):
             "/v1/completions": {"prompt": SECRET, "max_tokens": 1},
             "/v1/chat/completions": {"messages": user(f"1 {SECRET}"), "max_tokens": 1},
             "/v1/responses": {"input": f"2 {SECRET}", "max_output_tokens": 1},
+            "/v1/messages": {"messages": user(f"3 {SECRET}"), "max_tokens": 1},
+            "/api/chat": {"messages": user(f"4 {SECRET}"), "options": {"num_predict": 1}},
+            "/api/generate": {"prompt": f"5 {SECRET}", "raw": True, "options": {"num_predict": 1}},
         }.items():
             check_apart(client, llm, path, body)
 
@@ -176,6 +182,9 @@ def test_keys_share_no_prefix_of_what_is_pooled(in_process, tmp_path, architectu
     with in_process(folder, server=KEYS) as (client, llm):
         path = "/v1/embeddings" if embeds else "/classify"
         check_apart(client, llm, path, {"input": SECRET})
+        if embeds:
+            check_apart(client, llm, "/api/embed", {"input": f"3 {SECRET}"})
+            check_apart(client, llm, "/api/embeddings", {"prompt": f"4 {SECRET}"})
         check_apart(client, llm, "/v1/rerank", {"query": f"1 {SECRET}", "documents": ["Hi"]})
         check_apart(client, llm, "/rerank", {"query": "Hi", "documents": [f"2 {SECRET}"]})
 

@@ -47,7 +47,7 @@ def logged(service, caplog):
 @pytest.mark.parametrize(
     ("path", "body", "reason"),
     [
-        (TEXT, {"prompt": SECRET * 500}, "context_length_exceeded in prompt: The prompt has"),
+        (TEXT, {"prompt": SECRET * 500}, "context_length_exceeded in prompt: The prompt is"),
         (TEXT, {"prompt": SECRET, "top_p": 2}, "in top_p: Input should be less than or equal to 1"),
         (TEXT, {"promt": SECRET}, "unknown_parameter in ?: unknown field. Did you mean 'prompt'?"),
         (TEXT, {"prompt": "a", "model": f'it\'s "{SECRET}"'}, "is not served here. Use 'm'."),

@@ -24,9 +24,10 @@ def test_the_examples_in_the_description_are_valid_and_work(in_process, tiny_cha
     embedder = write_modules(save_tiny(tmp_path / "a", "BertModel"), Pooling={"a": 1})
     scorer = save_tiny(tmp_path / "b", "BertForSequenceClassification", num_labels=1)
     generating = ["/v1/completions", "/v1/chat/completions", "/v1/responses"]
+    generating += ["/v1/messages", "/v1/messages/count_tokens", "/api/chat", "/api/generate"]
     routes = {
-        tiny_chat_llama: [*generating, "/tokenize", "/detokenize"],
-        embedder: ["/v1/embeddings"],
+        tiny_chat_llama: [*generating, "/tokenize", "/detokenize", "/api/show"],
+        embedder: ["/v1/embeddings", "/api/embed", "/api/embeddings"],
         scorer: ["/classify", "/v1/rerank", "/v2/rerank", "/rerank"],
     }
     for folder, paths in routes.items():

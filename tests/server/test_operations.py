@@ -171,8 +171,6 @@ def test_a_web_page_may_post_only_what_a_browser_asks_leave_for(limited):
         assert post(**page, **unasked).json()["error"]["code"] == "forbidden_origin"
         assert post(**unasked).status_code == 200
     assert post(**page, **{"content-type": "Application/JSON; charset=utf-8"}).status_code == 200
-    leave = limited.http.options("/tokenize", headers=page)
-    assert "access-control-allow-origin" not in leave.headers
 
 
 def test_text_survives_tokenize_and_detokenize(limited):

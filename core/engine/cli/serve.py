@@ -16,8 +16,10 @@ def serve(config: Config, server: ServerSettings, plugins: Plugins) -> None:
     """Serve a model over the OpenAI API."""
     from engine.server.hosts import listed_hosts
     from engine.server.listener import listen
+    from engine.server.origins import listed_origins
 
-    listed_hosts(server.allowed_hosts)  # A mistake in it fails before the model loads.
+    listed_hosts(server.allowed_hosts)  # A mistake in these fails before the model loads.
+    listed_origins(server.allowed_origins)
     if not server.api_key and (key := os.environ.get("ENGINE_API_KEY", "").strip()):
         server = replace(server, api_key=(key,))
     with listen(server) as listener:

@@ -9,7 +9,7 @@ from engine.discovery.settings import is_needless
 from engine.discovery.vllm import SPELLINGS
 from engine.plugin import EngineError
 
-_LISTS = ("--api-key", "--allowed-hosts")
+_LISTS = ("--api-key", "--allowed-hosts", "--allowed-origins")
 
 
 def translate(arguments: Sequence[str], flags: Mapping[str, Any]) -> list[str]:

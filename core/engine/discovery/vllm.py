@@ -55,7 +55,7 @@ _ADVICE = {
     "kv_offloading_size": "Use --swap-space.",
     "num_gpu_blocks_override": "Use --kv-cache-memory-bytes.",
     "allowed_local_media_path": "Local files are never read. Send the image as a data URL.",
-    "ssl_keyfile ssl_certfile ssl_ca_certs allowed_origins root_path": "Put a reverse proxy in "
+    "ssl_keyfile ssl_certfile ssl_ca_certs root_path": "Put a reverse proxy in "
     "front of the server.",
     "disable_log_requests uvicorn_log_level": "`engine serve` has --no-enable-log-requests.",
     "backend": "Leave it out. `engine bench serve` has --base-url and --endpoint.",

@@ -216,9 +216,12 @@ class Admission:
         return ids
 
     def _too_long(self, length: int | None) -> RequestError:
-        count = f"{length:,}" if length else f"more than {self.context:,}"
+        # LiteLLM, LangChain and Claude Code know an overflow by these words, and read the numbers.
+        count = f"more than {self.context:,} tokens"
+        if length:
+            count = f"{length} tokens > {self.context - 1} maximum"
         return PromptTooLongError(
-            f"The prompt has {count} tokens but the model's context is {self.context:,}, reply "
+            f"The prompt is too long: {count}. The model's context is {self.context:,}, reply "
             f"included. {self._limit.remedy(length and length + 1)}",
             "prompt",
         )

@@ -33,7 +33,7 @@ class LoadedModel:
             self.capacity = executor.capacity
             self.notes = executor.notes
             self.adapters = list(adapter_paths(config))
-            checkpoint = executor.checkpoint
+            self.checkpoint = checkpoint = executor.checkpoint
             self.vocab_size = checkpoint.vocab_size
             self.tokenizer: ModelTokenizer | None = None
             self.chat_template: ChatTemplate | None = None

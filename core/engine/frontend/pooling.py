@@ -188,8 +188,9 @@ class Pooling:
         if count <= 0:
             return RequestError(f"{which} is empty. Give at least one token.", "prompt")
         return PromptTooLongError(
-            f"{which} is longer than the model's context of {self._admission.context:,} tokens. "
-            "Shorten it, or set `truncate_prompt_tokens` to -1.",
+            f"{which} is longer than the model's context length of "  # LiteLLM knows these words.
+            f"{self._admission.context:,} tokens. Shorten it, or set `truncate_prompt_tokens` "
+            "to -1.",
             "prompt",
         )
 

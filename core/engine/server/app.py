@@ -19,8 +19,10 @@ from engine.server.gate import Gate
 from engine.server.hosts import Hosts
 from engine.server.operator import PROFILE_ROUTES, SLEEP_ROUTES
 from engine.server.pages import PAGES
+from engine.server.response_store import ResponseStore
 from engine.server.service import Service
 from engine.server.settings import ServerSettings
+from engine.server.stored_responses import STORED_RESPONSE_ROUTES
 from engine.server.transport import ErrorResponse, JsonEndpoint
 
 
@@ -31,6 +33,7 @@ def create_app(service: Service, settings: ServerSettings, on_loopback: bool = T
         for path, endpoint in ENDPOINTS.items()
     ]
     routes += PAGES
+    routes += STORED_RESPONSE_ROUTES
     if settings.enable_sleep_mode:
         routes += SLEEP_ROUTES
     if service.loaded.config.profile_dir:
@@ -39,6 +42,7 @@ def create_app(service: Service, settings: ServerSettings, on_loopback: bool = T
     app.router.redirect_slashes = False
     app.state.service = service
     app.state.settings = settings
+    app.state.responses = ResponseStore(settings.response_store_bytes, settings.max_body_bytes)
     app.state.replies = Counter()  # By route and status.
     app.state.command_lock = asyncio.Lock()
     return Gate(app, service, settings, Hosts(settings, on_loopback), routes, app.state.replies)
@@ -67,6 +71,8 @@ def _way_from(path: str, routes: Sequence[Route]) -> str:
     for route in routes:
         if route.path in (bare, f"/v1{bare}"):
             return f"Use {route.path}."
+    if bare in ("/api/pull", "/api/push", "/api/create", "/api/copy", "/api/delete"):
+        return "This server has the model that it was started with. /api/tags lists it."
     for flag, optional in ("--enable-sleep-mode", SLEEP_ROUTES), ("--profile-dir", PROFILE_ROUTES):
         if any(route.path == bare for route in optional):
             return f"Start the server with {flag}."

@@ -1,4 +1,4 @@
-"""Errors in OpenAI's shape."""
+"""Errors, and OpenAI's shape for them. dialects.py has the other shapes."""
 
 from typing import Any
 
@@ -7,6 +7,7 @@ STATUS_OF_CODE = {
     "invalid_json": 400,
     "invalid_value": 400,
     "missing_required_parameter": 400,
+    "previous_response_not_found": 400,
     "unknown_parameter": 400,
     "unsupported_parameter": 400,
     "unsupported_value": 400,
@@ -14,6 +15,7 @@ STATUS_OF_CODE = {
     "forbidden_host": 403,
     "forbidden_origin": 403,
     "model_not_found": 404,
+    "not_found": 404,
     "unknown_url": 404,
     "method_not_allowed": 405,
     "request_timeout": 408,

@@ -9,10 +9,12 @@ from collections.abc import Sequence
 from starlette.routing import Route
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from engine.server.dialects import dialect_of
 from engine.server.errors import ApiError
 from engine.server.failures import reason_for_log
 from engine.server.hosts import Hosts
 from engine.server.keys import Keys
+from engine.server.origins import shared_with
 from engine.server.service import Service, logger
 from engine.server.settings import ServerSettings
 from engine.server.transport import ErrorResponse
@@ -52,13 +54,16 @@ class Gate:
         if not _REQUEST_ID.fullmatch(request_id):
             request_id = b"req_" + secrets.token_hex(12).encode()
         scope["request_id"] = request_id.decode()
+        id_headers = [(b"x-request-id", request_id)]
+        if dialect_of(scope) == "anthropic":
+            id_headers.append((b"request-id", request_id))
         status, finished = _CLIENT_LEFT, False
 
         async def send_with_id(message: Message) -> None:
             nonlocal status, finished
             if message["type"] == "http.response.start":
                 status = message["status"]
-                message["headers"] = [*message["headers"], (b"x-request-id", request_id)]
+                message["headers"] = [*message["headers"], *id_headers]
             elif not message.get("more_body"):
                 finished = True
             await send(message)
@@ -90,7 +95,17 @@ class Gate:
             self._hosts.check(headers, scope["server"][0])
         except ApiError as error:
             return ErrorResponse(error)
-        scope["tenant"] = self._keys.tenant_of(headers.get(b"authorization", b""))
+        if b"origin" not in headers:
+            return self._for_key(scope, headers)
+        if self._hosts.shares_with(origin := headers[b"origin"].decode("latin-1")):
+            return shared_with(origin, self._for_key(scope, headers))
+        if scope["method"] == "OPTIONS":
+            message = "Pages of this origin may not call the server. List it in --allowed-origins."
+            return ErrorResponse(ApiError(message, code="forbidden_origin"))
+        return self._for_key(scope, headers)
+
+    def _for_key(self, scope: Scope, headers: dict[bytes, bytes]) -> ASGIApp:
+        scope["tenant"] = self._keys.tenant_in(headers)
         if scope["tenant"] is None and scope["path"] != "/health":
             return _unauthorized(scope["path"])
         # A browser sends any site's form or text here unasked, but JSON only with CORS's leave.
@@ -103,7 +118,10 @@ class Gate:
 
 
 def _unauthorized(path: str) -> ErrorResponse:
-    message = "The API key is missing or wrong. Send it as `Authorization: Bearer KEY`."
+    message = (
+        "The API key is missing or wrong. Send it as `Authorization: Bearer KEY` or "
+        "`x-api-key: KEY`."
+    )
     response = ErrorResponse(ApiError(message, code="invalid_api_key"))
     if path == "/":
         response.headers["www-authenticate"] = 'Basic realm="The API key is the password"'

@@ -19,6 +19,7 @@ from engine.plugin import EngineError
 from engine.server.errors import ApiError
 from engine.server.protocol.base import Json
 from engine.server.protocol.limits import MAX_SCORES
+from engine.server.response_store import StoreAccess
 from engine.server.service import Service, logger
 
 T = TypeVar("T")
@@ -36,6 +37,7 @@ class Job:
     size: int = 0  # Of the request, in bytes.
     renames: dict[str, str] = field(default_factory=dict)  # The engine's arguments to our fields.
     adapter: str | None = None
+    responses: StoreAccess | None = None  # A batch has no store.
     _streams: list[OutputStream] = field(default_factory=list)
     _tasks: list[asyncio.Task[None]] = field(default_factory=list)
 
@@ -53,6 +55,8 @@ class Job:
 
     def choose_model(self, name: str | None) -> None:
         if name:
+            if name not in self.service.names:  # Ollama's programs give every name a tag.
+                name = name.removesuffix(":latest")
             self.service.check_model(name)
         self.adapter = name if name in self.service.loaded.adapters else None
 

@@ -3,12 +3,22 @@
 import hashlib
 import hmac
 from base64 import b64decode
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 
 class Keys:
     def __init__(self, keys: Iterable[str]) -> None:
         self._tenants = [_tenant(key.encode(errors="surrogateescape")) for key in keys]
+
+    def tenant_in(self, headers: Mapping[bytes, bytes]) -> str | None:
+        """As `tenant_of`, for a request that has either header for its key, or both."""
+        given = [headers[b"authorization"]] if headers.get(b"authorization") else []
+        if key := headers.get(b"x-api-key"):
+            given.append(b"Bearer " + key)
+        tenants = sorted({tenant for each in given or [b""] if (tenant := self.tenant_of(each))})
+        if len(tenants) > 1:  # Either may be the one that tells this client from the others.
+            return _tenant("\n".join(tenants).encode())
+        return tenants[0] if tenants else None
 
     def tenant_of(self, authorization: bytes) -> str | None:
         """A name for the key in this header, or None if the key is refused. A server that requires

@@ -6,26 +6,36 @@ from importlib import metadata
 from pydantic.json_schema import models_json_schema
 from starlette.routing import Route
 
+from engine.server.dialects import dialect_at
 from engine.server.endpoints import ENDPOINTS
 from engine.server.protocol.base import Json
+from engine.server.streams import EVENTS, JSON_LINES
 
 _NOT_JSON = {"/": "text/html", "/metrics": "text/plain"}
-_QUERIES = {"/sleep": [{"name": "level", "in": "query", "schema": {"enum": [1, 2], "default": 1}}]}
-_ERROR = {
-    "type": "object",
-    "required": ["error"],
-    "properties": {
-        "error": {
-            "type": "object",
-            "required": ["message", "type", "param", "code"],
-            "properties": {
-                "message": {"type": "string"},
-                "type": {"type": "string"},
-                "param": {"type": ["string", "null"]},
-                "code": {"type": "string"},
-            },
-        }
+_QUERIES: dict[str, dict[str, Json]] = {
+    "/sleep": {"level": {"enum": [1, 2], "default": 1}},
+    "/v1/responses/{response_id}/input_items": {
+        "after": {"type": "string"},
+        "limit": {"type": "integer", "minimum": 1, "maximum": 100, "default": 20},
+        "order": {"enum": ["asc", "desc"], "default": "desc"},
     },
+}
+_TEXT = {"type": "string"}
+_ERROR_NAMES = {"openai": "Error", "anthropic": "AnthropicError", "ollama": "OllamaError"}
+
+
+def _object(**properties: Json) -> Json:
+    return {"type": "object", "required": list(properties), "properties": properties}
+
+
+_ERRORS = {
+    "Error": _object(
+        error=_object(message=_TEXT, type=_TEXT, param={"type": ["string", "null"]}, code=_TEXT)
+    ),
+    "AnthropicError": _object(
+        type=_TEXT, error=_object(type=_TEXT, message=_TEXT), request_id=_TEXT
+    ),
+    "OllamaError": _object(error=_TEXT),
 }
 
 
@@ -38,17 +48,21 @@ def build_openapi(model_name: str, routes: Sequence[Route]) -> Json:
         [(body, "validation") for own in bodies.values() for body in own],
         ref_template="#/components/schemas/{model}",
     )
-    schemas = definitions["$defs"] | {"Error": _ERROR}
+    schemas = definitions["$defs"] | _ERRORS
     for body, _ in references:
         schemas[body.__name__]["properties"]["model"] = {"enum": [model_name, None]}
 
-    paths = {route.path_format: _bodiless(route) for route in routes if route.path not in ENDPOINTS}
+    paths: Json = {}
+    for route in routes:
+        if route.path not in ENDPOINTS:
+            paths.setdefault(route.path_format, {}).update(_bodiless(route))
     for path, endpoint in ENDPOINTS.items():
         options = [references[body, "validation"] for body in bodies[path]]
         schema = options[0] if len(options) == 1 else {"anyOf": options}
         content = {"application/json": {"schema": schema, "example": endpoint.example}}
-        streams = ["text/event-stream"] if "stream" in endpoint.body.model_fields else []
-        operation = _operation(endpoint.handler.__doc__, "application/json", *streams)
+        stream = JSON_LINES if dialect_at(path) == "ollama" else EVENTS
+        streams = [stream] if "stream" in endpoint.body.model_fields else []
+        operation = _operation(path, endpoint.handler.__doc__, "application/json", *streams)
         paths[path] = {"post": operation | {"requestBody": {"required": True, "content": content}}}
     return {
         "openapi": "3.1.0",
@@ -63,16 +77,22 @@ def build_openapi(model_name: str, routes: Sequence[Route]) -> Json:
 
 
 def _bodiless(route: Route) -> Json:
-    operation = _operation(route.endpoint.__doc__, _NOT_JSON.get(route.path, "application/json"))
-    operation["parameters"] = _QUERIES.get(route.path, []) + [
+    operation = _operation(
+        route.path, route.endpoint.__doc__, _NOT_JSON.get(route.path, "application/json")
+    )
+    operation["parameters"] = [
+        {"name": name, "in": "query", "schema": schema}
+        for name, schema in _QUERIES.get(route.path, {}).items()
+    ] + [
         {"name": name, "in": "path", "required": True, "schema": {"type": "string"}}
         for name in route.param_convertors
     ]
-    return {"post" if route.methods == {"POST"} else "get": operation}
+    return {method.lower(): operation for method in route.methods or () if method != "HEAD"}
 
 
-def _operation(summary: str | None, *media_types: str) -> Json:
-    error = {"application/json": {"schema": {"$ref": "#/components/schemas/Error"}}}
+def _operation(path: str, summary: str | None, *media_types: str) -> Json:
+    schema = {"$ref": f"#/components/schemas/{_ERROR_NAMES[dialect_at(path)]}"}
+    error = {"application/json": {"schema": schema}}
     return {
         "summary": summary,
         "responses": {

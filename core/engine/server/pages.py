@@ -8,6 +8,13 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
+from engine.server.dialects import dialect_of
+from engine.server.endpoints.model_cards import (
+    OLLAMA_API_VERSION,
+    anthropic_card,
+    ollama_card,
+    ollama_running,
+)
 from engine.server.errors import ApiError
 from engine.server.protocol.base import Json
 from engine.server.service import Service
@@ -37,6 +44,10 @@ async def metrics(request: Request) -> Response:
 async def models(request: Request) -> Response:
     """List the served model and its adapters."""
     service = service_of(request)
+    if dialect_of(request.scope) == "anthropic":
+        cards = [anthropic_card(service, name) for name in service.names]
+        ends = {"first_id": service.names[0], "last_id": service.names[-1]}
+        return json_response({"data": cards, "has_more": False, **ends})
     cards = [_model_card(service, name) for name in service.names]
     return json_response({"object": "list", "data": cards})
 
@@ -45,7 +56,8 @@ async def model(request: Request) -> Response:
     """Describe the served model, or an adapter."""
     service, name = service_of(request), request.path_params["model"]
     service.check_model(name)
-    return json_response(_model_card(service, name))
+    card = anthropic_card if dialect_of(request.scope) == "anthropic" else _model_card
+    return json_response(card(service, name))
 
 
 def _model_card(service: Service, name: str) -> Json:
@@ -57,6 +69,24 @@ def _model_card(service: Service, name: str) -> Json:
         "owned_by": "engine",
         "max_model_len": service.llm.max_model_len,
     }
+
+
+async def ollama_tags(request: Request) -> Response:
+    """List the served model and its adapters, in Ollama's shape."""
+    service = service_of(request)
+    return json_response({"models": [ollama_card(service, name) for name in service.names]})
+
+
+async def ollama_ps(request: Request) -> Response:
+    """List the models that are awake, in Ollama's shape."""
+    service = service_of(request)
+    names = [] if service.loaded.is_sleeping() else service.names
+    return json_response({"models": [ollama_running(service, name) for name in names]})
+
+
+async def ollama_version(request: Request) -> Response:
+    """The release of Ollama whose API this follows."""
+    return json_response({"version": OLLAMA_API_VERSION})
 
 
 async def version(request: Request) -> Response:
@@ -100,4 +130,7 @@ PAGES = [
     Route("/version", version),
     Route("/v1/models", models),
     Route("/v1/models/{model:path}", model),
+    Route("/api/tags", ollama_tags),
+    Route("/api/ps", ollama_ps),
+    Route("/api/version", ollama_version),
 ]

@@ -41,6 +41,11 @@ class ServerSettings(ApiSettings):
         help="A name besides localhost that the Host and Origin headers may have, such as a "
         "proxy's, or * for any. With none, they are checked only if --host is a loopback address.",
     )
+    allowed_origins: tuple[str, ...] = setting(
+        (),
+        help="An origin besides this machine's whose web pages may call the server (CORS), such as "
+        "https://chat.example.com, or * for any.",
+    )
     max_queued_requests: int = setting(
         4096,
         help="How many sequences may wait to run. Past that, a request gets 429 unless it asks for "
@@ -48,6 +53,9 @@ class ServerSettings(ApiSettings):
         ge=1,
     )
     max_body_bytes: int = setting(8 << 20, help="The largest request body.", ge=1)
+    response_store_bytes: int = setting(
+        256 << 20, help="Memory for the responses that /v1/responses stores. 0: store none.", ge=0
+    )
     client_timeout: float = setting(
         60.0, help="Seconds that a client may take to upload, or go without reading.", gt=0, le=1e6
     )

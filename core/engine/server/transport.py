@@ -9,17 +9,19 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
+from engine.server.dialects import dialect_of, error_body
 from engine.server.endpoints import Endpoint
 from engine.server.errors import ApiError
 from engine.server.job import Job
 from engine.server.long_replies import write_reply
 from engine.server.protocol.base import Body, read_json, write_json
+from engine.server.response_store import StoreAccess
 from engine.server.service import Service
 from engine.server.settings import ServerSettings
+from engine.server.streams import Stream
 
 _LARGE_BYTES = 1 << 18
 _STREAM_HEADERS = (
-    (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
     (b"x-accel-buffering", b"no"),  # Or nginx holds the events back.
 )
@@ -41,14 +43,18 @@ def json_response(body: object) -> Response:
 
 
 class ErrorResponse(Response):
+    """An error, in the shape of the API that was called."""
+
     media_type = "application/json"
 
     def __init__(self, error: ApiError) -> None:
-        super().__init__(write_json(error.body()), error.status, _ERROR_HEADERS.get(error.status))
+        super().__init__(None, error.status, _ERROR_HEADERS.get(error.status))
         self._error = error.copy()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         scope["failure"] = self._error
+        self.body = write_json(error_body(dialect_of(scope), self._error, scope["request_id"]))
+        self.headers["content-length"] = str(len(self.body))
         await super().__call__(scope, receive, send)
 
 
@@ -71,7 +77,8 @@ class JsonEndpoint:
             return await ErrorResponse(error)(scope, receive, send)
         if body is None:
             return
-        job = Job(self._service, scope["request_id"], len(body))
+        responses = StoreAccess(scope["app"].state.responses, scope["tenant"])
+        job = Job(self._service, scope["request_id"], len(body), responses=responses)
         answer = asyncio.ensure_future(self._answer(job, body, scope, receive, send))
         gone = asyncio.ensure_future(receive())  # After the body, only a disconnect can come.
         try:
@@ -128,10 +135,15 @@ class JsonEndpoint:
 
 async def _stream(events: AsyncIterator[bytes], scope: Scope, send: Send) -> None:
     """Events that end in a failure raise it, once they have told the client."""
-    await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
+    stream = events if isinstance(events, Stream) else Stream(events)
+    headers = [(b"content-type", f"{stream.media_type}; charset=utf-8".encode()), *_STREAM_HEADERS]
+
+    async def write(data: bytes) -> None:
+        await send({"type": "http.response.body", "body": data, "more_body": True})
+
+    await send({"type": "http.response.start", "status": 200, "headers": headers})
     try:
-        async for data in events:
-            await send({"type": "http.response.body", "body": data, "more_body": True})
+        await stream.write_to(write)
     except ApiError as error:
         scope["failure"] = error.copy()
     await send({"type": "http.response.body"})

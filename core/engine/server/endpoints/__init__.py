@@ -4,15 +4,27 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from typing import Any
 
+from engine.server.endpoints.anthropic import count_tokens, create_message
 from engine.server.endpoints.chat import chat_completion
 from engine.server.endpoints.completions import complete
+from engine.server.endpoints.model_cards import ollama_show
+from engine.server.endpoints.ollama import ollama_chat, ollama_generate
+from engine.server.endpoints.ollama_embed import ollama_embed, ollama_embeddings
 from engine.server.endpoints.pooling import classify, embed, rerank
 from engine.server.endpoints.responses import respond
 from engine.server.endpoints.tokens import detokenize, tokenize
 from engine.server.job import Job, Reply
+from engine.server.protocol.anthropic import CountTokensRequest, MessagesRequest
 from engine.server.protocol.base import Body, Json
 from engine.server.protocol.chat import ChatRequest
 from engine.server.protocol.completions import CompletionRequest
+from engine.server.protocol.ollama import (
+    OllamaChatRequest,
+    OllamaEmbeddingsRequest,
+    OllamaEmbedRequest,
+    OllamaGenerateRequest,
+    OllamaShowRequest,
+)
 from engine.server.protocol.pooling import ClassifyRequest, EmbeddingRequest, RerankRequest
 from engine.server.protocol.prompts import CachedRequest
 from engine.server.protocol.responses import ResponsesRequest
@@ -47,11 +59,10 @@ class Endpoint:
 
 
 _RERANK = Endpoint(rerank, RerankRequest, {"query": "Hello", "documents": ["Hi", "Bye"]})
+_HELLO = {"messages": [{"role": "user", "content": "Hello"}]}
 ENDPOINTS = {
     "/v1/completions": Endpoint(complete, CompletionRequest, {"prompt": "Once upon a time"}),
-    "/v1/chat/completions": Endpoint(
-        chat_completion, ChatRequest, {"messages": [{"role": "user", "content": "Hello"}]}
-    ),
+    "/v1/chat/completions": Endpoint(chat_completion, ChatRequest, _HELLO),
     "/v1/responses": Endpoint(respond, ResponsesRequest, {"input": "Hello"}),
     "/v1/embeddings": Endpoint(embed, EmbeddingRequest, {"input": "Hello"}),
     "/classify": Endpoint(classify, ClassifyRequest, {"input": "Hello"}),
@@ -62,4 +73,22 @@ ENDPOINTS = {
         tokenize, TokenizeText, {"prompt": "Hello"}, chat_body=TokenizeChat, in_batch=False
     ),
     "/detokenize": Endpoint(detokenize, DetokenizeRequest, {"tokens": [1, 2, 3]}, in_batch=False),
+    # Anthropic's and Ollama's. A batch file is in OpenAI's terms.
+    **{
+        path: Endpoint(handler, body, example, in_batch=False)
+        for path, handler, body, example in (
+            ("/v1/messages", create_message, MessagesRequest, _HELLO | {"max_tokens": 16}),
+            ("/v1/messages/count_tokens", count_tokens, CountTokensRequest, _HELLO),
+            ("/api/chat", ollama_chat, OllamaChatRequest, _HELLO | {"stream": False}),
+            (
+                "/api/generate",
+                ollama_generate,
+                OllamaGenerateRequest,
+                {"prompt": "Hello", "stream": False},
+            ),
+            ("/api/embed", ollama_embed, OllamaEmbedRequest, {"input": "Hello"}),
+            ("/api/embeddings", ollama_embeddings, OllamaEmbeddingsRequest, {"prompt": "Hello"}),
+            ("/api/show", ollama_show, OllamaShowRequest, {}),
+        )
+    },
 }
