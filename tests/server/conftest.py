@@ -10,6 +10,8 @@ from engine import AsyncLLM
 from engine.server.app import create_app
 from engine.server.service import Service
 from engine.server.settings import ServerSettings
+from tests.support.chat import THINKER
+from tests.support.dialects import staged
 from tests.support.models import SMALL, real_folder
 from tests.support.server import serve
 
@@ -76,3 +78,13 @@ def in_process(tmp_path):
             yield openai.OpenAI(base_url="http://testserver/v1", **options), llm
 
     return start
+
+
+@pytest.fixture(scope="session")
+def stage(marked_llama, tmp_path_factory):
+    """A server, with a key, of a model that reasons and calls tools as a test tells it to."""
+    template = tmp_path_factory.mktemp("stage") / "template.jinja"
+    template.write_text(THINKER)
+    server = {"max_body_bytes": 100_000, "allowed_origins": ("https://chat.example",)}
+    with staged(marked_llama, server, chat_template=str(template), max_model_len=1024) as stage:
+        yield stage
