@@ -32,7 +32,7 @@ def test_every_tile_of_the_matmul(rows, bulk, kind):
     x, matrix, bias = random(rows, 304)[:, :296], random(width, 296, scale=0.06), random(width)
     expected = torch.nn.functional.linear(x.float(), matrix.float(), bias.float())
     expected = REFERENCE.gated_act(kind, expected) if kind else expected
-    for tile in dense.candidates(rows, x.dtype, H100, bulk):
+    for tile in dense.candidates(rows, H100, bulk):
         assert_close(dense.multiply(x, matrix, bias, H100, kind, None, tile), expected)
 
 
@@ -50,7 +50,7 @@ def test_every_bulk_tile_of_the_experts(rows):
     weight = REFERENCE.pack(stack, "float16")
     inner = REFERENCE.segment_linear(x.float(), weight, chosen, 96, bias.float())
     choices = sort_choices(chosen, rows, 3, H100)
-    for tile in segments.candidates(rows * 2 / 3, 136, x.dtype, H100, bulk=True):
+    for tile in segments.candidates(rows * 2 / 3, 136, H100, bulk=True):
         result = segments.multiply(x, weight, bias, H100, Gate("silu"), choices, tile)
         assert_close(result, REFERENCE.gated_act("silu", inner))
 

@@ -38,7 +38,7 @@ class TritonOps(TritonSampling, QuantizedOps):
         return self._chosen(x, weight, choices, bias)
 
     def weighted_sum(self, x: Tensor, weights: Tensor) -> Tensor:
-        return weighted_sum(x, weights)
+        return weighted_sum(x, weights, self.gpu)
 
     def route(
         self,
@@ -62,7 +62,7 @@ class TritonOps(TritonSampling, QuantizedOps):
         down: Weight,
     ) -> Tensor:
         outputs = self.experts(kind, x[:, None], experts, gate_up, down, 2 * down.shape[1])
-        return weighted_sum(outputs, weights)
+        return weighted_sum(outputs, weights, self.gpu)
 
     def lora(self, base: Tensor, x: Tensor, adapters: Tensor, down: Weight, up: Weight) -> Tensor:
         choices = sort_choices(adapters[:, None], len(x), down.shape[0] // up.shape[1], self.gpu)

@@ -9,19 +9,17 @@ from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from engine.plugin import Activation
-from engine_attention import overlap
 from engine_attention.hardware import Gpu
 from engine_attention.overlap import let_next_start, prefetch, wait_for_inputs
 from engine_attention.tuning import Tuner
 from engine_triton.kernels.activation import gated_act
 from engine_triton.kernels.tiles import (
-    WITHOUT_TENSOR_CORES,
     Tile,
     accumulate,
     describe_weight,
     finish,
     has_bulk_loads,
-    has_tensor_cores,
+    only_tile,
     weight_rows,
 )
 
@@ -39,21 +37,20 @@ def linear(
 ) -> Tensor:
     """x times the matrix's transpose, plus the bias, through the gated activation of that kind.
     `out` may have another dtype: the result is rounded to x's first."""
-    rows = x.shape[0]
-    tiles: list[Tile | None] = [*candidates(rows, x.dtype, gpu, has_bulk_loads(gpu, x, matrix))]
+    rows, bulk = x.shape[0], has_bulk_loads(gpu, x, matrix)
+    only = only_tile(gpu, x.dtype, tuner.invariant)
+    tiles: list[Tile | None] = [only] if only else [*candidates(rows, gpu, bulk)]
     if not tuner.invariant:
         tiles.insert(0, None)  # The vendor's.
     # How the tiles fall on the processors changes with every 128 rows.
     size = triton.next_power_of_2(max(rows, 16)) if rows < 128 else min(-(-rows // 128), 17) * 128
     written = x.dtype if out is None else out.dtype
-    key = "linear", size, *matrix.shape, kind, x.dtype, written, has_bulk_loads(gpu, x, matrix)
+    key = "linear", size, *matrix.shape, kind, x.dtype, written, bulk
     run = partial(multiply, x, matrix, bias, gpu, kind, out)
     return run(tuner.choose(key, tiles, run))
 
 
-def candidates(rows: int, dtype: torch.dtype, gpu: Gpu, bulk: bool) -> list[Tile]:
-    if not has_tensor_cores(gpu, dtype):
-        return [WITHOUT_TENSOR_CORES]
+def candidates(rows: int, gpu: Gpu, bulk: bool) -> list[Tile]:
     few = min(max(triton.next_power_of_2(rows), 16), 64)
     if not bulk:
         stages = 3 if gpu.vendor == "nvidia" else 2
@@ -98,10 +95,9 @@ def multiply(
     resident = tile.bulk and tile.rows * tile.outputs >= 2**15
     _dense[(min(tiles, gpu.processors) if resident else tiles,)](
         x, matrix, x_bulk, matrix_bulk, bias, out, rows, width, inputs, x.stride(0),
-        KIND=kind or "", ROWS=tile.rows, TILE=tile.outputs, DEPTH=tile.inputs,
-        EVEN=inputs % tile.inputs == 0, SWAPPED=tile.swapped, RESIDENT=resident,
+        KIND=kind or "", EVEN=inputs % tile.inputs == 0, RESIDENT=resident,
         AHEAD=_PREFETCH_BYTES // tile.outputs // 128 if tile.rows <= 64 else 0,
-        num_warps=tile.warps, num_stages=tile.stages, **overlap.options(gpu),
+        **tile.options(gpu),
     )  # fmt: skip
     return out
 

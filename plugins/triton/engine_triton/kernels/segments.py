@@ -12,7 +12,6 @@ import triton.language as tl
 from torch import Tensor
 
 from engine.plugin import Weight
-from engine_attention import overlap
 from engine_attention.hardware import Gpu
 from engine_attention.overlap import let_next_start, wait_for_inputs
 from engine_attention.tuning import Tuner
@@ -21,14 +20,14 @@ from engine_triton.kernels.dequantize import Packed, load_tile
 from engine_triton.kernels.norm import mix
 from engine_triton.kernels.tiles import (
     PLAIN,
-    WITHOUT_TENSOR_CORES,
     Gate,
     Tile,
     accumulate,
+    all_registers,
     describe_weight,
     finish,
     has_bulk_loads,
-    has_tensor_cores,
+    only_tile,
     weight_rows,
 )
 from engine_triton.layouts import QuantizedWeight
@@ -48,7 +47,8 @@ def segment_linear(
     rows, k, matrices = len(x), choices.segments.shape[1], choices.matrices
     layout = weight.layout if isinstance(weight, QuantizedWeight) else None
     bulk = layout is None and has_bulk_loads(gpu, weight.tensors[0])
-    tiles = candidates(rows * k / matrices, weight.shape[1], x.dtype, gpu, bulk)
+    only = only_tile(gpu, x.dtype, tuner.invariant)
+    tiles = [only] if only else candidates(rows * k / matrices, weight.shape[1], gpu, bulk)
 
     @cache
     def spread() -> Choices:
@@ -61,10 +61,8 @@ def segment_linear(
     return run(choices, tuner.choose((*key, x.dtype), tiles, lambda tile: run(spread(), tile)))
 
 
-def candidates(share: float, inputs: int, dtype: torch.dtype, gpu: Gpu, bulk: bool) -> list[Tile]:
+def candidates(share: float, inputs: int, gpu: Gpu, bulk: bool) -> list[Tile]:
     """`share` is the mean number of pairs that choose a matrix."""
-    if not has_tensor_cores(gpu, dtype):
-        return [WITHOUT_TENSOR_CORES]
     rows = 16 if share <= 8 else 32 if share <= 16 else 64
     stages = 3 if gpu.vendor == "nvidia" else 1
     if inputs <= 64:
@@ -112,20 +110,18 @@ def multiply(
         x.stride(0), x.stride(1) if x.shape[1] > 1 else 0,
         K=k, GROUPS=groups, GROUPS_WIDTH=triton.next_power_of_2(groups),
         OUTPUTS=outputs, INPUTS=weight.shape[1], LAYOUT=layout,
-        KIND=gate.kind, SLOPE=gate.slope, LIMIT=gate.limit,
-        ROWS=tile.rows, TILE=tile.outputs, DEPTH=tile.inputs, SWAPPED=tile.swapped,
-        num_warps=tile.warps, num_stages=tile.stages, **overlap.options(gpu),
+        KIND=gate.kind, SLOPE=gate.slope, LIMIT=gate.limit, **tile.options(gpu),
     )  # fmt: skip
     return out
 
 
-def weighted_sum(x: Tensor, weights: Tensor) -> Tensor:
+def weighted_sum(x: Tensor, weights: Tensor, gpu: Gpu) -> Tensor:
     """The sum over k of x, [rows, k, width], times weights, [rows, k], in float32."""
     rows, k, width = x.shape
     out = x.new_empty(rows, width)
     _weighted_sum[rows, triton.cdiv(width, 1024)](
         x, weights, out, *x.stride()[:2], weights.expand(rows, k).stride(0),
-        K=k, WIDTH=width, BLOCK=1024,
+        K=k, WIDTH=width, BLOCK=1024, **all_registers(gpu),
     )  # fmt: skip
     return out
 

@@ -1,11 +1,12 @@
 """What the dense matmul and the experts' share: the shape of a tile, and its first and last steps.
 
-A program sums over all of the inputs, in order. So a result has the same bits under every tile,
-and a row's does not depend on the other rows.
+A program sums over all of the inputs, in order, so a row's result does not depend on the other
+rows. NVIDIA's tensor cores take 16 inputs at a time whatever the tile, so it should not depend on
+the tile either. Other vendors' instructions differ in that by shape.
 """
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -13,6 +14,7 @@ import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
+from engine_attention import overlap
 from engine_attention.hardware import Gpu
 from engine_triton.kernels.activation import activate
 
@@ -26,12 +28,16 @@ class Tile:
     stages: int
     bulk: bool = False
     """Load with the tensor memory accelerator, which NVIDIA has from sm_90 on."""
-    swap: bool | None = None
+    swap: bool = False
+    """Make the weight the left operand even with many rows: that one may stay in registers."""
 
-    @property
-    def swapped(self) -> bool:
-        """Whether the weight is the left operand: tensor cores want 64 of that one's rows."""
-        return self.rows < 64 if self.swap is None else self.swap
+    def options(self, gpu: Gpu) -> dict[str, Any]:
+        """A launch's keyword arguments."""
+        # Tensor cores want 64 rows of the left operand.
+        shape = {"ROWS": self.rows, "TILE": self.outputs, "DEPTH": self.inputs}
+        shape |= {"SWAPPED": self.swap or self.rows < 64}
+        threads = {"num_warps": self.warps, "num_stages": self.stages}
+        return shape | threads | all_registers(gpu) | overlap.options(gpu)
 
 
 class Gate(NamedTuple):
@@ -43,11 +49,18 @@ class Gate(NamedTuple):
 
 
 PLAIN = Gate()
-WITHOUT_TENSOR_CORES = Tile(16, 64, 32, 4, 1)
 
 
-def has_tensor_cores(gpu: Gpu, dtype: torch.dtype) -> bool:
-    return dtype != torch.float32 and not (gpu.vendor == "nvidia" and gpu.capability < (8, 0))
+def all_registers(gpu: Gpu) -> dict[str, int]:
+    """Left to itself, NVIDIA's assembler may spill a little in order to fit more programs."""
+    return {"maxnreg": 255} if gpu.vendor == "nvidia" else {}
+
+
+def only_tile(gpu: Gpu, dtype: torch.dtype, invariant: bool) -> Tile | None:
+    """The tile for every shape, where there is no choice."""
+    if dtype == torch.float32 or (gpu.vendor == "nvidia" and gpu.capability < (8, 0)):
+        return Tile(16, 64, 32, 4, 1)  # No tensor cores.
+    return Tile(32, 64, 64, 4, 2) if invariant and gpu.vendor != "nvidia" else None
 
 
 def has_bulk_loads(gpu: Gpu, *matrices: Tensor) -> bool:
