@@ -56,10 +56,14 @@ def all_registers(gpu: Gpu) -> dict[str, int]:
     return {"maxnreg": 255} if gpu.vendor == "nvidia" else {}
 
 
+def has_tensor_cores(gpu: Gpu, dtype: torch.dtype) -> bool:
+    return dtype != torch.float32 and not (gpu.vendor == "nvidia" and gpu.capability < (8, 0))
+
+
 def only_tile(gpu: Gpu, dtype: torch.dtype, invariant: bool) -> Tile | None:
     """The tile for every shape, where there is no choice."""
-    if dtype == torch.float32 or (gpu.vendor == "nvidia" and gpu.capability < (8, 0)):
-        return Tile(16, 64, 32, 4, 1)  # No tensor cores.
+    if not has_tensor_cores(gpu, dtype):
+        return Tile(16, 64, 32, 4, 1)
     return Tile(32, 64, 64, 4, 2) if invariant and gpu.vendor != "nvidia" else None
 
 
