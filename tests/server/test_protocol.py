@@ -13,7 +13,7 @@ from openai.types.responses import response_create_params, response_input_item_p
 
 from engine.server.errors import ApiError
 from engine.server.protocol import chat as our_chat
-from engine.server.protocol import generation, limits
+from engine.server.protocol import generation, limits, response_tools
 from engine.server.protocol import responses as our_responses
 from engine.server.protocol.base import read_json
 from engine.server.protocol.chat import ChatRequest
@@ -42,7 +42,12 @@ PAIRS = [
     (shared_params.response_format_json_schema.JSONSchema, generation.JsonSchema),
     (shared_params.Reasoning, our_responses.ReasoningOptions),
     (responses.EasyInputMessageParam, our_responses.MessageItem),
-    (responses.FunctionToolParam, our_responses.FunctionTool),
+    (responses.FunctionToolParam, response_tools.FunctionTool),
+    (responses.CustomToolParam, response_tools.CustomTool),
+    (responses.NamespaceToolParam, response_tools.NamespaceTool),
+    (responses.ResponseCustomToolCallParam, our_responses.CustomCallItem),
+    (responses.ResponseCustomToolCallOutputParam, our_responses.CustomOutputItem),
+    (response_input_item_param.ItemReference, our_responses.ItemReference),
     (responses.ResponseFormatTextJSONSchemaConfigParam, our_responses.TextFormat),
     (responses.ResponseFunctionToolCallParam, our_responses.FunctionCallItem),
     (responses.ResponseInputTextParam, our_responses.Part),
@@ -52,10 +57,16 @@ PAIRS = [
     (responses.ResponseTextConfigParam, our_responses.TextOptions),
     (response_input_item_param.FunctionCallOutput, our_responses.FunctionOutputItem),
 ]
-# The answer is the same without them. A new field of OpenAI's has to be put on one side.
+# Ignored on purpose. A new field of OpenAI's has to be put on one side.
 WITHOUT_EFFECT = {
     *("prediction", "service_tier", "store", "include_obfuscation", "web_search_options"),
     *("prompt_cache_breakpoint", "prompt_cache_options", "prompt_cache_retention"),
+    *("access_programs", "background_options", "storage_routing", "experimental", "async"),
+    *("summary", "generate_summary", "defer_loading", "max_tool_calls"),
+    # Hints, which clients send unasked.
+    *("verbosity", "output_schema", "image"),
+    # A prompt that does not fit is refused.
+    *("truncation", "context_management"),
 }
 LEAST = {
     CompletionRequest: {"prompt": "a"},
@@ -88,6 +99,8 @@ def test_refused_fields_are_named_unless_they_ask_for_nothing(model):
 
 LONG = "a" * 300_000
 STORED = {"type": "input_image", "file_id": "file-1"}
+RESULT = {"type": "function_call_output", "output": "a"}
+NESTED = {"type": "namespace", "name": "a", "tools": [{"type": "namespace", "name": "b"}]}
 STRAY = {"type": "text", "text": "a", "image_url": {"url": "data:,"}}
 AUDIO = {"input_audio": {"data": "", "format": "wav"}, "type": "input_audio"}
 
@@ -146,10 +159,17 @@ AUDIO = {"input_audio": {"data": "", "format": "wav"}, "type": "input_audio"}
             "stream_options.continuous_usage_stats",
             "not supported",
         ),
-        (ResponsesRequest, {"input": [{"type": "item_reference"}]}, "input[0]", "must be message"),
+        (ResponsesRequest, {"input": [{"type": "mcp_call"}]}, "input[0]", "must be message"),
         (ResponsesRequest, {"input": [{"role": "user"}]}, "input[0].content", "required"),
         (ResponsesRequest, {"input": user([STORED])}, "input[0].content[0].file_id", "no files"),
-        (ResponsesRequest, {"tools": [{"type": "web_search"}]}, "tools[0].type", "'web_search'"),
+        (ResponsesRequest, {"input": []}, "input", "at least 1"),
+        (ResponsesRequest, {"input": [{"type": "item_reference"}]}, "input[0].id", "required"),
+        (ResponsesRequest, {"input": [RESULT]}, "input[0].call_id", "required"),
+        (ResponsesRequest, {"tools": [{"name": "a"}]}, "tools[0].type", "required"),
+        (ResponsesRequest, {"tools": [{"type": ["a"]}]}, "tools[0].type", "string"),
+        (ResponsesRequest, {"tools": [WEATHER]}, "tools[0].name", "required"),
+        (ResponsesRequest, {"tools": [NESTED]}, "tools[0].tools[0].type", "'namespace'"),
+        (ResponsesRequest, {"tool_choice": {"type": "mcp"}}, "tool_choice.type", "'mcp'"),
     ],
 )
 def test_a_fault_is_named_by_its_path(model, fields, param, words):

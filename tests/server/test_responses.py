@@ -98,7 +98,7 @@ def test_the_clients_stream_helper_parses_structured_output(client):
     ("fields", "param"),
     [
         ({"previous_response_id": "resp_1"}, "previous_response_id"),
-        ({"store": True}, "store"),
+        ({"background": True}, "background"),
         ({"input": "word " * 3000}, "input"),
         ({"reasoning": {"effort": "high"}}, "reasoning.effort"),
         ({"text": {"format": {"type": "json_schema", "schema": {"type": 1}}}}, "text.format"),

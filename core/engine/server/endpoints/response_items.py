@@ -1,7 +1,9 @@
 """The output items of a response, and the events that announce them."""
 
-import secrets
+from collections.abc import Mapping
 
+from engine.server.endpoints.response_history import new_item_id, pack_reasoning
+from engine.server.endpoints.response_tools import CustomInput, Target
 from engine.server.message_reader import Piece
 from engine.server.protocol.base import Json
 from engine.server.tools.formats import ToolFormat, new_call_id
@@ -12,16 +14,22 @@ _TEXT_EVENTS = {
     "reasoning": "reasoning_text",
     "message": "output_text",
     "function_call": "function_call_arguments",
+    "custom_tool_call": "custom_tool_call_input",
 }
 
 
 class OutputItems:
     """One item is open at a time. `items` are those that are done."""
 
-    def __init__(self, format: ToolFormat) -> None:
+    def __init__(
+        self, format: ToolFormat, targets: Mapping[str, Target], *, packs_reasoning: bool
+    ) -> None:
         self.items: list[Json] = []
         self._format = format
+        self._targets = targets
+        self._packs_reasoning = packs_reasoning
         self._open: Json = {}
+        self._custom: CustomInput | None = None  # While a custom tool's call is open.
         self._text: list[str] = []
         self._logprobs: list[Json] = []
         self._logprobs_sent = 0
@@ -31,7 +39,7 @@ class OutputItems:
         self._logprobs += piece.logprobs or []
         if piece.reasoning:
             if self._open.get("type") != "reasoning":
-                self._start("rs", type="reasoning", summary=[], content=[])
+                self._start("reasoning", summary=[], content=[])
             self._extend(piece.reasoning)
         if piece.content:
             if self._open.get("type") != "message":
@@ -39,9 +47,9 @@ class OutputItems:
             self._extend(piece.content)
         for call in piece.calls:
             if call.name is not None:
-                id = new_call_id(self._format)
-                self._start("fc", type="function_call", call_id=id, name=call.name, arguments="")
-            self._extend(call.arguments)
+                self._start_call(call.name)
+            if delta := self._custom.feed(call.arguments) if self._custom else call.arguments:
+                self._extend(delta)
         return self._take_events()
 
     def finish(self, status: str) -> list[Event]:
@@ -55,12 +63,23 @@ class OutputItems:
         return events
 
     def _start_message(self) -> None:
-        self._start("msg", type="message", role="assistant", content=[])
+        self._start("message", role="assistant", content=[])
 
-    def _start(self, id_prefix: str, **fields: object) -> None:
+    def _start_call(self, name: str) -> None:
+        target = self._targets.get(name) or Target(name, None, is_custom=False)
+        fields = {"call_id": new_call_id(self._format), "name": target.name}
+        if target.namespace:
+            fields["namespace"] = target.namespace
+        if target.is_custom:
+            self._start("custom_tool_call", **fields, input="")
+            self._custom = CustomInput()
+        else:
+            self._start("function_call", **fields, arguments="")
+
+    def _start(self, type: str, /, **fields: object) -> None:
         if self._open:
             self._close("completed")
-        self._open = {"id": f"{id_prefix}_{secrets.token_hex(16)}", **fields}
+        self._open = {"id": new_item_id(type), "type": type, **fields}
         item = self._open | {"status": "in_progress"}
         self._events.append(("output_item.added", {"output_index": len(self.items), "item": item}))
         if "content" in self._open:
@@ -75,19 +94,26 @@ class OutputItems:
         self._announce(f"{_TEXT_EVENTS[self._open['type']]}.delta", **fields)
 
     def _close(self, status: str) -> None:
+        if self._custom and (rest := self._custom.finish()):
+            self._extend(rest)
         item, text = self._open | {"status": status}, "".join(self._text)
         done = f"{_TEXT_EVENTS[item['type']]}.done"
         if item["type"] == "function_call":
             item["arguments"] = text
             self._announce(done, name=item["name"], arguments=text)
+        elif item["type"] == "custom_tool_call":
+            item["input"] = text
+            self._announce(done, input=text)
         else:
+            if item["type"] == "reasoning" and self._packs_reasoning:
+                item["encrypted_content"] = pack_reasoning(text)
             part = self._part(text, self._logprobs)
             item["content"] = [part]
             self._announce(done, **{key: part[key] for key in ("text", "logprobs") if key in part})
             self._announce("content_part.done", part=part)
         self._events.append(("output_item.done", {"output_index": len(self.items), "item": item}))
         self.items.append(item)
-        self._open, self._text = {}, []
+        self._open, self._text, self._custom = {}, [], None
 
     def _part(self, text: str, logprobs: list[Json]) -> Json:
         if self._open["type"] == "reasoning":

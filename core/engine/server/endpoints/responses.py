@@ -1,4 +1,4 @@
-"""/v1/responses, without state: a chat turn in another shape."""
+"""/v1/responses: a chat turn in another shape."""
 
 import secrets
 import time
@@ -6,12 +6,18 @@ from collections.abc import AsyncIterator
 
 from engine.server.endpoints.chat import start_turn
 from engine.server.endpoints.choices import Usage
+from engine.server.endpoints.response_history import gather_history, stored_item
 from engine.server.endpoints.response_input import as_chat
 from engine.server.endpoints.response_items import Event, OutputItems
+from engine.server.endpoints.response_tools import Toolset
 from engine.server.job import Job, Reply
+from engine.server.long_replies import write_reply
 from engine.server.message_reader import MessageReader, Piece
-from engine.server.protocol.base import Json, write_json
+from engine.server.protocol.base import Json
+from engine.server.protocol.response_tools import HostedTool
 from engine.server.protocol.responses import ResponsesRequest
+from engine.server.response_store import Item, Record, StoreAccess
+from engine.server.streams import Stream, named_event
 
 _RENAMES = {
     "prompt": "input",
@@ -25,22 +31,32 @@ _RENAMES = {
 async def respond(job: Job, request: ResponsesRequest) -> Reply:
     """Answer a chat, in the Responses shape."""
     job.renames |= _RENAMES
-    turn = await start_turn(job, await job.run(as_chat, request))
-    response = _Response(job, request, MessageReader(job.service, turn))
+    access = job.responses if request.store else None
+    history = await gather_history(job, request, to_store=access is not None)
+    tools = await job.run(Toolset, request.tools)
+    turn = await start_turn(job, await job.run(as_chat, request, history.items, tools))
+    packs = "reasoning.encrypted_content" in request.include or not access
+    items = OutputItems(job.service.tool_format, tools.targets, packs_reasoning=packs)
+    opening = _opening(request, job.model) | {"store": access is not None}
+    response = _Response(job, opening, MessageReader(job.service, turn), items, history.stored)
     if request.stream:
-        return response.stream()
+        return Stream(response.stream(), response.keep_alive)
     async for _ in response.generate():
         pass
     return response.body
 
 
 class _Response:
-    def __init__(self, job: Job, request: ResponsesRequest, reader: MessageReader) -> None:
+    def __init__(
+        self, job: Job, opening: Json, reader: MessageReader, items: OutputItems, inputs: list[Item]
+    ) -> None:
         self._job = job
+        self._opening = opening
         self._reader = reader
-        self._items = OutputItems(job.service.tool_format)
+        self._items = items
+        self._inputs = inputs
         self._sequence = 0
-        self.body = _opening(request, job.model)
+        self.body = dict(opening)
 
     async def generate(self) -> AsyncIterator[list[Event]]:
         usage, piece = Usage(), Piece()
@@ -63,7 +79,18 @@ class _Response:
             self.body["incomplete_details"] = {"reason": "max_output_tokens"}
         else:
             self.body["completed_at"] = int(time.time())
+        if self.body["store"] and self._job.responses:  # Before the client can ask for it.
+            self.body["store"] = await self._store(self._job.responses)
         yield [*events, (status, {"response": self.body})]
+
+    async def _store(self, access: StoreAccess) -> bool:
+        items = (*self._inputs, *map(stored_item, self._items.items))
+        record = Record(await write_reply(self.body), items, len(self._inputs))
+        return access.store.add(access.tenant, self.body["id"], record)
+
+    def keep_alive(self) -> bytes:
+        """An event, since a comment does not reset Codex's idle timer."""
+        return self._encode([("in_progress", {"response": self._opening})])
 
     async def stream(self) -> AsyncIterator[bytes]:
         yield self._encode([(name, {"response": self.body}) for name in ("created", "in_progress")])
@@ -74,6 +101,7 @@ class _Response:
             cause = self._job.explain(error)
             code = "server_error" if cause.status >= 500 else "invalid_prompt"
             self.body |= {"status": "failed", "error": {"code": code, "message": cause.message}}
+            self.body["store"] = False
             yield self._encode([("failed", {"response": self.body})])
             raise cause from None
 
@@ -81,8 +109,7 @@ class _Response:
         encoded = []
         for name, fields in events:
             event = {"type": f"response.{name}", "sequence_number": self._sequence, **fields}
-            data = write_json(event)
-            encoded.append(b"event: response.%b\ndata: %b\n\n" % (name.encode(), data))
+            encoded.append(named_event(event))
             self._sequence += 1
         return b"".join(encoded)
 
@@ -90,12 +117,13 @@ class _Response:
 def _opening(request: ResponsesRequest, model: str) -> Json:
     """The response before anything is generated. It repeats the request's settings."""
     given = request.model_dump(
-        include={"tools", "tool_choice", "text", "reasoning"}, by_alias=True, exclude_unset=True
+        include={"tool_choice", "text", "reasoning"}, by_alias=True, exclude_unset=True
     )
     repeated = (
         *("instructions", "max_output_tokens", "parallel_tool_calls", "temperature", "top_p"),
-        *("top_logprobs", "prompt_cache_key", "safety_identifier", "user"),
+        *("top_logprobs", "prompt_cache_key", "safety_identifier", "user", "previous_response_id"),
     )
+    tools = [tool for tool in request.tools if not isinstance(tool, HostedTool)]
     text = given.get("text") or {"format": {"type": "text"}}
     if request.text.format and request.text.format.type == "json_schema":
         text["format"]["name"] = request.text.format.name
@@ -110,11 +138,9 @@ def _opening(request: ResponsesRequest, model: str) -> Json:
         "output": [],
         "usage": None,
         "background": False,
-        "store": False,
-        "previous_response_id": None,
         "truncation": "disabled",
         "metadata": request.metadata or {},
-        "tools": given.get("tools", []),
+        "tools": [tool.model_dump(exclude_unset=True) for tool in tools],
         "tool_choice": given.get("tool_choice", "auto"),
         "text": text,
         "reasoning": given.get("reasoning"),

@@ -123,14 +123,14 @@ class Object(BaseModel):
         known = {field.alias or name for name, field in cls.model_fields.items()}
         if others := {key: given.pop(key) for key in list(given) if key not in known}:
             cls._check_other_keys(others, given, known)
-        if has_type:
+        if has_type and cls.fields_of_type:
             cls._check_fields_of_type(given)
         return given
 
     @classmethod
     def _check_type(cls, kind: object) -> None:
         types = get_args(cls.model_fields["type"].annotation)
-        if kind not in types:
+        if types and kind not in types:
             shown = repr(kind[:64]) if isinstance(kind, str) else "a value that is not a string"
             message = f"{shown} is not supported. Use {' or '.join(types)}."
             raise fault("type", message, "unsupported_value")

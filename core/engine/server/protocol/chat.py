@@ -135,7 +135,6 @@ class ChatRequest(Conversation, TurnRequest, ChoicesRequest):
         "mm_processor_kwargs": Refused("resize images before you send them", {}),
         "modalities": Refused("the model writes text only", ["text"]),
         "prompt_logprobs": Refused("use /v1/completions, with `echo` and `logprobs`"),
-        "verbosity": Refused("ask for the length that you want in the prompt", "medium"),
     }
     max_completion_tokens: TokenLimit = None
     logprobs: bool = False

@@ -6,24 +6,15 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Discriminator, Field, Tag, model_validator
 
-from engine.server.protocol.base import Items, Json, Object, Refused, at_most, fault
-from engine.server.protocol.chat import Detail, Function, ToolMode
-from engine.server.protocol.generation import Effort, JsonSchema, TokenCount, TurnRequest
+from engine.server.protocol.base import Items, Json, Object, Refused, at_most, fault, missing
+from engine.server.protocol.chat import Detail, ToolMode
+from engine.server.protocol.generation import Effort, JsonSchema, TokenLimit, TurnRequest
 from engine.server.protocol.limits import MAX_FIELDS, MAX_MESSAGES, MAX_PARTS, MAX_TOOLS
-
-_STATELESS = Refused("this server stores nothing, so send the whole conversation in `input`")
-_DIRECT_CALLS = {
-    "async": Refused("calls are made one turn at a time", False),
-    "caller": Refused("only the model calls tools", {"type": "direct"}),
-    "namespace": Refused("give each function a name of its own"),
-}
+from engine.server.protocol.response_tools import AnyTool, FunctionChoice
 
 
 class Part(Object):
-    refused = {
-        "file_id": Refused("this server stores no files, so send `image_url`"),
-        "prompt_cache_breakpoint": Refused("prefixes are always cached"),
-    }
+    refused = {"file_id": Refused("this server stores no files, so send `image_url`")}
     fields_of_type = {
         "input_image": ("image_url",),
         **dict.fromkeys(("input_text", "output_text", "reasoning_text", "summary_text"), ("text",)),
@@ -54,63 +45,84 @@ class MessageItem(_Item):
 
 
 class ReasoningItem(_Item):
-    refused = {"encrypted_content": Refused("send the reasoning as `content`")}
     type: Literal["reasoning"]
     summary: Content = []
     content: Content = []
+    encrypted_content: str | None = None
 
 
-class FunctionCallItem(_Item):
-    refused = _DIRECT_CALLS
-    type: Literal["function_call"]
+class _ToolItem(_Item):
+    refused = {"caller": Refused("only the model calls tools", {"type": "direct"})}
+    namespace: str | None = None
+
+
+class CallItem(_ToolItem):
     call_id: str
     name: str
+
+
+class FunctionCallItem(CallItem):
+    type: Literal["function_call"]
     arguments: str
     parsed_arguments: object = None
 
 
-class FunctionOutputItem(_Item):
-    refused = _DIRECT_CALLS
-    type: Literal["function_call_output"]
-    call_id: str
+class CustomCallItem(CallItem):
+    type: Literal["custom_tool_call"]
+    input: str
+
+
+class ResultItem(_ToolItem):
+    call_id: str = ""  # A named tool may speak without having been called.
     name: str | None = None
     output: Content
 
+    @model_validator(mode="after")
+    def _has_a_source(self) -> Self:
+        if not ("call_id" in self.model_fields_set or self.name):
+            raise missing("call_id")
+        return self
+
+
+class FunctionOutputItem(ResultItem):
+    type: Literal["function_call_output"]
+
+
+class CustomOutputItem(ResultItem):
+    type: Literal["custom_tool_call_output"]
+
+
+class ItemReference(Object):
+    type: Literal["item_reference"] = "item_reference"
+    id: str
+
 
 def _item_tag(item: object) -> str:
-    return f"<{item.get('type') or 'message'}>" if isinstance(item, dict) else "<message>"
+    if not isinstance(item, dict):
+        return "<message>"
+    only_id = [key for key, value in item.items() if value is not None] == ["id"]
+    return "<item_reference>" if only_id else f"<{item.get('type') or 'message'}>"
 
 
 InputItem = Annotated[
     Annotated[MessageItem, Tag("<message>")]
     | Annotated[ReasoningItem, Tag("<reasoning>")]
     | Annotated[FunctionCallItem, Tag("<function_call>")]
-    | Annotated[FunctionOutputItem, Tag("<function_call_output>")],
+    | Annotated[FunctionOutputItem, Tag("<function_call_output>")]
+    | Annotated[CustomCallItem, Tag("<custom_tool_call>")]
+    | Annotated[CustomOutputItem, Tag("<custom_tool_call_output>")]
+    | Annotated[ItemReference, Tag("<item_reference>")],
     Discriminator(
         _item_tag,
         custom_error_type="unsupported_item",
-        custom_error_message="its `type` must be message, reasoning, function_call or "
-        "function_call_output.",
+        custom_error_message="its `type` must be message, reasoning, function_call, "
+        "function_call_output, custom_tool_call, custom_tool_call_output or item_reference.",
     ),
 ]
 
 
-class FunctionTool(Function):
-    refused = {
-        "allowed_callers": Refused("only the model calls tools", ["direct"]),
-        "async": _DIRECT_CALLS["async"],
-        "defer_loading": Refused("every tool is shown to the model", False),
-        "output_schema": Refused("describe the result in `description`"),
-    }
-    type: Literal["function"]
-
-
-class FunctionChoice(Object):
-    fields_of_type = {"function": ("name",), "allowed_tools": ("mode", "tools")}
-    type: Literal["function", "allowed_tools"]
-    name: str | None = None
-    mode: Literal["auto", "required"] | None = None
-    tools: Annotated[Items[FunctionTool] | None, at_most(MAX_TOOLS)] = None
+class StoredItems(Object):
+    input: Items[InputItem]
 
 
 class TextFormat(JsonSchema):
@@ -119,46 +131,57 @@ class TextFormat(JsonSchema):
 
 
 class TextOptions(Object):
-    refused = {"verbosity": Refused("ask for the length that you want in the prompt", "medium")}
     format: TextFormat | None = None
 
 
 class ReasoningOptions(Object):
     refused = {
         "context": Refused("the chat template decides what reasoning is kept", "auto"),
-        "experimental": Refused("this server stores nothing"),
-        "generate_summary": Refused("reasoning is returned whole", "auto"),
         "mode": Refused("there is one mode", "standard"),
-        "summary": Refused("reasoning is returned whole", "auto"),
     }
     effort: Effort | None = None
 
 
 class ResponsesRequest(TurnRequest):
     refused = {
-        **TurnRequest.refused,
-        "access_programs": Refused("this server has no access programs"),
-        "background": Refused("this server stores nothing, so wait for the reply", False),
-        "background_options": Refused("this server stores nothing, so wait for the reply"),
-        "context_management": Refused("shorten `input` yourself", []),
-        "conversation": _STATELESS,
-        "image": Refused("send images in `input`"),
-        "max_tool_calls": Refused("it limits built-in tools, and this server has none"),
-        "previous_response_id": _STATELESS,
-        "prompt": _STATELESS,
-        "storage_routing": _STATELESS,
-        "truncation": Refused("shorten `input` yourself", "disabled"),
+        "background": Refused("wait for the reply, or stream it", False),
+        "conversation": Refused("use `previous_response_id`"),
+        "max_tokens": Refused("use `max_output_tokens`"),
+        "prompt": Refused("this server has no prompt templates, so use `instructions`"),
+        "response_format": Refused("use `text.format`"),
     }
-    input: Annotated[str | Annotated[Items[InputItem], Field(min_length=1)], at_most(MAX_MESSAGES)]
+    input: Annotated[str | Items[InputItem], at_most(MAX_MESSAGES)]
     instructions: str | None = None
-    max_output_tokens: TokenCount | None = None
-    # Reasoning always comes in a form that can be sent back, which is what the second asks for.
-    include: Items[Literal["message.output_text.logprobs", "reasoning.encrypted_content"]] = []
+    previous_response_id: str | None = None
+    store: bool = True
+    max_output_tokens: TokenLimit = None
+    # The other values ask for parts of hosted tools' items, or for what is always there.
+    include: Items[
+        Literal["message.output_text.logprobs", "reasoning.encrypted_content"] | str
+    ] = []
     text: TextOptions = Field(default_factory=TextOptions)
     reasoning: ReasoningOptions = Field(default_factory=ReasoningOptions)
-    tools: Annotated[Items[FunctionTool], at_most(MAX_TOOLS)] = []
+    reasoning_effort: Effort | None = None  # As in a chat.
+    tools: Annotated[Items[AnyTool], at_most(MAX_TOOLS)] = []
     tool_choice: FunctionChoice | ToolMode = "auto"
     chat_template_kwargs: Annotated[Json, at_most(MAX_FIELDS)] = {}
+
+    @model_validator(mode="before")
+    @classmethod
+    def _may_add_nothing(cls, data: object) -> object:
+        if (
+            isinstance(data, dict)
+            and data.get("previous_response_id")
+            and data.get("input") is None
+        ):
+            return data | {"input": []}
+        return data
+
+    @model_validator(mode="after")
+    def _has_a_conversation(self) -> Self:
+        if self.input == [] and not self.previous_response_id:
+            raise fault("input", "it needs at least 1 item, unless there is a previous response.")
+        return self
 
     @model_validator(mode="after")
     def _has_no_running_usage(self) -> Self:
