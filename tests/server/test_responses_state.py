@@ -1,6 +1,7 @@
 """Stored responses, reasoning and each kind of tool, through the `openai` client."""
 
 import json
+from functools import partial
 
 import openai
 import pytest
@@ -8,9 +9,10 @@ from openai.types.responses import Response, ResponseItemList
 
 from engine.server import streams
 from tests.server.test_responses import EVENT, TOOL, respond_both_ways
+from tests.support.agents import BLOCK, agent_stage, save_agent_model, thought
 from tests.support.chat import user
+from tests.support.dialects import KEY, call
 from tests.support.images import data_url, noise, save_tiny_vlm
-from tests.support.scripted_server import BLOCK, call, client_of, scripted_model, thought
 from tests.support.server import wait_for
 
 ASKS = thought("Look it up.") + call("get_weather", city="Paris")
@@ -20,27 +22,26 @@ ENDLESS = {"model": "m", "input": "Hi", "extra_body": {"ignore_eos": True}}
 
 
 @pytest.fixture(scope="module")
-def actor(tmp_path_factory):
-    with scripted_model(tmp_path_factory.mktemp("scripted"), 32_768) as actor:
-        yield actor
+def folder(tmp_path_factory):
+    return save_agent_model(tmp_path_factory.mktemp("agent"))
 
 
 @pytest.fixture(scope="module")
-def url(actor):
-    with actor.serving(api_key=("mine", "theirs"), max_body_bytes=100_000) as url:
-        yield url
+def agent(folder):
+    with agent_stage(folder, api_key=(KEY, "theirs"), max_body_bytes=100_000) as stage:
+        yield stage
 
 
 @pytest.fixture(scope="module")
-def client(url):
-    with client_of(url, "mine") as client:
+def client(agent):
+    with agent.openai() as client:
         yield client
 
 
 @pytest.fixture
-def ask(actor, client):
+def ask(agent, client):
     def ask(reply, **request):
-        actor.will_say(reply)
+        agent.says(reply)
         response = client.responses.create(model="m", **request)
         Response.model_validate(response.to_dict())
         return response
@@ -74,31 +75,31 @@ SECOND_TURNS = {
 
 @pytest.mark.parametrize("way", SECOND_TURNS)
 def test_each_way_to_a_second_turn_gives_the_model_its_own_words_and_hits_the_cache(
-    actor, ask, way
+    agent, ask, way
 ):
     shared = {"tools": [TOOL], "instructions": "Be brief.", "extra_body": {"cache_salt": way}}
     shared |= {"store": way in ("previous", "references")}
     first = ask(ASKS, input="Weather?", include=["reasoning.encrypted_content"], **shared)
-    [prompt] = actor.prompts
+    prompt = agent.prompts[-1]
     turn = SECOND_TURNS[way](first)
     turn["input"].append(result_of(first.output[1]))
     second = ask("It is foggy.", **turn, **shared)
     after = "<|im_end|>\n<|im_start|>tool\nFoggy<|im_end|>\n<|im_start|>assistant\n"
-    assert actor.prompts == [prompt + ASKS + after]
+    assert agent.prompts[-1] == prompt + ASKS + after
     assert second.output_text == "It is foggy."
     assert second.previous_response_id == turn.get("previous_response_id")
     assert first.usage.input_tokens_details.cached_tokens == 0
     assert second.usage.input_tokens_details.cached_tokens > first.usage.input_tokens - BLOCK
 
 
-def test_a_response_is_read_listed_and_deleted(actor, ask, client):
-    actor.will_say(ASKS)
+def test_a_response_is_read_listed_and_deleted(agent, ask, client):
+    agent.says(ASKS)
     request = {"model": "m", "input": "Weather?", "tools": [TOOL], "instructions": "Be brief."}
     first = list(client.responses.create(**request, stream=True))[-1].response
     assert client.responses.retrieve(first.id).to_dict() == first.to_dict()
     more = [result_of(first.output[1]), {"role": "assistant", "content": "So."}, *user("And?")]
     second = ask("Fog.", previous_response_id=first.id, input=more)
-    assert "Be brief." not in actor.prompts[0]
+    assert "Be brief." not in agent.prompts[-1]
 
     client.responses.delete(first.id)
     for gone in (client.responses.retrieve, client.responses.delete):
@@ -115,27 +116,25 @@ def test_a_response_is_read_listed_and_deleted(actor, ask, client):
         assert [caught.value.param] == list(query)
 
 
-def test_what_another_key_stored_is_as_absent_as_what_was_never_stored(ask, client, url):
+def test_what_another_key_stored_is_as_absent_as_what_was_never_stored(ask, client):
     stored, unstored = ask("Hello.", input="Hi"), ask("Hello.", input="Hi", store=False)
     assert (stored.store, unstored.store) == (True, False)
     for key, response, statuses in [
-        ("mine", unstored, [404, 404, 404, 400, 404]),
+        (KEY, unstored, [404, 404, 404, 400, 404]),
         ("theirs", stored, [404, 404, 404, 400, 404]),
         ("wrong", stored, [401] * 5),
     ]:
-        with client_of(url, key) as other:
-            uses = [
-                *(other.responses.retrieve, other.responses.input_items.list),
-                other.responses.delete,
-                lambda id, to=other: to.responses.create(previous_response_id=id),
-                lambda _, to=other, of=response: to.responses.create(
-                    input=[{"id": of.output[0].id}]
-                ),
-            ]
-            for use, status in zip(uses, statuses, strict=True):
-                with pytest.raises(openai.APIStatusError) as caught:
-                    use(response.id)
-                assert caught.value.status_code == status
+        other = client.with_options(api_key=key).responses
+        uses = [
+            *(partial(use, response.id) for use in (other.retrieve, other.input_items.list)),
+            partial(other.delete, response.id),
+            partial(other.create, previous_response_id=response.id),
+            partial(other.create, input=[{"id": response.output[0].id}]),
+        ]
+        for use, status in zip(uses, statuses, strict=True):
+            with pytest.raises(openai.APIStatusError) as caught:
+                use()
+            assert caught.value.status_code == status
     assert client.responses.retrieve(stored.id).output_text == "Hello."
 
 
@@ -147,27 +146,29 @@ def test_references_count_towards_the_limit_on_a_body(ask, client):
     assert caught.value.status_code == 413
 
 
-def test_a_response_that_the_store_has_no_room_for_says_so(actor):
-    with actor.serving(response_store_bytes=0) as url, client_of(url) as client:
+@pytest.mark.slow
+def test_a_response_that_the_store_has_no_room_for_says_so(folder):
+    with agent_stage(folder, response_store_bytes=0) as stage, stage.openai() as client:
         response = client.responses.create(model="m", input="Hi", max_output_tokens=1)
         assert response.store is False
         with pytest.raises(openai.BadRequestError, match="--response-store-bytes"):
             client.responses.create(model="m", input="Hi", previous_response_id=response.id)
 
 
-def test_a_client_that_leaves_frees_its_work_and_stores_nothing(actor, client):
-    actor.will_say()
+def test_a_client_that_leaves_frees_its_work_and_stores_nothing(agent, client):
+    agent.says()
     with client.responses.create(**ENDLESS, stream=True) as events:
         id = next(events).response.id
-        wait_for(lambda: actor.llm.stats().running)
-    wait_for(lambda: not actor.llm.stats().running)
+        wait_for(lambda: agent.llm.stats().running)
+    wait_for(lambda: not agent.llm.stats().running)
     with pytest.raises(openai.NotFoundError):
         client.responses.retrieve(id)
 
 
-def test_silence_is_filled_with_events_that_the_client_knows(actor, client, monkeypatch):
+@pytest.mark.slow
+def test_silence_is_filled_with_events_that_the_client_knows(agent, client, monkeypatch):
     monkeypatch.setattr(streams, "KEEP_ALIVE_SECONDS", 0.001)
-    actor.will_say("Hello.")
+    agent.says("Hello.")
     with client.responses.stream(model="m", input="word " * 1500) as stream:
         events = list(stream)
         assert stream.get_final_response().output_text == "Hello."
@@ -177,15 +178,15 @@ def test_silence_is_filled_with_events_that_the_client_knows(actor, client, monk
     assert [event.sequence_number for event in events] == list(range(len(events)))
 
 
-def test_custom_and_namespaced_tools_are_called_and_hosted_ones_left_out(actor, ask, client):
+def test_custom_and_namespaced_tools_are_called_and_hosted_ones_left_out(agent, ask, client):
     text = 'say "é"\n\\'
     grammar = {"type": "grammar", "syntax": "lark", "definition": "start: /.+/s"}
     tools = [{"type": "web_search"}, PATCH | {"format": grammar}, FILES]
     said = call("patch", input=text) + call("files__patch", input="b")
     said += call("files__get_weather", city="Rome")
-    actor.will_say(said, said)
+    agent.says(said, said)
     first, events = respond_both_ways(client, input="Go", tools=tools, max_output_tokens=None)
-    prompt = actor.prompts[0]
+    prompt = agent.prompts[-1]
     assert "web_search" not in prompt
     assert (prompt.count("start: /.+/s"), prompt.count("On disk.")) == (1, 1)
     assert [tool.to_dict() for tool in first.tools] == tools[1:]
@@ -200,28 +201,28 @@ def test_custom_and_namespaced_tools_are_called_and_hosted_ones_left_out(actor, 
 
     results = list(map(result_of, first.output))
     second = ask("Done.", previous_response_id=first.id, input=results, tools=tools)
-    assert actor.prompts[0].startswith(prompt + said.replace("\\u00e9", "é"))
+    assert agent.prompts[-1].startswith(prompt + said.replace("\\u00e9", "é"))
     ResponseItemList.model_validate(client.responses.input_items.list(second.id).to_dict())
 
 
-def test_a_chosen_custom_tool_is_held_to_its_regex(actor):
-    actor.will_say()
+@pytest.mark.slow
+def test_a_chosen_custom_tool_is_held_to_its_regex(folder):
     digits = {"type": "grammar", "syntax": "regex", "definition": "[0-9]{3}"}
     tools = [FILES | {"tools": [PATCH | {"format": digits}, TOOL]}]
     allowed = {"type": "allowed_tools", "mode": "required", "tools": [PATCH, {"type": "mcp"}]}
     request = {"model": "m", "input": "Go", "tools": tools, "parallel_tool_calls": False}
-    with actor.serving(reasoning_parser="none") as url, client_of(url) as client:
+    with agent_stage(folder, reasoning_parser="none") as stage, stage.openai() as client:
         for choice in ({"type": "custom", "name": "patch"}, allowed):
             [item] = client.responses.create(**request, tool_choice=choice, temperature=0).output
             assert (item.namespace, item.name, len(item.input)) == ("files", "patch", 3)
             assert item.input.isdigit()
 
 
-def test_reasoning_from_another_service_is_left_out_and_a_damaged_copy_refused(actor, ask):
+def test_reasoning_from_another_service_is_left_out_and_a_damaged_copy_refused(agent, ask):
     item = ask(thought("Hm.") + "Hello.", input="Hi", store=False).output[0]
     foreign = only_packed(item) | {"encrypted_content": "gAAAAA"}
     ask("Hello.", input=[*user("Hi"), foreign, *user("Again")])
-    assert actor.prompts[0].count("assistant") == 1
+    assert agent.prompts[-1].count("assistant") == 1
     with pytest.raises(openai.BadRequestError, match="was changed"):
         ask("", input=[foreign | {"encrypted_content": item.encrypted_content[:-1]}])
 
