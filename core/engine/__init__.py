@@ -21,12 +21,15 @@ if _typing.TYPE_CHECKING:
         PoolingRequestOutput,
         Prompt,
         RequestError,
+        RequestMetrics,
         RequestOutput,
         RequestOutputKind,
         SamplingParams,
         ScoringOutput,
         StructuredOutputsParams,
+        TextPrompt,
         Tokenizer,
+        TokensPrompt,
     )
     from engine.plugin import EngineError
 
@@ -47,12 +50,15 @@ __all__ = [
     "PoolingRequestOutput",
     "Prompt",
     "RequestError",
+    "RequestMetrics",
     "RequestOutput",
     "RequestOutputKind",
     "SamplingParams",
     "ScoringOutput",
     "StructuredOutputsParams",
+    "TextPrompt",
     "Tokenizer",
+    "TokensPrompt",
     "__version__",
 ]
 

@@ -26,6 +26,9 @@ def flags():
         ("--lora-modules=a=x b=y", "--lora-modules=a=x --lora-modules b=y"),
         ("m --api-key -tp --unknown", "m --api-key -tp --unknown"),
         ("-- -tp", "-- -tp"),
+        ("serve m --served-model-name a b", "serve m --served-model-name a --served-model-name b"),
+        ("serve --served-model-name a m", "serve --served-model-name a m"),
+        ("run-batch --served-model-name a m", "run-batch --served-model-name a m"),
     ],
 )
 def test_a_command_line_for_vllm_is_respelt(flags, typed, meant):

@@ -145,7 +145,7 @@ def test_token_ids_work_without_a_tokenizer(in_process, tiny_llama):
             "logprobs",
             "invalid_value",
         ),
-        ({"suffix": "end"}, "suffix", "unsupported_parameter"),
+        ({"suffix": "end"}, "suffix", "invalid_value"),
     ],
 )
 def test_a_bad_request_is_refused_before_any_stream_starts(client, fields, param, code, stream):

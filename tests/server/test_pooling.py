@@ -108,6 +108,48 @@ def test_rerank(in_process, tmp_path):
             client.embeddings.create(model="m", input="a")
 
 
+@pytest.mark.parametrize("architecture", ["BertForSequenceClassification", "BertModel"])
+def test_score_and_the_cutting_of_long_documents(in_process, tmp_path, architecture):
+    with in_process(save_tiny(tmp_path, architecture, num_labels=1)) as (client, llm):
+
+        def expected(queries, documents):
+            return [each.outputs.score for each in asyncio.run(llm.score(queries, documents))]
+
+        for path, first, second, queries in [
+            ("/v1/score", "queries", "documents", "Which?"),
+            ("/score", "text_1", "text_2", ["Who?"] + ["Which?"] * (len(TEXTS) - 1)),
+        ]:
+            data = post(client, path, **{first: queries, second: TEXTS})["data"]
+            assert data == [
+                {"object": "score", "index": index, "score": score}
+                for index, score in enumerate(expected(queries, TEXTS))
+            ]
+        long = "one two three four " * 500  # Each word is a token.
+        for body, param in [
+            ({"queries": "a"}, "documents"),
+            ({"queries": "a", "text_1": "a", "items": "b"}, "text_1"),
+            ({"queries": ["a", "b"], "items": ["c"] * 3}, "items"),
+            ({"data_1": "a", "data_2": long}, "data_2"),
+        ]:
+            with pytest.raises(openai.BadRequestError) as refusal:
+                post(client, "/v1/score", **body)
+            assert refusal.value.param == param
+
+        def rerank(query, **limits):
+            [result] = post(client, "/v2/rerank", query=query, documents=[long], **limits)[
+                "results"
+            ]
+            assert result["document"]["text"] == long
+            return [result["relevance_score"]]
+
+        assert rerank("Which?", max_tokens_per_doc=3) == expected("Which?", "one two three")
+        both = rerank("two four six", max_tokens_per_doc=1, max_tokens_per_query=2)
+        assert both == expected("two four", "one")
+        room = llm.max_model_len - (2 if architecture == "BertModel" else 4)
+        fitting = expected("one", " ".join(long.split()[:room]))
+        assert rerank("one") == rerank("one", max_tokens_per_doc=4096) == fitting
+
+
 def test_classify(in_process, tmp_path):
     names = {0: "low", 1: "middle", 2: "high"}
     folder = save_tiny(tmp_path, "DistilBertForSequenceClassification", id2label=names)

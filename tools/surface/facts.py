@@ -16,6 +16,11 @@ RELEASED = ROOT / "tests/compatibility/released"
 
 # What these ask of a user may be dropped, and never added. Any other trait is the other way round.
 _DEMANDS = frozenset({"required", "abstract", "frozen"})
+# Traits that were given up on purpose, by subject. The changelog has the upgrade step of each.
+_GIVEN_UP = {
+    f"python LLM {method} use_tqdm": "default=False"
+    for method in ("generate", "chat", "embed", "classify", "score")
+}
 
 
 def gather(found: Iterable[Fact]) -> Facts:
@@ -54,7 +59,8 @@ def breaks(old: Facts, new: Facts) -> Iterator[str]:
                 yield f"{subject} is gone"
             continue
         for trait in traits:
-            if trait not in _DEMANDS and not _is_kept(trait, new[subject]):
+            excused = trait in _DEMANDS or trait == _GIVEN_UP.get(subject)
+            if not excused and not _is_kept(trait, new[subject]):
                 yield f"{subject} has lost {trait}"
         for demand in sorted(_DEMANDS.intersection(new[subject]).difference(traits)):
             yield f"{subject} is now {demand}"

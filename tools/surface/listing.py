@@ -21,7 +21,7 @@ _FOR_PLUGINS = ("engine.plugin", "engine_triton", "engine_attention")
 _MADE_BY_THE_ENGINE = (
     *("RequestOutput", "CompletionOutput", "Logprob", "PoolingRequestOutput", "EmbeddingOutput"),
     *("ClassificationOutput", "ScoringOutput", "EngineStats", "OutputStream", "Tokenizer"),
-    *("RequestError", "EngineStoppedError"),
+    *("RequestError", "EngineStoppedError", "RequestMetrics"),
 )
 
 

@@ -18,7 +18,7 @@ from tools.surface.outputs import MODEL, key_facts
 Json = dict[str, Any]
 
 _SERVED = {"load_format": "dummy", "platform": "cpu", "seed": 0, "max_model_len": 64}
-_POOLING = ("/embeddings", "/classify", "/rerank")
+_POOLING = ("/embeddings", "/classify", "/rerank", "/score")
 # What each route needs in order to give its optional keys too.
 _CHOICES = {"max_tokens": 8, "ignore_eos": True, "return_token_ids": True}
 _FULLEST: dict[str, Json] = {

@@ -81,9 +81,9 @@ def _dispatch(arguments: Sequence[str]) -> None:
         return
     root = build_tree(arguments)
     if "--model" in (flags := flags_of(_descend(root, arguments))):
-        from engine.cli.vllm_flags import translate
+        from engine.cli import llama_flags, vllm_flags
 
-        arguments = translate(arguments, flags)
+        arguments = vllm_flags.translate(llama_flags.translate(arguments, flags), flags)
     root.main(arguments, prog_name="engine")
 
 

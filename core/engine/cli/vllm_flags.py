@@ -9,7 +9,7 @@ from engine.discovery.settings import is_needless
 from engine.discovery.vllm import SPELLINGS
 from engine.plugin import EngineError
 
-_LISTS = ("--api-key", "--allowed-hosts", "--allowed-origins")
+_LISTS = ("--served-model-name", "--api-key", "--allowed-hosts", "--allowed-origins")
 
 
 def translate(arguments: Sequence[str], flags: Mapping[str, Any]) -> list[str]:
@@ -33,7 +33,9 @@ def translate(arguments: Sequence[str], flags: Mapping[str, Any]) -> list[str]:
             is_adapter = last_flag == "--lora-modules" and equals
             if not (is_adapter or (has_model and last_flag in lists)):
                 last_flag = None
-                has_model = has_model or word != "serve" or bool(result)
+                has_model = (
+                    has_model or word not in ("serve", "run-batch", "run_batch") or bool(result)
+                )
             result += [last_flag, word] if last_flag else [word]
             continue
         last_flag = dashed(typed)

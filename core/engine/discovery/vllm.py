@@ -41,10 +41,12 @@ _ADVICE = {
     "download_dir": "Set HF_HUB_CACHE.",
     "hf_token": "Set HF_TOKEN.",
     "device": "Use --platform.",
-    "task runner convert": "Leave it out: the model's files say whether it generates or pools.",
+    "task convert": "Leave it out: the model's files say whether it generates or pools.",
     "hf_overrides rope_scaling rope_theta": "Edit config.json in a copy of the model's folder.",
-    "generation_config override_generation_config": "The model's generation_config.json gives "
-    "the defaults, and a request's own values win.",
+    "max_logprobs": "Leave it out: a request may ask for 20 over HTTP, and for any number in "
+    "Python.",
+    "max_seq_len_to_capture": "Leave it out: --graph-mode decides what is captured.",
+    "chat_template_content_format": "Leave it out: the template shows which form it takes.",
     "max_loras max_lora_rank max_cpu_loras": "Leave it out: every adapter in --lora-modules is "
     "loaded, at its own rank.",
     "guided_decoding_backend structured_outputs_config": "Leave it out: structured output is "

@@ -12,6 +12,7 @@ from engine.frontend.outputs import (
     EmbeddingOutput,
     Logprob,
     PoolingRequestOutput,
+    RequestMetrics,
     RequestOutput,
     ScoringOutput,
 )
@@ -21,7 +22,7 @@ from engine.frontend.params import (
     SamplingParams,
     StructuredOutputsParams,
 )
-from engine.frontend.prompts import Prompt
+from engine.frontend.prompts import Prompt, TextPrompt, TokensPrompt
 from engine.frontend.stats import EngineStats, Histogram, Latencies
 from engine.frontend.tokenizer import ModelTokenizer
 
@@ -47,10 +48,13 @@ __all__ = [
     "Prompt",
     "PromptTooLongError",
     "RequestError",
+    "RequestMetrics",
     "RequestOutput",
     "RequestOutputKind",
     "SamplingParams",
     "ScoringOutput",
     "StructuredOutputsParams",
+    "TextPrompt",
     "Tokenizer",
+    "TokensPrompt",
 ]

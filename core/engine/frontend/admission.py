@@ -15,11 +15,13 @@ from engine.frontend.chat_template import load_chat_template
 from engine.frontend.context_limit import ContextLimit
 from engine.frontend.errors import PromptTooLongError, RequestError, needs_tokenizer
 from engine.frontend.grammar.forms import is_users_grammar
-from engine.frontend.grammar.masks import GrammarCompiler
+from engine.frontend.grammar.masks import Grammar, GrammarCompiler
 from engine.frontend.image_prompts import ImagePrompts, listed_images
 from engine.frontend.params import SamplingParams
 from engine.frontend.prompts import Prompt, cache_salt, prompt_parts
 from engine.frontend.request import Choice, Request
+from engine.frontend.sampling_defaults import NEUTRAL, SamplingDefaults
+from engine.frontend.token_filter import TokenFilter, TokenFilters
 from engine.frontend.tokenizer import ModelTokenizer, unquoted
 from engine.models.lora_adapters.peft_files import adapter_paths
 from engine.models.vision.spec import VisionSpec
@@ -36,7 +38,6 @@ _USES = {
     "embed": ("makes embeddings", "`embed` or `score` (/v1/embeddings, /v1/rerank)"),
     "classify": ("classifies texts", "`classify` or `score` (/classify, /v1/rerank)"),
 }
-_NEUTRAL = {"temperature": 1.0, "top_k": 0, "top_p": 1.0, "min_p": 0.0, "repetition_penalty": 1.0}
 _COUNTED_CHARS = 2**16  # Up to this, the refusal of a long prompt gives its exact length.
 _COLDEST = 1e-5  # A temperature below this is greedy; dividing by it could overflow.
 _SMALLEST_TOP_P = 1e-30  # Keeps just the likeliest token, and is not zero in float32.
@@ -52,8 +53,10 @@ class Admission:
         tokenizer: ModelTokenizer | None,
         limit: ContextLimit,
         config: Config,
+        defaults: SamplingDefaults,
     ) -> None:
         self.spec = spec = checkpoint.spec
+        _check_runner(config.runner, spec.task)
         self.tokenizer = tokenizer
         self.context = limit.tokens
         self._limit = limit
@@ -65,7 +68,9 @@ class Admission:
         self._seeds = random.Random(config.seed)
         self._ids = itertools.count()
         generation = checkpoint.read_json("generation_config.json")
-        self._defaults = _defaults(generation)
+        self.defaults = defaults.over(generation)
+        self._most_tokens = defaults.max_tokens
+        self._filters = TokenFilters(tokenizer, self._vocab_size)
         self._eos_ids = _eos_ids(generation, checkpoint, tokenizer)
         self._grammars = (
             GrammarCompiler(tokenizer, self._vocab_size, self._eos_ids) if tokenizer else None
@@ -101,11 +106,7 @@ class Admission:
         spans, extra = self.images.spans(ids, tiles, salt) if self.images and tiles else ([], {})
         inputs |= extra
 
-        sampling, grammar = self._sampling(params), None
-        if params.structured_outputs is not None:
-            if self._grammars is None:
-                raise needs_tokenizer("structured_outputs")
-            grammar = self._grammars.compile(params.structured_outputs)
+        sampling, constraint = self._sampling(params), self._constraint(params)
         # The decoder must not trim a space that the user's own grammar asked for.
         continues = not parts.get("new_turn") or is_users_grammar(params.structured_outputs)
         choices = []
@@ -113,12 +114,12 @@ class Admission:
             if index:
                 seed = sampling.seed + _CHOICE_SEED_STRIDE
                 sampling = replace(sampling, seed=seed, prompt_logprobs=None)
-                grammar = grammar and grammar.copy()
+                constraint = constraint and constraint.copy()
             seq = Sequence(
                 ids,
                 sampling,
                 cache_salt=salt,
-                constraint=grammar,
+                constraint=constraint,
                 token_inputs=inputs,
                 images=spans,
             )
@@ -170,9 +171,20 @@ class Admission:
         ids = self.tokenizer.encode(text, parts.get("add_special_tokens", True))
         return self.token_ids(ids, "prompt")
 
+    def _constraint(self, params: SamplingParams) -> Grammar | TokenFilter | None:
+        grammar, allowed = None, params.allowed_token_ids
+        if params.structured_outputs is not None:
+            if self._grammars is None:
+                raise needs_tokenizer("structured_outputs")
+            grammar = self._grammars.compile(params.structured_outputs)
+        if allowed is None and not params.bad_words:
+            return grammar
+        self.token_ids(allowed or (), "allowed_token_ids")
+        return self._filters.make(allowed, params.bad_words or (), grammar)
+
     def _sampling(self, params: SamplingParams) -> Sampling:
-        given = {name: getattr(params, name) for name in _NEUTRAL}
-        value = self._defaults | {name: v for name, v in given.items() if v is not None}
+        given = {name: getattr(params, name) for name in NEUTRAL}
+        value = self.defaults | {name: v for name, v in given.items() if v is not None}
         if params.stop and self.tokenizer is None:
             raise needs_tokenizer("stop")
         for name in ("logprobs", "prompt_logprobs"):
@@ -180,8 +192,9 @@ class Admission:
                 raise RequestError(f"`{name}` must be at most {self._vocab_size:,}.", name)
         self.token_ids(params.logit_bias or (), "logit_bias")
         stops = frozenset(self.token_ids(params.stop_token_ids or (), "stop_token_ids"))
+        most = self.context if params.max_tokens is None else params.max_tokens
         return Sampling(
-            max_tokens=self.context if params.max_tokens is None else params.max_tokens,
+            max_tokens=min(most, self._most_tokens or most),
             min_tokens=params.min_tokens,
             stop_token_ids=stops if params.ignore_eos else stops | self._eos_ids,
             temperature=value["temperature"] if value["temperature"] >= _COLDEST else 0.0,
@@ -227,22 +240,23 @@ class Admission:
         )
 
 
-def check_small_files(checkpoint: Checkpoint) -> None:
-    """Refuse sampling defaults or a chat template that cannot be read. It needs no weights."""
-    _defaults(checkpoint.read_json("generation_config.json"))
+def check_small_files(defaults: SamplingDefaults, checkpoint: Checkpoint) -> None:
+    """Refuse the wrong kind of model, or sampling defaults or a chat template that cannot be read.
+    It needs no weights."""
+    _check_runner(checkpoint.config.runner, checkpoint.spec.task)
+    defaults.over(checkpoint.read_json("generation_config.json"))
     if not checkpoint.config.skip_tokenizer_init:
         load_chat_template(checkpoint, {}, checkpoint.config.chat_template)
 
 
-def _defaults(generation: Mapping[str, Any]) -> dict[str, Any]:
-    given = {name: generation[name] for name in _NEUTRAL if generation.get(name) is not None}
-    if generation.get("do_sample") is False:
-        given["temperature"] = 0.0
-    try:
-        SamplingParams(**given)
-    except RequestError as error:
-        raise EngineError(f"In the model's generation_config.json, {error} Mend it.") from error
-    return _NEUTRAL | given
+def _check_runner(runner: str, task: str) -> None:
+    if runner not in ("auto", "generate" if task == "generate" else "pooling"):
+        remedy = "Leave it out"
+        if task == "generate":
+            remedy += ", or to embed with this model add sentence-transformers' modules.json to it"
+        raise EngineError(
+            f"--runner is {runner}, but by its files this model {_USES[task][0]}. {remedy}."
+        )
 
 
 def _eos_ids(

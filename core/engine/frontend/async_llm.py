@@ -177,7 +177,8 @@ class AsyncLLM(BaseLLM):
             return await loop.run_in_executor(self._readers(parts), self._tiles.admit, prepare)
         if getattr(params, "structured_outputs", None) is not None:
             return await loop.run_in_executor(self._compilers, prepare)
-        if _size(parts) > _INLINE_SIZE or getattr(params, "n", 1) != 1:
+        filtered = getattr(params, "bad_words", None) or getattr(params, "allowed_token_ids", None)
+        if _size(parts) > _INLINE_SIZE or getattr(params, "n", 1) != 1 or filtered:
             return await asyncio.to_thread(prepare)
         return prepare()
 

@@ -33,8 +33,15 @@ _WRITTEN_BY_THE_MODEL = ("content", "reasoning", "reasoning_content", "thinking"
 class ChatPrompts:
     """It may be used from any thread. The template is studied when it is first needed."""
 
-    def __init__(self, template: ChatTemplate, tokenizer: ModelTokenizer, images: bool) -> None:
-        """`images` says that the model reads them."""
+    def __init__(
+        self,
+        template: ChatTemplate,
+        tokenizer: ModelTokenizer,
+        images: bool,
+        defaults: Mapping[str, Any] | None = None,
+    ) -> None:
+        """`images` says that the model reads them. `defaults` lie under `chat_template_kwargs`."""
+        self._defaults = defaults or {}
         self._template = template
         self._tokenizer = tokenizer
         self._images = images
@@ -61,6 +68,8 @@ class ChatPrompts:
         if generic_tools:
             steps = [calls_as_text, *([partial(tools_as_text, tools=tools)] if tools else [])]
             tools = None
+        if isinstance(chat_template_kwargs, Mapping | None):  # The template refuses any other.
+            chat_template_kwargs = {**self._defaults, **(chat_template_kwargs or {})}
         render = partial(
             self._template.render,
             tools=tools,

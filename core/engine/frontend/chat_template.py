@@ -63,11 +63,7 @@ class ChatTemplate:
         extra = chat_template_kwargs or {}
         if not isinstance(extra, Mapping):
             raise RequestError("`chat_template_kwargs` must be a mapping.", "chat_template_kwargs")
-        if clash := _RESERVED.intersection(extra):
-            raise RequestError(
-                f"`chat_template_kwargs` cannot set `{min(clash)}`; it is an argument of its own.",
-                "chat_template_kwargs",
-            )
+        check_variables(extra, "chat_template_kwargs")
         if tools and not self.supports_tools:
             raise RequestError(
                 "The chat template has no place for tools. Describe them in a message, or give "
@@ -86,6 +82,13 @@ class ChatTemplate:
             ) from error
         check_unicode(text, "messages")
         return _cut_at_mark(text) if continue_final_message else text
+
+
+def check_variables(variables: Mapping[str, Any], param: str) -> None:
+    if clash := _RESERVED.intersection(variables):
+        raise RequestError(
+            f"`{param}` cannot set `{min(clash)}`; it is an argument of its own.", param
+        )
 
 
 def load_chat_template(

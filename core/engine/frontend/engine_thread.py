@@ -258,6 +258,7 @@ class EngineThread:
         """Turn a sequence's new tokens into text, and say whether that is the end."""
         seq, first = choice.seq, not choice.pieces
         if first:
+            choice.first_token_time = now
             self.latencies.time_to_first_token.observe(now - request.arrival)
         else:
             self.latencies.inter_token_latency.observe(now - choice.last_token_time)

@@ -1,10 +1,13 @@
 """The blocking API."""
 
+import sys
 from collections.abc import Generator, Iterable, Mapping, Sequence
 from contextlib import closing
 from queue import SimpleQueue
+from threading import current_thread, main_thread
 from typing import Any, TypeVar, cast
 
+from engine.frontend.arguments import explains_arguments
 from engine.frontend.base_llm import BaseLLM
 from engine.frontend.errors import RequestError
 from engine.frontend.messages import Message
@@ -26,12 +29,13 @@ T = TypeVar("T")
 class LLM(BaseLLM):
     """Calls from several threads are batched together. Ctrl-C aborts the call it interrupts."""
 
+    @explains_arguments
     def generate(
         self,
         prompts: Prompt | Iterable[Prompt],
         sampling_params: SamplingParams | Sequence[SamplingParams] | None = None,
         *,
-        use_tqdm: bool = False,
+        use_tqdm: bool | None = None,
         lora_request: str | Sequence[str | None] | None = None,
     ) -> list[RequestOutput]:
         """One output for each prompt, in order. All are checked before any is run."""
@@ -48,16 +52,17 @@ class LLM(BaseLLM):
                     raise
                 raise RequestError(f"Prompt {index}: {error}", error.param) from None
         with closing(self._run(requests, RequestOutputKind.FINAL_ONLY)) as results:
-            outputs = _with_progress(results, len(requests)) if use_tqdm else results
+            outputs = _with_progress(results, len(requests), use_tqdm)
             by_id = {output.request_id: output for output in outputs}
         return [by_id[request.request_id] for request in requests]
 
+    @explains_arguments
     def chat(
         self,
         messages: Sequence[Message] | Sequence[Sequence[Message]],
         sampling_params: SamplingParams | Sequence[SamplingParams] | None = None,
         *,
-        use_tqdm: bool = False,
+        use_tqdm: bool | None = None,
         lora_request: str | Sequence[str | None] | None = None,
         tools: Sequence[Mapping[str, Any]] | None = None,
         add_generation_prompt: bool = True,
@@ -82,6 +87,7 @@ class LLM(BaseLLM):
         params = SamplingParams(max_tokens=None) if sampling_params is None else sampling_params
         return self.generate(prompts, params, use_tqdm=use_tqdm, lora_request=lora_request)
 
+    @explains_arguments
     def stream(
         self,
         prompt: Prompt,
@@ -95,30 +101,33 @@ class LLM(BaseLLM):
         )
         return self._run([request], RequestOutputKind.DELTA)
 
+    @explains_arguments
     def embed(
         self,
         prompts: Prompt | Iterable[Prompt],
         *,
         pooling_params: PoolingParams | None = None,
         truncate_prompt_tokens: int | None = None,
-        use_tqdm: bool = False,
+        use_tqdm: bool | None = None,
     ) -> list[PoolingRequestOutput[EmbeddingOutput]]:
         """A vector for each text, in order."""
         pooling = Pooling(self._model.admission, "embed", pooling_params, truncate_prompt_tokens)
         return self._pool(pooling.embed(prompts), use_tqdm)
 
+    @explains_arguments
     def classify(
         self,
         prompts: Prompt | Iterable[Prompt],
         *,
         pooling_params: PoolingParams | None = None,
         truncate_prompt_tokens: int | None = None,
-        use_tqdm: bool = False,
+        use_tqdm: bool | None = None,
     ) -> list[PoolingRequestOutput[ClassificationOutput]]:
         """The probability of each of `labels`, for each text."""
         pooling = Pooling(self._model.admission, "classify", pooling_params, truncate_prompt_tokens)
         return self._pool(pooling.classify(prompts), use_tqdm)
 
+    @explains_arguments
     def score(
         self,
         queries: str | Iterable[str],
@@ -127,7 +136,7 @@ class LLM(BaseLLM):
         *,
         pooling_params: PoolingParams | None = None,
         truncate_prompt_tokens: int | None = None,
-        use_tqdm: bool = False,
+        use_tqdm: bool | None = None,
     ) -> list[PoolingRequestOutput[ScoringOutput]]:
         """How well each document suits its query, or the one query."""
         pooling = Pooling(self._model.admission, "score", pooling_params, truncate_prompt_tokens)
@@ -154,12 +163,11 @@ class LLM(BaseLLM):
         """Write a trace for each worker under `profile_dir`, and return the table of op times."""
         return self._model.stop_profile()
 
-    def _pool(self, call: PoolingCall[T], use_tqdm: bool) -> list[PoolingRequestOutput[T]]:
+    def _pool(self, call: PoolingCall[T], use_tqdm: bool | None) -> list[PoolingRequestOutput[T]]:
         news: SimpleQueue[list[Request]] = SimpleQueue()
         try:
             self._model.router.submit(call.requests, news.put)
-            total = len(call.requests)
-            for request in _with_progress(call.requests, total) if use_tqdm else call.requests:
+            for request in _with_progress(call.requests, len(call.requests), use_tqdm):
                 while not is_finished(request):
                     news.get()
         finally:
@@ -197,7 +205,14 @@ def _for_each(prompts: list[Prompt], given: Any, param: str, noun: str) -> Seque
     return given
 
 
-def _with_progress(outputs: Iterable[T], total: int) -> Iterable[T]:
+def _with_progress(outputs: Iterable[T], total: int, wanted: bool | None) -> Iterable[T]:
+    """Unless the caller decides, a batch gets a bar on a terminal. Those of several threads would
+    overwrite each other."""
+    if wanted is None:
+        on_terminal = sys.stderr is not None and sys.stderr.isatty()
+        wanted = on_terminal and total > 1 and current_thread() is main_thread()
+    if not wanted:
+        return outputs
     from rich.console import Console
     from rich.progress import track
 

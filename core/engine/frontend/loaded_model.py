@@ -4,18 +4,22 @@ import logging
 import threading
 import weakref
 from contextlib import suppress
+from functools import partial
 
 from engine.discovery import Plugins
 from engine.executor import start_executors
 from engine.frontend.admission import Admission, check_small_files
 from engine.frontend.chat_prompts import ChatPrompts
-from engine.frontend.chat_template import ChatTemplate, load_chat_template
+from engine.frontend.chat_template import ChatTemplate, check_variables, load_chat_template
 from engine.frontend.context_limit import ContextLimit
 from engine.frontend.engine_thread import EngineThread
 from engine.frontend.errors import RequestError, needs_tokenizer
+from engine.frontend.infill import Infill
 from engine.frontend.router import Router
+from engine.frontend.sampling_defaults import SamplingDefaults
 from engine.frontend.tokenizer import ModelTokenizer
 from engine.frontend.trace import write_traces
+from engine.models.checkpoints.added_tokens import INFILL_TOKENS
 from engine.models.lora_adapters.peft_files import adapter_paths
 from engine.plugin import Config, EngineError
 from engine.scheduler import Scheduler
@@ -25,7 +29,9 @@ class LoadedModel:
     """`admission` makes requests and `router` runs them, until it is closed or this is dropped."""
 
     def __init__(self, config: Config, plugins: Plugins | None) -> None:
-        executors = start_executors(config, plugins, check_small_files)
+        self.sampling_defaults = defaults = SamplingDefaults.read(config)
+        check_variables(config.default_chat_template_kwargs or {}, "default_chat_template_kwargs")
+        executors = start_executors(config, plugins, partial(check_small_files, defaults))
         executor, asked = executors[0], config.max_model_len
         try:
             self.config = config = executor.config
@@ -51,11 +57,20 @@ class LoadedModel:
             limit = ContextLimit(
                 self.max_model_len, executor.longest, asked, self.capacity, block_bytes
             )
-            self.admission = Admission(checkpoint, self.tokenizer, limit, config)
+            self.admission = Admission(checkpoint, self.tokenizer, limit, config, defaults)
+            if defaults.values or not defaults.from_model:
+                values = self.admission.defaults.items()
+                self.notes["sampling"] = ", ".join(f"{name} {value}" for name, value in values)
+            self._infill = None
+            if self.tokenizer:
+                declared = checkpoint.read_json("tokenizer_config.json").get(INFILL_TOKENS, {})
+                self._infill = Infill(self.tokenizer, declared)
             self._chat_prompts = None
             if self.tokenizer and self.chat_template:
                 images = self.admission.images is not None
-                self._chat_prompts = ChatPrompts(self.chat_template, self.tokenizer, images)
+                self._chat_prompts = ChatPrompts(
+                    self.chat_template, self.tokenizer, images, config.default_chat_template_kwargs
+                )
         except BaseException:
             for executor in executors:
                 executor.close()
@@ -78,6 +93,12 @@ class LoadedModel:
                 "messages",
             )
         return self._chat_prompts
+
+    def infill(self) -> Infill:
+        self.admission.require("generate")
+        if self._infill is None:
+            raise needs_tokenizer("suffix")
+        return self._infill
 
     def sleep(self, level: int) -> None:
         if level not in (1, 2) or isinstance(level, bool):

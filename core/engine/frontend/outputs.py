@@ -1,6 +1,6 @@
 """What a request gives back."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Generic, Literal, TypeVar
 
 T = TypeVar("T")
@@ -36,6 +36,23 @@ class CompletionOutput:
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
+class RequestMetrics:
+    """A request's times, in seconds, over all its choices. Those named `_ts` are read from
+    `time.monotonic()`. What never happened is None."""
+
+    arrival_time: float
+    """As `time.time()` gives it."""
+    queued_ts: float
+    """When it had been checked and tokenised."""
+    scheduled_ts: float | None
+    first_token_ts: float | None
+    last_token_ts: float | None
+    first_token_latency: float | None
+    """From its arrival."""
+    num_generation_tokens: int
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
 class RequestOutput:
     """A request's result, or in a stream a part of it."""
 
@@ -48,6 +65,8 @@ class RequestOutput:
     finished: bool
     num_cached_tokens: int
     """The prompt's tokens that came from the prefix cache."""
+    metrics: RequestMetrics | None = field(default=None, compare=False)
+    """Only the output that is `finished` has them."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

@@ -7,12 +7,15 @@ from enum import StrEnum
 from numbers import Integral, Real
 from typing import Any
 
+from engine.frontend.arguments import explains_fields
 from engine.frontend.errors import RequestError, check_unicode
 
 MAX_N = 1024
 MAX_STOP_STRINGS = 64
 MAX_STOP_LENGTH = 1024
 MAX_STOP_TOKEN_IDS = 1024
+MAX_BAD_WORDS = 1024
+MAX_BAD_WORD_LENGTH = 128
 
 # Inclusive. Within these, a penalised or biased logit stays finite in float32.
 _REALS = {
@@ -69,6 +72,7 @@ class StructuredOutputsParams:
             )
 
 
+@explains_fields
 @dataclass(kw_only=True)
 class SamplingParams:
     """How to generate. Where `temperature`, `top_k`, `top_p`, `min_p` or `repetition_penalty` is
@@ -93,6 +97,10 @@ class SamplingParams:
     logprobs: int | None = None
     prompt_logprobs: int | None = None
     logit_bias: Mapping[int, float] | None = None
+    allowed_token_ids: Sequence[int] | None = None
+    """No other token is drawn, not even EOS."""
+    bad_words: Sequence[str] | None = None
+    """The token that would complete one of these is never drawn."""
     skip_special_tokens: bool = True
     structured_outputs: StructuredOutputsParams | None = None
     output_kind: RequestOutputKind = RequestOutputKind.CUMULATIVE
@@ -119,6 +127,26 @@ class SamplingParams:
         ]
         if self.logit_bias is not None:
             self.logit_bias = _logit_bias(self.logit_bias)
+        if self.allowed_token_ids is not None:
+            self.allowed_token_ids = _allowed_token_ids(self.allowed_token_ids)
+        if self.bad_words is not None:
+            self.bad_words = _bad_words(self.bad_words)
+
+
+def _allowed_token_ids(given: object) -> list[int]:
+    if not (tokens := _list(given, "allowed_token_ids", 2**20)):
+        raise _wrong("allowed_token_ids", "left out, or have at least one id", tokens)
+    return [_integer(token, "allowed_token_ids", 0, 2**31 - 1) for token in tokens]
+
+
+def _bad_words(given: object) -> list[str]:
+    words = _list([given] if isinstance(given, str) else given, "bad_words", MAX_BAD_WORDS)
+    for word in words:
+        if not isinstance(word, str) or not word.strip() or len(word) > MAX_BAD_WORD_LENGTH:
+            expected = f"strings of up to {MAX_BAD_WORD_LENGTH} characters that are not blank"
+            raise _wrong("bad_words", expected, word)
+        check_unicode(word, "bad_words")
+    return words
 
 
 def _stop_strings(stop: object) -> list[str]:

@@ -2,13 +2,30 @@
 
 import reprlib
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, NotRequired, TypedDict
 
 from engine.frontend.errors import RequestError, check_unicode
 
 Prompt = str | Sequence[int] | Mapping[str, Any]
 """Text; token ids; or a mapping with "prompt" or "prompt_token_ids", and optionally "cache_salt",
 "add_special_tokens" and "multi_modal_data"."""
+
+
+class TextPrompt(TypedDict):
+    """A `Prompt` that is text. Calling it makes a plain dictionary."""
+
+    prompt: str
+    multi_modal_data: NotRequired[Mapping[str, Any]]
+    cache_salt: NotRequired[str]
+    add_special_tokens: NotRequired[bool]
+
+
+class TokensPrompt(TypedDict):
+    """A `Prompt` that is token ids. Calling it makes a plain dictionary."""
+
+    prompt_token_ids: Sequence[int]
+    cache_salt: NotRequired[str]
+
 
 _PROMPT_KEYS = {
     "prompt",

@@ -8,7 +8,7 @@ import numpy as np
 
 from engine.frontend.detokenizer import Detokenizer
 from engine.frontend.errors import RequestError
-from engine.frontend.outputs import CompletionOutput, Logprob, RequestOutput
+from engine.frontend.outputs import CompletionOutput, Logprob, RequestMetrics, RequestOutput
 from engine.frontend.params import RequestOutputKind, SamplingParams
 from engine.frontend.tokenizer import ModelTokenizer
 from engine.plugin import EngineError
@@ -34,6 +34,23 @@ class Request:
     def __post_init__(self) -> None:
         self.unfinished = len(self.choices)
         self.streamed = self.params.output_kind != RequestOutputKind.FINAL_ONLY
+        self._queued = time.monotonic()
+        self._arrival_time = time.time() - (self._queued - self.arrival)
+
+    def metrics(self) -> RequestMetrics:
+        """For when it has finished."""
+        begun = [choice for choice in self.choices if choice.pieces]
+        first = min((choice.first_token_time for choice in begun), default=None)
+        admitted = (choice.seq.admitted_at for choice in self.choices)
+        return RequestMetrics(
+            arrival_time=self._arrival_time,
+            queued_ts=self._queued,
+            scheduled_ts=min(filter(None, admitted), default=None),
+            first_token_ts=first,
+            last_token_ts=max((choice.last_token_time for choice in begun), default=None),
+            first_token_latency=None if first is None else first - self.arrival,
+            num_generation_tokens=sum(len(choice.pieces) for choice in begun),
+        )
 
 
 class Choice:
@@ -52,7 +69,7 @@ class Choice:
         self.pieces: list[str] = []  # One for each token; it announces the token and its logprobs.
         self.stop_reason: str | int | None = None
         self.finish_reason: FinishReason | None = None
-        self.last_token_time = 0.0
+        self.first_token_time = self.last_token_time = 0.0
         self._params = params
         self._hidden = tokenizer.special_ids if tokenizer and params.skip_special_tokens else ()
         self._detokenizer = None
@@ -94,7 +111,7 @@ class Choice:
         if not seq.sampling.stop_token_ids.issuperset(np.flatnonzero(bits).tolist()):
             return error
         return RequestError(
-            "The grammar allows only a stop token here, and `min_tokens` forbids one. Lower it.",
+            "Only a stop token is allowed here, and `min_tokens` forbids one. Lower it.",
             "min_tokens",
         )
 
@@ -141,6 +158,7 @@ class Reader:
             outputs=outputs,
             finished=finished,
             num_cached_tokens=request.choices[0].seq.cached_tokens or 0,
+            metrics=request.metrics() if finished else None,
         )
 
     def _completion(

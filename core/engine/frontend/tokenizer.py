@@ -111,6 +111,11 @@ class ModelTokenizer:
             size *= 2
         return text[:size]
 
+    def start_of(self, text: str, tokens: int) -> str:
+        """The text of its first tokens, less a character that they hold only a part of."""
+        spans = [span for _, span in self.spans(self.clip(text, tokens))]
+        return text if len(spans) <= tokens else text[: min(spans[tokens - 1][1], spans[tokens][0])]
+
     def decode(self, token_ids: Iterable[int], skip_special_tokens: bool = False) -> str:
         ids = list(token_ids)
         if not all(0 <= token < 2**31 for token in ids):

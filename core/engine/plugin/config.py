@@ -39,6 +39,11 @@ class Config:
     platform: str | None = setting(
         None, help="The hardware to run on. Default: the best usable one (see `engine doctor`)."
     )
+    runner: Literal["auto", "generate", "pooling"] = setting(
+        "auto",
+        help="Refuse a model that is not of this kind. pooling: one that embeds or classifies.",
+        affects_code=False,
+    )
     dtype: Literal["auto"] | DType = setting(
         "auto", help="The type of weights and KV cache. auto: the model's, if the device has it."
     )
@@ -149,6 +154,24 @@ class Config:
     )
     chat_template: str | None = setting(
         None, help="A Jinja file to use in place of the model's chat template.", affects_code=False
+    )
+    default_chat_template_kwargs: dict[str, Any] | None = setting(
+        None,
+        help='Variables for the chat template, such as {"enable_thinking": false}. A request\'s '
+        "own win.",
+        affects_code=False,
+    )
+    generation_config: str = setting(
+        "auto",
+        help="Where sampling defaults come from. auto: the model. vllm: nowhere. Or a folder with "
+        "a generation_config.json.",
+        affects_code=False,
+    )
+    override_generation_config: dict[str, Any] | None = setting(
+        None,
+        help='Sampling defaults over those, such as {"temperature": 0.6}. max_new_tokens limits '
+        "every reply.",
+        affects_code=False,
     )
     allowed_media_domains: tuple[str, ...] = setting(
         (),

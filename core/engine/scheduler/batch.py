@@ -1,5 +1,6 @@
 """Which sequences run and which wait: admission and preemption."""
 
+import time
 from collections.abc import Collection, Container, Iterator
 
 from engine.scheduler.kv_manager import KvManager
@@ -120,7 +121,7 @@ class RunningBatch:
             self._refused = seq, kv.pool.free
             return False
         if seq.cached_tokens is None:
-            seq.cached_tokens = seq.computed
+            seq.cached_tokens, seq.admitted_at = seq.computed, time.monotonic()
             self.cached_tokens += seq.computed
             self.prompt_tokens += seq.prompt_len
         if seq.editor is not None:

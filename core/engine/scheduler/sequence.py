@@ -87,6 +87,7 @@ class Sequence:
         self.prompt_logprobs: list[Scored] = []  # From the prompt's second token on.
         self.pooled: ndarray | None = None
         self.cached_tokens: int | None = None  # Set on first admission.
+        self.admitted_at: float | None = None  # Likewise, from `time.monotonic()`.
         self.finish_reason: FinishReason | None = None
         self.error: EngineError | None = None
 

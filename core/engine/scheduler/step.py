@@ -185,4 +185,6 @@ class Step:
 
 
 def _join_masks(masks: dict[int, np.ndarray]) -> TokenMasks:
-    return TokenMasks(np.array(list(masks), np.int32), np.array(list(masks.values()), np.int32))
+    words = min(map(len, masks.values()))  # A grammar's mask may run past the vocabulary.
+    bits = np.array([mask[:words] for mask in masks.values()], np.int32)
+    return TokenMasks(np.array(list(masks), np.int32), bits)

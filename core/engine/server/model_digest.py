@@ -39,6 +39,10 @@ def model_digest(service: Service) -> bytes:
         [adapter.name for adapter in adapters],
         list(map(_sampled, files)),
     ]
+    defaults = service.loaded.sampling_defaults
+    sampling = [not defaults.from_model, defaults.values, defaults.max_tokens]
+    if any(sampling) or config.default_chat_template_kwargs:
+        facts.append([sampling, config.default_chat_template_kwargs])
     return hashlib.sha256(write_json(facts)).digest()
 
 

@@ -18,6 +18,8 @@ _SAME_NAME = (
     "seed",
     "stop",
     "stop_token_ids",
+    "allowed_token_ids",
+    "bad_words",
     "include_stop_str_in_output",
     "ignore_eos",
     "min_tokens",

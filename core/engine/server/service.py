@@ -21,10 +21,11 @@ class Service:
     ) -> None:
         self.llm = llm
         self.loaded = loaded = llm._model  # What `AsyncLLM` hides from its other users.
-        self.name = settings.served_model_name or name
-        if self.name in loaded.adapters:
-            raise EngineError(f"An adapter has the model's own name, {self.name!r}. Rename it.")
-        self.names = [self.name, *loaded.adapters]
+        own = list(dict.fromkeys(settings.served_model_name or [name]))
+        if taken := set(own).intersection(loaded.adapters):
+            raise EngineError(f"An adapter has the model's own name, {min(taken)!r}. Rename it.")
+        self.name = own[0]
+        self.names = [*own, *loaded.adapters]
         self.created = int(time.time())
         self._max_queued = max_queued
         self._room_taken = 0

@@ -13,8 +13,10 @@ ReasoningParser = Literal["auto", "think", "deepseek_r1", "qwen3", "none"]
 class ApiSettings:
     """How requests are understood, whether they come over HTTP or from a batch file."""
 
-    served_model_name: str | None = setting(
-        None, help="The name that requests give as `model`. Default: MODEL as typed."
+    served_model_name: tuple[str, ...] | None = setting(
+        None,
+        help="A name that requests may give as `model`. Replies have the first. Default: MODEL as "
+        "typed.",
     )
     tool_call_parser: ToolCallParser = setting(
         "auto", help="The format of tool calls. auto: the chat template's, else generic."
@@ -24,6 +26,10 @@ class ApiSettings:
         help="think: split <think> text from the answer. deepseek_r1 and qwen3 are vLLM's names "
         "for that. auto: if the template has it.",
     )
+
+    def __post_init__(self) -> None:
+        if isinstance(self.served_model_name, str):
+            object.__setattr__(self, "served_model_name", (self.served_model_name,))
 
 
 @dataclass(frozen=True)
@@ -69,5 +75,6 @@ class ServerSettings(ApiSettings):
     enable_log_requests: bool = setting(True, help="Log one line a request, never its text.")
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         if isinstance(self.api_key, str):  # Or each of its characters would pass for a key.
             object.__setattr__(self, "api_key", (self.api_key,))

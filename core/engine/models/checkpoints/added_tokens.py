@@ -14,6 +14,9 @@ _FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 # Tokens that are new to the vocabulary get their ids in this order.
 _STANDARD = [f"{name}_token" for name in ("bos", "eos", "unk", "sep", "pad", "cls", "mask")]
 
+INFILL_TOKENS = "infill_tokens"
+"""Under this key, a GGUF file's tokenizer_config.json has its fill-in-the-middle tokens."""
+
 
 def tokenizer_settings(read_json: ReadJson) -> dict[str, Any]:
     settings = read_json("tokenizer_config.json")

@@ -7,10 +7,11 @@ from typing import Any
 from engine.server.endpoints.anthropic import count_tokens, create_message
 from engine.server.endpoints.chat import chat_completion
 from engine.server.endpoints.completions import complete
+from engine.server.endpoints.infill import infill
 from engine.server.endpoints.model_cards import ollama_show
 from engine.server.endpoints.ollama import ollama_chat, ollama_generate
 from engine.server.endpoints.ollama_embed import ollama_embed, ollama_embeddings
-from engine.server.endpoints.pooling import classify, embed, rerank
+from engine.server.endpoints.pooling import classify, embed, rerank, score
 from engine.server.endpoints.responses import respond
 from engine.server.endpoints.tokens import detokenize, tokenize
 from engine.server.job import Job, Reply
@@ -18,6 +19,7 @@ from engine.server.protocol.anthropic import CountTokensRequest, MessagesRequest
 from engine.server.protocol.base import Body, Json
 from engine.server.protocol.chat import ChatRequest
 from engine.server.protocol.completions import CompletionRequest
+from engine.server.protocol.infill import InfillRequest
 from engine.server.protocol.ollama import (
     OllamaChatRequest,
     OllamaEmbeddingsRequest,
@@ -25,7 +27,12 @@ from engine.server.protocol.ollama import (
     OllamaGenerateRequest,
     OllamaShowRequest,
 )
-from engine.server.protocol.pooling import ClassifyRequest, EmbeddingRequest, RerankRequest
+from engine.server.protocol.pooling import (
+    ClassifyRequest,
+    EmbeddingRequest,
+    RerankRequest,
+    ScoreRequest,
+)
 from engine.server.protocol.prompts import CachedRequest
 from engine.server.protocol.responses import ResponsesRequest
 from engine.server.protocol.tokens import DetokenizeRequest, TokenizeChat, TokenizeText
@@ -59,6 +66,7 @@ class Endpoint:
 
 
 _RERANK = Endpoint(rerank, RerankRequest, {"query": "Hello", "documents": ["Hi", "Bye"]})
+_SCORE = Endpoint(score, ScoreRequest, {"queries": "Hello", "documents": ["Hi", "Bye"]})
 _HELLO = {"messages": [{"role": "user", "content": "Hello"}]}
 ENDPOINTS = {
     "/v1/completions": Endpoint(complete, CompletionRequest, {"prompt": "Once upon a time"}),
@@ -69,6 +77,14 @@ ENDPOINTS = {
     "/v1/rerank": _RERANK,
     "/v2/rerank": _RERANK,  # vLLM answers at all three.
     "/rerank": _RERANK,
+    "/v1/score": _SCORE,
+    "/score": _SCORE,
+    "/infill": Endpoint(
+        infill,
+        InfillRequest,
+        {"input_prefix": "def add(a, b):\n", "input_suffix": "\n", "n_predict": 16},
+        in_batch=False,
+    ),
     "/tokenize": Endpoint(
         tokenize, TokenizeText, {"prompt": "Hello"}, chat_body=TokenizeChat, in_batch=False
     ),

@@ -1,6 +1,9 @@
 """/v1/completions."""
 
-from engine.frontend import CompletionOutput, RequestOutput
+from collections.abc import Sequence
+from dataclasses import replace
+
+from engine.frontend import CompletionOutput, RequestOutput, SamplingParams
 from engine.server.endpoints.choices import Choices
 from engine.server.job import Job, Reply
 from engine.server.logprobs import CompletionLogprobs
@@ -12,6 +15,11 @@ from engine.server.sampling import answer_form, form_field, sampling_params
 
 async def complete(job: Job, request: CompletionRequest) -> Reply:
     """Continue prompts."""
+    await start_completion(job, request)
+    return await _Texts(job, request).reply()
+
+
+async def start_completion(job: Job, request: CompletionRequest) -> None:
     job.renames |= {"structured_outputs": form_field(request), "prompt_logprobs": "logprobs"}
     params = sampling_params(
         request,
@@ -21,8 +29,27 @@ async def complete(job: Job, request: CompletionRequest) -> Reply:
         structured_outputs=answer_form(request),
     )
     prompts = engine_prompts(request.prompt, request.add_special_tokens, request.cache_salt)
-    await job.submit(prompts, params)
-    return await _Texts(job, request).reply()
+    if request.suffix:
+        await submit_infill(job, params, prompts[0], prompts[0]["prompt"], request.suffix)
+    else:
+        await job.submit(prompts, params)
+
+
+async def submit_infill(
+    job: Job,
+    params: SamplingParams,
+    options: Json,
+    prefix: str,
+    suffix: str,
+    files: Sequence[tuple[str, str]] = (),
+) -> None:
+    """Ask for the text between `prefix` and `suffix`. `options` are the prompt's other keys."""
+    infill = job.service.loaded.infill()
+    text = await job.run(infill.prompt, prefix, suffix, files)
+    if not params.ignore_eos:
+        stops = [*(params.stop_token_ids or ()), *infill.stop_token_ids]
+        params = replace(params, stop_token_ids=stops)
+    await job.submit([options | {"prompt": text}], params)
 
 
 class _Texts(Choices):

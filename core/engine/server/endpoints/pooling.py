@@ -1,23 +1,26 @@
-"""/v1/embeddings, /classify and /v1/rerank."""
+"""/v1/embeddings, /classify, /v1/rerank and /v1/score."""
 
 import asyncio
 import secrets
 import time
 from base64 import b64encode
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from engine.frontend import ModelTokenizer, PoolingParams, PoolingRequestOutput
+from engine.frontend import ModelTokenizer, PoolingParams, PoolingRequestOutput, ScoringOutput
 from engine.server.errors import ApiError
 from engine.server.job import Job, Reply
 from engine.server.protocol.base import Json
 from engine.server.protocol.pooling import (
     ClassifyRequest,
     EmbeddingRequest,
+    PairsRequest,
     PoolingRequest,
     RerankRequest,
+    ScoreRequest,
 )
 from engine.server.protocol.prompts import each_prompt, engine_prompts
 
@@ -59,9 +62,10 @@ async def classify(job: Job, request: ClassifyRequest) -> Reply:
 async def rerank(job: Job, request: RerankRequest) -> Reply:
     """Rank documents by how well they suit a query."""
     params = _params(job, request, "documents")
+    # As in Cohere's API, a long document is cut, and never refused.
+    params = replace(params, truncate_prompt_tokens=params.truncate_prompt_tokens or -1)
     texts = [each if isinstance(each, str) else each.text for each in request.documents]
-    with job.service.room_for(len(texts)):
-        outputs = await job.service.llm.score(request.query, texts, pooling_params=params)
+    outputs = await _scores(job, request, [request.query], texts, params)
     scores = [output.outputs.score for output in outputs]
     best = sorted(range(len(texts)), key=scores.__getitem__, reverse=True)[: request.top_n or None]
     results = [
@@ -70,6 +74,35 @@ async def rerank(job: Job, request: RerankRequest) -> Reply:
         for index in best
     ]
     return _reply(job, "rerank", outputs) | {"results": results}
+
+
+async def score(job: Job, request: ScoreRequest) -> Reply:
+    """Score each document against its query, or against the one query."""
+    (_, queries), (field, documents) = request.sides()
+    outputs = await _scores(job, request, queries, documents, _params(job, request, field))
+    items = [
+        {"object": "score", "index": index, "score": output.outputs.score}
+        for index, output in enumerate(outputs)
+    ]
+    return _reply(job, "score", outputs) | _listed(items)
+
+
+async def _scores(
+    job: Job, request: PairsRequest, queries: list[str], documents: list[str], params: PoolingParams
+) -> list[PoolingRequestOutput[ScoringOutput]]:
+    service = job.service
+
+    async def starts(texts: list[str], tokens: int) -> list[str]:
+        if not tokens:
+            return texts
+        # What is longer than the context is still refused, or cut, as such.
+        tokenizer, tokens = service.tokenizer, min(tokens, 2 * service.llm.max_model_len)
+        return await job.run(lambda: [tokenizer.start_of(text, tokens) for text in texts])
+
+    with service.room_for(len(documents)):
+        queries = await starts(queries, request.max_tokens_per_query)
+        documents = await starts(documents, request.max_tokens_per_doc)
+        return await service.llm.score(queries, documents, pooling_params=params)
 
 
 def _check_ids_are_the_models(tokenizer: ModelTokenizer, inputs: list[str | list[int]]) -> None:

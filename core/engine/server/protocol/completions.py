@@ -16,9 +16,9 @@ class CompletionRequest(ChoicesRequest):
     refused = {
         "best_of": Refused("ask for `n` choices with `logprobs`, and pick one", 1),
         "prompt_logprobs": Refused("use `echo` with `logprobs`"),
-        "suffix": Refused("put the model's own fill-in-the-middle tokens in `prompt`", ""),
     }
     prompt: Prompts
+    suffix: str = ""  # With one, the reply is the text between `prompt` and it.
     max_tokens: TokenLimit = 16
     echo: bool = False
     add_special_tokens: bool = True
@@ -32,4 +32,13 @@ class CompletionRequest(ChoicesRequest):
                 f"prompts times `n` is {choices:,} and the limit is {MAX_CHOICES:,}. "
                 "Split the request.",
             )
+        return self
+
+    @model_validator(mode="after")
+    def _check_suffix(self) -> Self:
+        first, *others = each_prompt(self.prompt)
+        if self.suffix and (others or not isinstance(first, str)):
+            raise fault("suffix", "it goes with one `prompt`, which must be text.")
+        if self.suffix and self.echo:
+            raise fault("suffix", "it does not go with `echo`. Remove one of them.")
         return self

@@ -8,9 +8,15 @@ from typing import Annotated, Literal, Self
 from pydantic import AfterValidator, Field, Strict, field_validator, model_validator
 
 from engine.frontend.grammar.lark import MAX_GRAMMAR_CHARS, MAX_REGEX_CHARS
-from engine.frontend.params import MAX_STOP_TOKEN_IDS
+from engine.frontend.params import MAX_BAD_WORDS, MAX_STOP_TOKEN_IDS
 from engine.server.protocol.base import Items, Json, Object, Refused, at_most, fault
-from engine.server.protocol.limits import MAX_FIELDS, MAX_LOGIT_BIAS, MAX_LOGPROBS, MAX_N
+from engine.server.protocol.limits import (
+    MAX_ALLOWED_TOKEN_IDS,
+    MAX_FIELDS,
+    MAX_LOGIT_BIAS,
+    MAX_LOGPROBS,
+    MAX_N,
+)
 from engine.server.protocol.prompts import CachedRequest, TokenId
 
 TokenCount = Annotated[int, Field(ge=0, lt=2**31)]
@@ -105,6 +111,8 @@ class GenerationRequest(CachedRequest):
     repetition_penalty: Annotated[float, Field(gt=0)] | None = None
     min_tokens: TokenCount | None = None
     stop_token_ids: Annotated[Items[TokenId], at_most(MAX_STOP_TOKEN_IDS)] = []
+    allowed_token_ids: Annotated[Items[TokenId], at_most(MAX_ALLOWED_TOKEN_IDS)] | None = None
+    bad_words: Annotated[Items[str], at_most(MAX_BAD_WORDS)] | None = None
     ignore_eos: bool = False
     include_stop_str_in_output: bool = False
     skip_special_tokens: bool = True

@@ -8,6 +8,7 @@ MAX_MESSAGES = 10_000
 MAX_PARTS = 256  # Content parts, or tool calls, in one message.
 MAX_TOOLS = 512
 MAX_LOGIT_BIAS = 4096
+MAX_ALLOWED_TOKEN_IDS = 4096
 MAX_LOGPROBS = 20
 MAX_SCORES = 2_000_000  # Logprobs in a reply of several choices.
 MAX_FIELDS = 256  # Keys of an object that is not a schema.

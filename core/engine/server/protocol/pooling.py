@@ -1,4 +1,4 @@
-"""The bodies of /v1/embeddings, /classify and /v1/rerank."""
+"""The bodies of /v1/embeddings, /classify, /v1/rerank and /v1/score."""
 
 # ruff: noqa: RUF012 (pydantic copies mutable defaults, and the class variables are only read)
 
@@ -6,17 +6,17 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
-from engine.server.protocol.base import Items, Object, Refused, at_most, fault
+from engine.server.protocol.base import Items, Object, Refused, at_most, fault, missing
 from engine.server.protocol.limits import MAX_INPUTS, MAX_QUERY_CHARACTERS
 from engine.server.protocol.prompts import CachedRequest, Prompts, each_prompt
 
 Count = Annotated[int, Field(ge=1, lt=2**31)]
+Texts = str | Annotated[Items[str], Field(min_length=1), at_most(MAX_INPUTS)]
 
 
 class PoolingRequest(CachedRequest):
     refused = {
         "messages": Refused("send the text itself"),
-        "max_tokens_per_doc": Refused("use `truncate_prompt_tokens`"),
         "rank_fields": Refused("send each document as one text"),
     }
     user: str | None = None  # A label: it does not change the reply.
@@ -48,7 +48,15 @@ class Document(Object):
     text: str
 
 
-class RerankRequest(PoolingRequest):
+class PairsRequest(PoolingRequest):
+    """A request that compares queries with documents."""
+
+    # 0: no limit of its own.
+    max_tokens_per_query: Annotated[int, Field(ge=0, lt=2**31)] = 0
+    max_tokens_per_doc: Annotated[int, Field(ge=0, lt=2**31)] = 0
+
+
+class RerankRequest(PairsRequest):
     query: str
     documents: Annotated[Items[str | Document], Field(min_length=1), at_most(MAX_INPUTS)]
     top_n: Annotated[int, Field(ge=0)] = 0  # 0: all of them.
@@ -56,8 +64,44 @@ class RerankRequest(PoolingRequest):
 
     @model_validator(mode="after")
     def _bound_query(self) -> Self:
-        """A cross-encoder's query is copied and tokenised for each document."""
-        if len(self.query) > (most := MAX_QUERY_CHARACTERS // len(self.documents)):
-            message = f"with {len(self.documents):,} documents, its limit is {most:,} characters."
-            raise fault("query", f"{message} Shorten it, or split the request.")
+        _bound_query("query", self.query, len(self.documents))
         return self
+
+
+class ScoreRequest(PairsRequest):
+    """vLLM has had several names for each side."""
+
+    queries: Texts | None = None
+    documents: Texts | None = None
+    items: Texts | None = None
+    text_1: Texts | None = None
+    text_2: Texts | None = None
+    data_1: Texts | None = None
+    data_2: Texts | None = None
+
+    def sides(self) -> list[tuple[str, list[str]]]:
+        """The field that has the queries, and its texts. Then the same for the documents."""
+        found = []
+        for names in ("queries", "text_1", "data_1"), ("documents", "items", "text_2", "data_2"):
+            given = [name for name in names if getattr(self, name) is not None]
+            if not given:
+                raise missing(names[0])
+            if len(given) > 1:
+                raise fault(given[1], f"it means the same as `{given[0]}`. Give one of them.")
+            texts = getattr(self, given[0])
+            found.append((given[0], [texts] if isinstance(texts, str) else texts))
+        return found
+
+    @model_validator(mode="after")
+    def _check_sides(self) -> Self:
+        (field, queries), (_, documents) = self.sides()
+        if len(queries) == 1:
+            _bound_query(field, queries[0], len(documents))
+        return self
+
+
+def _bound_query(field: str, query: str, documents: int) -> None:
+    """A cross-encoder's query is copied and tokenised for each document."""
+    if len(query) > (most := MAX_QUERY_CHARACTERS // documents):
+        message = f"with {documents:,} documents, its limit is {most:,} characters."
+        raise fault(field, f"{message} Shorten it, or split the request.")

@@ -8,6 +8,7 @@ from tokenizers import AddedToken, Regex, Tokenizer, decoders, normalizers, pre_
 from tokenizers.models import BPE
 from tokenizers.processors import TemplateProcessing
 
+from engine.models.checkpoints.added_tokens import INFILL_TOKENS
 from engine.plugin import EngineError
 
 _CONTRACTION = "(?i:'s|'t|'re|'ve|'m|'ll|'d)"
@@ -33,20 +34,38 @@ _PATTERNS = {
 _WITH_BOS = (*_LLAMA_3, "tekken")
 _TIKTOKEN = (*_WITH_BOS, "gpt-4o")  # They take a word whole if they have it.
 _NAMED = {"bos_token": "bos", "eos_token": "eos", "unk_token": "unknown", "pad_token": "padding"}
+# The keys of the fill-in-the-middle tokens, and their roles. Older files have the first three.
+_INFILL = {
+    **{role: role for role in ("prefix", "suffix", "middle")},
+    "fim_pre": "prefix",
+    "fim_suf": "suffix",
+    "fim_mid": "middle",
+    "fim_pad": "padding",
+    "fim_rep": "repository",
+    "fim_sep": "file",
+    "eot": "end",
+}
 
 
 def tokenizer_config(metadata: Mapping[str, Any]) -> dict[str, Any]:
     """The named tokens and the chat templates, as tokenizer_config.json has them."""
-    tokens, settings = metadata.get("tokenizer.ggml.tokens"), dict[str, Any]()
-    for name, key in _NAMED.items():
-        token = metadata.get(f"tokenizer.ggml.{key}_token_id")
-        if isinstance(token, int) and isinstance(tokens, list) and 0 <= token < len(tokens):
-            settings[name] = tokens[token]
+    settings: dict[str, Any] = {
+        name: text for name, key in _NAMED.items() if (text := _token(metadata, key)) is not None
+    }
+    infill = {role: text for key, role in _INFILL.items() if (text := _token(metadata, key))}
+    if "prefix" in infill:
+        settings[INFILL_TOKENS] = infill
     keys = {"default": "tokenizer.chat_template", "tool_use": "tokenizer.chat_template.tool_use"}
     templates = [
         {"name": name, "template": metadata[k]} for name, k in keys.items() if k in metadata
     ]
     return settings | {"chat_template": templates}
+
+
+def _token(metadata: Mapping[str, Any], key: str) -> Any:
+    tokens, id = (metadata.get(f"tokenizer.ggml.{end}") for end in ("tokens", f"{key}_token_id"))
+    known = isinstance(id, int) and isinstance(tokens, list) and 0 <= id < len(tokens)
+    return tokens[id] if known else None  # type: ignore[index]
 
 
 def build_tokenizer(metadata: Mapping[str, Any]) -> Tokenizer:
@@ -63,11 +82,12 @@ def build_tokenizer(metadata: Mapping[str, Any]) -> Tokenizer:
     else:
         tokenizer = _sentence_piece(own, tokens, vocabulary, named.get("unk_token"))
     added = (TokenType.CONTROL, TokenType.UNKNOWN, TokenType.USER_DEFINED)
+    infill = set(named.get(INFILL_TOKENS, {}).values())  # Some files list them as ordinary tokens.
     tokenizer.add_tokens(
         [
             AddedToken(text, special=type != TokenType.USER_DEFINED, normalized=False)
             for text, type in tokens
-            if type in added
+            if type in added or (text in infill and type == TokenType.NORMAL)
         ]
     )
     by_default = kind == "llama" or own.get("pre") in _WITH_BOS

@@ -1,0 +1,123 @@
+"""A command line that was written for llama-server, in our spelling."""
+
+import json
+import logging
+import re
+from collections import deque
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from engine.cli.terminal import dashed
+from engine.discovery import llama_server as theirs
+from engine.plugin import EngineError
+
+_TABLES = (theirs.SPELLINGS, theirs.SAMPLING, theirs.NEEDLESS, theirs.INSTEAD)
+_KEYS = {
+    flag: key
+    for table in (*_TABLES, (theirs.REPOSITORY, theirs.FILE))
+    for key in table
+    for flag in key.removesuffix(" N").split()
+}
+# The values that leave the choice to the server.
+_AUTOMATIC = {
+    "--max-model-len": ("0",),
+    "--max-num-seqs": ("-1",),
+    "--cpu-threads": ("-1", "0"),
+    "--seed": ("-1",),
+}
+_OVERRIDE = "--override-generation-config"
+
+Given = dict[str, tuple[str, str]]  # By a key of the tables: the flag as typed, and its value.
+
+
+def translate(arguments: Sequence[str], flags: Mapping[str, Any]) -> list[str]:
+    """`flags` are the command's own, which win. Raises `EngineError` with advice."""
+    kept, given = list[str](), Given()
+    words = deque(arguments)
+    while words and words[0] != "--":
+        typed, equals, value = (word := words.popleft()).partition("=")
+        if (flag := dashed(typed)) in flags or flag not in _KEYS:
+            kept.append(word)
+            if flag in flags and words and not (equals or flags[flag].is_flag):
+                kept.append(words.popleft())  # Its value, whatever that looks like.
+            continue
+        key = _KEYS[flag]
+        if advice := theirs.INSTEAD.get(key):
+            raise EngineError(f"There is no setting like llama-server's {flag}. {advice}")
+        if key == _KEYS["-fa"]:  # Older scripts give it no value.
+            value = words.popleft() if words and words[0] in ("on", "off", "auto") else value
+        elif key.endswith(" N"):
+            value = words.popleft() if words and not equals else value
+            if not value:
+                raise EngineError(f"{flag} needs a value.")
+        given[key] = flag, value
+    ours = [*_model(given), *_device(given), *_sampling(given), *_respelt(given, flags)]
+    named = [dashed(word.partition("=")[0]) for word in (*kept, *ours)]
+    for flag in ("--model", _OVERRIDE):
+        if named.count(flag) > 1 and any(word.startswith(f"{flag}=") for word in ours):
+            raise EngineError(f"{flag} is given twice, once in llama-server's words. Keep one.")
+    return [*kept, *ours, *words]
+
+
+def _model(given: Given) -> Iterator[str]:
+    flag, file = given.get(theirs.FILE, ("", ""))
+    if theirs.REPOSITORY in given:
+        repository, _, quantization = given[theirs.REPOSITORY][1].partition(":")
+        stem = re.sub(r"(-\d{5}-of-\d{5})?\.gguf$", "", file, flags=re.IGNORECASE)
+        yield f"--model={repository}:{stem or quantization or theirs.USUAL_QUANTIZATION}"
+    elif file:
+        raise EngineError(f"{flag} names a file in a repository. Name that with -hf.")
+
+
+def _device(given: Given) -> Iterator[str]:
+    """No layers on a GPU chooses the platform. With any, threads hardly matter."""
+    if theirs.GPU_LAYERS not in given:
+        return
+    if given[theirs.GPU_LAYERS][1] == "0":
+        del given[theirs.GPU_LAYERS]
+        yield "--platform=cpu"
+    elif threads := given.pop(_KEYS["-t"], None):
+        _note(threads[0], "It is left out beside -ngl. To insist, use --cpu-threads.")
+
+
+def _sampling(given: Given) -> Iterator[str]:
+    values = {}
+    for key, name in theirs.SAMPLING.items():
+        if key in given:
+            flag, text = given[key]
+            try:
+                value = (int if name in ("top_k", "max_new_tokens") else float)(text)
+            except ValueError:
+                raise EngineError(f"{flag} takes a number, not {text!r}.") from None
+            if (name, value) != ("max_new_tokens", -1):
+                values[name] = value
+    if values:
+        yield f"{_OVERRIDE}={json.dumps(values)}"
+
+
+def _respelt(given: Given, flags: Mapping[str, Any]) -> Iterator[str]:
+    for key, (flag, value) in given.items():
+        if key in theirs.NEEDLESS:
+            _note(flag, theirs.NEEDLESS[key])
+        if (ours := theirs.SPELLINGS.get(key)) is None:
+            continue
+        if ours.partition("=")[0] not in flags:
+            yield flag  # To be refused as it was typed.
+        elif not value:
+            yield ours
+        elif ours == "--served-model-name":
+            yield from (f"{ours}={name}" for name in value.split(","))
+        elif value not in _AUTOMATIC.get(ours, ()):
+            yield f"{ours}={_each_slots(value, given) if ours == '--max-model-len' else value}"
+
+
+def _each_slots(context: str, given: Given) -> str:
+    """llama-server's slots share out its context, unless they have one cache."""
+    _, slots = given.get(_KEYS["-np"], ("", ""))
+    if theirs.ONE_CACHE in given or not re.fullmatch(r"\d{1,9} [1-9]\d{0,8}", f"{context} {slots}"):
+        return context
+    return str(int(context) // int(slots))
+
+
+def _note(flag: str, why: str) -> None:
+    logging.getLogger("engine").warning("llama-server's %s changes nothing here. %s", flag, why)
