@@ -9,7 +9,7 @@ from engine.frontend import CompletionOutput
 from engine.server.dialects import error_body
 from engine.server.endpoints.chat import start_turn
 from engine.server.endpoints.choices import Usage
-from engine.server.endpoints.completions import complete
+from engine.server.endpoints.completions import start_completion
 from engine.server.endpoints.ollama_input import as_chat, as_completion
 from engine.server.errors import ApiError
 from engine.server.job import Job, Reply
@@ -44,7 +44,7 @@ async def ollama_generate(job: Job, request: OllamaGenerateRequest) -> Reply:
     if request.is_chat:
         turn = await start_turn(job, await job.run(as_chat, request))
         return await lines.reply(MessageReader(job.service, turn).read)
-    await complete(job, as_completion(request))
+    await start_completion(job, as_completion(request))
     return await lines.reply(partial(_as_written, request))
 
 
