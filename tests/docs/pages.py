@@ -28,7 +28,7 @@ class Block:
 
     @property
     def runs(self):
-        return not re.search(r"^# Not run in CI: \w", self.code, re.MULTILINE)
+        return not re.search(r"^(#|//) Not run in CI: \w", self.code, re.MULTILINE)
 
     @property
     def promised(self):

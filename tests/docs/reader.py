@@ -5,6 +5,7 @@ import json
 import logging
 import re
 import subprocess
+import tomllib
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
@@ -71,7 +72,7 @@ class Reader:
             for text, words in block.commands():
                 self._run(text, [self.model if word == "MODEL" else word for word in words])
         else:
-            {"json": _json_lines, "yaml": yaml.safe_load, "text": str}[block.language](block.code)
+            _READERS[block.language](block.code)
         if block.promised and self.model == SMALL:
             block.check_output(self._capfd.readouterr().out)
 
@@ -123,3 +124,6 @@ def _json_lines(text):
     decoder = json.JSONDecoder()
     while text := text.strip():
         text = text[decoder.raw_decode(text)[1] :]
+
+
+_READERS = {"json": _json_lines, "toml": tomllib.loads, "yaml": yaml.safe_load, "text": str}
