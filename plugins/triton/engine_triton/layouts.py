@@ -187,7 +187,7 @@ def _tiled(fields: Tensor, count: int) -> Tensor:
 def _join(fields: Tensor, bits: int) -> Tensor:
     """The last axis as words, lowest bits first."""
     shifts = torch.arange(0, 32, bits, dtype=torch.int32, device=fields.device)
-    each = (fields.int() & (1 << bits) - 1).unflatten(-1, (-1, len(shifts)))
+    each: Tensor = (fields.int() & (1 << bits) - 1).unflatten(-1, (-1, len(shifts)))
     return each.bitwise_left_shift(shifts).sum(dim=-1, dtype=torch.int32)
 
 

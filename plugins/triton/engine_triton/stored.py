@@ -68,7 +68,7 @@ def _bits(data: Tensor, width: int, run: int) -> Tensor:
     """The fields of `width` bits in rows of bytes. Each `run` bytes give their lowest fields first,
     then their next ones, and so on."""
     shifts = torch.arange(0, 8, width, dtype=torch.uint8, device=data.device)[:, None]
-    fields = data.unflatten(1, (-1, 1, run)).bitwise_right_shift(shifts)
+    fields: Tensor = data.unflatten(1, (-1, 1, run)).bitwise_right_shift(shifts)
     return (fields & (1 << width) - 1).flatten(1)
 
 

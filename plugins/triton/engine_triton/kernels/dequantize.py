@@ -1,8 +1,6 @@
 """Reading quantised weights, laid out as `engine_triton.layouts` describes.
 
 A tile is worked on as [blocks, outputs, spans, pairs, lanes], where a lane's pairs are a thread's.
-Triton keeps it in registers, from its loads to `tl.dot`, only if it is made of those loads and of
-constants alone: no `tl.arange`, no argument, no reduction. So fields are spread out by joins.
 """
 
 from typing import Any, NamedTuple
@@ -14,6 +12,7 @@ from torch import Tensor
 
 from engine_attention.overlap import prefetch
 from engine_triton.kernels import pairs
+from engine_triton.kernels.planes import load_code_pairs, load_fields, load_words
 from engine_triton.layouts import IQ4, QuantizedWeight
 
 _IQ4_BYTES = bytes(level + 128 for level in IQ4)
@@ -90,13 +89,15 @@ def load_codes(
 ) -> tl.tensor:  # fmt: skip
     """[blocks, outputs, spans, pairs, lanes]: a code in each half, ready for `pairs`."""
     low: tl.constexpr = LAYOUT.low_bits
-    codes = _code_pairs(weight.codes, output, first_group, low, 0, INPUTS, GROUPS)
+    codes = load_code_pairs(weight.codes, output, first_group, low, 0, INPUTS, GROUPS)
     if pairs.serve(LAYOUT, DTYPE) and LAYOUT.levels == "integer":
         codes = pairs.with_exponent(codes, (1 << low) - 1, DTYPE)
     else:
         codes &= ((1 << low) - 1) * 0x10001
     if LAYOUT.bits > low:
-        high = _code_pairs(weight.high, output, first_group, LAYOUT.bits - low, low, INPUTS, GROUPS)
+        high = load_code_pairs(
+            weight.high, output, first_group, LAYOUT.bits - low, low, INPUTS, GROUPS
+        )
         codes |= high & ((1 << LAYOUT.bits) - (1 << low)) * 0x10001
     each: tl.constexpr = LAYOUT.span // 8
     return tl.reshape(codes, [codes.shape[0], codes.shape[1], codes.shape[2] // each, each, 4])
@@ -127,92 +128,13 @@ def prefetch_codes(
 
 
 @triton.jit
-def _words(
-    plane: tl.tensor, output: tl.tensor, first: tl.tensor, word: tl.tensor,
-    WORDS: tl.constexpr, COUNT: tl.constexpr, BLOCKS: tl.constexpr,
-) -> tl.tensor:  # fmt: skip
-    """[COUNT, outputs, words] from the first block on. A row has BLOCKS of WORDS, then zeros."""
-    output, block = output[None, :, None], first + tl.arange(0, COUNT)[:, None, None]
-    panel = (output // 16).to(tl.int64) * (BLOCKS * 16 * WORDS)
-    within = (output % 16).to(tl.int32) * WORDS + word[None, None, :]
-    cells = plane + panel + within + block * (16 * WORDS)
-    return tl.load(cells, block < BLOCKS, other=0) if BLOCKS % COUNT else tl.load(cells)
-
-
-@triton.jit
-def _code_pairs(
-    plane: tl.tensor, output: tl.tensor, first_group: tl.tensor,
-    BITS: tl.constexpr, AT: tl.constexpr, INPUTS: tl.constexpr, GROUPS: tl.constexpr,
-) -> tl.tensor:  # fmt: skip
-    """[blocks, outputs, pairs, lanes]: a code in each half, from bit AT on, among other bits."""
-    count: tl.constexpr = 4 * GROUPS if GROUPS < 4 else 16
-    taken: tl.constexpr = (count * BITS + 15) // 16
-    index, first_bit = tl.arange(0, 4 * taken), (first_group % 4 if GROUPS < 4 else 0) * (4 * BITS)
-    word = index if taken == BITS else index // taken * BITS + index % taken + first_bit // 16
-    words = _words(
-        plane, output, first_group // 4, word, 4 * BITS, (GROUPS + 3) // 4, (INPUTS + 127) // 128
-    )
-    if count * BITS < 16:
-        words >>= first_bit % 16
-    each = _spread(words, BITS, 0, count // taken, 1, AT)
-    return tl.permute(tl.reshape(each, [words.shape[0], words.shape[1], 4, count]), (0, 1, 3, 2))
-
-
-@triton.jit
-def _spread(
-    words: tl.tensor, BITS: tl.constexpr,
-    FIRST: tl.constexpr, COUNT: tl.constexpr, STEP: tl.constexpr, AT: tl.constexpr,
-) -> tl.tensor:  # fmt: skip
-    """The words shifted to bring COUNT of their fields to bit AT, in order along new axes."""
-    if COUNT > 1:
-        even = _spread(words, BITS, FIRST, COUNT // 2, 2 * STEP, AT)
-        moved = tl.join(even, _spread(words, BITS, FIRST + STEP, COUNT // 2, 2 * STEP, AT))
-    elif FIRST * BITS >= AT:
-        moved = words >> FIRST * BITS - AT
-    else:
-        moved = words << AT - FIRST * BITS
-    return moved
-
-
-@triton.jit
-def _fields(
-    plane: tl.tensor, output: tl.tensor, first_group: tl.tensor, BITS: tl.constexpr,
-    INPUTS: tl.constexpr, SPAN: tl.constexpr, GROUPS: tl.constexpr, SHARED: tl.constexpr,
-) -> tl.tensor:  # fmt: skip
-    """[blocks, outputs, spans]: a field for each."""
-    count: tl.constexpr = (32 * GROUPS if GROUPS < 4 else 128) // SPAN
-    taken: tl.constexpr = (count * BITS + 31) // 32
-    first_bit = (first_group % 4 if GROUPS < 4 else 0) * (32 // SPAN * BITS)
-    word = first_bit // 32 + tl.arange(0, taken)
-    words = _words(
-        plane,
-        output,
-        first_group // 4,
-        word,
-        4 * BITS // SPAN,
-        (GROUPS + 3) // 4,
-        (INPUTS + 127) // 128,
-    )
-    if count * BITS < 32:
-        words >>= first_bit % 32
-    if SHARED:
-        fields = words[:, :, :, None] >> (tl.arange(0, count // taken) * BITS)[None, None, None, :]
-    else:
-        fields = _spread(words, BITS, 0, count // taken, 1, 0)
-    return tl.reshape(fields & (1 << BITS) - 1, [words.shape[0], words.shape[1], count])
-
-
-@triton.jit
 def load_scales(
     weight: Packed, output: tl.tensor, first_group: tl.tensor,
     INPUTS: tl.constexpr, LAYOUT: tl.constexpr, GROUPS: tl.constexpr,
     TIMES: tl.constexpr = 1.0, SHARED: tl.constexpr = False,
 ) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
-    """The scales, and the offsets times TIMES: float32 [blocks, outputs, spans].
-
-    SHARED: each thread needs only some of a block's spans, which joins would not allow.
-    """
-    field = _fields(
+    """The scales, and the offsets times TIMES: float32 [blocks, outputs, spans]."""
+    field = load_fields(
         weight.scales, output, first_group, LAYOUT.scale_bits, INPUTS, LAYOUT.span, GROUPS, SHARED
     )
     if LAYOUT.scale == "float16":
@@ -225,7 +147,7 @@ def load_scales(
     else:
         wide: tl.constexpr = (GROUPS + 7) // 8
         word = tl.arange(0, 1)
-        factors = _words(weight.factors, output, first_group // 8, word, 1, wide, INPUTS // 256)
+        factors = load_words(weight.factors, output, first_group // 8, word, 1, wide, INPUTS // 256)
         if wide > 1:
             factors = tl.broadcast_to(factors[:, None, :, :], [wide, 2, output.shape[0], 1])
             factors = tl.reshape(factors, [2 * wide, output.shape[0], 1])
@@ -233,15 +155,9 @@ def load_scales(
     if LAYOUT.offset == "":
         offset = tl.zeros_like(scale)
     else:
-        field = _fields(
-            weight.offsets,
-            output,
-            first_group,
-            LAYOUT.offset_bits,
-            INPUTS,
-            LAYOUT.span,
-            GROUPS,
-            SHARED,
+        bits: tl.constexpr = LAYOUT.offset_bits
+        field = load_fields(
+            weight.offsets, output, first_group, bits, INPUTS, LAYOUT.span, GROUPS, SHARED
         )
         if LAYOUT.offset == "float16":
             offset = _float16(field) * TIMES
@@ -270,7 +186,7 @@ def float_levels(words: tl.tensor, LAYOUT: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def _biased(field: tl.tensor) -> tl.tensor:
-    """2**23 plus the field, as a float. Converting integers is too slow to keep up with memory."""
+    """2**23 plus the field, as a float. Converting every weight would be slower than memory."""
     return (field | 0x4B000000).to(tl.float32, bitcast=True)
 
 

@@ -39,6 +39,8 @@ def candidates(rows: int, weight: QuantizedWeight, gpu: Gpu) -> list[Tile]:
     small, square = Tile(64, 128, BLOCK, 4, 4, True), Tile(128, 128, BLOCK, 8, 4, True)
     if rows * weight.shape[0] < 128 * 128 * gpu.processors:
         return [small, square, Tile(64, 64, BLOCK, 4, 4, True)]
+    if weight.layout.span and gpu.capability >= (10, 0):  # A wider tile would spill.
+        return [square, small]
     wide = Tile(128, 256, BLOCK, 8, 4, True)
     if rows * weight.shape[0] < 128 * 512 * gpu.processors:
         return [square, wide, small]

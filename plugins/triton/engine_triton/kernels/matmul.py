@@ -55,7 +55,7 @@ def linear(
     if rows > _MOST_FUSED_ROWS and not tuner.invariant:
         _expand_and_multiply(x, weight, bias, out)
         return
-    size = min(max(triton.next_power_of_2(rows), 8), _MOST_FUSED_ROWS) if rows > 1 else 1
+    size = 1 if rows == 1 else min(max(triton.next_power_of_2(rows), 8), _MOST_FUSED_ROWS)
     tiles = candidates(size, weight, x.dtype, gpu, tuner.invariant)
     run = partial(multiply, x, weight, bias, out, counters, gpu)
     run(tuner.choose(("quantized", size, *weight.shape, weight.layout, x.dtype), tiles, run))
