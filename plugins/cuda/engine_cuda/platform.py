@@ -12,6 +12,7 @@ from engine_triton import (
     TRITON_ATTENTION,
     Abilities,
     Fault,
+    GpuOptions,
     GpuPlatform,
     Runtime,
     TorchBuild,
@@ -58,6 +59,7 @@ _UNSEEN = Fault("the machine has an NVIDIA GPU that CUDA's driver does not see",
 class CudaPlatform(GpuPlatform):
     name = "cuda"
     priority = 300
+    options = GpuOptions
 
     def detect(self) -> Detection:
         mask, nvml = os.environ.get(MASK), ask_nvml() or Report()

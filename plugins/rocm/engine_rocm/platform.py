@@ -12,6 +12,7 @@ from engine_triton import (
     TRITON_ATTENTION,
     Abilities,
     Fault,
+    GpuOptions,
     GpuPlatform,
     Runtime,
     TorchBuild,
@@ -41,6 +42,7 @@ _NO_ACCESS = Fault(
 class RocmPlatform(GpuPlatform):
     name = "rocm"
     priority = 250
+    options = GpuOptions
 
     def detect(self) -> Detection:
         gpus, in_hip_order = ask_amdsmi(self.root)

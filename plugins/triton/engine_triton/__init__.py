@@ -7,6 +7,7 @@ from engine_triton.pci import gpu_vendors
 from engine_triton.platform import (
     TRITON_ATTENTION,
     Abilities,
+    GpuOptions,
     GpuPlatform,
     Runtime,
     hidden_by,
@@ -18,6 +19,7 @@ __all__ = [
     "TRITON_ATTENTION",
     "Abilities",
     "Fault",
+    "GpuOptions",
     "GpuPlatform",
     "Runtime",
     "TorchBuild",

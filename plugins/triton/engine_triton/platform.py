@@ -76,6 +76,8 @@ class Runtime:
 
 @dataclass(frozen=True)
 class GpuOptions:
+    """A platform gets these flags by making this class, or a subclass, its `options`."""
+
     batch_invariant: bool = setting(
         False, help="Give a request the same bits whatever else runs, with engine's kernels alone."
     )
@@ -96,7 +98,6 @@ class GpuPlatform(Platform):
     """
 
     cluster_resource = "GPU"
-    options: type | None = GpuOptions
 
     def __init__(self, root: Path = Path("/")) -> None:
         self.root = root

@@ -8,6 +8,7 @@ from engine_triton import (
     TRITON_ATTENTION,
     Abilities,
     Fault,
+    GpuOptions,
     GpuPlatform,
     Runtime,
     TorchBuild,
@@ -30,6 +31,7 @@ _INSTALL_DRIVER = (
 class XpuPlatform(GpuPlatform):
     name = "xpu"
     priority = 200
+    options = GpuOptions
 
     def detect(self) -> Detection:
         mask = os.environ.get(MASK)

@@ -30,20 +30,27 @@ def activate(
 ) -> tl.tensor:  # fmt: skip
     """In float32. SLOPE and LIMIT are for the kind "clamped", which gpt-oss has."""
     if KIND == "silu":
-        active = gate * tl.sigmoid(gate)
+        active = gate * _sigmoid(gate)
     elif KIND == "gelu":
         active = gate * 0.5 * (1 + tl.erf(gate * 0.7071067811865476))
     elif KIND == "gelu_tanh":
         # (1 + tanh(z)) / 2 is sigmoid(2 z); the factor is 2 sqrt(2 / pi).
-        active = gate * tl.sigmoid(1.5957691216057308 * (gate + 0.044715 * gate * gate * gate))
+        active = gate * _sigmoid(1.5957691216057308 * (gate + 0.044715 * gate * gate * gate))
     elif KIND == "clamped":
         gate = tl.where(gate > LIMIT, LIMIT, gate)
-        active = gate * tl.sigmoid(gate * SLOPE)
+        active = gate * _sigmoid(gate * SLOPE)
         up = tl.where(up > LIMIT, LIMIT, tl.where(up < -LIMIT, -LIMIT, up)) + 1
     else:
         tl.static_assert(KIND == "relu")
         active = tl.where(gate < 0, 0.0, gate)
     return active * up
+
+
+@triton.jit
+def _sigmoid(x: tl.tensor) -> tl.tensor:
+    """With no division, which takes registers that a matmul's largest tiles cannot spare."""
+    root = tl.rsqrt(1 + tl.exp2(x * -1.4426950408889634))
+    return root * root
 
 
 @triton.jit
