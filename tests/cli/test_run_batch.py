@@ -71,7 +71,7 @@ def test_a_bad_line_fails_alone(run, capsys):
         line("url", "/v1/moderations", input="a"),
         line("stream", prompt="a", stream=True),
         line("key", prompt="a").replace(b'"body"', b'"bdoy"'),
-        line("field", prompt="a", max_token=1),
+        line("field", prompt="a", best_of=2),
     ]
     first, *failed, chat, response = run(b"\n".join([GOOD[0], *bad, *GOOD[1:]]), status=1)
     assert all(texts([first, chat, response]))
@@ -81,7 +81,7 @@ def test_a_bad_line_fails_alone(run, capsys):
     ]
     assert failed[-2]["error"]["message"] == "Line 7: bdoy: unknown field. Did you mean 'body'?"
     assert failed[-1]["response"]["status_code"] == 400
-    assert "'max_tokens'" in failed[-1]["response"]["body"]["error"]["message"]
+    assert failed[-1]["response"]["body"]["error"]["param"] == "best_of"
     progress = capsys.readouterr().err
     assert "10/10 requests" in progress
     assert "3 answered, 7 failed" in progress
