@@ -7,7 +7,7 @@ const { baseURL, stream, options } = JSON.parse(process.argv[2]);
 const sent = [];
 const provider = createOpenAI({
   baseURL,
-  apiKey: "unused",
+  apiKey: process.env.ENGINE_API_KEY,
   fetch: (url, request) => {
     sent.push(JSON.parse(request.body));
     return fetch(url, request);
