@@ -14,12 +14,11 @@ from engine_attention.attention_merge import (
 from engine_attention.attention_units import find_unit, list_units, span_of, span_start, take_next
 from engine_attention.overlap import wait_for_inputs
 
-_VARYING = ["tokens", "seqs", "table_stride", "fewest_queries", "most_queries"]
-_SPLITTING = ["shares", "shortest_split", "most_splits", "room"]
+_VARYING = ["tokens", "seqs", "table_stride", "fewest_queries", "most_queries", "shares", "room"]
 
 
 @triton.jit(
-    do_not_specialize=_VARYING + _SPLITTING,
+    do_not_specialize=_VARYING,
     do_not_specialize_on_alignment=["query_starts", "seq_lens", "block_tables", "lookahead"],
 )
 def attend(
@@ -28,7 +27,7 @@ def attend(
     query_starts: tl.tensor, seq_lens: tl.tensor, block_tables: tl.tensor,
     lookahead: tl.tensor, sinks: tl.tensor, slots: tl.tensor,
     tokens: tl.tensor, seqs: tl.tensor, fewest_queries: tl.tensor, most_queries: tl.tensor,
-    shares: tl.tensor, shortest_split: tl.tensor, most_splits: tl.tensor, room: tl.tensor,
+    shares: tl.tensor, room: tl.tensor,
     table_stride: tl.tensor, query_stride: tl.tensor, query_head_stride: tl.tensor,
     scale_log2: tl.tensor, PAGE_STRIDE: tl.constexpr,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, PAGE: tl.constexpr,
@@ -46,17 +45,16 @@ def attend(
     `parts` has `room` for each KV head. `counters`, one more than that, begin and end as zeros.
     """
     REACH: tl.constexpr = WINDOW if WINDOW else CHUNK
+    # A step's few pages are looked up a step ahead, so that its loads need not wait for the table.
+    AHEAD: tl.constexpr = TOP_K == 0 and PAGE >= 16 and (PAGE & (PAGE - 1)) == 0
     listed, units = list_units(
-        query_starts, seq_lens, seqs, fewest_queries, most_queries,
-        shares, shortest_split, most_splits, room,
+        query_starts, seq_lens, seqs, fewest_queries, most_queries, shares, room,
         SEQS, GROUP, ROWS, REACH, CAUSAL, TOP_K, INVARIANT,
     )  # fmt: skip
-    live_tokens = tl.load(query_starts + seqs)
     work = tl.program_id(0)
     while work < units * KV_HEADS:
-        kv_head = work % KV_HEADS
         seq, index, splits, part = find_unit(listed, work // KV_HEADS)
-        split = index % splits
+        kv_head, split = work % KV_HEADS, index % splits
         first_token, query_len, tile, rows = _rows_of(
             query_starts, seq, index // splits, GROUP, ROWS, TOP_K
         )
@@ -91,10 +89,8 @@ def attend(
         else:
             steps = stop - start
             start, stop = start + steps * split // splits, start + steps * (split + 1) // splits
-        if TOP_K:  # Its table is the last kernel's result.
-            wait_for_inputs(OVERLAP)
-        # A step ahead, so that the loads of keys and values need not wait for the table.
-        next_entry = _entries(table, start, end, 1 if TOP_K else PAGE, KEYS)
+        if AHEAD:
+            next_pages = _pages_of(table, start, end, PAGE, KEYS)
 
         wait_for_inputs(OVERLAP)
         column = tl.arange(0, WIDTH)[None, :]
@@ -106,24 +102,31 @@ def attend(
 
         peak, total = tl.full([ROWS], NO_PEAK, tl.float32), tl.zeros([ROWS], tl.float32)
         result = tl.zeros([ROWS, WIDTH], tl.float32)
-        for span in range(spans if INVARIANT else 1):
+        for span in tl.range(spans if INVARIANT else 1, disable_licm=True):
             run_stop = stop
             if INVARIANT:
                 run_stop = tl.minimum(stop, span_start(first_span + span + 1, REACH) // KEYS)
             run_peak, run_total = tl.full([ROWS], NO_PEAK, tl.float32), tl.zeros([ROWS], tl.float32)
             run = tl.zeros([ROWS, WIDTH], tl.float32)
-            for step in range(start, run_stop):
+            for step in tl.range(start, run_stop, disable_licm=True):
                 lane, first_key = tl.arange(0, KEYS), step * KEYS
-                entry, held = next_entry, lane < end - first_key
-                next_entry = _entries(table, step + 1, end, 1 if TOP_K else PAGE, KEYS)
+                held = lane < end - first_key
                 if REACH:
                     held &= lane >= begin - first_key
-                if PARTIAL + TOP_K:
-                    held &= entry >= 0
-                if TOP_K:
-                    page, offset = entry // PAGE, entry % PAGE
+                if AHEAD:
+                    page = tl.full([KEYS], next_pages[0], tl.int32)
+                    for later in tl.static_range(1, len(next_pages)):
+                        page = tl.where(lane >= later * PAGE, next_pages[later], page)
+                    offset = (first_key + lane if PAGE > KEYS else lane) % PAGE
+                    next_pages = _pages_of(table, step + 1, end, PAGE, KEYS)
+                elif TOP_K:
+                    slot = tl.load(table + first_key + lane, held, other=-1)
+                    page, offset = tl.where(slot < 0, -1, slot // PAGE), slot % PAGE
                 else:
-                    page, offset = entry, (first_key + lane if KEYS % PAGE else lane) % PAGE
+                    page = tl.load(table + (first_key + lane) // PAGE, held, other=0)
+                    offset = (first_key + lane) % PAGE
+                if PARTIAL + TOP_K:
+                    held &= page >= 0
                 at = (page.to(tl.int64) * PAGE_STRIDE + (kv_head * PAGE + offset) * HEAD)[:, None]
                 written = held[:, None] & (column < VALUE)
                 key = tl.load(key_pages + at + column, written, other=0.0).to(query.dtype)
@@ -163,7 +166,10 @@ def attend(
             else:
                 peak, total, result = run_peak, run_total, run
 
-        # Found again, which is cheaper than the registers to keep what follows from them.
+        # Found again, for want of registers to keep them. The compiler cannot know that this is 0.
+        work += tl.minimum(tl.load(query_starts), 0)
+        seq, index, splits, part = find_unit(listed, work // KV_HEADS)
+        kv_head, split = work % KV_HEADS, index % splits
         first_token, query_len, tile, rows = _rows_of(
             query_starts, seq, index // splits, GROUP, ROWS, TOP_K
         )
@@ -193,7 +199,7 @@ def attend(
     if fewest_queries == 1:  # Padding rows get zeros.
         ROW: tl.constexpr = KV_HEADS * GROUP * (VALUE + PARTIAL)
         last_first = tl.num_programs(0) - 1 - tl.program_id(0)  # The last have the least to do.
-        for padding in range(live_tokens + last_first, tokens, tl.num_programs(0)):
+        for padding in range(tl.load(query_starts + seqs) + last_first, tokens, tl.num_programs(0)):
             for first in range(0, ROW, 1024):
                 cell = first + tl.arange(0, 1024)
                 tl.store(out + tl.cast(padding, tl.int64) * ROW + cell, 0.0, cell < ROW)
@@ -216,13 +222,16 @@ def _rows_of(
 
 
 @triton.jit
-def _entries(
-    table: tl.tensor, step: tl.tensor, end: tl.tensor, EACH: tl.constexpr, KEYS: tl.constexpr
-) -> tl.tensor:
-    """The table's entry for each key of a tile. An entry serves EACH keys."""
-    lane = tl.arange(0, KEYS)
-    index = (step * KEYS + lane) // EACH if KEYS % EACH else step * (KEYS // EACH) + lane // EACH
-    return tl.load(table + index, lane < end - step * KEYS, other=0)
+def _pages_of(
+    table: tl.tensor, step: tl.tensor, end: tl.tensor, PAGE: tl.constexpr, KEYS: tl.constexpr
+) -> tuple[tl.tensor, ...]:
+    """Scalars, because a tensor that passes from step to step would go through shared memory."""
+    first = step * (KEYS // PAGE) if KEYS > PAGE else step // (PAGE // KEYS)
+    pages = (tl.load(table + first, step * KEYS < end, other=0),)
+    for later in tl.static_range(1, KEYS // PAGE):
+        page = tl.load(table + first + later, later * PAGE < end - step * KEYS, other=0)
+        pages += (page,)  # type: ignore[assignment]
+    return pages
 
 
 @triton.jit

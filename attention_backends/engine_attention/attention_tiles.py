@@ -1,6 +1,7 @@
 """The tiles that our paged attention may use on a GPU, and a step to time them on."""
 
 from dataclasses import dataclass, replace
+from functools import cache
 
 import torch
 from torch import Tensor
@@ -21,48 +22,60 @@ class Tile:
     stages: int
     resident: int = 2
     """Programs for each processor."""
-    waves: int = 1
-    """Long contexts are split until each program has this many pieces."""
-    shortest_split: int = 128
-    most_splits: int = 64
-    """One program merges them all."""
-    registers: int = 0
 
 
 def width_of(size: int) -> int:
     return max(16, 1 << (size - 1).bit_length())
 
 
-def short_tiles(
-    gpu: Gpu, dtype: torch.dtype, width: int, group: int, decode: bool, invariant: bool
-) -> list[Tile]:
-    """For sequences with a query or a few. The first is the default."""
-    long = long_tiles(gpu, dtype, width, invariant)[0]
-    if invariant or long.rows == 16:
-        return [replace(long, shortest_split=128, most_splits=64)]
-    tile = Tile(16, 64 if width <= 128 else 32, 4, long.stages)
-    return [tile, replace(tile, resident=3), replace(tile, resident=4)]
+@dataclass(frozen=True)
+class Tiles:
+    """The first of a list is the default, which fits the GPU. The others are worth timing."""
+
+    general: Tile
+    """Fast enough for a decode and for a prompt, so a step may need no other."""
+    decode: tuple[Tile, ...]
+    prompt: tuple[Tile, ...]
 
 
-def long_tiles(gpu: Gpu, dtype: torch.dtype, width: int, invariant: bool) -> list[Tile]:
-    """For prompts. None spills registers, and the first fits the GPU's shared memory."""
-    nvidia = gpu.vendor == "nvidia"
-    if dtype == torch.float32 or (nvidia and gpu.capability < (8, 0)):  # No tensor cores.
-        return [Tile(16, 16 if width > 64 else 32, 4 if width <= 256 else 8, 1)]
+@cache
+def tiles_for(gpu: Gpu, dtype: torch.dtype, width: int, group: int, invariant: bool) -> Tiles:
+    """If `invariant`, there is one: a tile fixes the order of its sums."""
+    nvidia, hopper = gpu.vendor == "nvidia", gpu.capability[0] == 9
     large = gpu.capability[0] in (9, 10)
+    stages, keys = 3 if nvidia else 1, 64 if width <= 128 else 32
+    if dtype == torch.float32 or (nvidia and gpu.capability < (8, 0)):  # No tensor cores.
+        general = Tile(16, 16 if width > 64 else 32, 4 if width <= 256 else 8, 1)
+        return Tiles(general, (general,), (general,))
     if width > 256:
-        return [Tile(16, 32 if large else 16, 8, 2) if nvidia else Tile(16, 16, 4, 1)]
-    keys = 64 if width <= 128 else 32
-    if nvidia and not large and width == 128:
-        keys = 32  # These hold the queries in registers too.
-    return [Tile(64 if width <= 128 else 32, keys, 4, 3 if nvidia else 1, 2, 1, 512, 16)]
+        general = Tile(16, 32 if large else 16, 8, 2) if nvidia else Tile(16, 16, 4, 1)
+    elif width > 128:
+        general = Tile(32, keys, 4, stages)
+    else:  # Older GPUs hold the queries in registers too.
+        general = Tile(64, 32 if nvidia and not large and width == 128 else keys, 4, stages)
+    if invariant:
+        # The sum over earlier spans takes registers too.
+        fewer = replace(general, keys=min(general.keys, 32))
+        only = Tile(128, 64, 8, 3, 1) if hopper and width <= 128 else fewer
+        return Tiles(only, (only,), (only,))
+
+    wider: list[Tile] = []
+    if hopper and width <= 128:
+        wider = [Tile(128, 128, 8, 3, 1), Tile(128, 64, 8, 3, 1)]
+    elif hopper:
+        wider = [Tile(128, 32, 8, 3, 1) if width == 256 else Tile(64, 32, 8, 2, 1)]
+    prompt = *wider, general, replace(general, resident=1)
+    if width > 256:
+        return Tiles(general, prompt if group > 16 else prompt[-2:], prompt)
+    narrow = [Tile(16, keys, 4, stages, resident) for resident in (3, 2, 1)]
+    return Tiles(general, (general, *narrow) if group > 16 else (*narrow, general), prompt)
 
 
 def example_step(
-    cache: PagedAttention, dtype: torch.dtype, seqs: int, queries: int
+    paged: PagedAttention, dtype: torch.dtype, seqs: int, queries: int
 ) -> tuple[BatchArrays[Tensor], Tensor, Tensor, Tensor]:
     """A step's arrays and queries, with keys and values of its own: the cache may have no room."""
-    spec, size, device = cache.spec, cache.block_size, cache.device.torch_device
+    spec, size, device = paged.spec, paged.block_size, paged.device.torch_device
     elements = size * spec.num_kv_heads * spec.head_size
     longest = _EXAMPLE_BYTES * size // (2 * seqs * elements * dtype.itemsize)
     context = queries if spec.kind == "encoder" else max(min(longest, _EXAMPLE_CONTEXT), queries)
@@ -76,7 +89,7 @@ def example_step(
         return torch.arange(stop, dtype=torch.int32, device=device)
 
     keys, values = (
-        page_view(random(blocks, elements).to(cache.kv_dtype), "HND", size, spec.num_kv_heads)
+        page_view(random(blocks, elements).to(paged.kv_dtype), "HND", size, spec.num_kv_heads)
         for _ in range(2)
     )
     zeros = 0 * count(seqs * queries)

@@ -8,6 +8,8 @@ of the keys that they see. Every program works out the same list of units, and t
 import triton
 import triton.language as tl
 
+PIECES = tl.constexpr(4)  # The most that a share is cut into.
+_SHORTEST_SPLIT = tl.constexpr(128)  # Keys.
 _SPAN = tl.constexpr(256)  # Keys. Every tile of keys divides it.
 
 
@@ -15,14 +17,14 @@ _SPAN = tl.constexpr(256)  # Keys. Every tile of keys divides it.
 def list_units(
     query_starts: tl.tensor, seq_lens: tl.tensor, seqs: tl.tensor,
     fewest_queries: tl.tensor, most_queries: tl.tensor,
-    shares: tl.tensor, shortest_split: tl.tensor, most_splits: tl.tensor, room: tl.tensor,
+    shares: tl.tensor, room: tl.tensor,
     SEQS: tl.constexpr, GROUP: tl.constexpr, ROWS: tl.constexpr, REACH: tl.constexpr,
     CAUSAL: tl.constexpr, TOP_K: tl.constexpr, INVARIANT: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
     """The list for `find_unit`, and its length, for the sequences with so many queries.
 
     A tile is split if it has more than its share of the keys. Each unit of a split tile leaves a
-    part to be merged, and there is `room` for so many: at least `shares`.
+    part to be merged, and there is `room` for so many.
     """
     seq = tl.arange(0, SEQS)
     queries = tl.load(query_starts + seq + 1, seq < seqs, other=0)
@@ -37,9 +39,15 @@ def list_units(
         keys = length - queries // 2 if CAUSAL else length  # For the average tile.
         if REACH:
             keys = tl.minimum(keys, REACH)
-    share = tl.cdiv(tl.sum(tiles.to(tl.int64) * keys), shares)
-    share = tl.minimum(tl.maximum(share, shortest_split), 1 << 30).to(tl.int32)
-    splits = tl.minimum(tl.maximum(keys // share, 1), most_splits)
+    share = tl.minimum(tl.cdiv(tl.sum(tiles.to(tl.int64) * keys), shares), 1 << 30).to(tl.int32)
+    # Among many tiles whole shares come out uneven, so long ones are cut finer. Not with an `if`:
+    # Triton 3.7 does not pipeline loads whose masks follow from a branch's result.
+    finer = tl.maximum(tl.cdiv(share, PIECES), tl.minimum(share, 2048 if ROWS > 64 else 1024))
+    share = tl.where(tl.sum(tiles) * 2 > shares, finer, share)
+    # One program merges a tile's parts. With more than this, that takes longer than attending.
+    most = tl.sqrt(keys / tl.minimum(tl.maximum(queries, 1) * GROUP, 32)).to(tl.int32)
+    splits = tl.minimum(keys // tl.maximum(share, _SHORTEST_SPLIT), most)
+    splits = tl.minimum(tl.maximum(splits, 1), 511)
     if INVARIANT:  # A unit for each span, or one for them all: the sums are the same.
         spans = span_of(tl.maximum(length - 1, 0), REACH) + 1
         if REACH:

@@ -83,7 +83,7 @@ def test_splits_follow_the_real_lengths_and_not_the_bucket(merges):
     )  # Beside a prompt.
     assert merges == [4, 3]
     contexts.check([(0, 1060, 1100)], tokens=64, seqs=64, query_len=64)
-    assert merges == [4, 3, 2, 2]  # Two tiles of a prompt.
+    assert merges == [4, 3, 4]
 
 
 def test_programs_take_more_work_when_there_is_more_than_programs(merges):
@@ -135,8 +135,8 @@ def test_tiles_are_timed_on_a_step_of_their_own(pretend_gpu, monkeypatch, tmp_pa
     monkeypatch.setattr(attention_tiles, "_EXAMPLE_CONTEXT", 20)
     launches, launch = [], triton_attention._launch
 
-    def noting(cache, call, tile, *queries):
-        launch(cache, call, tile, *queries)
+    def noting(cache, call, tile):
+        launch(cache, call, tile)
         launches.append((tile, call.arrays.seq_lens.tolist(), bool(call.out.abs().sum() > 0)))
 
     def last_is_fastest(runs):

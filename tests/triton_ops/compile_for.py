@@ -41,11 +41,12 @@ def empty(*shape, dtype):
     return torch.empty(shape, dtype=dtype, device=META)
 
 
-def attention(dtype, kv_dtype, heads, kv_heads, head_size):
+def attention(dtype, kv_dtype, heads, kv_heads, head_size, mode=None):
     heads, kv_heads, head_size = int(heads), int(kv_heads), int(head_size)
     ops = TritonOps(getattr(torch, dtype), META)
     spec = AttentionSpec(1, heads, kv_heads, head_size, 0.1, dtype, kv_dtype)
     cache = TritonAttention(spec, DEVICE)
+    cache.tuner.invariant = mode == "invariant"
     cache.allocate(1000)
     buffers = StepBuffers(DEVICE, Limits(8192, 256, 256, 8192), [Addressing(cache.block_size)])
     table = empty(8192, head_size, dtype=torch.float32)

@@ -29,7 +29,6 @@ VARIANTS = {
         "_rope": 2,
         "_write_pages": 1,
         "_rope_write_pages": 1,
-        "attend": 2,
     },
     "rows": {"_normalize": 3, "_gated_act": 4},
     "experts": {"_sort": 1, "_multiply": 2, "_weighted_sum": 1},
@@ -44,6 +43,8 @@ def check(target, workloads, rootpath):
     assert [k for k in kernels if k["spilled"] or k["shared"] > SHARED_MEMORY[target]] == []
     for workload in workloads:
         names = Counter(k["name"] for k in kernels if k["workload"] == workload)
+        if workload.startswith("attention"):  # A tile for decodes, for prompts, and for both.
+            assert 1 <= names.pop("attend") <= (1 if workload.endswith("invariant") else 3)
         if kind := VARIANTS.get(workload.partition(":")[0]):
             assert names == kind
         assert 0 < max(names.values()) <= (9 if workload.startswith("linear_tiles") else 4)
@@ -66,6 +67,8 @@ def test_attention_fits_a_t4_and_a_desktop_card(pytestconfig, target):
 def test_every_kernel_of_an_8b_model(pytestconfig, target):
     workloads = [
         "attention:bfloat16:bfloat16:32:8:128",
+        "attention:bfloat16:bfloat16:32:8:128:invariant",
+        "attention:bfloat16:bfloat16:8:1:512",
         *["attention:bfloat16:fp8:32:8:128"] * (target in HAVE_FP8),
         "linear:bfloat16:int8:6144:4096",
         "linear:bfloat16:int4:4096:14336",
