@@ -86,6 +86,7 @@ def test_events_come_in_the_documented_order(stage, client):
 
 
 @pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.slow
 def test_a_message_says_why_it_ended(stage, client, stream):
     stage.says("one two END three", "one two three four five six", call("get_time", hours=12))
     stopped = ask(client, stream, stop_sequences=["END"], **PLAIN)
@@ -96,6 +97,7 @@ def test_a_message_says_why_it_ended(stage, client, stream):
     assert (cut.stop_reason, cut.content[-1].input) == ("stop_sequence", {})
 
 
+@pytest.mark.slow
 def test_a_reply_that_fills_the_context_says_so(stage, client):
     def count(words):
         request = {"model": "m", "messages": user(" a" * words)}
@@ -107,6 +109,7 @@ def test_a_reply_that_fills_the_context_says_so(stage, client):
     assert count(2000) > 2000
 
 
+@pytest.mark.slow
 def test_a_named_tool_and_a_format_hold_the_model(stage, client):
     choice = {"type": "tool", "name": "get_time"}
     [used] = ask(client, tools=TOOLS, tool_choice=choice, **PLAIN).content

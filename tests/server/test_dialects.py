@@ -145,7 +145,7 @@ def test_clients_read_through_the_keep_alives_of_a_long_prefill(stage, slow_star
 
 
 @pytest.mark.parametrize("path", NEW)
-@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("stream", [pytest.param(False, marks=pytest.mark.slow), True])
 def test_a_client_that_leaves_ends_its_request(stage, path, stream):
     stage.says("a b " * 2000)
     before, data = (
@@ -170,6 +170,7 @@ def test_a_failure_in_mid_stream_is_raised_by_each_client(stage, monkeypatch):
 
 
 @pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.slow
 def test_openais_client_ends_a_tool_loop_and_its_second_turn_is_cached(stage, stream):
     def ask():
         request = {"model": "m", "messages": messages, "tools": [WEATHER]}
@@ -244,6 +245,18 @@ def test_images_give_the_same_prompt_and_meet_the_same_limits(tmp_path):
             == {stage.prompts[0].count("<image>")}
             != {0}
         )
+
+
+@pytest.mark.slow
+def test_a_plain_model_answers_those_who_ask_for_reasoning_but_not_for_infill(tiny_chat_llama):
+    """Claude Code always asks for reasoning."""
+    asks = {"thinking": {"type": "adaptive"}, "output_config": {"effort": "high"}}
+    with staged(tiny_chat_llama) as stage:
+        reply = stage.http.post("/api/generate", json=body("/api/generate", suffix="end"))
+        assert "no fill-in-the-middle tokens" in refusal(reply, 400, "invalid_request_error")
+        for path, fields in {"/v1/messages": asks, "/api/chat": {"think": True}}.items():
+            reply = stage.http.post(path, json=body(path, **fields))
+            assert reply.is_success, reply.text
 
 
 def preflight(http, origin, **more):

@@ -127,6 +127,7 @@ def test_programs_can_probe_list_and_load(stage, client):
         assert (refusal.value.status_code, type(refusal.value.error)) == (404, str)
 
 
+@pytest.mark.slow
 def test_embeddings_have_length_one_and_long_texts_are_cut(tmp_path):
     folder = write_modules(save_tiny(tmp_path, "BertModel"), Pooling={"a": 1})
     with staged(folder, max_model_len=32) as stage, stage.ollama() as client:

@@ -18,12 +18,13 @@ from tools.surface.outputs import MODEL, key_facts
 Json = dict[str, Any]
 
 _SERVED = {"load_format": "dummy", "platform": "cpu", "seed": 0, "max_model_len": 64}
-_POOLING = ("/embeddings", "/classify", "/rerank", "/score")
+_POOLING = ("/embed", "/embeddings", "/classify", "/rerank", "/score")
 # What each route needs in order to give its optional keys too.
 _CHOICES = {"max_tokens": 8, "ignore_eos": True, "return_token_ids": True}
 _FULLEST: dict[str, Json] = {
     "/v1/completions": _CHOICES | {"logprobs": 1},
     "/v1/chat/completions": _CHOICES | {"logprobs": True, "top_logprobs": 1},
+    "/v1/messages": {"temperature": 0},
     "/v1/responses": {
         "max_output_tokens": 16,
         "temperature": 0,
@@ -126,6 +127,8 @@ def _body(operation: Json) -> Any:
 
 def _fields(subject: str, schema: Json, schemas: Json) -> Iterator[Fact]:
     schema = _resolved(schema, schemas)
+    if name := schema.get("$ref", "").rpartition("/")[2]:  # An object may hold others of its kind.
+        schemas = schemas | {name: {"type": schema.get("type", "null")}}
     traits = [schema["type"]] if schema.get("type", "null") != "null" else []
     traits += [f"default={schema['default']!r}"] if schema.get("default") is not None else []
     values = [] if subject.endswith(" model") else _values(schema)  # Those are one server's names.

@@ -30,7 +30,7 @@ def _pieces(value: Any, depth: int) -> Iterator[bytes]:
             yield from _pieces(item, depth + 1)
         yield b"}"
     # Each of these may be long: a reply's choices, its embeddings, or an output's one part.
-    elif isinstance(value[0], dict) and (depth == 1 or len(value) == 1):
+    elif isinstance(value[0], dict | list) and (depth == 1 or len(value) == 1):
         for index, item in enumerate(value):
             yield b"," if index else b"["
             yield from _pieces(item, depth + 1)

@@ -1,5 +1,6 @@
 """Ollama's /api/embed, and the older /api/embeddings."""
 
+import asyncio
 import time
 
 import numpy as np
@@ -17,7 +18,7 @@ async def ollama_embed(job: Job, request: OllamaEmbedRequest) -> Reply:
     vectors, tokens = await _embed(job, request)
     return {
         "model": request.model or job.model,
-        "embeddings": await job.run(_normalized, vectors),
+        "embeddings": await asyncio.to_thread(_normalized, vectors),
         "total_duration": time.monotonic_ns() - began,
         "load_duration": 0,
         "prompt_eval_count": tokens,
