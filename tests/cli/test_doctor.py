@@ -6,6 +6,7 @@ import pytest
 
 from engine.cli import main
 from tests.support.packages import run_engine
+from tests.support.template_kinds import KINDS
 
 
 def doctor(*arguments, **environment):
@@ -83,6 +84,15 @@ def test_a_model_is_examined_without_its_weights(weightless, capfd):
     assert (model["dtype"], model["fits"], model["max_model_len"]) == ("bfloat16", True, 1024)
     assert [layers["kind"] for layers in model["attention"]] == ["standard"]
     assert "linear" in model["native_ops"] + model["reference_ops"]
+
+
+def test_the_format_of_a_models_replies_is_shown(tiny_chat_llama, tmp_path, capfd):
+    (template := tmp_path / "template.jinja").write_text(KINDS["xml"])
+    with pytest.raises(SystemExit, match="0"):
+        main(["doctor", str(tiny_chat_llama), "--platform=cpu", f"--chat-template={template}"])
+    shown = " ".join(capfd.readouterr().out.split())
+    assert r"reasoning <think>\n...\n</think>" in shown
+    assert r"several a turn <tool_call>\n<use=get_weather>\n<arg=city>\nRome\n</arg>" in shown
 
 
 @pytest.mark.slow

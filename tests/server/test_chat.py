@@ -244,7 +244,6 @@ def explosive(width):
         ({"tools": [WEATHER, WEATHER]}, "tools"),
         ({"tools": [WEATHER], "tool_choice": named("other")}, "tool_choice"),
         ({"tool_choice": "required"}, "tool_choice"),
-        ({"reasoning_effort": "high"}, "reasoning_effort"),
         ({"extra_body": {"chat_template": "{{ 1 }}"}}, "chat_template"),
         ({"extra_body": {"chat_template_kwargs": {"messages": []}}}, "chat_template_kwargs"),
         ({"messages": user("word " * 3000)}, "messages"),

@@ -6,6 +6,7 @@ import openai
 import pytest
 
 from tests.support.chat import CLOCK, TEMPLATES, THINKER, WEATHER, chat_both_ways, user
+from tests.support.template_kinds import KINDS
 
 
 def prompt_of(client, llm, **request):
@@ -90,6 +91,26 @@ def test_a_reasoning_parser_of_vllms_needs_no_sign_in_the_template(in_process, t
         reply = client.chat.completions.create(model="m", messages=user("Hi"), max_tokens=3)
     assert reply.choices[0].message.reasoning
     assert not reply.choices[0].message.content
+
+
+def test_reasoning_effort_is_ignored_by_a_model_with_no_setting_for_it(in_process, tiny_chat_llama):
+    with in_process(tiny_chat_llama, server={"tool_call_parser": "qwen3_coder"}) as (client, _):
+        request = {"model": "m", "messages": user("Hi"), "max_tokens": 3, "temperature": 0}
+        plain = client.chat.completions.create(**request)
+        eager = client.chat.completions.create(**request, reasoning_effort="high")
+    assert eager.choices == plain.choices
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["xml", "channels"])
+def test_a_demanded_call_comes_in_the_templates_format(in_process, marked_llama, kind):
+    with in_process(marked_llama, KINDS[kind]) as (client, _):
+        named = {"type": "function", "function": {"name": "get_time"}}
+        request = {"tools": [WEATHER, CLOCK], "tool_choice": named, "reasoning_effort": "none"}
+        [choice] = chat_both_ways(client, messages=user("Hi"), **request, max_tokens=200).choices
+    assert (choice.finish_reason, choice.message.content) == ("tool_calls", None)
+    [call] = choice.message.tool_calls
+    assert json.loads(call.function.arguments) in [{"hours": 12}, {"hours": 24}]
 
 
 def test_a_template_saved_on_windows_gives_the_clean_prompt(in_process, tiny_chat_llama):

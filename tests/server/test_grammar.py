@@ -12,10 +12,14 @@ from engine.frontend import StructuredOutputsParams as Form
 from engine.frontend.grammar.compose import compiling_grammar
 from engine.server.grammar import Calls, reply_grammar
 from engine.server.protocol.chat import Tool
-from engine.server.tools.formats import HERMES, LLAMA3, MISTRAL, MISTRAL_ARGS
+from engine.server.reasoning import THINK
+from engine.server.tools.formats import ReplyFormat, ToolFormat
+from engine.server.tools.written import HERMES, LLAMA3, MISTRAL
 from tests.support.chat import CLOCK, WEATHER, function
 
 END = 2
+_NAMED = ("[TOOL_CALLS]«name»[ARGS]",)
+MISTRAL_ARGS = ToolFormat("mistral", _NAMED, _NAMED, _NAMED, "")
 PARIS = '{"name": "get_weather", "arguments": {"city": "Paris"}}'
 NOON = '{"name": "get_time", "arguments": {"hours":12}}'
 CALL = f"<tool_call>\n{PARIS}\n</tool_call>"
@@ -24,6 +28,7 @@ TWO_CALLS = [
     (HERMES, f"{CALL}\n<tool_call>\n{NOON}\n</tool_call>"),
     (LLAMA3, f"{BARE}; {NOON.replace('arguments', 'parameters')}"),
     (LLAMA3, f"<|python_tag|>{BARE}; {BARE}"),
+    (LLAMA3, f'{{"type": "function", {BARE[1:]}; {BARE}'),
     (MISTRAL, f"[TOOL_CALLS] [{PARIS}, {NOON}]"),
     (MISTRAL, f"[TOOL_CALLS][{PARIS}, {NOON}]"),
     (
@@ -39,13 +44,16 @@ def accepts(request):
     path = request.getfixturevalue(request.param) / "tokenizer.json"
     tokenizer = Tokenizer.from_file(str(path))
     vocabulary = LLTokenizer(tokenizer.to_str(), eos_token=END)
+    added = tokenizer.get_added_tokens_decoder().items()
+    tokens = {token.content: id for id, token in added}
     written = {}
 
     def accepts(text, format=None, thinking="over", form=None, tools=(WEATHER, CLOCK), **options):
         functions = [Tool.parse(tool).function for tool in tools]
         options = {"required": False, "parallel": True} | options
-        calls = format and Calls(format, functions, **options)
-        composed = reply_grammar(tokenizer.token_to_id, thinking, calls, form)
+        calls = format and Calls(functions, **options)
+        reply = ReplyFormat(format or HERMES, THINK)
+        composed = reply_grammar(reply, tokens, thinking, calls, form)
         if (grammar := written.get(repr(composed))) is None:
             grammar = written[repr(composed)] = compiling_grammar(composed)
         # The model's own choice of tokens must not matter here.

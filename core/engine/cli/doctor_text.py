@@ -96,6 +96,16 @@ def _model(model: Report) -> Iterator[list[str]]:
     token, context = model["kv_bytes_per_token"], model["max_model_len"]
     yield ["KV cache", f"{_size(token)} a token, {_size(token * context)} for {context:,} tokens"]
     yield ["fits", f"{'yes' if model['fits'] else 'no'}: {_size(model['free_bytes'])} is free"]
+    if replies := model["replies"]:
+        yield ["reasoning", _one_line(replies["reasoning"] or "none")]
+        yield ["content", _one_line(replies["content"] or "plain text")]
+        count = "several" if replies["parallel_calls"] else "one"
+        yield ["tool calls", f"{replies['tool_format']} format, {count} a turn"]
+        yield ["", _one_line(replies["call"])]
+
+
+def _one_line(markup: str) -> str:
+    return markup.replace("\n", "\\n")
 
 
 def _size(count: int) -> str:

@@ -71,7 +71,7 @@ class Admission:
         self.defaults = defaults.over(generation)
         self._most_tokens = defaults.max_tokens
         self._filters = TokenFilters(tokenizer, self._vocab_size)
-        self._eos_ids = _eos_ids(generation, checkpoint, tokenizer)
+        self._eos_ids = eos_ids(generation, checkpoint, tokenizer)
         self._grammars = (
             GrammarCompiler(tokenizer, self._vocab_size, self._eos_ids) if tokenizer else None
         )
@@ -259,7 +259,7 @@ def _check_runner(runner: str, task: str) -> None:
         )
 
 
-def _eos_ids(
+def eos_ids(
     generation: Mapping[str, Any], checkpoint: Checkpoint, tokenizer: ModelTokenizer | None
 ) -> frozenset[int]:
     if (listed := generation.get("eos_token_id")) is None:

@@ -18,7 +18,9 @@ from engine.frontend.message_rewrites import (
     EXAMPLE_TOOL,
     REWRITES,
     Rewrite,
+    WriteCalls,
     calls_as_text,
+    calls_in_content,
     example,
     tools_as_text,
 )
@@ -57,14 +59,16 @@ class ChatPrompts:
         add_generation_prompt: bool = True,
         continue_final_message: bool = False,
         generic_tools: bool = False,
+        write_calls: WriteCalls | None = None,
     ) -> dict[str, Any]:
-        """With `generic_tools`, the template sees tools, calls and results only as text."""
+        """With `generic_tools`, the template sees tools, calls and results only as text. With
+        `write_calls`, it sees the calls alone as text."""
         chat, images = list(map(self._quoted, plain_messages(messages))), images_in(messages)
         if images and not self._as_parts:
             cause = "chat template has no place for images"
             cause = cause if self._images else "model reads text only"
             raise RequestError(f"The {cause}. Leave the images out.", "messages")
-        tools, steps = self._quote(tools), list[Callable[[Chat], Chat]]()
+        tools, steps = self._quote(tools), _first_steps(write_calls)
         if generic_tools:
             steps = [calls_as_text, *([partial(tools_as_text, tools=tools)] if tools else [])]
             tools = None
@@ -78,7 +82,7 @@ class ChatPrompts:
             as_parts=self._as_parts,
         )
         if _lost(chat, steps, render) != set():
-            more = [*steps, *(rewrite.apply for rewrite in self._needs(bool(tools)))]
+            more = [*steps, *(each.apply for each in self._needs(bool(tools), write_calls))]
             if lost := _lost(chat, more, render):
                 raise RequestError(
                     f"The chat template would leave out message {min(lost)}, whose role is "
@@ -118,7 +122,7 @@ class ChatPrompts:
         def tokens(turns: str) -> Counter[int]:
             with suppress(RequestError):
                 tools = "call" in turns and self._template.supports_tools
-                chat = _after([each.apply for each in self._needs(tools)], example(turns))
+                chat = _after([each.apply for each in self._needs(tools, None)], example(turns))
                 return Counter(self._tokenizer.encode(self._render_example(tools, chat), False))
             return Counter()
 
@@ -135,16 +139,24 @@ class ChatPrompts:
             as_parts=self._as_parts,
         )
 
-    def _find_needs(self, with_tools: bool) -> list[Rewrite]:
+    def _find_needs(self, with_tools: bool, write_calls: WriteCalls | None) -> list[Rewrite]:
         """The rewrites that this template needs. They do not depend on the conversation, so that a
         turn is written the same way whatever follows it."""
         if with_tools and not self._template.supports_tools:
             return []
         render, needed = partial(self._render_example, with_tools), list[Rewrite]()
         for rewrite in REWRITES:
-            if _lost(rewrite.example, [each.apply for each in needed], render) != set():
+            steps = [*_first_steps(write_calls), *(each.apply for each in needed)]
+            if _lost(rewrite.example, steps, render) != set() and (
+                not rewrite.only_if_enough
+                or _lost(rewrite.example, [*steps, rewrite.apply], render) == set()
+            ):
                 needed.append(rewrite)
         return needed
+
+
+def _first_steps(write_calls: WriteCalls | None) -> list[Callable[[Chat], Chat]]:
+    return [partial(calls_in_content, write=write_calls)] if write_calls else []
 
 
 def _after(steps: Sequence[Callable[[Chat], Chat]], chat: Chat) -> Chat:

@@ -38,6 +38,7 @@ class ChatTemplate:
                 f"The chat template has an error on line {error.lineno}: {error.message} "
                 "Mend it, or give another file with --chat-template."
             ) from error
+        self.variables = self._plain.variables | self._with_tools.variables
         self.supports_tools = "tools" in self._with_tools.variables
         self.takes_parts = "'image'" in source or '"image"' in source
         self.every_source = source + (tool_source or "")

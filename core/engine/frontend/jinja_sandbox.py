@@ -2,7 +2,7 @@
 
 import json
 import time
-from collections.abc import Iterable, Mapping, Sized
+from collections.abc import Iterable, Iterator, Mapping, Sized
 from datetime import datetime
 from typing import Any, NoReturn
 
@@ -101,6 +101,7 @@ def _refuse(message: str) -> NoReturn:
 
 def _tojson(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
     """Jinja's own escapes HTML."""
+    value = list(value) if isinstance(value, Iterator) else value  # What `map` gives.
     encoder = json.JSONEncoder(ensure_ascii=ensure_ascii, **options)
     # Indentation makes a deeply nested value hundreds of times longer than it was in the request.
     return _joined(encoder.iterencode(value)) if encoder.indent else encoder.encode(value)

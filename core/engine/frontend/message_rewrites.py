@@ -7,11 +7,16 @@ from typing import Any, NamedTuple
 
 from engine.frontend.messages import Chat, joined_content
 
+WriteCalls = Callable[[Sequence[Mapping[str, Any]]], str]
+"""Gets functions, each with its `name` and `arguments`."""
+
 
 class Rewrite(NamedTuple):
     apply: Callable[[Chat], Chat]
     example: Chat
     """A template that cannot render all of this needs the rewrite."""
+    only_if_enough: bool = False
+    """It is used only if the template can then render the example."""
 
 
 def calls_as_text(chat: Chat) -> Chat:
@@ -29,6 +34,16 @@ def calls_as_text(chat: Chat) -> Chat:
             written = (_call_text(each.get("name"), each.get("arguments")) for each in functions)
             turn["content"] = joined_content(turn.get("content"), *written)
         turns.append(turn)
+    return turns
+
+
+def calls_in_content(chat: Chat, write: WriteCalls) -> Chat:
+    """For a template that lists tools, but leaves it to the assistant's text to show its calls."""
+    turns = [dict(message) for message in chat]
+    for turn in turns:
+        if calls := turn.pop("tool_calls", None):
+            functions = [call.get("function", call) for call in calls]
+            turn["content"] = joined_content(turn.get("content"), write(functions), between="")
     return turns
 
 
@@ -77,6 +92,26 @@ def _short_ids(chat: Chat) -> Chat:
         if turn.get("tool_calls"):
             turn["tool_calls"] = [shortened(call, "id") for call in turn["tool_calls"]]
     return turns
+
+
+def blank_reasoning(chat: Chat) -> Chat:
+    return [{"reasoning_content": ""} | m if m["role"] == "assistant" else m for m in chat]
+
+
+def arguments_as_text(chat: Chat) -> Chat:
+    def written(call: Mapping[str, Any]) -> Mapping[str, Any]:
+        if "function" in call:
+            return {**call, "function": written(call["function"])}
+        if isinstance(arguments := call.get("arguments"), str):
+            return call
+        return {**call, "arguments": json.dumps(arguments, ensure_ascii=False, default=str)}
+
+    return [
+        turn | {"tool_calls": list(map(written, turn["tool_calls"]))}
+        if turn.get("tool_calls")
+        else turn
+        for turn in chat
+    ]
 
 
 def _one_call_per_turn(chat: Chat) -> Chat:
@@ -212,8 +247,10 @@ EXAMPLE_TOOL = {
 
 # In the order in which they are applied.
 REWRITES = (
+    Rewrite(blank_reasoning, example("user assistant user"), only_if_enough=True),
     Rewrite(_results_first, example("user calls tool system tool")),
     Rewrite(_short_ids, example("user call tool")),
+    Rewrite(arguments_as_text, example("user call tool"), only_if_enough=True),
     Rewrite(calls_as_text, example("user call tool")),
     Rewrite(_one_call_per_turn, example("user calls tool tool")),
     Rewrite(_text_before_calls, example("user said tool assistant user")),

@@ -1,32 +1,42 @@
 """From a chat request to a prompt, and the parameters to continue it with."""
 
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from itertools import count
 
-from engine.frontend import Prompt, SamplingParams
+from engine.frontend import ModelTokenizer, Prompt, SamplingParams
+from engine.frontend.chat_prompts import ChatPrompts
 from engine.server.errors import ApiError
 from engine.server.grammar import Calls, reply_grammar
 from engine.server.protocol.base import Json, read_json
 from engine.server.protocol.chat import ChatRequest, Conversation, Function, Message, ToolCall
-from engine.server.reasoning import END_THINK, THINK, Thinking, thinking_after
+from engine.server.reasoning import Thinking
 from engine.server.sampling import answer_form, sampling_params
 from engine.server.service import Service
-from engine.server.tools.formats import CONTROL_WORDS
+from engine.server.tools.formats import ReplyFormat
 
 
 def render(service: Service, chat: Conversation) -> Json:
     """The prompt: its text, with every special token that it needs, and its images."""
+    return prompt_for(service.loaded.chat_prompts(), service.format, chat, _effort(service, chat))
+
+
+def prompt_for(prompts: ChatPrompts, format: ReplyFormat, chat: Conversation, effort: Json) -> Json:
     tools = [
         {"type": "function", "function": _described(tool.function)}
         for tool in (chat.tools if chat.tool_choice != "none" else ())
     ]
-    return service.loaded.chat_prompts().prompt(
-        [_for_template(message) for message in chat.messages],
+    messages = [_for_template(message, format) for message in chat.messages]
+    if format.calls.named_ids:
+        _name_ids(messages)
+    return prompts.prompt(
+        messages,
         tools,
-        _effort(service, chat) | chat.chat_template_kwargs,
+        effort | chat.chat_template_kwargs,
         add_generation_prompt=chat.add_generation_prompt,
         continue_final_message=chat.continue_final_message,
-        generic_tools=not service.tool_format.native,
+        generic_tools=format.calls.history == "generic",
+        write_calls=format.calls.write if format.calls.history == "content" else None,
     )
 
 
@@ -38,42 +48,52 @@ def _described(function: Function) -> Json:
     }
 
 
-def _for_template(message: Message) -> Json:
+def _for_template(message: Message, format: ReplyFormat) -> Json:
     role = "system" if message.role == "developer" else message.role
     turn: Json = {"role": role, "content": message.plain_content}
     if message.name:
         turn["name"] = message.name
     if reasoning := message.reasoning_content or message.reasoning:
-        turn["reasoning_content"] = reasoning
+        turn["reasoning_content"] = turn[format.reasoning_key] = reasoning
     if message.tool_call_id is not None:
         turn["tool_call_id"] = message.tool_call_id
     if message.tool_calls:
-        turn["tool_calls"] = [_call_for_template(call) for call in message.tool_calls]
+        turn["tool_calls"] = [_call_for_template(call, format) for call in message.tool_calls]
     return turn
 
 
-def _call_for_template(call: ToolCall) -> Json:
+def _call_for_template(call: ToolCall, format: ReplyFormat) -> Json:
     arguments = call.function.arguments
     if isinstance(arguments, str):
         with suppress(ApiError):  # A call that the token limit cut off must not end the chat.
             arguments = read_json(arguments.encode().strip() or b"{}")
+    if format.calls.pairs and not isinstance(arguments, dict):  # The template needs names.
+        arguments = {"arguments": arguments}
     function = {"name": call.function.name, "arguments": arguments}
     return {"id": call.id, "type": "function", "function": function}
 
 
+def _name_ids(messages: list[Json]) -> None:
+    renamed: dict[str, str] = {}
+    numbers = count()
+    for message in messages:
+        for call in message.get("tool_calls", ()):
+            named = f"functions.{call['function']['name']}:{next(numbers)}"
+            renamed[call["id"]], call["id"] = named, named
+        if message.get("tool_call_id") in renamed:
+            message["tool_call_id"] = renamed[message["tool_call_id"]]
+
+
 def _effort(service: Service, chat: Conversation) -> Json:
-    effort = chat.reasoning_effort
-    if effort is None or (effort == "none" and not service.reasons):
+    """The template's settings for it, if it has any."""
+    effort, template = chat.reasoning_effort, service.loaded.chat_template
+    if effort is None or template is None or (effort == "none" and not service.reasons):
         return {}
-    if "reasoning_effort" in service.template:
-        return {"reasoning_effort": effort}
-    if "enable_thinking" in service.template:
-        return {"enable_thinking": effort != "none"}
-    raise ApiError(
-        "The model's chat template has no setting for reasoning effort. Leave it out.",
-        "reasoning_effort",
-        code="unsupported_parameter",
-    )
+    on = effort != "none"
+    settings = {"reasoning_effort": effort, "enable_thinking": on}
+    if "enable_thinking" not in template.variables:
+        settings["thinking"] = on
+    return {name: value for name, value in settings.items() if name in template.variables}
 
 
 def _calls(service: Service, request: ChatRequest) -> Calls | None:
@@ -97,7 +117,7 @@ def _calls(service: Service, request: ChatRequest) -> Calls | None:
     if mode == "none" or not names:
         return None
     chosen = [functions[name] for name in names]
-    return Calls(service.tool_format, chosen, required=mode == "required", parallel=parallel)
+    return Calls(chosen, required=mode == "required", parallel=parallel)
 
 
 @dataclass(frozen=True)
@@ -109,21 +129,28 @@ class Turn:
     thinking: Thinking
     calls: Calls | None
     has_form: bool
+    marked: bool
+    """Whether the reply may have markup. If not, all of it is content."""
+
+
+def special_tokens_in(tokenizer: ModelTokenizer, patterns: list[str]) -> dict[str, int]:
+    markup = "\0".join(patterns)
+    texts = ((tokenizer.added_tokens[id], id) for id in sorted(tokenizer.special_ids))
+    return {text: id for text, id in texts if text in markup} if markup else {}
 
 
 def prepare_turn(service: Service, request: ChatRequest) -> Turn:
-    tokenizer = service.tokenizer
+    format = service.format
     calls, form = _calls(service, request), answer_form(request)
     prompt = render(service, request) | {"cache_salt": request.cache_salt}
-    thinking = thinking_after(str(prompt["prompt"])) if service.reasons else "over"
-    if calls and form:  # A bare call could not be told from an answer in JSON.
-        calls = replace(calls, format=replace(calls.format, marker_optional=False))
+    continued = request.continue_final_message
+    thinking = format.thinking_after(str(prompt["prompt"]), continued=continued)
+    patterns = format.patterns(thinking, calls=calls is not None)
+    # The parser must see its markers, even those that are special tokens.
+    hidden = special_tokens_in(service.tokenizer, patterns)
     held_to = form
-    if calls or (form and thinking != "over"):
-        held_to = reply_grammar(tokenizer.token_id, thinking, calls, form)
-    # The parsers must see their markers, even those that are special tokens.
-    words = (CONTROL_WORDS if calls else ()) + ((THINK, END_THINK) if thinking != "over" else ())
-    hidden = any(tokenizer.token_id(word) in tokenizer.special_ids for word in words)
+    if calls or (form and patterns):
+        held_to = reply_grammar(format, hidden, thinking, calls, form)
     limit = request.max_completion_tokens
     params = sampling_params(
         request,
@@ -132,4 +159,4 @@ def prepare_turn(service: Service, request: ChatRequest) -> Turn:
         structured_outputs=held_to,
         skip_special_tokens=request.skip_special_tokens and not hidden,
     )
-    return Turn(prompt, params, thinking, calls, form is not None)
+    return Turn(prompt, params, thinking, calls, form is not None, bool(patterns))

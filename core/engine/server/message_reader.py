@@ -7,9 +7,8 @@ from engine.frontend import CompletionOutput
 from engine.server.conversation import Turn
 from engine.server.logprobs import chat_logprobs
 from engine.server.protocol.base import Json
-from engine.server.reasoning import END_THINK, ReasoningSplitter
 from engine.server.service import Service
-from engine.server.tools.parser import CallDelta, ToolCallParser
+from engine.server.tools.parser import CallDelta, ReplyParser
 
 
 @dataclass(slots=True)
@@ -30,26 +29,26 @@ class MessageReader:
     def __init__(self, service: Service, turn: Turn) -> None:
         self._tokenizer = service.tokenizer
         self._top = turn.params.logprobs
-        self._splitter = None if turn.thinking == "over" else ReasoningSplitter(turn.thinking)
-        self._parser = turn.calls and ToolCallParser(
-            turn.calls.format,
-            [function.name for function in turn.calls.functions],
-            only_at_start=turn.has_form,
-        )
+        self._format = service.format
+        self._parser = None
+        if turn.marked:
+            functions = turn.calls.functions if turn.calls else ()
+            tools = {function.name: function.parameters for function in functions}
+            self._parser = ReplyParser(
+                service.format, turn.thinking, tools, only_at_start=turn.has_form
+            )
         self._tokens: list[int] = []
         self._reasoned = False
 
     def read(self, choice: CompletionOutput) -> Piece:
         last = choice.finish_reason is not None
         piece = Piece(content=choice.text, finish_reason=choice.finish_reason)
-        if self._splitter:
-            piece.reasoning, piece.content = self._splitter.feed(piece.content, last=last)
+        if self._parser:
+            piece.reasoning, piece.content, piece.calls = self._parser.feed(choice.text, last=last)
             self._tokens += choice.token_ids
             self._reasoned |= bool(piece.reasoning)
             if last and self._reasoned:
                 piece.reasoning_tokens = self._count_reasoning()
-        if self._parser:
-            piece.content, piece.calls = self._parser.feed(piece.content, last=last)
             if choice.finish_reason == "stop" and self._parser.made_calls:
                 piece.finish_reason = "tool_calls"
         if self._top is not None:
@@ -63,7 +62,8 @@ class MessageReader:
         return bool(choice.token_ids) and choice.token_ids[-1] in self._tokenizer.special_ids
 
     def _count_reasoning(self) -> int:
-        end, recent = END_THINK.encode(), b""
+        assert self._format.reasoning
+        end, recent = self._format.reasoning.close.strip().encode(), b""
         for count, token in enumerate(self._tokens, 1):
             recent = recent[-len(end) :] + self._tokenizer.token_bytes(token)
             if end in recent:

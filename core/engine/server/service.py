@@ -8,9 +8,8 @@ from contextlib import contextmanager
 from engine.frontend import AsyncLLM, ModelTokenizer
 from engine.plugin import EngineError
 from engine.server.errors import ApiError
-from engine.server.reasoning import END_THINK
 from engine.server.settings import ApiSettings
-from engine.server.tools.formats import choose_format
+from engine.server.tools.choose import Vocabulary, choose_format
 
 logger = logging.getLogger("engine.server")
 
@@ -30,10 +29,14 @@ class Service:
         self._max_queued = max_queued
         self._room_taken = 0
         self.open_jobs: set[int] = set()
-        self.template = template = loaded.chat_template.source if loaded.chat_template else ""
-        self.tool_format = choose_format(settings.tool_call_parser, template)
-        parser = settings.reasoning_parser
-        self.reasons = END_THINK in template if parser == "auto" else parser != "none"
+        self.template = loaded.chat_template.source if loaded.chat_template else ""
+        tokenizer = loaded.tokenizer
+        vocabulary = Vocabulary.of(loaded.checkpoint, tokenizer) if tokenizer else Vocabulary()
+        self.format = choose_format(
+            loaded.chat_template, vocabulary, settings.tool_call_parser, settings.reasoning_parser
+        )
+        self.tool_format = self.format.calls
+        self.reasons = self.format.reasoning is not None
 
     @property
     def tokenizer(self) -> ModelTokenizer:

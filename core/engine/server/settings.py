@@ -5,8 +5,25 @@ from typing import Literal
 
 from engine.plugin import setting
 
-ToolCallParser = Literal["auto", "hermes", "llama3_json", "mistral", "generic"]
-ReasoningParser = Literal["auto", "think", "deepseek_r1", "qwen3", "none"]
+# The first line of each is ours. The rest are vLLM's, so that its scripts start.
+# fmt: off
+ToolCallParser = Literal[
+    "auto", "hermes", "llama3_json", "mistral", "generic", "granite", "kimi_k2", "lfm2", "pythonic",
+    "apertus", "cohere_command3", "cohere_command4", "deepseek_v3", "deepseek_v31", "deepseek_v32",
+    "deepseek_v4", "ernie45", "functiongemma", "gemma4", "gigachat3", "glm45", "glm47",
+    "granite-20b-fc", "granite4", "hunyuan_a13b", "hy_v3", "inkling", "internlm", "jamba",
+    "kimi_k3", "llama4_json", "llama4_pythonic", "longcat", "mimo", "minicpm5",
+    "minimax_m2", "minimax_m3", "olmo3", "openai", "phi4_mini_json", "poolside_v1", "qwen3_coder",
+    "qwen3_xml", "seed_oss", "solar_open2", "step3", "step3p5", "xlam",
+]
+ReasoningParser = Literal[
+    "auto", "think", "deepseek_r1", "qwen3", "none",
+    "cohere_command3", "cohere_command4", "deepseek_v3", "deepseek_v4", "ernie45", "gemma4",
+    "glm45", "glm47", "granite", "holo2", "hunyuan_a13b", "hy_v3", "inkling", "kimi_k2", "kimi_k3",
+    "mimo", "minimax_m2", "minimax_m2_append_think", "minimax_m3", "mistral", "nemotron_v3",
+    "olmo3", "openai_gptoss", "poolside_v1", "seed_oss", "solar_open2", "step3", "step3p5",
+]
+# fmt: on
 
 
 @dataclass(frozen=True)
@@ -19,12 +36,14 @@ class ApiSettings:
         "typed.",
     )
     tool_call_parser: ToolCallParser = setting(
-        "auto", help="The format of tool calls. auto: the chat template's, else generic."
+        "auto",
+        help="The format of tool calls. auto: the chat template's, or generic if it has no tools. "
+        "hermes, llama3_json, mistral and generic overrule the template; other names do not.",
     )
     reasoning_parser: ReasoningParser = setting(
         "auto",
-        help="think: split <think> text from the answer. deepseek_r1 and qwen3 are vLLM's names "
-        "for that. auto: if the template has it.",
+        help="auto: split reasoning from the answer if the template marks it. none: never. Any "
+        "other name: as auto, or at <think> if the template has no markers.",
     )
 
     def __post_init__(self) -> None:

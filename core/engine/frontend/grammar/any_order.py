@@ -5,7 +5,7 @@ the first. Objects, and whatever holds one, are written out here; the rest is le
 """
 
 import json
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from itertools import product
 from math import inf, prod
 from typing import Any
@@ -20,7 +20,7 @@ _HOLDERS = (
     *("properties", "required", "patternProperties", "additionalProperties"),
     *("items", "prefixItems", "additionalItems"),
 )
-_TRACKED = 64  # A rule's parameter has a bit for each. Properties past these may repeat.
+TRACKED = 64  # A rule's parameter has a bit for each. Properties past these may repeat.
 _MAX_WAYS = 1024
 _MAX_WORK, _WORK_PER_CHAR = 200_000, 16  # In schemas visited. A request may have many tools.
 _CHARS_PER_WORK = 64
@@ -37,6 +37,12 @@ def lark_any_order(schema: dict[str, Any], *, exact: bool) -> str:
     except (AttributeError, KeyError, OverflowError, RecursionError, TypeError) as error:
         raise refusal("its references or limits cannot be followed") from error
     return f'%lark {{\n%llguidance {{"ignore_once": true}}\n%ignore /{WHITESPACE}/\n{rules}\n}}'
+
+
+def alternatives(root: dict[str, Any]) -> Callable[[list[Schema]], list[tuple[Parts, list[str]]]]:
+    """Gives each way to fit all of some parts of `root`, with the types that it allows."""
+    writer = _Writer(root, exact=False)
+    return lambda schemas: [(way, _types(way)) for way in writer._ways(schemas, frozenset())]
 
 
 class _Writer:
@@ -125,7 +131,7 @@ class _Writer:
         required = dict.fromkeys(name for part in parts for name in part.get("required", ()))
         listed = dict.fromkeys(name for part in parts for name in part.get("properties", ()))
         rare = ("patternProperties", "minProperties", "maxProperties")
-        if self._exact and (len(required) > _TRACKED or any(k in p for p in parts for k in rare)):
+        if self._exact and (len(required) > TRACKED or any(k in p for p in parts for k in rare)):
             raise refusal("its properties cannot come in any order")
         extra = [
             True if "patternProperties" in part else part.get("additionalProperties", True)
@@ -145,10 +151,10 @@ class _Writer:
         rule = f"object_{len(self._lines)}"
         members = [
             f'{key} ":" {value} {rule}_rest::set_bit({bit}) %if bit_clear({bit})'
-            for bit, (key, value) in enumerate(list(values.items())[:_TRACKED])
+            for bit, (key, value) in enumerate(list(values.items())[:TRACKED])
         ]
         keys_of: dict[str, list[str]] = {}
-        for key, value in list(values.items())[_TRACKED:]:
+        for key, value in list(values.items())[TRACKED:]:
             keys_of.setdefault(value, []).append(key)
         if value := self._value(extra):
             taken = " | ".join(map(_key, required | listed))
@@ -159,7 +165,7 @@ class _Writer:
         if not members:
             return '"{" "}"'
         room = "" if keys_of else f"%if not(is_ones([0:{len(members)}]))"
-        done = f"%if is_ones([0:{min(len(required), _TRACKED)}])" if required else ""
+        done = f"%if is_ones([0:{min(len(required), TRACKED)}])" if required else ""
         self._lines += [
             f"{rule}::_ : " + "\n  | ".join(members),
             f'{rule}_rest::_ : "," {rule}::_ {room}\n  | "" {done}',

@@ -11,13 +11,12 @@ from engine.frontend.errors import RequestError
 from engine.frontend.grammar.any_order import lark_any_order
 from engine.frontend.grammar.forms import Arguments, ComposedForm, LenientJson, Part
 from engine.frontend.grammar.lark import lark_expression, lark_grammar, lark_json, refusal
+from engine.frontend.grammar.pairs import lark_pairs
 from engine.frontend.grammar.simplify import Keeps, simplified
 from engine.frontend.grammar.trial import errors_of
 from engine.frontend.params import StructuredOutputsParams
 
 Write = Callable[[], str]  # Gives a Lark expression, or refuses.
-
-_ANY_OBJECT = lark_json({"type": "object"})
 
 
 def compiling_grammar(form: StructuredOutputsParams) -> str:
@@ -66,7 +65,11 @@ def _without_patterns(part: Part) -> Part:
 
 
 def _freed(part: Part) -> Part:
-    return StructuredOutputsParams(json_object=True) if _may_be_free(part) else part
+    if not _may_be_free(part):
+        return part
+    if isinstance(part, Arguments) and part.pairs:
+        return replace(part, schema={"type": "object"})
+    return StructuredOutputsParams(json_object=True)
 
 
 def _loosened(form: ComposedForm) -> str:
@@ -81,7 +84,11 @@ def _loosened(form: ComposedForm) -> str:
             refusals[name] = outcome
         else:
             chosen.setdefault(name, outcome.removeprefix("start: "))
-    free = {name: _ANY_OBJECT for name, part in form.parts.items() if _may_be_free(part)}
+    free = {
+        name: _ways(_freed(part), _keep_all)[0]()
+        for name, part in form.parts.items()
+        if _may_be_free(part)
+    }
     if unmet := form.parts.keys() - chosen.keys() - free.keys():
         raise refusals[min(unmet)]
     # Schemas that each compile may be too many together.
@@ -93,7 +100,8 @@ def _ways(part: Part, keeps: Keeps) -> list[Write]:
     if isinstance(part, Arguments):
         any_order = partial(_any_order, part)
         if part.strict:
-            return [partial(any_order, _keep_all), partial(lark_json, part.schema)]
+            in_order = [] if part.pairs else [partial(lark_json, part.schema)]
+            return [partial(any_order, _keep_all), *in_order]
         return [partial(any_order, keeps), partial(any_order, lambda limit: False)]
     ways: list[Write] = [partial(lark_expression, part)]
     if isinstance(part, LenientJson):
@@ -103,7 +111,10 @@ def _ways(part: Part, keeps: Keeps) -> list[Write]:
 
 
 def _any_order(tool: Arguments, keeps: Keeps) -> str:
-    return lark_any_order(simplified(tool.schema, keeps, repair=not tool.strict), exact=tool.strict)
+    schema = simplified(tool.schema, keeps, repair=not tool.strict)
+    if tool.pairs:
+        return lark_pairs(tool.tool, schema, *tool.pairs, exact=tool.strict)
+    return lark_any_order(schema, exact=tool.strict)
 
 
 def _enforceable(parts: list[Part]) -> Keeps:

@@ -2,13 +2,36 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
+from engine.frontend.grammar.patterns import Spelling
 from engine.frontend.params import StructuredOutputsParams
 
 
 class LenientJson(StructuredOutputsParams):
     """A schema whose keywords are enforced if they can be, and otherwise passed over."""
+
+
+@dataclass(frozen=True)
+class Field:
+    """The patterns around an argument of one of these JSON types. A string stands between them as
+    it is. With no `close`, the value is a literal that shows its own end."""
+
+    open: str
+    close: str
+    types: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Pairs:
+    """Arguments that are written one by one, as in `<arg=city>Rome</arg>` or `city="Rome"`."""
+
+    fields: tuple[Field, ...]
+    separator: str = ""
+    nested: Literal["json", "literals", "tags"] = "json"
+    """How arrays and objects are written. Literals are Python's, or have keys without quotes."""
+    quote: str = ""
+    """A tag that literals have on both sides of a string."""
 
 
 @dataclass(frozen=True)
@@ -18,6 +41,7 @@ class Arguments:
     tool: str
     schema: Mapping[str, Any]
     strict: bool
+    pairs: tuple[Pairs, Spelling] | None = None  # Otherwise they are a JSON object.
 
 
 Part = StructuredOutputsParams | Arguments

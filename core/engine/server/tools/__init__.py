@@ -1,1 +1,1 @@
-"""Tool calls. One `ToolFormat` gives both the grammar that shapes a call and its parser."""
+"""The formats of replies. One `ReplyFormat` gives both a reply's grammar and its parser."""

@@ -1,95 +1,111 @@
-"""How each family of models writes a tool call."""
+"""The description of how a model writes reasoning, content and calls.
 
+Its strings are patterns: markup as the model writes it, with slots such as «name».
+"""
+
+import json
 import secrets
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
 
-from engine.server.settings import ToolCallParser
+from engine.frontend.grammar.forms import Pairs
+from engine.frontend.grammar.patterns import ID, KEY, NAME, NUMBER
+from engine.server.reasoning import Reasoning, Thinking
 
 
 @dataclass(frozen=True)
 class ToolFormat:
-    """Calls are written: marker, gap, call, then between and call for each further one, closing.
+    """Calls are: an opening, arguments, then `between` and arguments for each further one, closing.
 
-    A call is: head, with NAME replaced, then its arguments as a JSON object, then tail.
+    Each tuple holds alternatives. The first is the template's own.
     """
 
     name: str
-    marker: str
-    gap: str  # A regular expression.
-    head: str
-    tail: str
-    between: str
-    closing: str = ""
-    marker_optional: bool = False  # A reply that starts with a head is a call too.
-    native: bool = True  # The chat template itself renders tools, calls and results.
-    short_ids: bool = False  # The template insists on ids of nine letters and digits.
+    openings: tuple[str, ...]
+    """Where no text comes first."""
+    after_text: tuple[str, ...]
+    """The openings that may follow text."""
+    between: tuple[str, ...]
+    """None, if the model makes one call a turn."""
+    closing: str
+    pairs: Pairs | None = None
+    """Without them, the arguments are a JSON object."""
+    history: Literal["template", "content", "generic"] = "template"
+    """Who writes earlier calls: the template, `write`, or the prompt that also lists the tools."""
+    short_ids: bool = False
+    """The template insists on ids of nine letters and digits."""
+    named_ids: bool = False
+    """The template writes a call's id where the model writes `functions.NAME:NUMBER`."""
 
-    def head_of(self, function: str) -> str:
-        return self.head.replace("NAME", function)
+    def write(self, functions: Sequence[Mapping[str, Any]]) -> str:
+        """Calls, as the model would have written them."""
+        text = ""
+        for number, function in enumerate(functions):
+            head = (self.between or self.openings)[0] if number else self.openings[0]
+            head = head.replace(NUMBER, str(number)).replace(ID, str(number))
+            text += head.replace(NAME, function["name"]) + self._arguments(function["arguments"])
+        return text + self.closing
+
+    def _arguments(self, arguments: Any) -> str:
+        if self.pairs is None or not isinstance(arguments, Mapping):
+            return arguments if isinstance(arguments, str) else _json(arguments)
+        written = []
+        for key, value in arguments.items():
+            kind = "string" if isinstance(value, str) else "number"
+            field = next(each for each in self.pairs.fields if kind in each.types)
+            text = value if kind == "string" and field.close else _json(value)
+            written.append(field.open.replace(KEY, key) + text + field.close.replace(KEY, key))
+        return self.pairs.separator.join(written)
+
+    @property
+    def patterns(self) -> list[str]:
+        own = [*self.openings, *self.after_text, *self.between, self.closing]
+        if pairs := self.pairs:
+            own += [pairs.separator, pairs.quote]
+            own += [side for field in pairs.fields for side in (field.open, field.close)]
+        return own
+
+
+@dataclass(frozen=True)
+class ReplyFormat:
+    """A reply is: reasoning, an opening of content and its text, calls, an ending. Any may lack."""
+
+    calls: ToolFormat
+    reasoning: Reasoning | None = None
+    content: tuple[str, ...] = ()
+    """The openings of content, for a model that has channels or the like."""
+    endings: tuple[str, ...] = ()
+    """Markup that may come last, before the token that stops the reply."""
+    reasoning_key: str = "reasoning_content"
+    """The field of a message from which the template takes earlier reasoning."""
+
+    def thinking_after(self, prompt: str, *, continued: bool = False) -> Thinking:
+        """Some templates open the reasoning for the model, and some close it to turn it off."""
+        prompt = prompt.rstrip()
+        if self.reasoning:
+            start, end = self.reasoning.open.strip(), self.reasoning.close.strip()
+            # What closes a channel is also what every prompt ends with.
+            is_empty = prompt.removesuffix(end).rstrip().endswith(start)
+            if prompt.endswith(end) and (is_empty or not self.content):
+                return "over"
+            if prompt.endswith(start):
+                return "open"
+        if self.content and (continued or prompt.endswith(tuple(map(str.strip, self.content)))):
+            return "answering"
+        return "possible" if self.reasoning else "over"
+
+    def patterns(self, thinking: Thinking, *, calls: bool) -> list[str]:
+        """Those that a reply must be read for. With none, it is plain text."""
+        own = [*self.content, *(self.calls.patterns if calls else ())]
+        if self.reasoning and (self.content or thinking in ("possible", "open")):
+            own += [self.reasoning.open, self.reasoning.close]
+        return own and [*own, *self.endings]
 
 
 def new_call_id(format: ToolFormat) -> str:
     return secrets.token_hex(5)[:9] if format.short_ids else f"call_{secrets.token_hex(12)}"
 
 
-HERMES = ToolFormat(
-    name="hermes",
-    marker="<tool_call>",
-    gap=r"\n",
-    head='{"name": "NAME", "arguments": ',
-    tail="}\n</tool_call>",
-    between="\n<tool_call>\n",
-)
-GENERIC = replace(HERMES, name="generic", native=False)
-LLAMA3 = ToolFormat(
-    name="llama3_json",
-    marker="<|python_tag|>",
-    gap="",
-    head='{"name": "NAME", "parameters": ',
-    tail="}",
-    between="; ",
-    marker_optional=True,
-)
-MISTRAL = ToolFormat(
-    name="mistral",
-    marker="[TOOL_CALLS]",
-    gap=r" ?\[",
-    head='{"name": "NAME", "arguments": ',
-    tail="}",
-    between=", ",
-    closing="]",
-    short_ids=True,
-)
-# Mistral's models since Small 3.2.
-MISTRAL_ARGS = replace(
-    MISTRAL, gap="", head="NAME[ARGS]", tail="", between="[TOOL_CALLS]", closing=""
-)
-
-# The strings above that a tokenizer may have a token of its own for.
-CONTROL_WORDS = ("<tool_call>", "</tool_call>", "<|python_tag|>", "[TOOL_CALLS]", "[ARGS]")
-
-
-def choose_format(parser: ToolCallParser, template: str) -> ToolFormat:
-    """The format that --tool-call-parser names, or that the chat template's source shows."""
-    if parser == "auto":
-        parser = _detect(template)
-    chosen = {
-        "hermes": HERMES,
-        "llama3_json": LLAMA3,
-        "mistral": MISTRAL_ARGS if "[ARGS]" in template else MISTRAL,
-        "generic": GENERIC,
-    }[parser]
-    return chosen if "tools" in template else replace(chosen, native=False)
-
-
-def _detect(template: str) -> ToolCallParser:
-    if "tools" not in template:
-        return "generic"
-    if "[TOOL_CALLS]" in template:
-        return "mistral"
-    # Some templates have Hermes's tags with XML between them.
-    if "<tool_call>" in template and "<function=" not in template and "<arg_key>" not in template:
-        return "hermes"
-    if "<|start_header_id|>" in template and '"parameters"' in template:
-        return "llama3_json"
-    return "generic"
+def _json(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False, default=str)

@@ -1,11 +1,15 @@
-"""Reading tool calls out of a reply as it streams."""
+"""Reading reasoning, content and calls out of a reply as it streams."""
 
-import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
-from engine.server.markers import undecided_from
-from engine.server.tools.formats import ToolFormat
+from engine.frontend.grammar.forms import Field, Pairs
+from engine.frontend.grammar.patterns import KEY
+from engine.server.markers import Cursor, Found, Marker, Reading, marker
+from engine.server.reasoning import Thinking
+from engine.server.tools.formats import ReplyFormat
+from engine.server.tools.values import ValueSchema, as_json, string_json
 
 
 @dataclass(frozen=True)
@@ -17,98 +21,165 @@ class CallDelta:
     arguments: str
 
 
-class ToolCallParser:
-    """Gives the same content and calls however the text is cut into pieces.
+class ReplyParser:
+    """Gives the same reasoning, content and calls however the text is cut into pieces.
 
-    Everything after the first marker belongs to calls, as the grammar ensures. With
-    `only_at_start`, a later marker is content: it is inside a string of a JSON answer.
+    Whatever is not markup of the format comes out: a call that is malformed, is cut off before its
+    arguments or names no tool is content. `tools` has each function's schema. With `only_at_start`,
+    a call after text is content too: it is inside a string of a JSON answer.
     """
 
     def __init__(
-        self, format: ToolFormat, names: Sequence[str], *, only_at_start: bool = False
+        self,
+        format: ReplyFormat,
+        thinking: Thinking,
+        tools: Mapping[str, Any],
+        *,
+        only_at_start: bool = False,
     ) -> None:
-        self._marker = format.marker
-        self._only_at_start = only_at_start
-        self._openings: tuple[str, ...] = (format.marker,)
-        if format.marker_optional:
-            self._openings += tuple(format.head_of(name) for name in names)
-        head = re.escape(format.head).replace(r"\ ", r"\s*").replace("NAME", r"([\w.:/-]+)")
-        self._head = re.compile(head.removesuffix(r"\s*") + r"\s*(?=\{)")
-        self._held = ""
-        self._at_start = True
-        self._arguments: _JsonScanner | None = None
-        self._calling = False
+        self._format = format
+        self._tools = tools
+        self._cursor = Cursor(tools)
+        calls = format.calls
+        self._openings = self._heads(calls.openings)
+        self._after_text = [] if only_at_start else self._heads(calls.after_text)
+        self._between = self._heads(calls.between)
+        self._closing = marker(calls.closing)
+        self._reasoning: list[str] = []
+        self._content: list[str] = []
+        self._deltas: list[tuple[int, str | None, list[str]]] = []
         self._count = 0
+        self._whole = False
+        self._reading = self._reply(thinking)
 
     @property
     def made_calls(self) -> bool:
         """Whether the text so far has calls, and the last of them is whole."""
-        return self._count > 0 and self._arguments is None
+        return self._whole
 
-    def feed(self, text: str, *, last: bool = False) -> tuple[str, list[CallDelta]]:
-        text, self._held = self._held + text, ""
-        content = ""
-        if not self._calling:
-            content, text = self._read_content(text, last)
-        return content, self._read_calls(text) if self._calling else []
+    def feed(self, text: str, *, last: bool = False) -> tuple[str, str, list[CallDelta]]:
+        """The reasoning, content and calls that `text` adds."""
+        self._cursor.add(text, last)
+        next(self._reading, None)
+        deltas = [CallDelta(index, name, "".join(parts)) for index, name, parts in self._deltas]
+        added = "".join(self._reasoning), "".join(self._content), deltas
+        for each in (self._reasoning, self._content, self._deltas):
+            each.clear()
+        return added
 
-    def _read_content(self, text: str, last: bool) -> tuple[str, str]:
-        if self._at_start:
-            start = text.lstrip()
-            if start.startswith(self._openings):
-                self._calling = True
-                return "", start
-            if not last and any(opening.startswith(start) for opening in self._openings):
-                self._held = text
-                return "", ""
-            self._at_start = False
-        if self._only_at_start:
-            return text, ""
-        content, marker, calls = text.partition(self._marker)
-        if marker:
-            self._calling = True
-            return content.rstrip(), calls
-        cut = len(text) if last else undecided_from(text, self._marker)
-        self._held = text[cut:]
-        return text[:cut], ""
+    def _heads(self, patterns: Sequence[str]) -> list[Marker]:
+        brace = "" if self._format.calls.pairs else " {"
+        return [marker(each + brace) for each in patterns] if self._tools else []
 
-    def _read_calls(self, text: str) -> list[CallDelta]:
-        deltas = []
-        while text:
-            name = None
-            if self._arguments is None:
-                if not (head := self._head.search(text)):
-                    self._held = text
+    def _reply(self, thinking: Thinking) -> Reading[None]:
+        cursor, format = self._cursor, self._format
+        content = list(map(marker, format.content))
+        endings = [marker(each, at_end=True) for each in format.endings]
+        opens = [marker(format.reasoning.open)] if format.reasoning else []
+        closes = [marker(format.reasoning.close)] if format.reasoning else []
+        # Channels may follow one another in any order, and what closes reasoning closes each.
+        breaks = closes if content else []
+        while True:
+            if thinking == "open" or (thinking == "possible" and (yield from cursor.take(opens))):
+                yield from cursor.skip_space()
+                if not (yield from cursor.until(closes, self._reasoning.append)):
+                    return
+                yield from cursor.take(closes)
+                yield from cursor.skip_space()
+                thinking = "possible" if content else "over"
+                continue
+            if thinking == "possible" and not content and (yield from cursor.take(closes)):
+                yield from cursor.skip_space()  # Some models close reasoning that they skip.
+            found = None
+            if thinking != "answering":
+                found = yield from cursor.take([*self._openings, *content])
+            if found and found[0] in content:
+                yield from cursor.skip_space()
+            elif found:
+                yield from self._calls(found)
+            markers = [*self._after_text, *endings, *breaks]
+            while (met := (yield from cursor.until(markers, self._content.append))) is not None:
+                found = yield from cursor.take([met])
+                if found and met in self._after_text:
+                    yield from self._calls(found)
+                elif met in breaks:
                     break
-                name, text = head[1], text[head.end() :]
-                self._arguments = _JsonScanner()
-                self._count += 1
-            end = self._arguments.find_end(text)
-            deltas.append(CallDelta(self._count - 1, name, text[:end]))
-            if end is None:
-                break
-            text, self._arguments = text[end:], None
-        return deltas
+            else:
+                return
+            thinking = "possible"
 
+    def _calls(self, head: Found) -> Reading[None]:
+        found: Found | None = head
+        while found and found[0] is not self._closing:
+            name = found[1]["name"]
+            self._deltas.append((self._count, name, []))
+            self._count, self._whole = self._count + 1, False
+            if pairs := self._format.calls.pairs:
+                found = yield from self._pairs(pairs, self._tools[name])
+            else:
+                found = yield from self._object()
+        if found is None and self._cursor.ends_within(self._closing):
+            return
+        yield from self._cursor.skip_space()
 
-class _JsonScanner:
-    """Finds where a JSON object ends."""
+    def _argue(self, text: str) -> None:
+        if text and not self._deltas:
+            self._deltas.append((self._count - 1, None, []))
+        if text:
+            self._deltas[-1][2].append(text)
 
-    def __init__(self) -> None:
-        self._depth = 0
-        self._in_string = False
-        self._escaped = False
+    def _object(self) -> Reading[Found | None]:
+        """Reads JSON arguments, and gives the marker after them."""
+        self._cursor.back()
+        self._whole = yield from self._cursor.value(['"'], self._argue)
+        return (yield from self._cursor.take([*self._between, self._closing]))
 
-    def find_end(self, text: str) -> int | None:
-        for position, char in enumerate(text):
-            if self._escaped:
-                self._escaped = False
-            elif char == '"':
-                self._in_string = not self._in_string
-            elif self._in_string:
-                self._escaped = char == "\\"
-            elif char in "{}":
-                self._depth += 1 if char == "{" else -1
-                if not self._depth:
-                    return position + 1
-        return None
+    def _pairs(self, pairs: Pairs, parameters: Any) -> Reading[Found | None]:
+        """Reads arguments that are written one by one, and gives the marker after them."""
+        schema, ends = ValueSchema([parameters], parameters), [*self._between, self._closing]
+        by_length = sorted(pairs.fields, key=lambda field: -len(field.open))
+        fields = {marker(each.open): each for each in by_length}
+        later = {marker(pairs.separator + each.open): each for each in by_length}
+        self._argue("{")
+        comma = ""
+        while (found := (yield from self._cursor.take([*ends, *fields]))) and found[0] not in ends:
+            field, key = fields[found[0]], found[1]["key"]
+            self._argue(f"{comma}{string_json(key)}: ")
+            if not (yield from self._value(pairs, field, key, schema.member(key))):
+                return None
+            comma, fields = ", ", later
+        if found:
+            self._argue("}")
+            self._whole = True
+        return found
+
+    def _value(self, pairs: Pairs, field: Field, key: str, schema: ValueSchema) -> Reading[bool]:
+        cursor, parts = self._cursor, list[str]()
+        yield from cursor.skip(field.open[len(field.open.rstrip()) :])
+        close = field.close.replace(KEY, key.replace("«", ""))
+        is_text = "string" in field.types and (len(field.types) == 1 or schema.types == {"string"})
+        if not close:
+            whole = yield from cursor.value([*filter(None, [pairs.quote]), '"', "'"], parts.append)
+        elif is_text:
+            self._argue('"')
+            closes = self._closes(pairs, close)
+            streamed = cursor.until(closes, lambda s: self._argue(string_json(s)[1:-1]), trim=False)
+            whole = (yield from streamed) is not None
+        else:
+            closes = self._closes(pairs, close)
+            whole = (yield from cursor.until(closes, parts.append, trim=False)) is not None
+        if not whole:
+            self._argue("".join(parts))
+            return False
+        self._argue('"' if close and is_text else as_json("".join(parts), schema, field, pairs))
+        if close:
+            yield from cursor.take([marker(close)])
+        return True
+
+    def _closes(self, pairs: Pairs, close: str) -> list[Marker]:
+        if len(close.strip()) == 1:  # A quote may be inside too, so what follows it decides.
+            calls = self._format.calls
+            after = [*calls.between, calls.closing]
+            after += [pairs.separator + field.open for field in pairs.fields]
+            return [marker(close + each) for each in after]
+        return [marker(close, lead=close[: -len(close.lstrip())]), marker(close)]
