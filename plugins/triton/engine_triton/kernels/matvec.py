@@ -50,11 +50,13 @@ def multiply(
     x: Tensor, weight: QuantizedWeight, bias: Tensor | None, out: Tensor, gpu: Gpu, strip: Strip
 ) -> None:
     rows, (outputs, inputs) = x.shape[0], weight.shape
+    # Without a limit, Blackwell's assembler spills a few registers to reach a rounder number.
+    limit = 255 if gpu.capability >= (10, 0) else None
     _matvec[(triton.cdiv(outputs, strip.outputs),)](
         x, Packed.of(weight), bias, out, rows, outputs, x.stride(0), out.stride(0),
         INPUTS=inputs, LAYOUT=weight.layout, ROWS=strip.rows, TILE=strip.outputs,
         BLOCKS=strip.warps, STAGES=strip.stages,
-        num_warps=strip.warps, **overlap.options(gpu),
+        num_warps=strip.warps, maxnreg=limit, **overlap.options(gpu),
     )  # fmt: skip
 
 
