@@ -100,7 +100,7 @@ class EveryCandidate(Tuner):
 def experts(dtype, format):
     """Qwen3-30B-A3B's, with all that is before and after them."""
     ops = TritonOps(getattr(torch, dtype), META, EveryCandidate())
-    gate_up, down = (ops.pack(empty(16 * o, i, dtype=ops.dtype), format) for o, i in _EXPERT)
+    gate_up, down = (quantized(ops, format, 16 * outputs, inputs) for outputs, inputs in _EXPERT)
     for count in 1, 3, 4096:
         x, logits = empty(count, 2048, dtype=ops.dtype), empty(count, 256, dtype=ops.dtype)
         correction = empty(256, dtype=torch.float32)
@@ -121,7 +121,7 @@ def dense(dtype):
 
 def quantized(ops, format, outputs, inputs):
     """`format` may be a kind of stored weight, such as Q4_K or FP8_blocks."""
-    if format in ops.quantizations:
+    if format in (*ops.quantizations, "bfloat16"):
         return ops.pack(empty(outputs, inputs, dtype=ops.dtype), format)
     sample = ops.pack_stored([random_stored(format.replace("8_", "8 "), 16, inputs)])
     return replace(sample, shape=(outputs, inputs))
@@ -136,14 +136,7 @@ def linear(dtype, format, outputs, inputs):
 
 def linear_tiles(dtype, format, outputs, inputs):
     """All that the tuner may try."""
-    ops = TritonOps(getattr(torch, dtype), META)
-
-    def choose(key, tiles, launch):
-        for tile in tiles:
-            launch(tile)
-        return tiles[0]
-
-    ops.tuner.choose = choose
+    ops = TritonOps(getattr(torch, dtype), META, EveryCandidate())
     weight = quantized(ops, format, int(outputs), int(inputs))
     for rows in 1, 8, 16, 32, 64, 256, 4096:
         ops.linear(empty(rows, int(inputs), dtype=ops.dtype), weight)
@@ -228,6 +221,7 @@ if __name__ == "__main__":
         {
             "workload": workload,
             "name": k.name,
+            "triton": triton.__version__,
             "shared": k.metadata.shared,
             "spilled": spilled(k),
             "staged": is_staged(k),

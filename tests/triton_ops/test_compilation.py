@@ -8,6 +8,7 @@ from collections import Counter
 
 import pytest
 
+from engine.plugin import cache_folder
 from tools.gpu_check.shapes import LAYERS
 
 KIB = 1024
@@ -31,14 +32,30 @@ VARIANTS = {
         "_rope_write_pages": 1,
     },
     "rows": {"_normalize": 3, "_gated_act": 4},
-    "experts": {"_sort": 1, "_multiply": 2, "_weighted_sum": 1},
     "sample": dict.fromkeys(["_summarize", "_sample", "_edit", "_edit_from", "_mask", "_feed"], 1),
 }
 
 
-def check(target, workloads, rootpath):
+# The most for one kernel, in the workloads that run every tile that the tuner may try.
+CANDIDATES = {"linear_tiles": 9, "dense": 17, "experts": 18}
+# torch 2.11 brings the first.
+OLDEST_AND_NEWEST = "3.6.0", "3.9.0"
+
+
+def other_triton(version):
+    """The folder of a Triton that is not the installed one. It is kept between runs."""
+    folder = cache_folder("tests") / f"triton-{version}"
+    if not (folder / f"triton-{version}.dist-info").exists():
+        pip = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--no-compile"]
+        subprocess.run([*pip, "--upgrade", "--target", folder, f"triton=={version}"], check=True)
+    return folder
+
+
+def check(target, workloads, rootpath, version=None):
     command = [sys.executable, "-m", "tests.triton_ops.compile_for", target, *workloads]
     environment = os.environ | {"TRITON_INTERPRET": "0"}
+    if version:
+        environment["PYTHONPATH"] = str(other_triton(version))
     kernels = json.loads(subprocess.check_output(command, cwd=rootpath, env=environment))
     assert [k for k in kernels if k["spilled"] or k["shared"] > SHARED_MEMORY[target]] == []
     for workload in workloads:
@@ -47,7 +64,8 @@ def check(target, workloads, rootpath):
             assert 1 <= names.pop("attend") <= (1 if workload.endswith("invariant") else 3)
         if kind := VARIANTS.get(workload.partition(":")[0]):
             assert names == kind
-        assert 0 < max(names.values()) <= (9 if workload.startswith("linear_tiles") else 4)
+        assert 0 < max(names.values()) <= CANDIDATES.get(workload.partition(":")[0], 4)
+    assert not version or {k["triton"] for k in kernels} == {version}
     return kernels
 
 
@@ -83,7 +101,6 @@ def test_every_kernel_of_an_8b_model(pytestconfig, target):
 @pytest.mark.parametrize("target", ["sm_90", "gfx942"])
 def test_every_other_kind_of_layer_at_a_real_models_shape(pytestconfig, target):
     workloads = [f"layer:bfloat16:{name}" for name in LAYERS]
-    workloads += ["experts:bfloat16:bfloat16", "experts:bfloat16:int4"]
     check(target, workloads, pytestconfig.rootpath)
 
 
@@ -96,3 +113,20 @@ def test_every_tile_for_weights_at_their_stored_width(pytestconfig, target):
     if target in ("sm_80", "sm_90"):  # Weights are dequantised in registers.
         products = [k for k in kernels if k["name"] in ("_matvec", "_matmul")]
         assert [k for k in products if k["staged"] or not k["pipelined"]] == []
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("target", ["sm_80", "sm_90", "sm_100", "gfx942"])
+@pytest.mark.parametrize("version", OLDEST_AND_NEWEST)
+def test_a_step_on_the_oldest_and_newest_triton(pytestconfig, version, target):
+    workloads = [
+        "attention:bfloat16:bfloat16:32:8:128",
+        "dense:bfloat16",
+        "experts:bfloat16:bfloat16",
+        "experts:bfloat16:MXFP4",
+        "linear:bfloat16:Q4_K:4096:4096",
+        "linear:bfloat16:FP8_blocks:4096:14336",
+        "rows:bfloat16:4096:14336",
+        "sample:128256",
+    ]
+    check(target, workloads, pytestconfig.rootpath, version)

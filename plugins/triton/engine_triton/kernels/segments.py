@@ -67,10 +67,9 @@ def candidates(share: float, inputs: int, gpu: Gpu, bulk: bool) -> list[Tile]:
     stages = 3 if gpu.vendor == "nvidia" else 1
     if inputs <= 64:
         return [Tile(rows, 64, 64, 4, stages)]
-    if not bulk:
+    if not bulk:  # Quantised weights stay in registers only if a step takes 128 inputs or more.
         return [
-            Tile(rows, 64, 128, 4, stages, swap=True),
-            Tile(rows, 128, 64, 4, stages, swap=True),
+            Tile(rows, 64, depth, 4, stages, swap=True) for depth in (128, 256)[: 1 + (rows < 64)]
         ]
     if share <= 32:
         return [
