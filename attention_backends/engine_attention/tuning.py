@@ -55,6 +55,7 @@ class Tuner:
         self._measuring = self._warned = False
         self._measured = 0
         self._put_off: set[object] = set()
+        self._peers: Any = None
 
     def choose(
         self, key: tuple[object, ...], candidates: Sequence[T], launch: Callable[[T], object]
@@ -71,12 +72,15 @@ class Tuner:
             return candidates[0]
         names = [repr(each) for each in candidates]
         entry = f"{key!r} of {hashlib.sha256(repr(names).encode()).hexdigest()[:8]}"
-        if self._stored.get(entry) not in names:
-            if not self._measuring:
+        known = self._stored.get(entry) in names
+        # Another worker's file may say otherwise, and only at start-up do they compare.
+        if not self._measuring and (self._peers is not None or not known):
+            return candidates[0]
+        if not known and self._left <= 0:
+            self._put_off.add(key)
+            if self._peers is None:
                 return candidates[0]
-            if self._left <= 0:
-                self._put_off.add(key)
-                return candidates[0]
+        elif not known:
             start = time.monotonic()
             times = self._stopwatch([lambda each=each: launch(each) for each in candidates])  # type: ignore[misc]
             self._left -= time.monotonic() - start
@@ -88,8 +92,20 @@ class Tuner:
             times[0] *= _WORTH_A_CHANGE
             self._stored[entry] = names[times.index(min(times))]
             self._measured += 1
-        chosen = self._chosen[key] = candidates[names.index(self._stored[entry])]
+        name = names[0] if key in self._put_off else self._stored[entry]
+        if self._peers is not None:
+            asked = hashlib.sha256(f"{self._identity}: {entry}".encode()).hexdigest()
+            name = self._peers.compare_set(f"tuned {asked}", "", name).decode()
+        chosen = self._chosen[key] = candidates[names.index(name)]
         return chosen
+
+    def agree_through(self, store: Any) -> None:
+        """Choose as the first worker did that has this `torch.distributed.Store`. None waits.
+
+        Candidates round differently, and workers that repeat a computation must get the same bits
+        from it: or they would choose different experts, and draw different tokens.
+        """
+        self._peers = store
 
     @contextmanager
     def measuring(self) -> Iterator[None]:
@@ -104,7 +120,8 @@ class Tuner:
 
     def describe(self) -> str:
         """For the start-up log."""
-        text = f"{len(self._chosen)} kernels tuned, {self._measured} of them at this start"
+        tuned = len(self._chosen.keys() - self._put_off)
+        text = f"{tuned} kernels tuned, {self._measured} of them at this start"
         return text + (f", {len(self._put_off)} left for the next" if self._put_off else "")
 
     def _read(self) -> dict[str, str]:

@@ -4,6 +4,7 @@ import json
 from itertools import count
 
 import pytest
+from torch.distributed import FileStore
 
 from engine_attention import tuning
 from engine_attention.tuning import Tuner
@@ -45,6 +46,28 @@ def test_what_the_time_limit_leaves_takes_the_default_until_the_next_start(monke
     monkeypatch.setattr(tuning.time, "monotonic", count(step=10).__next__)
     assert start(seconds=15, keys="abc") == (["fast", "fast", "default"], 6)
     assert start(seconds=15, keys="abc") == (["fast"] * 3, 3)
+
+
+@pytest.mark.parametrize(("first_seconds", "expected"), [(60, "fast"), (0, "default")])
+@pytest.mark.parametrize("second_seconds", [60, 0])
+def test_workers_choose_as_the_first_did(tmp_path, first_seconds, second_seconds, expected):
+    def worker(seconds, times):
+        tuner = Tuner(False, lambda runs: times, "a GPU", seconds)
+        tuner.agree_through(FileStore(str(tmp_path / "store"), 2))
+        return tuner
+
+    tuners = worker(first_seconds, [3.0, 1.0, 2.0]), worker(second_seconds, [3.0, 2.0, 1.0])
+    for tuner in tuners:
+        with tuner.measuring():
+            assert tuner.choose(("matmul",), [*SECONDS], print) == expected
+        assert tuner.choose(("matmul",), [*SECONDS], print) == expected
+
+
+def test_a_worker_takes_no_stored_choice_that_it_has_not_compared(tmp_path):
+    start()
+    tuner = Tuner(False, pytest.fail, "a GPU", 60)
+    tuner.agree_through(FileStore(str(tmp_path / "store"), 2))
+    assert tuner.choose(("matmul",), [*SECONDS], print) == "default"
 
 
 def test_a_request_never_waits_for_a_measurement():

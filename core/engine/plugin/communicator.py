@@ -20,6 +20,8 @@ class Group:
     """Whether all of the peers are processes of one host, which can share memory."""
     address: str = "127.0.0.1"
     """The address at which its peers reach this worker. Listen on no other."""
+    common_store: Any = None
+    """A store for all the workers of its copy of the model, whatever their groups."""
 
 
 class Communicator:

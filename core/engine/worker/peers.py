@@ -106,7 +106,8 @@ class Peers:
         first = meeting.rank - share.rank * stride
         hosts = {meeting.hosts[first + rank * stride] for rank in range(share.size)}
         store = PrefixStore(f"{name}/{first}", meeting.store)
-        group = Group(share.rank, share.size, store)
+        common = PrefixStore("common", meeting.store)
+        group = Group(share.rank, share.size, store, common_store=common)
         if len(hosts) > 1:
             group = replace(group, one_host=False, address=meeting.address)
         return self._device.communicator(group)

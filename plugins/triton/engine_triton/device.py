@@ -173,6 +173,7 @@ class GpuDevice(Device):
             )
         from engine_triton.communicator import GpuCommunicator
 
+        self.tuner.agree_through(group.common_store)
         details = self._info.details
         linked = any(details.get(f"{link}_fully_connected") for link in ("nvlink", "xgmi"))
         return GpuCommunicator(group, self._api.collectives, self.torch_device, linked)
