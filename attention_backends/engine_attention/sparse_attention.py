@@ -1,5 +1,6 @@
 """Sparse attention in Triton: the indexer that selects each token's keys, and finding them."""
 
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -25,9 +26,14 @@ class TritonIndexer(PagedAttention):
         super().prepare(batch)
         self._parts: list[Part] = [(slice(None), batch)]
         queries = max(_WORKSPACE // batch.bucket.context, 1)
-        if batch.bucket.tokens > queries and not is_decode(batch) and batch.host.counts[0]:
+        if batch.bucket.tokens <= queries or is_decode(batch):
+            return
+        if batch.host.counts[0]:
             pieces = SubBatch.of(batch).cut_to_fit(queries)
             self._parts = [piece.upload(self.device) for piece in pieces]
+        else:  # Padding alone, as when a graph is captured, must keep to the workspace too.
+            fewer = replace(batch, bucket=replace(batch.bucket, tokens=queries))
+            self._parts = [(slice(queries), fewer)]
 
     def select(self, layer: int, queries: Tensor, weights: Tensor) -> Tensor:
         shape = (self.spec.top_k or 0,)

@@ -5,7 +5,8 @@ from dataclasses import replace
 import pytest
 import torch
 
-from engine.plugin import Bucket
+from engine.plugin import Bucket, Limits
+from engine.worker.buffers import Addressing, StepBuffers
 from engine_attention import sparse_attention
 from engine_attention.backends import TritonBackend
 from engine_attention.mla_backends import TritonMlaBackend
@@ -67,6 +68,17 @@ def test_indexer_keeps_the_earliest_of_equals_in_prompts_cut_to_its_workspace(mo
     comparison.step([9, 1])
     assert [part.bucket.tokens for _, part in comparison.attention._parts] == [3, 3, 3, 1]
     comparison.step([1, 1], Bucket(3, 3, 3, 1, 48))
+
+
+def test_indexer_keeps_to_its_workspace_in_a_step_of_padding(monkeypatch):
+    monkeypatch.setattr(sparse_attention, "_WORKSPACE", 100)
+    attention, scored = compare(INDEXER).attention, []
+    select = attention._select
+    monkeypatch.setattr(attention, "_select", lambda *a: scored.append(len(a[2])) or select(*a))
+    buffers = StepBuffers(attention.device, Limits(9, 4, 1, 48), [Addressing(4)])
+    attention.prepare(buffers.view(Bucket(9, 4, 1, 9, 48)).batch)
+    assert attention.select(0, torch.ones(9, 3, 16), torch.ones(9, 3)).shape == (9, 6)
+    assert scored == [100 // 48]
 
 
 @pytest.mark.parametrize("changes", [CONV | {"state_size": 5}, SSM | {"num_heads": 2}], ids=named)
