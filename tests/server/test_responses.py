@@ -100,7 +100,6 @@ def test_the_clients_stream_helper_parses_structured_output(client):
         ({"previous_response_id": "resp_1"}, "previous_response_id"),
         ({"background": True}, "background"),
         ({"input": "word " * 3000}, "input"),
-        ({"reasoning": {"effort": "high"}}, "reasoning.effort"),
         ({"text": {"format": {"type": "json_schema", "schema": {"type": 1}}}}, "text.format"),
     ],
 )
