@@ -6,7 +6,7 @@ from functools import cache
 import torch
 from torch import Tensor
 
-from engine.plugin import BatchArrays, page_view
+from engine.plugin import AttentionSpec, BatchArrays, page_view
 from engine_attention.hardware import Gpu
 from engine_attention.paged import PagedAttention
 
@@ -39,8 +39,9 @@ class Tiles:
 
 
 @cache
-def tiles_for(gpu: Gpu, dtype: torch.dtype, width: int, group: int, invariant: bool) -> Tiles:
+def tiles_for(gpu: Gpu, dtype: torch.dtype, spec: AttentionSpec, invariant: bool) -> Tiles:
     """If `invariant`, there is one: a tile fixes the order of its sums."""
+    group, width = spec.num_heads // spec.num_kv_heads, width_of(spec.value_size or spec.head_size)
     nvidia, hopper = gpu.vendor == "nvidia", gpu.capability[0] == 9
     large = gpu.capability[0] in (9, 10)
     stages, keys = 3 if nvidia else 1, 64 if width <= 128 else 32
@@ -51,8 +52,8 @@ def tiles_for(gpu: Gpu, dtype: torch.dtype, width: int, group: int, invariant: b
         general = Tile(16, 32 if large else 16, 8, 2) if nvidia else Tile(16, 16, 4, 1)
     elif width > 128:
         general = Tile(32, keys, 4, stages)
-    else:  # Older GPUs hold the queries in registers too.
-        general = Tile(64, 32 if nvidia and not large and width == 128 else keys, 4, stages)
+    else:  # NVIDIA's other GPUs would run out of registers.
+        general = Tile(64, 32 if nvidia and not hopper and width == 128 else keys, 4, stages)
     if invariant:
         # The sum over earlier spans takes registers too.
         fewer = replace(general, keys=min(general.keys, 32))
@@ -62,9 +63,15 @@ def tiles_for(gpu: Gpu, dtype: torch.dtype, width: int, group: int, invariant: b
     wider: list[Tile] = []
     if hopper and width <= 128:
         wider = [Tile(128, 128, 8, 3, 1), Tile(128, 64, 8, 3, 1)]
+        if spec.window or spec.chunk or spec.partial:  # More masks take more registers.
+            wider.reverse()
+    elif hopper and width == 256:
+        wider = [Tile(128, 32, 8, 3, 1)]
     elif hopper:
-        wider = [Tile(128, 32, 8, 3, 1) if width == 256 else Tile(64, 32, 8, 2, 1)]
+        wider = [Tile(32, 32, 8, 2, 1), Tile(64, 32, 8, 2, 1)]
     prompt = *wider, general, replace(general, resident=1)
+    if nvidia and not hopper and width <= 128:
+        prompt = *prompt, Tile(128, 64, 8, 3, 1)
     if width > 256:
         return Tiles(general, prompt if group > 16 else prompt[-2:], prompt)
     narrow = [Tile(16, keys, 4, stages, resident) for resident in (3, 2, 1)]

@@ -60,10 +60,10 @@ def triton_attend(
     """
     spec, bucket = cache.spec, batch.bucket
     call = _Call(batch.device, queries, *cache.pages(layer), sinks, slots, _result(cache, queries))
-    group, width = spec.num_heads // spec.num_kv_heads, width_of(spec.value_size or spec.head_size)
-    tiles = tiles_for(cache.gpu, queries.dtype, width, group, cache.tuner.invariant)
+    group, row = spec.num_heads // spec.num_kv_heads, spec.num_heads * spec.head_size
+    tiles = tiles_for(cache.gpu, queries.dtype, spec, cache.tuner.invariant)
     few = max(tiles.general.rows // group, 1)
-    prompt = min(max(2**23 // (spec.num_heads * width), 128), 2048)  # Tokens to time a tile on.
+    prompt = min(max(2**23 // row, 128), 2048)  # Tokens to time a tile on.
     if slots is not None:
         _launch(cache, call, tiles.decode[0])
     elif bucket.query_len == 1:
@@ -126,6 +126,9 @@ def _launch(
     merge_rows = min(tile.rows, at_once // 4)
     if tile.rows == 16:
         merge_rows = min(merge_rows, max(triton.next_power_of_2(group), at_once // 16))
+    options = overlap.options(cache.gpu)
+    if cache.gpu.vendor == "nvidia":  # Left to itself, ptxas spills to make room for more programs.
+        options["maxnreg"] = 168 if tile.resident > 2 else 255
     attend[(programs,)](
         queries, call.keys, None if cache.keys_only else call.values,
         call.out, queries.new_empty(parts, dtype=torch.float32), cache.counters,
@@ -141,6 +144,6 @@ def _launch(
         TOP_K=0 if call.slots is None else call.slots.shape[1],
         PARTIAL=int(spec.partial), INVARIANT=invariant,
         SEQS=max(triton.next_power_of_2(seqs), 256), ROWS=tile.rows, KEYS=tile.keys,
-        MERGE_ROWS=merge_rows, MERGE_PARTS=min(at_once // merge_rows, 16),
-        num_warps=tile.warps, num_stages=tile.stages, **overlap.options(cache.gpu),
+        MERGE_ROWS=merge_rows, MERGE_PARTS=min(at_once // merge_rows, 12),
+        num_warps=tile.warps, num_stages=tile.stages, **options,
     )  # fmt: skip
