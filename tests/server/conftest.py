@@ -10,7 +10,7 @@ from engine import AsyncLLM
 from engine.server.app import create_app
 from engine.server.service import Service
 from engine.server.settings import ServerSettings
-from tests.support.chat import THINKER
+from tests.support.chat import QWEN_INFILL, THINKER
 from tests.support.dialects import staged
 from tests.support.models import SMALL, real_folder
 from tests.support.server import serve
@@ -45,19 +45,30 @@ def assistant_client(assistant):
         yield client
 
 
-@pytest.fixture(scope="session")
-def marked_llama(tiny_chat_llama, tmp_path_factory):
-    """A tiny model with tokens of its own for markers: Qwen's are plain, the others' special."""
-    folder = shutil.copytree(tiny_chat_llama, tmp_path_factory.mktemp("marked") / "model")
-    plain = ["<tool_call>", "</tool_call>", "<think>", "</think>"]
-    special = ["<|python_tag|>", "[TOOL_CALLS]", "[ARGS]"]
+def with_tokens(model, folder, plain, special=()):
+    """A copy of a tiny model, in which these take the places of spare added tokens."""
+    shutil.copytree(model, folder)
     tokenizer = json.loads((folder / "tokenizer.json").read_text())
     vocabulary = tokenizer["model"]["vocab"]
-    for added, word in zip(tokenizer["added_tokens"][3:], plain + special, strict=False):
+    for added, word in zip(tokenizer["added_tokens"][3:], [*plain, *special], strict=False):
         vocabulary[word] = vocabulary.pop(added["content"])
         added |= {"content": word, "special": word in special}
     (folder / "tokenizer.json").write_text(json.dumps(tokenizer))
     return folder
+
+
+@pytest.fixture(scope="session")
+def marked_llama(tiny_chat_llama, tmp_path_factory):
+    """A tiny model with tokens of its own for markers: Qwen's are plain, the others' special."""
+    plain = ["<tool_call>", "</tool_call>", "<think>", "</think>"]
+    special = ["<|python_tag|>", "[TOOL_CALLS]", "[ARGS]"]
+    return with_tokens(tiny_chat_llama, tmp_path_factory.mktemp("marked") / "model", plain, special)
+
+
+@pytest.fixture(scope="session")
+def coder(tiny_chat_llama, tmp_path_factory):
+    """As in Qwen's tokenizers, the markers are added tokens that are not special."""
+    return with_tokens(tiny_chat_llama, tmp_path_factory.mktemp("coder") / "model", QWEN_INFILL)
 
 
 @pytest.fixture

@@ -209,3 +209,29 @@ def test_models_are_listed_and_others_refused(stage, client):
     assert ErrorResponse.model_validate(refusal.value.body).error.type == "not_found_error"
     with stage.anthropic("wrong") as stranger, pytest.raises(anthropic.AuthenticationError):
         ask(stranger)
+
+
+def test_the_assistants_messages_in_a_row_are_one_turn(stage):
+    def said(*texts):
+        turns = [{"role": "assistant", "content": each} for each in texts]
+        return prompt_of(stage, messages=user("Hi") + turns)
+
+    assert said("One ", "two") == said("One two")
+
+
+def test_template_variables_are_passed_on(stage):
+    off = prompt_of(stage, chat_template_kwargs={"enable_thinking": False})
+    assert off == prompt_of(stage, **PLAIN) != prompt_of(stage)
+
+
+def test_a_hosted_tool_cannot_be_chosen(client):
+    tools = [{"type": "web_search_20250305", "name": "web_search"}]
+    with pytest.raises(anthropic.BadRequestError, match="servers can run"):
+        ask(client, tools=tools, tool_choice={"type": "tool", "name": "web_search"})
+
+
+def test_the_servers_limit_on_a_reply_is_not_taken_for_a_full_context(in_process, tiny_chat_llama):
+    limit = {"max_new_tokens": 1, "temperature": 0}
+    with in_process(tiny_chat_llama, override_generation_config=limit) as (client, _):
+        reply = client._client.post("/v1/messages", json={"max_tokens": 9, "messages": user("Hi")})
+    assert reply.json()["stop_reason"] == "max_tokens"

@@ -2,10 +2,13 @@
 
 import pytest
 
+from engine.server.errors import ApiError
 from engine.server.protocol.base import Object
 from engine.server.protocol.chat import ChatRequest
 from engine.server.protocol.ignored import IgnoredNames
 from engine.server.protocol.limits import MAX_IGNORED_NAMES
+from engine.server.protocol.pooling import EmbeddingRequest
+from engine.server.sampling import answer_form
 from tests.support.chat import user
 
 HINTS = {
@@ -61,6 +64,8 @@ def test_llama_servers_fields_are_honoured(in_process, tiny_chat_llama):
 
         assert text(stop="") == text(stop=[""]) == text()
         assert text(repeat_penalty=0.01) == text(repetition_penalty=0.01) != text()
+        assert text(temperature=2, seed=-1) != text(temperature=2, seed=-1)
+        assert text(temperature=2, seed=-2) == text(temperature=2, seed=-2)
         assert complete(max_tokens=-1).usage.total_tokens == 64
         assert complete(n_predict=-1).usage.total_tokens == 64
         assert complete(n_predict=3).usage.completion_tokens == 3
@@ -72,3 +77,48 @@ def test_llama_servers_fields_are_honoured(in_process, tiny_chat_llama):
         unlimited = {"max_tokens": -1, "extra_body": {"ignore_eos": True}}
         chat = client.chat.completions.create(model="m", messages=user("Hi"), **unlimited)
         assert chat.usage.total_tokens == 64
+
+
+SCHEMA = {"type": "object", "properties": {"a": {"type": "integer"}}}
+
+
+def form(**json_schema):
+    return {"response_format": {"type": "json_schema", "json_schema": json_schema}}
+
+
+def tool(**function):
+    return {"tools": [{"type": "function", "function": {"name": "f", **function}}]}
+
+
+@pytest.mark.parametrize("kind", ["json_object", "json_schema"])
+def test_a_schema_in_llama_servers_place_holds_the_reply(kind):
+    body = {"messages": user("Hi"), "response_format": {"type": kind, "schema": SCHEMA}}
+    assert answer_form(ChatRequest.parse(body)).json == SCHEMA
+
+
+@pytest.mark.parametrize(
+    ("fields", "param"),
+    [
+        (form(**SCHEMA), "response_format.json_schema.type"),
+        (form(name="a", enum=[1]), "response_format.json_schema.enum"),
+        ({"response_format": {"type": "text", "schema": SCHEMA}}, "response_format.schema"),
+        (tool(input_schema=SCHEMA), "tools[0].function.input_schema"),
+        ({"messages": [{"role": "user", "content": "a", "images": ["b"]}]}, "messages[0].images"),
+        ({"system": "Be brief."}, "system"),
+        ({"stop_sequences": ["a"]}, "stop_sequences"),
+        ({"input": "a", "normalize": False}, "normalize"),
+        ({"input": "a", "embed_dtype": "float16"}, "embed_dtype"),
+    ],
+)
+def test_what_would_be_lost_is_refused(fields, param):
+    kind = EmbeddingRequest if "input" in fields else ChatRequest
+    with pytest.raises(ApiError) as caught:
+        kind.parse(fields if "input" in fields else {"messages": user("Hi")} | fields)
+    assert caught.value.param == param
+
+
+def test_a_stray_key_beside_the_right_field_is_ignored():
+    strays = form(schema=SCHEMA, type="object") | tool(parameters=SCHEMA, input_schema=SCHEMA)
+    clean = form(schema=SCHEMA) | tool(parameters=SCHEMA)
+    chat = {"messages": user("Hi")}
+    assert ChatRequest.parse(chat | strays) == ChatRequest.parse(chat | clean)

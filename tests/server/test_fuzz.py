@@ -20,15 +20,15 @@ EXAMPLES = int(os.environ.get("FUZZ_EXAMPLES", "40"))
 CHECKS = "not_a_server_error,status_code_conformance,response_schema_conformance"
 
 
-def test_the_examples_in_the_description_are_valid_and_work(in_process, tiny_chat_llama, tmp_path):
+def test_the_examples_in_the_description_are_valid_and_work(in_process, coder, tmp_path):
     embedder = write_modules(save_tiny(tmp_path / "a", "BertModel"), Pooling={"a": 1})
     scorer = save_tiny(tmp_path / "b", "BertForSequenceClassification", num_labels=1)
     generating = ["/v1/completions", "/v1/chat/completions", "/v1/responses"]
     generating += ["/v1/messages", "/v1/messages/count_tokens", "/api/chat", "/api/generate"]
     routes = {
-        tiny_chat_llama: [*generating, "/tokenize", "/detokenize", "/api/show"],
+        coder: [*generating, "/infill", "/tokenize", "/detokenize", "/api/show"],
         embedder: ["/v1/embeddings", "/api/embed", "/api/embeddings"],
-        scorer: ["/classify", "/v1/rerank", "/v2/rerank", "/rerank"],
+        scorer: ["/classify", "/v1/rerank", "/v2/rerank", "/rerank", "/v1/score", "/score"],
     }
     for folder, paths in routes.items():
         with in_process(folder, max_model_len=48) as (client, _):

@@ -1,7 +1,6 @@
 """Fill-in-the-middle, and the other fields and names that scripts bring to a server."""
 
 import json
-import shutil
 
 import openai
 import pytest
@@ -10,29 +9,15 @@ from tokenizers import Tokenizer
 from engine.frontend import ModelTokenizer
 from engine.frontend.infill import Infill
 from engine.models.checkpoints.checkpoint import Checkpoint
+from tests.support.chat import QWEN_INFILL as QWEN
 from tests.support.tiny_tokenizer import save_tiny_tokenizer, tokenizer_json
 
-QWEN = [f"<|fim_{role}|>" for role in ("prefix", "suffix", "middle", "pad")]
-QWEN += ["<|repo_name|>", "<|file_sep|>"]
 PREFIX, SUFFIX, MIDDLE, PAD, REPOSITORY, FILE = range(3, 9)
 HEAD, TAIL = "def add(first, second):\n", "\n    return total"
 
 
 def plain(text):
     return Tokenizer.from_str(tokenizer_json()).encode(text).ids
-
-
-@pytest.fixture(scope="module")
-def coder(tiny_chat_llama, tmp_path_factory):
-    """As in Qwen's tokenizers, the markers are added tokens that are not special."""
-    folder = shutil.copytree(tiny_chat_llama, tmp_path_factory.mktemp("coder") / "model")
-    tokenizer = json.loads((folder / "tokenizer.json").read_text())
-    vocabulary = tokenizer["model"]["vocab"]
-    for added, word in zip(tokenizer["added_tokens"][3:], QWEN, strict=False):
-        vocabulary[word] = vocabulary.pop(added["content"])
-        added |= {"content": word, "special": False}
-    (folder / "tokenizer.json").write_text(json.dumps(tokenizer))
-    return folder
 
 
 def test_suffix_and_infill_ask_for_the_middle(in_process, coder):
@@ -124,7 +109,8 @@ def test_a_gguf_file_names_its_own_tokens(in_process, tiny_chat_llama, tmp_path,
 
 def test_a_plain_model_under_two_names_filters_tokens_and_cannot_fill(in_process, tiny_chat_llama):
     with in_process(tiny_chat_llama, server={"served_model_name": ("a", "b")}) as (client, _):
-        assert [model.id for model in client.models.list()] == ["a", "b"]
+        assert [(m.id, m.parent) for m in client.models.list()] == [("a", None), ("b", None)]
+        assert client.models.retrieve("b:latest").id == "b"
         one, two = plain("12")
         reply = client.chat.completions.create(
             model="b",

@@ -209,7 +209,22 @@ def test_metrics_count_the_work(limited):
 
 def test_the_log_has_request_ids_and_none_of_the_users_text(limited):
     secret = "swordfish"
-    limited.http.post("/v1/completions", json={"prompt": secret, secret: 1})
+    data = {secret: secret}  # Its key is the user's text too, unlike the name of a field.
+    schema = {"type": "object", "properties": {secret: {"type": "string"}}}
+    called = {"id": secret, "function": {"name": secret, "arguments": data}}
+    chat = {
+        "messages": [{"role": "assistant", "tool_calls": [called]}],
+        "tools": [{"type": "function", "function": {"name": secret, "parameters": schema}}],
+        "response_format": {"type": "json_object", "schema": schema},
+        **dict.fromkeys(("metadata", "chat_template_kwargs", "no_such_field"), data),
+    }
+    for path, body in [
+        ("/v1/chat/completions", chat | {"max_tokens": 1}),
+        ("/v1/chat/completions", chat | {"metadata": {secret: 1}}),
+        ("/v1/completions", {"prompt": secret, "logit_bias": data}),
+        ("/v1/rerank", {"query": secret, "documents": [{"text": secret} | data]}),
+    ]:
+        limited.http.post(path, json=body)
     limited.http.get(f"/{secret}?{secret}")
     odd = limited.http.get("/version", headers={"x-request-id": f"a {secret}"})
     assert odd.json()["platform"] == "cpu"
@@ -219,6 +234,7 @@ def test_the_log_has_request_ids_and_none_of_the_users_text(limited):
     )
     assert reply._request_id == "trace-7"
     wait_for(lambda: "trace-7" in limited.log)
+    assert limited.log.count("no_such_field") == 1
     assert secret not in limited.log
     assert "Traceback" not in limited.log
 

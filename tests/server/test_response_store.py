@@ -25,6 +25,15 @@ def test_a_turn_costs_only_what_it_adds_and_outlives_the_turns_before_it():
     assert (store.size, store.items("key", "abc")) == (0, {})
 
 
+def test_an_item_outlives_a_later_one_of_the_same_id():
+    store = ResponseStore(10**6, 10**6)
+    store.add("key", "first", first := record("a", size=1))
+    store.add("key", "second", second := record("a", size=2))
+    assert store.items("key", "a") == {"a": second.items[0]}
+    store.remove("key", "second")
+    assert store.items("key", "a") == {"a": first.items[0]}
+
+
 def test_a_busy_key_loses_its_own_least_recent_responses():
     store = ResponseStore(20_000, 10**6)
     store.add("quiet", "0", record("a"))

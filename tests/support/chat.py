@@ -15,6 +15,8 @@ def user(text):
     return [{"role": "user", "content": text}]
 
 
+QWEN_INFILL = [f"<|fim_{role}|>" for role in ("prefix", "suffix", "middle", "pad")]
+QWEN_INFILL += ["<|repo_name|>", "<|file_sep|>"]
 WEATHER = function("get_weather", "Get a city's weather", city={"enum": ["Paris", "Rome"]})
 CLOCK = function("get_time", "Get the time", hours={"enum": [12, 24]})
 

@@ -36,6 +36,8 @@ def translate(arguments: Sequence[str], flags: Mapping[str, Any]) -> list[str]:
     words = deque(arguments)
     while words and words[0] != "--":
         typed, equals, value = (word := words.popleft()).partition("=")
+        if typed == "--seed" and (value or (words and words[0])) in _AUTOMATIC[typed]:
+            typed = "-s"  # Ours has the same name, but no value for "random".
         if (flag := dashed(typed)) in flags or flag not in _KEYS:
             kept.append(word)
             if flag in flags and words and not (equals or flags[flag].is_flag):

@@ -36,6 +36,7 @@ NEEDLESS = {
     "-b --batch-size -ub --ubatch-size N": "--max-num-batched-tokens sets the size of a step.",
     "-tb --threads-batch N": "Prompts and replies use the same threads.",
     "-cb --cont-batching": "Requests are always batched.",
+    "--cache-reuse N": "A prompt's start is always reused, and no later part is.",
     ONE_CACHE: "Requests always share one KV cache.",
     "--metrics": "/metrics is always served.",
     "--mlock --mmap --no-mmap": "The platform chooses how weights are held in memory.",

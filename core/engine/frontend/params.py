@@ -127,6 +127,8 @@ class SamplingParams:
         ]
         if self.logit_bias is not None:
             self.logit_bias = _logit_bias(self.logit_bias)
+        if self.seed == -1:  # To vLLM and llama-server, it asks for a random one.
+            self.seed = None
         if self.allowed_token_ids is not None:
             self.allowed_token_ids = _allowed_token_ids(self.allowed_token_ids)
         if self.bad_words is not None:

@@ -54,10 +54,7 @@ class Job:
         return self._streams[0].prompt_token_ids
 
     def choose_model(self, name: str | None) -> None:
-        if name:
-            if name not in self.service.names:  # Ollama's programs give every name a tag.
-                name = name.removesuffix(":latest")
-            self.service.check_model(name)
+        name = name and self.service.find_model(name)
         self.adapter = name if name in self.service.loaded.adapters else None
 
     async def run(self, work: Callable[..., T], *arguments: Any) -> T:

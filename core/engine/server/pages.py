@@ -54,8 +54,8 @@ async def models(request: Request) -> Response:
 
 async def model(request: Request) -> Response:
     """Describe the served model, or an adapter."""
-    service, name = service_of(request), request.path_params["model"]
-    service.check_model(name)
+    service = service_of(request)
+    name = service.find_model(request.path_params["model"])
     card = anthropic_card if dialect_of(request.scope) == "anthropic" else _model_card
     return json_response(card(service, name))
 
@@ -63,7 +63,7 @@ async def model(request: Request) -> Response:
 def _model_card(service: Service, name: str) -> Json:
     return {
         "id": name,
-        "parent": None if name == service.name else service.name,
+        "parent": service.name if name in service.loaded.adapters else None,
         "object": "model",
         "created": service.created,
         "owned_by": "engine",

@@ -8,7 +8,7 @@ from collections import OrderedDict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-_OVERHEAD = 512  # Bytes, for the Python objects and table entries around one item or response.
+_OVERHEAD = 768  # Bytes, for the Python objects and table entries around one item or response.
 _POINTER = 8
 
 
@@ -47,7 +47,8 @@ class _Shelf:
     size: int = 0
     records: OrderedDict[str, Record] = field(default_factory=OrderedDict)  # Least recent first.
     held: dict[Item, _Held] = field(default_factory=dict)
-    by_id: dict[str, Item] = field(default_factory=dict)  # Of items with one id, the latest.
+    # An item that a client sends back whole keeps its id, but may differ. The latest is last.
+    by_id: dict[str, dict[Item, None]] = field(default_factory=dict)
 
     def add(self, id: str, record: Record) -> None:
         items = tuple(map(self._hold, record.items))
@@ -58,7 +59,9 @@ class _Shelf:
         held = self.held.setdefault(item, _Held(item))
         self.size += 0 if held.uses else item.size
         held.uses += 1
-        self.by_id[item.id] = held.item
+        versions = self.by_id.setdefault(item.id, {})
+        versions.pop(item, None)
+        versions[held.item] = None
         return held.item
 
     def remove(self, id: str) -> None:
@@ -70,7 +73,8 @@ class _Shelf:
             if not held.uses:
                 del self.held[item]
                 self.size -= item.size
-                if self.by_id.get(item.id) is item:
+                del self.by_id[item.id][item]
+                if not self.by_id[item.id]:
                     del self.by_id[item.id]
 
 
@@ -91,7 +95,7 @@ class ResponseStore:
     def items(self, tenant: str, ids: Sequence[str]) -> dict[str, Item]:
         """Those that are stored."""
         found = self._shelves[tenant].by_id if tenant in self._shelves else {}
-        return {id: found[id] for id in ids if id in found}
+        return {id: next(reversed(found[id])) for id in ids if id in found}
 
     def add(self, tenant: str, id: str, record: Record) -> bool:
         """Whether it was kept. Room comes from the key that holds most, so that a busy key cannot

@@ -47,7 +47,10 @@ class Service:
             )
         return self.loaded.tokenizer
 
-    def check_model(self, name: str) -> None:
+    def find_model(self, name: str) -> str:
+        """The one of `names` that a client means."""
+        if name not in self.names:  # Ollama's programs give every name a tag.
+            name = name.removesuffix(":latest")
         if name not in self.names:
             raise ApiError(
                 f"The model {name[:200]!r} is not served here. "
@@ -55,6 +58,7 @@ class Service:
                 "model",
                 code="model_not_found",
             )
+        return name
 
     @contextmanager
     def room_for(self, sequences: int) -> Iterator[None]:

@@ -113,8 +113,12 @@ class _Message:
         if piece.finish_reason == "tool_calls":
             reason = "tool_use"
         elif piece.finish_reason == "length":
-            by_request = self._usage.completion >= self._max_tokens
-            reason = "max_tokens" if by_request else "model_context_window_exceeded"
+            usage, context = self._usage, self._job.service.llm.max_model_len
+            # The server may have a limit of its own, below the request's.
+            full = (
+                usage.completion < self._max_tokens and usage.prompt + usage.completion >= context
+            )
+            reason = "model_context_window_exceeded" if full else "max_tokens"
         elif isinstance(choice.stop_reason, str):
             reason, sequence = "stop_sequence", choice.stop_reason
         return {"stop_reason": reason, "stop_sequence": sequence}

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator
+from itertools import groupby
 
 from engine.server.errors import ApiError
 from engine.server.protocol.anthropic import (
@@ -43,7 +44,11 @@ def _conversation(request: CountTokensRequest) -> Json:
     texts = (_BILLING_LINE.sub("", block.text) for block in _blocks(request.system))
     system = "\n\n".join(filter(None, texts))
     messages: list[Json] = [{"role": "system", "content": system}] if system else []
-    messages += [turn for message in request.messages for turn in _turns(message)]
+    for role, run in groupby(request.messages, lambda message: message.role):
+        if role == "assistant":  # Those in a row are one turn, as they are to Anthropic.
+            messages.append(_assistants([block for each in run for block in _blocks(each.content)]))
+        else:
+            messages += [turn for message in run for turn in _turns(message)]
     # A last message of the assistant's is the start of its reply.
     prefilled = request.messages[-1].role == "assistant" and "tool_calls" not in messages[-1]
     if prefilled and not messages[-1]["content"]:
@@ -54,6 +59,7 @@ def _conversation(request: CountTokensRequest) -> Json:
         "continue_final_message": prefilled,
         "add_generation_prompt": not prefilled,
         "reasoning_effort": request.output_config.effort,
+        "chat_template_kwargs": request.chat_template_kwargs,
     }
     if request.thinking and request.thinking.type == "disabled":
         fields["reasoning_effort"] = "none"
@@ -71,9 +77,6 @@ def _blocks(content: str | list[Block]) -> list[Block]:
 
 def _turns(message: AnthropicMessage) -> Iterator[Json]:
     blocks = _blocks(message.content)
-    if message.role == "assistant":
-        yield _assistants(blocks)
-        return
     results = [block for block in blocks if block.type == "tool_result"]
     parts: list[Json] = []
     for result in results:  # Templates take images from the user alone, so these follow as such.
@@ -138,7 +141,11 @@ def _offered(request: CountTokensRequest) -> list[AnthropicTool]:
             change = shown.add if block.type == "tool_addition" else shown.discard
             change(defined.name if defined else block.tool.name)
     if request.tool_choice:
-        shown.add(request.tool_choice.name)
+        name = request.tool_choice.name
+        if name and name not in tools and any(tool.name == name for tool in request.tools):
+            reason = f"`tool_choice` names {name!r}, which only Anthropic's servers can run."
+            raise ApiError(f"{reason} Choose a tool that the client runs.", "tool_choice")
+        shown.add(name)
     return [tool for name, tool in tools.items() if name in shown]
 
 

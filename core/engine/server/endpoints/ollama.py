@@ -44,7 +44,7 @@ async def ollama_generate(job: Job, request: OllamaGenerateRequest) -> Reply:
     if request.is_chat:
         turn = await start_turn(job, await job.run(as_chat, request))
         return await lines.reply(MessageReader(job.service, turn).read)
-    await start_completion(job, as_completion(request))
+    await start_completion(job, await job.run(as_completion, request))
     return await lines.reply(partial(_as_written, request))
 
 

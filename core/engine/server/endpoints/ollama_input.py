@@ -58,7 +58,7 @@ def _sampling(request: OllamaTurn) -> Json:
         "stream": True,  # A whole reply, too, says when its first token came.
         "max_tokens": options.num_predict if options.num_predict > 0 else -1,
         "top_k": options.top_k and max(options.top_k, 0),
-        "seed": None if options.seed == -1 else options.seed,
+        "seed": options.seed,
         "repetition_penalty": 1 if options.repeat_penalty == 0 else options.repeat_penalty,
     }
     if isinstance(request.format, dict):

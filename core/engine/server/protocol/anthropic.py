@@ -9,7 +9,7 @@ from pydantic import Field, model_validator
 from engine.server.protocol.base import Body, Items, Json, Object, Refused, at_most, fault, missing
 from engine.server.protocol.chat import FunctionName
 from engine.server.protocol.generation import Effort, TokenCount
-from engine.server.protocol.limits import MAX_MESSAGES, MAX_PARTS, MAX_TOOLS
+from engine.server.protocol.limits import MAX_FIELDS, MAX_MESSAGES, MAX_PARTS, MAX_TOOLS
 from engine.server.protocol.prompts import CachedRequest
 
 # The tools that Anthropic's own servers run. Their types end in a date.
@@ -180,6 +180,7 @@ class CountTokensRequest(Body):
     tool_choice: AnthropicToolChoice | None = None
     thinking: ThinkingConfig | None = None
     output_config: OutputConfig = Field(default_factory=OutputConfig)
+    chat_template_kwargs: Annotated[Json, at_most(MAX_FIELDS)] = {}  # As in a chat.
 
     @model_validator(mode="after")
     def _system_is_text(self) -> Self:

@@ -83,6 +83,9 @@ class Object(BaseModel):
     model_config = ConfigDict(allow_inf_nan=False, defer_build=True, extra="ignore", strict=True)
     ignored_names: ClassVar[IgnoredNames] = IgnoredNames()
     refused: ClassVar[Mapping[str, Refused]] = {}  # A subclass adds to those of its bases.
+    # Keys that are refused if the field that they stand for is absent, and are ignored otherwise.
+    mistaken_for: ClassVar[Mapping[str, str]] = {}
+    has_users_keys: ClassVar[bool] = False  # Its other keys are data, and stay out of the log.
     # For each value of `type`, the fields that it needs. Those of the other types are refused.
     fields_of_type: ClassVar[Mapping[str, tuple[str, ...]]] = {}
 
@@ -153,8 +156,11 @@ class Object(BaseModel):
             if refused := cls.refused.get(key):
                 if value not in refused.harmless:
                     raise fault(key, f"not supported: {refused.reason}.", "unsupported_parameter")
+            elif (meant := cls.mistaken_for.get(key)) and meant not in given:
+                raise fault(key, f"unknown field. It belongs in `{meant}`.", "unknown_parameter")
             elif not absent:
-                cls.ignored_names.note("request field", key, known)
+                if not cls.has_users_keys:
+                    cls.ignored_names.note("request field", key, known)
             elif hint := cls._meant_by(key[:64], absent):
                 raise fault(key[:64], f"unknown field. {hint}", "unknown_parameter")
 

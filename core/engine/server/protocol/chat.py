@@ -45,6 +45,7 @@ class Message(Object):
     refused = {
         "audio": Refused("the model cannot hear"),
         "function_call": Refused("use `tool_calls`"),
+        "images": Refused("send them in `content`, as parts of the `type` image_url", []),
     }
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: Annotated[str | Items[ContentPart] | None, at_most(MAX_PARTS)] = None
@@ -87,6 +88,7 @@ class Message(Object):
 
 
 class Function(Object):
+    mistaken_for = dict.fromkeys(("input_schema", "inputSchema", "properties"), "parameters")
     name: FunctionName
     description: str | None = None
     parameters: Json | None = None
@@ -113,6 +115,10 @@ class ToolChoice(Object):
 class Conversation(Body):
     """The fields that decide a chat's prompt."""
 
+    refused = {
+        "add_special_tokens": Refused("the chat template writes them", False),
+        "system": Refused("send it as a message of the role `system`", "", []),
+    }
     messages: Annotated[Items[Message], Field(min_length=1), at_most(MAX_MESSAGES)]
     tools: Annotated[Items[Tool], at_most(MAX_TOOLS)] = []
     tool_choice: ToolChoice | ToolMode = "auto"
@@ -136,6 +142,7 @@ class ChatRequest(Conversation, TurnRequest, ChoicesRequest):
         "modalities": Refused("the model writes text only", ["text"]),
         "prompt_logprobs": Refused("use /v1/completions, with `echo` and `logprobs`"),
     }
+    mistaken_for = {"stop_sequences": "stop"}
     max_completion_tokens: TokenLimit = None
     logprobs: bool = False
 

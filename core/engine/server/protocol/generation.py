@@ -37,6 +37,10 @@ class StreamOptions(Object):
 
 
 class JsonSchema(Object):
+    mistaken_for = dict.fromkeys(
+        ("type", "properties", "items", "enum", "const", "$ref", "allOf", "anyOf", "oneOf"),
+        "schema",
+    )
     name: str = "response"
     description: str | None = None
     schema_: Json = Field({}, alias="schema")
@@ -44,9 +48,22 @@ class JsonSchema(Object):
 
 
 class ResponseFormat(Object):
+    refused = {"schema": Refused("give one schema, as an object, with a `type` for JSON", {})}
     fields_of_type = {"json_schema": ("json_schema",)}
     type: Literal["text", "json_object", "json_schema"]
     json_schema: JsonSchema | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _take_llama_servers_schema(cls, data: object) -> object:
+        if (
+            isinstance(data, dict)
+            and data.get("type") in ("json_object", "json_schema")
+            and isinstance(schema := data.get("schema"), dict)
+            and data.get("json_schema") is None
+        ):
+            return data | {"type": "json_schema", "json_schema": {"schema": schema}, "schema": None}
+        return data
 
 
 class StructuredOutputs(Object):
@@ -78,6 +95,7 @@ class GenerationRequest(CachedRequest):
         },
         "logits_processors": Refused("no code comes from a request", []),
         "prompt_embeds": Refused("send text or token ids"),
+        "return_tokens_as_token_ids": Refused("use `return_token_ids`", False),
         "truncate_prompt_tokens": Refused("shorten the prompt yourself"),
         "use_beam_search": Refused("ask for `n` choices with `logprobs`, and pick one", False),
         # llama-server's.

@@ -18,6 +18,13 @@ class PoolingRequest(CachedRequest):
     refused = {
         "messages": Refused("send the text itself"),
         "rank_fields": Refused("send each document as one text"),
+        # vLLM's.
+        "activation": Refused("use `use_activation`", True),
+        "embed_dtype": Refused("vectors are float32", "float32"),
+        "endianness": Refused("base64 is little-endian", "little", "native"),
+        "instruction": Refused("put it in the text, or use `prompt_name`", ""),
+        "normalize": Refused("use `use_activation`", True),
+        "truncation_side": Refused("a text loses its end", "right"),
     }
     user: str | None = None  # A label: it does not change the reply.
     prompt_name: str | None = None  # sentence-transformers'.
@@ -45,6 +52,7 @@ class EmbeddingRequest(ClassifyRequest):
 
 
 class Document(Object):
+    has_users_keys = True
     text: str
 
 

@@ -146,6 +146,7 @@ class ResponsesRequest(TurnRequest):
     refused = {
         "background": Refused("wait for the reply, or stream it", False),
         "conversation": Refused("use `previous_response_id`"),
+        "max_completion_tokens": Refused("use `max_output_tokens`"),
         "max_tokens": Refused("use `max_output_tokens`"),
         "prompt": Refused("this server has no prompt templates, so use `instructions`"),
         "response_format": Refused("use `text.format`"),
