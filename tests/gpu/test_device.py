@@ -184,8 +184,8 @@ def test_transfers_keep_their_order_and_wait_only_for_themselves(on_toy):
     [
         ({"enforce_eager": True}, 128 - 20 - 8),
         ({}, 128 - 20 - 2 * 8),
-        ({"used_by_others": 100}, 128 - 20 - 2 * 8),
-        ({"used_by_others": 200}, 512 - 200 - 256 - 20 - 2 * 8),
+        ({"used_by_others": 90}, 128 - 20 - 2 * 8),
+        ({"used_by_others": 150}, 512 - 150 - 256 - 512 // 16 - 20 - 2 * 8),
     ],
 )
 def test_cache_gets_the_share_less_weights_and_the_measured_peak(on_toy, situation, mib):

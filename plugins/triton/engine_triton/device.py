@@ -31,6 +31,8 @@ from engine_triton.platform import Abilities, GpuOptions, Runtime, system_memory
 
 # Left free however high the utilisation, for kernels and graphs that the driver loads later.
 _DRIVER_HEADROOM_BYTES = 256 * 2**20
+# Likewise, for the tuner's buffers and the driver's copies of the graphs. Small GPUs leave less.
+_CAPTURE_HEADROOM_BYTES = 2**30
 # The share of unified memory that is left to the rest of the machine.
 _HOST_HEADROOM = 0.1
 
@@ -128,10 +130,12 @@ class GpuDevice(Device):
         # What the driver lost includes libraries' own memory, but other processes disturb it.
         held = max(self._free_at_start - free, reserved - self._reserved_at_start)
         work = peak - reserved
+        headroom = _DRIVER_HEADROOM_BYTES
         if self._api.new_graph and not self._config.enforce_eager:
             work *= 2  # The graphs' pool is apart, and no larger than the largest step needs.
-        headroom = total * _HOST_HEADROOM if self._unified else _DRIVER_HEADROOM_BYTES
-        allowed, left = total * share - held, free - headroom
+            headroom += min(total // 16, _CAPTURE_HEADROOM_BYTES)
+        allowed = total * share - held
+        left = free - (total * _HOST_HEADROOM if self._unified else headroom)
         budget = int(min(allowed, left) - work)
         if budget <= 0:
             fix = "Raise --gpu-memory-utilization" if allowed < left else "Free some of its memory"
