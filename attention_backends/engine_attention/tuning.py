@@ -82,7 +82,7 @@ class Tuner:
                 return candidates[0]
         elif not known:
             start = time.monotonic()
-            times = self._stopwatch([lambda each=each: launch(each) for each in candidates])  # type: ignore[misc]
+            times = self._stopwatch([lambda each=each: launch(each) for each in candidates])
             self._left -= time.monotonic() - start
             logger.debug(
                 "tuning %s: %s",
