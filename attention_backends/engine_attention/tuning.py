@@ -171,6 +171,11 @@ def time_on_device(device: torch.device, runs: Sequence[Callable[[], object]]) -
             run()
         except OutOfResources:
             return False
+        except Exception as error:  # A compiler fails in many ways.
+            if run is runs[0]:
+                raise
+            logger.warning("A kernel's tile is left out of the timing: %.300r", error)
+            return False
         return True
 
     runtime.synchronize()

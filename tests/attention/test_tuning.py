@@ -2,6 +2,7 @@
 
 import json
 from itertools import count
+from unittest.mock import Mock
 
 import pytest
 from torch.distributed import FileStore
@@ -95,3 +96,14 @@ def test_a_folder_that_cannot_be_written_costs_a_warning(folder, caplog):
     folder.write_text("in the way")
     assert start() == (["fast"], 3)
     assert "Set ENGINE_CACHE_DIR" in caplog.text
+
+
+def test_only_the_default_must_compile(monkeypatch, caplog):
+    runtime = Mock(**{"Event.return_value.elapsed_time.return_value": 2.0})
+    monkeypatch.setattr(tuning.torch, "get_device_module", lambda name: runtime)
+    monkeypatch.setattr(tuning, "_CLEARING_BYTES", 4)
+    broken, host = Mock(side_effect=RuntimeError("no such layout")), tuning.torch.device("cpu")
+    assert tuning.time_on_device(host, [Mock(), broken]) == [0.002, float("inf")]
+    assert "no such layout" in caplog.text
+    with pytest.raises(RuntimeError, match="no such layout"):
+        tuning.time_on_device(host, [broken, Mock()])

@@ -95,7 +95,7 @@ class DeviceGraphs(GraphWrapper):
             ) from error
         self._captured.append(bucket)
 
-        def replay() -> Tensor:
+        def replay(recorded: object = self._recorded) -> Tensor:  # The graphs read its constants.
             for each in replays:
                 each()
             return output
