@@ -74,7 +74,7 @@ def tiles_for(gpu: Gpu, dtype: torch.dtype, spec: AttentionSpec, invariant: bool
         prompt = *prompt, Tile(128, 64, 8, 3, 1)
     if width > 256:
         return Tiles(general, prompt if group > 16 else prompt[-2:], prompt)
-    narrow = [Tile(16, keys, 4, stages, resident) for resident in (3, 2, 1)]
+    narrow = [Tile(16, keys, 4, stages, resident) for resident in (2, 3, 1)]
     return Tiles(general, (general, *narrow) if group > 16 else (*narrow, general), prompt)
 
 
