@@ -2,6 +2,8 @@
 
 For each that takes tools, prompts are compared with transformers', and replies that transformers
 renders are read back, whole and cut at every position, and run through the grammar.
+A template for which transformers renders no call has no reference. It is checked against the
+engine's own writing of calls, and counted apart.
 """
 
 import argparse
@@ -29,8 +31,12 @@ def main() -> int:
             "round trip": check.reading_faults(),
             "grammar": check.grammar_faults(),
         }
-        counts.update(["with tools", *(name for name, own in faults.items() if not own)])
-        counts["pass"] += not any(faults.values())
+        passes = not any(faults.values())
+        counts["with tools"] += 1
+        if passes and check.notes:
+            counts["no reference"] += 1
+        else:
+            counts.update(["pass"] * passes + [name for name, own in faults.items() if not own])
         verdicts = ", ".join(f"{name} {'FAILS' if own else 'ok'}" for name, own in faults.items())
         print(f"{path.stem} ({check.format.calls.name}): {verdicts}", flush=True)
         for note in check.notes:
@@ -39,7 +45,8 @@ def main() -> int:
         for name, own in faults.items():
             print("".join(f"    {name}: {fault}\n" for fault in own[:2]), end="")
     print("", *(f"{count:4} {name}" for name, count in counts.items()), sep="\n")
-    return not counts["pass"] or counts["pass"] < arguments.least * counts["with tools"]
+    judged = counts["with tools"] - counts["no reference"]
+    return not counts["pass"] or counts["pass"] < arguments.least * judged
 
 
 if __name__ == "__main__":

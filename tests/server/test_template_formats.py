@@ -36,6 +36,12 @@ def test_the_grammar_takes_what_the_template_writes_and_no_other_argument(kind):
     assert TemplateCheck(KINDS[kind]).grammar_faults() == []
 
 
+def test_the_check_finds_a_prompt_that_differs():
+    check = TemplateCheck(KINDS["json"])
+    check.format = format_of(KINDS["json"], "generic")
+    assert check.rendering_faults()
+
+
 def test_the_check_finds_a_format_that_is_wrong():
     check = TemplateCheck(KINDS["xml"])
     check.format = format_of(KINDS["json"])
