@@ -4,7 +4,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from itertools import count
 
-from engine.frontend import ModelTokenizer, Prompt, SamplingParams
+from engine.frontend import ModelTokenizer, Prompt, RequestError, SamplingParams
 from engine.frontend.chat_prompts import ChatPrompts
 from engine.server.errors import ApiError
 from engine.server.grammar import Calls, reply_grammar
@@ -14,6 +14,7 @@ from engine.server.reasoning import Thinking
 from engine.server.sampling import answer_form, sampling_params
 from engine.server.service import Service
 from engine.server.tools.formats import ReplyFormat
+from engine.server.tools.plain_schema import plain_schema
 
 
 def render(service: Service, chat: Conversation) -> Json:
@@ -22,11 +23,23 @@ def render(service: Service, chat: Conversation) -> Json:
 
 
 def prompt_for(prompts: ChatPrompts, format: ReplyFormat, chat: Conversation, effort: Json) -> Json:
+    try:
+        return _prompt(prompts, format, chat, effort, plain=False)
+    except RequestError:
+        if not chat.tools:
+            raise
+    return _prompt(prompts, format, chat, effort, plain=True)
+
+
+def _prompt(
+    prompts: ChatPrompts, format: ReplyFormat, chat: Conversation, effort: Json, *, plain: bool
+) -> Json:
+    """With `plain`, schemas and arguments have the shapes that every template expects."""
     tools = [
-        {"type": "function", "function": _described(tool.function)}
+        {"type": "function", "function": _described(tool.function, plain)}
         for tool in (chat.tools if chat.tool_choice != "none" else ())
     ]
-    messages = [_for_template(message, format) for message in chat.messages]
+    messages = [_for_template(message, format, plain) for message in chat.messages]
     if format.calls.named_ids:
         _name_ids(messages)
     return prompts.prompt(
@@ -40,15 +53,16 @@ def prompt_for(prompts: ChatPrompts, format: ReplyFormat, chat: Conversation, ef
     )
 
 
-def _described(function: Function) -> Json:
+def _described(function: Function, plain: bool) -> Json:
+    parameters = function.parameters or {"type": "object", "properties": {}}
     return {
         "name": function.name,
         "description": function.description or "",
-        "parameters": function.parameters or {"type": "object", "properties": {}},
+        "parameters": plain_schema(parameters) if plain else parameters,
     }
 
 
-def _for_template(message: Message, format: ReplyFormat) -> Json:
+def _for_template(message: Message, format: ReplyFormat, plain: bool) -> Json:
     role = "system" if message.role == "developer" else message.role
     turn: Json = {"role": role, "content": message.plain_content}
     if message.name:
@@ -58,16 +72,17 @@ def _for_template(message: Message, format: ReplyFormat) -> Json:
     if message.tool_call_id is not None:
         turn["tool_call_id"] = message.tool_call_id
     if message.tool_calls:
-        turn["tool_calls"] = [_call_for_template(call, format) for call in message.tool_calls]
+        needs_names = plain or format.calls.pairs is not None
+        turn["tool_calls"] = [_call_for_template(call, needs_names) for call in message.tool_calls]
     return turn
 
 
-def _call_for_template(call: ToolCall, format: ReplyFormat) -> Json:
+def _call_for_template(call: ToolCall, needs_names: bool) -> Json:
     arguments = call.function.arguments
     if isinstance(arguments, str):
         with suppress(ApiError):  # A call that the token limit cut off must not end the chat.
             arguments = read_json(arguments.encode().strip() or b"{}")
-    if format.calls.pairs and not isinstance(arguments, dict):  # The template needs names.
+    if needs_names and not isinstance(arguments, dict):
         arguments = {"arguments": arguments}
     function = {"name": call.function.name, "arguments": arguments}
     return {"id": call.id, "type": "function", "function": function}
@@ -90,7 +105,7 @@ def _effort(service: Service, chat: Conversation) -> Json:
     if effort is None or template is None or (effort == "none" and not service.reasons):
         return {}
     on = effort != "none"
-    settings = {"reasoning_effort": effort, "enable_thinking": on}
+    settings = {"reasoning_effort": service.format.nearest_effort(effort), "enable_thinking": on}
     if "enable_thinking" not in template.variables:
         settings["thinking"] = on
     return {name: value for name, value in settings.items() if name in template.variables}

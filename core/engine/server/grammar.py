@@ -118,7 +118,8 @@ class _Rules:
             more = f"{_either(list(map(self._call, format.between)))}*"
         closing = format.closing.rstrip()
         space = f'({literal(format.closing[len(closing) :])} "")?'
-        self.lines.append(f"rest: {more} {literal(closing)} {space} {self._ending}")
+        end = " | ".join(map(literal, (closing, *format.other_closings))) or '""'
+        self.lines.append(f"rest: {more} ({end}) {space} {self._ending}")
         if thinking == "answering":
             return [
                 f"{self._call(opening)} rest" for opening in format.after_text or format.openings

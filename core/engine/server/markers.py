@@ -68,6 +68,11 @@ class Cursor:
     def add(self, text: str, last: bool) -> None:
         self._text, self._at, self._last = self._text[self._at :] + text, 0, last
 
+    @property
+    def held(self) -> int:
+        """How many characters are still to be read."""
+        return len(self._text) - self._at
+
     def back(self) -> None:
         """Gives back the last character of the marker that has just been taken."""
         self._at -= 1

@@ -72,12 +72,12 @@ def choose_format(
         named = written.BY_NAME[tool_call_parser] if tool_call_parser in _FORCED else None
         calls = replace(named or written.GENERIC, history="generic")
     elif shown:
-        calls = _checked(shown, tool_call_parser)
+        calls = _checked(written.with_habits(shown), tool_call_parser)
     else:
         calls = _unshown(template, vocabulary, tool_call_parser)
         if WORD not in probes.turn("", [{FIRST: WORD}]):
             calls = replace(calls, history="content", named_ids=False)
-    return replace(format, calls=calls)
+    return replace(format, calls=calls, efforts=tuple(filter(probes.takes_effort, format.efforts)))
 
 
 def _other_reasoning(

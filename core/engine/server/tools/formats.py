@@ -13,6 +13,9 @@ from engine.frontend.grammar.forms import Pairs
 from engine.frontend.grammar.patterns import ID, KEY, NAME, NUMBER
 from engine.server.reasoning import Reasoning, Thinking
 
+# From least to most. The second is some templates' word for the first.
+EFFORTS = ("none", "no_think", "minimal", "low", "medium", "high", "xhigh", "max")
+
 
 @dataclass(frozen=True)
 class ToolFormat:
@@ -37,6 +40,11 @@ class ToolFormat:
     """The template insists on ids of nine letters and digits."""
     named_ids: bool = False
     """The template writes a call's id where the model writes `functions.NAME:NUMBER`."""
+    other_closings: tuple[str, ...] = ()
+
+    @property
+    def closings(self) -> tuple[str, ...]:
+        return self.closing, *self.other_closings
 
     def write(self, functions: Sequence[Mapping[str, Any]]) -> str:
         """Calls, as the model would have written them."""
@@ -60,7 +68,7 @@ class ToolFormat:
 
     @property
     def patterns(self) -> list[str]:
-        own = [*self.openings, *self.after_text, *self.between, self.closing]
+        own = [*self.openings, *self.after_text, *self.between, *self.closings]
         if pairs := self.pairs:
             own += [pairs.separator, pairs.quote]
             own += [side for field in pairs.fields for side in (field.open, field.close)]
@@ -79,6 +87,14 @@ class ReplyFormat:
     """Markup that may come last, before the token that stops the reply."""
     reasoning_key: str = "reasoning_content"
     """The field of a message from which the template takes earlier reasoning."""
+    efforts: tuple[str, ...] = EFFORTS
+    """The values of `reasoning_effort` that the template takes."""
+
+    def nearest_effort(self, asked: str) -> str:
+        """Of two that are as near, the greater. Reasoning that is asked for is not turned off."""
+        taken = [each for each in self.efforts if asked == "none" or each not in EFFORTS[:2]]
+        at = EFFORTS.index(asked)
+        return min(reversed(taken), key=lambda each: abs(EFFORTS.index(each) - at), default=asked)
 
     def thinking_after(self, prompt: str, *, continued: bool = False) -> Thinking:
         """Some templates open the reasoning for the model, and some close it to turn it off."""

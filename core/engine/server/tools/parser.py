@@ -11,6 +11,8 @@ from engine.server.reasoning import Thinking
 from engine.server.tools.formats import ReplyFormat
 from engine.server.tools.values import ValueSchema, as_json, string_json
 
+_LONG_SPACE = 256
+
 
 @dataclass(frozen=True)
 class CallDelta:
@@ -44,7 +46,7 @@ class ReplyParser:
         self._openings = self._heads(calls.openings)
         self._after_text = [] if only_at_start else self._heads(calls.after_text)
         self._between = self._heads(calls.between)
-        self._closing = marker(calls.closing)
+        self._closings = list(map(marker, calls.closings))
         self._reasoning: list[str] = []
         self._content: list[str] = []
         self._deltas: list[tuple[int, str | None, list[str]]] = []
@@ -60,7 +62,9 @@ class ReplyParser:
     def feed(self, text: str, *, last: bool = False) -> tuple[str, str, list[CallDelta]]:
         """The reasoning, content and calls that `text` adds."""
         self._cursor.add(text, last)
-        next(self._reading, None)
+        # A model that is stuck on whitespace must not have all of it read again at each token.
+        if last or text.strip() or self._cursor.held < _LONG_SPACE:
+            next(self._reading, None)
         deltas = [CallDelta(index, name, "".join(parts)) for index, name, parts in self._deltas]
         added = "".join(self._reasoning), "".join(self._content), deltas
         for each in (self._reasoning, self._content, self._deltas):
@@ -110,7 +114,7 @@ class ReplyParser:
 
     def _calls(self, head: Found) -> Reading[None]:
         found: Found | None = head
-        while found and found[0] is not self._closing:
+        while found and found[0] not in self._closings:
             name = found[1]["name"]
             self._deltas.append((self._count, name, []))
             self._count, self._whole = self._count + 1, False
@@ -118,7 +122,7 @@ class ReplyParser:
                 found = yield from self._pairs(pairs, self._tools[name])
             else:
                 found = yield from self._object()
-        if found is None and self._cursor.ends_within(self._closing):
+        if found is None and any(map(self._cursor.ends_within, self._closings)):
             return
         yield from self._cursor.skip_space()
 
@@ -132,11 +136,11 @@ class ReplyParser:
         """Reads JSON arguments, and gives the marker after them."""
         self._cursor.back()
         self._whole = yield from self._cursor.value(['"'], self._argue)
-        return (yield from self._cursor.take([*self._between, self._closing]))
+        return (yield from self._cursor.take([*self._between, *self._closings]))
 
     def _pairs(self, pairs: Pairs, parameters: Any) -> Reading[Found | None]:
         """Reads arguments that are written one by one, and gives the marker after them."""
-        schema, ends = ValueSchema([parameters], parameters), [*self._between, self._closing]
+        schema, ends = ValueSchema([parameters], parameters), [*self._between, *self._closings]
         by_length = sorted(pairs.fields, key=lambda field: -len(field.open))
         fields = {marker(each.open): each for each in by_length}
         later = {marker(pairs.separator + each.open): each for each in by_length}
@@ -179,7 +183,7 @@ class ReplyParser:
     def _closes(self, pairs: Pairs, close: str) -> list[Marker]:
         if len(close.strip()) == 1:  # A quote may be inside too, so what follows it decides.
             calls = self._format.calls
-            after = [*calls.between, calls.closing]
+            after = [*calls.between, *calls.closings]
             after += [pairs.separator + field.open for field in pairs.fields]
             return [marker(close + each) for each in after]
         return [marker(close, lead=close[: -len(close.lstrip())]), marker(close)]

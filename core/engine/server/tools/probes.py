@@ -116,6 +116,11 @@ class Probes:
         text = self._render([self.message(content, calls, ids, reasoning_key)])
         return text[len(shared_start(text, self._header)) :]
 
+    def takes_effort(self, effort: str) -> bool:
+        if "reasoning_effort" not in self._template.variables:
+            return True
+        return bool(self._render([], prompt=True, reasoning_effort=effort))
+
     def before_stop(self, text: str) -> str:
         return text[: min((text.find(stop) for stop in self._stops if stop in text), default=None)]
 
@@ -125,7 +130,9 @@ class Probes:
             text = text.replace(id, ID)
         return text.replace(FUNCTION, NAME)
 
-    def _render(self, turns: Chat, *, prompt: bool = False, thinking: bool = True) -> str:
+    def _render(
+        self, turns: Chat, *, prompt: bool = False, thinking: bool = True, **more: str
+    ) -> str:
         chat = [_QUESTION, *turns]
         switches = {"enable_thinking": thinking, "thinking": thinking}
         for rewrite in self._rewrites:
@@ -135,7 +142,7 @@ class Probes:
                 chat,
                 tools=[_TOOL] if self._template.supports_tools else None,
                 add_generation_prompt=prompt,
-                chat_template_kwargs={**switches, **(self._effort if thinking else {})},
+                chat_template_kwargs={**switches, **(self._effort if thinking else {}), **more},
                 as_parts=self._as_parts,
             )
         except RequestError:

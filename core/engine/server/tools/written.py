@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from engine.frontend.grammar.forms import Field, Pairs
-from engine.frontend.grammar.patterns import KEY, NAME, NUMBER
+from engine.frontend.grammar.patterns import ID, KEY, NAME, NUMBER
 from engine.frontend.grammar.simplify import TYPES
 from engine.server.reasoning import THINK, Reasoning
 from engine.server.tools.formats import ReplyFormat, ToolFormat
@@ -89,6 +89,28 @@ REASONINGS = (
 )
 
 
+def with_habits(shown: ToolFormat) -> ToolFormat:
+    """A template's format, and what its models are known to write besides."""
+    opening = shown.openings[0].lstrip()
+    if opening.startswith("<tool_call>\n<function="):  # Qwen3-Coder often skips the first tag.
+        return replace(shown, after_text=(*shown.after_text, opening.partition("\n")[2]))
+    if not opening.startswith("[TOOL_CALLS]"):
+        return shown
+
+    # Mistral's templates write the ids that a server gave. The models mostly write none.
+    def both(*patterns: str) -> tuple[str, ...]:
+        bare = (p.replace(f"[CALL_ID]{ID}", "").replace(f', "id": "{ID}"', "") for p in patterns)
+        return tuple(dict.fromkeys([*patterns, *bare]))
+
+    return replace(
+        shown,
+        openings=both(*shown.openings),
+        after_text=both(*shown.after_text),
+        between=both(*shown.between),
+        other_closings=both(shown.closing)[1:],
+    )
+
+
 def harmony(*, parallel: bool) -> ReplyFormat:
     """The recipient may come before or after the channel, and the content's type is optional. A
     template shows only one of these ways."""
@@ -104,6 +126,7 @@ def harmony(*, parallel: bool) -> ReplyFormat:
         content=tuple(f"<|channel|>{channel}<|message|>" for channel in channels),
         endings=("<|return|>", "<|call|>", "<|end|>"),
         reasoning_key="thinking",
+        efforts=("low", "medium", "high"),
     )
 
 
