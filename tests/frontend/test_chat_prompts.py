@@ -199,3 +199,16 @@ def test_a_message_that_has_no_place_is_refused_by_number(tokenizer):
     chat = [*user("a"), {"role": "narrator", "content": "b"}]
     with pytest.raises(RequestError, match="leave out message 1, whose role is 'narrator'"):
         prompts(tokenizer, DEMANDING["forgetful"]).prompt(chat)
+
+
+def test_a_result_whose_call_was_cut_off_is_text_for_a_template_that_refuses_it(marked):
+    source = (
+        "{{ tools }}{% for m in messages %}"
+        "{% if m.role == 'tool' and (loop.first or not loop.previtem.tool_calls) %}"
+        "{{ raise_exception('no call') }}{% endif %}"
+        "[{{ m.role }}]{{ m.content }}{{ m.tool_calls or '' }}{% endfor %}"
+    )
+    prompt = prompts(marked[0], source).prompt(example("tool user call tool"), [EXAMPLE_TOOL])
+    text = unquoted(prompt["prompt"])
+    assert "[user]<tool_response>\nText.\n</tool_response>[user]" in text
+    assert text.endswith("[tool]Text.")

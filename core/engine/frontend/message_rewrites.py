@@ -80,6 +80,17 @@ def _results_first(chat: Chat) -> Chat:
     return turns + waiting
 
 
+def _unasked_results_as_text(chat: Chat) -> Chat:
+    """A client that shortens its history may cut a call off from its result."""
+    turns: Chat = []
+    asked = False
+    for message in chat:
+        if message["role"] == "assistant":
+            asked = bool(message.get("tool_calls"))
+        turns += calls_as_text([message]) if message["role"] == "tool" and not asked else [message]
+    return turns
+
+
 def _short_ids(chat: Chat) -> Chat:
     def shortened(holder: Mapping[str, Any], key: str) -> dict[str, Any]:
         id = holder.get(key)
@@ -227,7 +238,9 @@ def example(turns: str) -> Chat:
             text = "Text." if word == "said" else ""
             chat.append({"role": "assistant", "content": text, "tool_calls": calls})
         else:
-            answers = {"tool_call_id": unanswered.pop(0)} if word == "tool" else {}
+            answers = {}
+            if word == "tool":
+                answers["tool_call_id"] = unanswered.pop(0) if unanswered else "cut_short"
             chat.append({"role": word, "content": "Text.", **answers})
     return chat
 
@@ -249,6 +262,7 @@ EXAMPLE_TOOL = {
 REWRITES = (
     Rewrite(blank_reasoning, example("user assistant user"), only_if_enough=True),
     Rewrite(_results_first, example("user calls tool system tool")),
+    Rewrite(_unasked_results_as_text, example("tool assistant tool"), only_if_enough=True),
     Rewrite(_short_ids, example("user call tool")),
     Rewrite(arguments_as_text, example("user call tool"), only_if_enough=True),
     Rewrite(calls_as_text, example("user call tool")),
