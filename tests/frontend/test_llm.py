@@ -203,8 +203,8 @@ def test_seeds_repeat_and_choices_differ(tiny):
         [output] = tiny.generate(IDS, SamplingParams(n=3, seed=seed, top_k=2**40, ignore_eos=True))
         return [tuple(choice.token_ids) for choice in output.outputs]
 
-    assert draws(-1) == draws(-1)
-    assert len({*draws(1), *draws(2), *draws(None), *draws(None)}) == 12
+    assert draws(-2) == draws(-2)
+    assert len({*draws(1), *draws(2), *draws(None), *draws(None), *draws(-1), *draws(-1)}) == 18
 
 
 def test_eos_waits_for_min_tokens_or_is_ignored(tiny):

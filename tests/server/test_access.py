@@ -3,6 +3,7 @@
 import json
 import re
 import socket
+from itertools import product
 from pathlib import Path
 
 import pytest
@@ -99,8 +100,9 @@ def test_a_foreign_name_reaches_no_route_and_the_advice_works(in_process, tiny_c
     with in_process(tiny_chat_llama) as (client, _):
         http = client._client
         for path, methods in http.get("/openapi.json").json()["paths"].items():
-            for header, value in [("host", "page.example:8000"), ("origin", "http://page.example")]:
-                reply = http.request(*methods, path, json={}, headers={header: value})
+            foreign = [("host", "page.example:8000"), ("origin", "http://page.example")]
+            for method, (header, value) in product(methods, foreign):
+                reply = http.request(method, path, json={}, headers={header: value})
                 assert (reply.status_code, "page.example" in reply.text) == (403, True)
                 if dialect_at(path) == "openai":
                     error = reply.json()["error"]

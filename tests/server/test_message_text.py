@@ -3,6 +3,7 @@
 import pytest
 
 from engine.server.endpoints.response_input import as_chat
+from engine.server.endpoints.response_tools import Toolset
 from engine.server.protocol.chat import Message
 from engine.server.protocol.responses import ResponsesRequest
 
@@ -16,5 +17,5 @@ def test_a_refusal_beside_content_is_kept(content):
 def test_reasoning_items_in_a_row_are_all_kept():
     items = [{"type": "reasoning", "content": text} for text in ("First.", "Second.")]
     request = ResponsesRequest.parse({"input": [*items, {"role": "assistant", "content": "So."}]})
-    [turn] = as_chat(request).messages
+    [turn] = as_chat(request, request.input, Toolset([])).messages
     assert (turn.reasoning, turn.content) == ("First.\nSecond.", "So.")
