@@ -52,8 +52,8 @@ def tiles_for(gpu: Gpu, dtype: torch.dtype, spec: AttentionSpec, invariant: bool
         general = Tile(16, 32 if large else 16, 8, 2) if nvidia else Tile(16, 16, 4, 1)
     elif width > 128:
         general = Tile(32, keys, 4, stages)
-    else:  # NVIDIA's other GPUs would run out of registers.
-        general = Tile(64, 32 if nvidia and not hopper and width == 128 else keys, 4, stages)
+    else:  # With more keys, NVIDIA's GPUs would run out of registers.
+        general = Tile(64, 32 if nvidia and width == 128 else keys, 4, stages)
     if invariant:
         # The sum over earlier spans takes registers too.
         fewer = replace(general, keys=min(general.keys, 32))
@@ -62,9 +62,7 @@ def tiles_for(gpu: Gpu, dtype: torch.dtype, spec: AttentionSpec, invariant: bool
 
     wider: list[Tile] = []
     if hopper and width <= 128:
-        wider = [Tile(128, 128, 8, 3, 1), Tile(128, 64, 8, 3, 1)]
-        if spec.window or spec.chunk or spec.partial:  # More masks take more registers.
-            wider.reverse()
+        wider = [Tile(128, 64, 8, 3, 1), Tile(128, 128, 8, 3, 1)]
     elif hopper and width == 256:
         wider = [Tile(128, 32, 8, 3, 1)]
     elif hopper:
