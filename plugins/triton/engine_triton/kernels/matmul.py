@@ -87,7 +87,9 @@ def candidates(
         narrow, wide = Tile(min(rows, 64), 64, 4, 4, stages), Tile(min(rows, 64), 128, 4, 8, stages)
         tiles = [split(narrow, 4), split(narrow, 2), split(wide, 2)]
     else:
-        tiles = [split(Tile(128, 128, 4, 8, 3), 1), split(Tile(64, 64, 4, 4, 3), 2)]
+        # Before sm_90 the rows pass through registers too, and leave no room for 8-bit codes.
+        tall = 128 if gpu.capability >= (9, 0) or weight.layout.bits < 8 else 64
+        tiles = [split(Tile(tall, 128, 4, 8, 3), 1), split(Tile(64, 64, 4, 4, 3), 2)]
     tiles = list(dict.fromkeys(tiles))
     if invariant:
         return [*tiles]
