@@ -111,7 +111,8 @@ def test_states_experts_and_sparse_keys_replay_in_graphs(on_toy, tmp_path, famil
     seen = on_toy(toy_scenarios.generate, tmp_path, [(prompt, sampling)], settings)
     expected = reference_logprobs(load_eagerly(tmp_path), prompt + seen["tokens"][0])[2:-1]
     np.testing.assert_allclose(seen["logprobs"][0], expected.max(1), atol=1e-3)
-    assert (set(seen["syncs"]), seen["replays"]) == ({1}, 3)
+    # In a step with a prompt, each of the two indexers runs between graphs.
+    assert (set(seen["syncs"]), seen["replays"]) == ({1}, 5 if family == "deepseek_v32" else 3)
 
 
 @pytest.mark.slow
