@@ -72,6 +72,7 @@ def test_float32_greedy_tokens_and_logprobs_equal_transformers(reference, model)
 
 
 @pytest.mark.parametrize("model", MODELS)
+@pytest.mark.slow
 def test_bfloat16_is_no_further_from_float32_than_transformers_own(exact, model):
     with LLM(real_folder(model), dtype="bfloat16") as llm:
         whole = passages(llm, 1)

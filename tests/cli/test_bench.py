@@ -60,6 +60,7 @@ def test_a_failed_request_is_reported_and_the_others_are_kept(tmp_path, base_url
     assert "1 of the requests failed, the first with: HTTP 400" in done.stderr
 
 
+@pytest.mark.slow
 def test_sweep_draws_each_load_and_marks_the_pareto_front(tmp_path, base_url):
     flags = ["--max-concurrency", "1, 3", "--plot", tmp_path / "out.svg", *SMALL]
     runs = results(tmp_path, "sweep", "--base-url", base_url, *flags)[0]["runs"]

@@ -15,6 +15,7 @@ def check(fault, only, **settings):
     return check_platform("faulty", faulty_fault=fault, only=only, **defaults | settings)
 
 
+@pytest.mark.slow
 def test_a_plugin_with_no_fault_passes_the_quick_check():
     checks = ["detection", "ops", "sampling", "attention", "replay", "model"]
     report = check("none", checks, dtype="bfloat16", quantization=["none", "int8"])
@@ -78,6 +79,7 @@ def test_a_fault_fails_its_check_and_is_named(fault, only, culprits, words):
     "fault",
     ["interleaved rope", "padding writes KV", "ignored causal mask", "stale length", "ragged tail"],
 )
+@pytest.mark.slow
 def test_the_loosest_tolerances_still_catch_faults(fault):
     only = {"interleaved rope": "model", "stale length": "replay", "ragged tail": "ops"}
     quantization = "none" if fault not in only else "int8"
@@ -126,6 +128,7 @@ def test_coarse_quantisation_is_the_fault_of_pack_and_not_of_linear():
         ("ignored causal mask", "layer 0, attend"),  # The worker refuses to start on this one.
     ],
 )
+@pytest.mark.slow
 def test_the_model_check_names_the_first_layer_and_op_to_diverge(fault, place):
     failures = check(fault, "model").failures
     assert failures

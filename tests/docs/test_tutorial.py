@@ -24,6 +24,7 @@ def tutorial(tmp_path_factory, tiny_chat_llama):
     return partial(shell, cwd=folder / "engine-acme", environment=environment), output
 
 
+@pytest.mark.slow
 def test_it_ends_with_a_selected_and_conformant_native_kernel(tutorial):
     run, output = tutorial
     for block in blocks(TUTORIAL):
@@ -37,6 +38,7 @@ def test_it_ends_with_a_selected_and_conformant_native_kernel(tutorial):
     assert {p["name"]: p["status"] for p in report["platforms"]}["acme"] == "hidden"
 
 
+@pytest.mark.slow
 def test_its_model_says_what_the_page_promises(tutorial):
     real_folder(SMALL)
     promising = [block for block in blocks(TUTORIAL) if SMALL in block.code and block.promised]

@@ -180,6 +180,7 @@ LAYOUTS = {
 
 
 @pytest.mark.parametrize("family", LAYOUTS)
+@pytest.mark.slow
 def test_the_published_layouts_load(tmp_path, family):
     reference = load_eagerly(save_tiny(family, tmp_path / "plain"))
     rewrite(folder := save_tiny(family, tmp_path / "published"), **LAYOUTS[family])

@@ -128,6 +128,7 @@ def test_only_a_strict_tool_fails_for_a_keyword_that_cannot_be_enforced(accepts)
 
 
 @pytest.mark.parametrize("pattern", [r"^(?!\.)[a-z]+$", r"(?<=a)b", r"^(a)\1$", r"\bab\b"])
+@pytest.mark.slow
 def test_only_a_strict_tool_fails_for_a_pattern_that_is_not_regular(accepts, pattern):
     text = {"type": "string"}
     tool = function("f", a={"anyOf": [text | {"pattern": pattern}]}, b=text | {"pattern": "^b$"})

@@ -57,7 +57,7 @@ class Gate:
         id_headers = [(b"x-request-id", request_id)]
         if dialect_of(scope) == "anthropic":
             id_headers.append((b"request-id", request_id))
-        status, finished = _CLIENT_LEFT, False
+        route, status, finished = self._route(scope["path"]), _CLIENT_LEFT, False
 
         async def send_with_id(message: Message) -> None:
             nonlocal status, finished
@@ -66,14 +66,15 @@ class Gate:
                 message["headers"] = [*message["headers"], *id_headers]
             elif not message.get("more_body"):
                 finished = True
+                self._replies[route, status] += 1  # Before the client can ask for the count.
             await send(message)
 
         try:
             await self._admit(scope, headers)(scope, receive, send_with_id)
         finally:
-            route = self._route(scope["path"])
-            status = status if finished else _CLIENT_LEFT
-            self._replies[route, status] += 1
+            if not finished:
+                status = _CLIENT_LEFT
+                self._replies[route, status] += 1
             if self._log and not (route in _POLLED and status == 200):
                 seconds = time.perf_counter() - started
                 line = (scope["method"], route, status, seconds, scope["request_id"])
