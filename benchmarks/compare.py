@@ -11,6 +11,8 @@ from statistics import median
 from typing import Any
 
 import psutil
+from engine_bench.launch import Server
+from engine_bench.limit import find_capacity, measure_limit
 
 from benchmarks.harness import options
 from benchmarks.harness.comparison import plot, table
@@ -20,8 +22,6 @@ from benchmarks.harness.rival import child_process
 from benchmarks.harness.rows import ROWS, rows_that_fit
 from benchmarks.harness.tables import show
 from benchmarks.peers import llama_cpp, openvino
-from engine.bench.launch import Server
-from engine.bench.limit import find_capacity, measure_limit
 from engine.discovery import build_config, load_plugins
 from engine.models.checkpoints.finding import find_checkpoint
 from engine.plugin import Peaks

@@ -6,13 +6,13 @@ from collections.abc import Iterator
 from typing import Any
 
 import psutil
+from engine_bench.child import call_in_child
+from engine_bench.limit import find_capacity
 
 from benchmarks.harness import options
 from benchmarks.harness.checks import Check, run_checks
 from benchmarks.harness.corpus import Prompts
 from benchmarks.harness.driver import ask, serve_ours
-from engine.bench.child import call_in_child
-from engine.bench.limit import find_capacity
 from engine.discovery import build_config, load_plugins
 from engine.plugin import EngineError
 

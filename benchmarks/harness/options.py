@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any
 
 import yaml
+from engine_bench.results import write_results
 
 from benchmarks.harness.cache import model_label
-from engine.bench.results import write_results
 from engine.plugin import EngineError
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"

@@ -5,12 +5,13 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
+from engine_bench.launch import Server
+from engine_bench.limit import Limit
+from engine_bench.metrics import duration
+from engine_bench.timing import Timing
+from engine_bench.workloads import Request
+
 from benchmarks.harness.driver import ask, decode_seconds
-from engine.bench.launch import Server
-from engine.bench.limit import Limit
-from engine.bench.metrics import duration
-from engine.bench.timing import Timing
-from engine.bench.workloads import Request
 from engine.plugin import EngineError
 
 OVER_OPENVINO = 1.25

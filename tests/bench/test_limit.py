@@ -1,9 +1,9 @@
 import pytest
 import torch
+from engine_bench.limit import Limit, model_costs
+from engine_bench.timing import Timing
 from torch.utils.flop_counter import FlopCounterMode
 
-from engine.bench.limit import Limit, model_costs
-from engine.bench.timing import Timing
 from engine.models.checkpoints.checkpoint import Checkpoint
 from engine.models.decoder_families import decoder_spec
 from engine.plugin import Peaks

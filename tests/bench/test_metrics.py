@@ -1,7 +1,7 @@
 import pytest
+from engine_bench.metrics import pareto_front, parse_goodput, summarise
+from engine_bench.timing import Timing
 
-from engine.bench.metrics import pareto_front, parse_goodput, summarise
-from engine.bench.timing import Timing
 from engine.plugin import EngineError
 
 # The first has its tokens at 10 ms each and then stalls; the second starts late.

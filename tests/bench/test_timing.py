@@ -2,10 +2,9 @@ import asyncio
 
 import numpy as np
 import pytest
-
-from engine.bench.options import Load
-from engine.bench.timing import Timing, arrival_times, run_load
-from engine.bench.workloads import Request
+from engine_bench.options import Load
+from engine_bench.timing import Timing, arrival_times, run_load
+from engine_bench.workloads import Request
 
 
 def test_poisson_gaps_are_exponential_at_the_rate():

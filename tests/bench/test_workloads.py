@@ -1,8 +1,8 @@
 import pytest
+from engine_bench.options import Workload
+from engine_bench.workloads import Requests
 from tokenizers import Tokenizer
 
-from engine.bench.options import Workload
-from engine.bench.workloads import Requests
 from engine.plugin import EngineError
 from tests.support.models import GPT2, real_folder
 

@@ -7,11 +7,11 @@ import shutil
 import tomllib
 
 import pytest
+from engine_bench.options import Workload
+from engine_bench.workloads import Requests
 
 from benchmarks import report
 from engine import LLM, SamplingParams
-from engine.bench.options import Workload
-from engine.bench.workloads import Requests
 from engine.cli.app import run
 from tests.support.packages import run_engine
 from tools.checkout import link_checkout

@@ -15,9 +15,9 @@ from unittest.mock import patch
 import psutil
 import pytest
 import torch
+from engine_bench.launch import launch_engine
 
 from engine import SamplingParams
-from engine.bench.launch import launch_engine
 from engine.cli import main
 from engine.compilation import store
 from engine.models.step.decoder import Decoder

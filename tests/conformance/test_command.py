@@ -3,10 +3,10 @@ import subprocess
 import sys
 
 import pytest
+from engine_conformance import check_platform
+from engine_conformance.checks.ops import STATEFUL
 
 from engine.cli import main
-from engine.conformance import check_platform
-from engine.conformance.checks.ops import STATEFUL
 from engine.plugin import COMPOSITES, PRIMITIVES
 from engine.plugin.ops import SAMPLING_OPS
 

@@ -3,8 +3,7 @@
 import re
 
 import pytest
-
-from engine.conformance import check_platform
+from engine_conformance import check_platform
 
 pytestmark = pytest.mark.usefixtures("faulty_plugin")
 slow = pytest.mark.slow

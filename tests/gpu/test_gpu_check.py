@@ -7,8 +7,8 @@ from types import SimpleNamespace
 from zipfile import ZipFile
 
 import pytest
+from engine_bench.limit import model_costs
 
-from engine.bench.limit import model_costs
 from engine.models.checkpoints.finding import find_checkpoint
 from engine.plugin import Config, Span
 from tests.support.interpreter import HostDevice
@@ -130,7 +130,7 @@ def test_wheels_to_bring_leave_out_torch():
 
 
 def test_each_case_of_the_kit_is_taken_once_and_a_crash_leaves_its_name(tmp_path, monkeypatch):
-    from engine.conformance.case import Case
+    from engine_conformance.case import Case
 
     ran = []
 

@@ -4,7 +4,8 @@ from collections.abc import Callable, Sequence
 from itertools import islice
 from typing import Any
 
-from engine.bench.limit import Costs, model_costs
+from engine_bench.limit import Costs, model_costs
+
 from engine.executor import Executor
 from engine.models.parts import Matrix
 from engine.plugin import Peaks, WorkerWrapper

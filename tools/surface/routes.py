@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any
 
 import httpx
+from engine_bench.launch import launch_engine
 from prometheus_client.parser import text_string_to_metric_families
 
-from engine.bench.launch import launch_engine
 from engine.server.errors import STATUS_OF_CODE
 from tools.surface.facts import Fact, marks
 from tools.surface.outputs import MODEL, key_facts

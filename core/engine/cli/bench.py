@@ -8,8 +8,9 @@ from dataclasses import asdict, replace
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
-from engine.bench.options import Amount, Batches, Launches, Load, Loads, Output, Target, Workload
-from engine.bench.workloads import Requests
+from engine_bench.options import Amount, Batches, Launches, Load, Loads, Output, Target, Workload
+from engine_bench.workloads import Requests
+
 from engine.cli.flags import OptionalModel
 from engine.cli.output_files import check_writable, replacing, writing
 from engine.cli.signals import uninterrupted
@@ -18,14 +19,14 @@ from engine.discovery import Plugins, given_settings
 from engine.plugin import Config, EngineError
 
 if TYPE_CHECKING:
-    from engine.bench.runs import Run
+    from engine_bench.runs import Run
 
 
 def latency(
     config: Config, plugins: Plugins, workload: Workload, batches: Batches, output: Output
 ) -> None:
     """Time one batch after another, without HTTP."""
-    from engine.bench.in_process import measure_latency
+    from engine_bench.in_process import measure_latency
 
     _check(output)
     requests = Requests(workload, config.seed)
@@ -37,7 +38,7 @@ def throughput(
     config: Config, plugins: Plugins, workload: Workload, amount: Amount, output: Output
 ) -> None:
     """Time many requests given at once, without HTTP."""
-    from engine.bench.in_process import measure_throughput
+    from engine_bench.in_process import measure_throughput
 
     _check(output)
     requests = Requests(workload, config.seed)
@@ -55,7 +56,7 @@ def serve(
     output: Output,
 ) -> None:
     """Put a server under load: any at --base-url, or ours, started with MODEL."""
-    from engine.bench.serving import describe_load, measure_server
+    from engine_bench.serving import describe_load, measure_server
 
     _check(output)
     requests = Requests(workload, config.seed)
@@ -73,8 +74,8 @@ def sweep(
     plugins: Plugins,
 ) -> None:
     """Repeat `serve` over loads and engine settings, and find the Pareto front."""
-    from engine.bench.serving import describe_load, measure_server
-    from engine.bench.sweep import plan_sweep
+    from engine_bench.serving import describe_load, measure_server
+    from engine_bench.sweep import plan_sweep
 
     if asked.vary and target.base_url:
         raise EngineError("--vary starts a server for each value, so it cannot have --base-url.")
@@ -95,8 +96,8 @@ def sweep(
 
 def startup(config: Config, launches: Launches, output: Output) -> None:
     """Time `engine serve` from launch to first token, cold and warm."""
-    from engine.bench import tables
-    from engine.bench.startup import measure_startup
+    from engine_bench import tables
+    from engine_bench.startup import measure_startup
 
     _check(output)
     timed = list(measure_startup(config, launches))
@@ -116,7 +117,7 @@ def _check(output: Output) -> None:
 def _report(
     name: str, config: Config, output: Output, runs: Sequence[Run], details: Mapping[str, object]
 ) -> None:
-    from engine.bench import tables
+    from engine_bench import tables
 
     documents = [run.to_json() for run in runs]
     if name == "sweep":
@@ -134,13 +135,13 @@ def _report(
 def _save(
     name: str, config: Config, output: Output, body: Mapping[str, object], drawn: Sequence[Any]
 ) -> None:
-    from engine.bench.results import write_results
+    from engine_bench.results import write_results
 
     if file := output.output_json:
         with uninterrupted(), writing(file), replacing(file) as draft:
             write_results(draft, name, {"settings": given_settings(config), **body})
     if file := output.plot:
-        from engine.bench.plots import PLOTS
+        from engine_bench.plots import PLOTS
 
         with uninterrupted(), writing(file), replacing(file) as draft:
             PLOTS[name](draft, config.model or str(body["base_url"]), drawn)
