@@ -18,7 +18,7 @@ help: ## List these targets
 
 setup: .venv/.built .venv/.dev ## Make .venv, install the dependencies and build the native kernels
 	@# As pip does for a wheel. Without bytecode, start-up takes twice as long.
-	@$(BIN)/python -m compileall -q core attention_backends plugins/*/engine_*
+	@$(BIN)/python -m compileall -q core kits attention_backends plugins/*/engine_*
 
 serve: .venv/.built ## Serve MODEL on 127.0.0.1:8000; ARGS adds flags
 	$(BIN)/engine serve "$(MODEL)" $(ARGS)

@@ -11,8 +11,6 @@ from statistics import median
 from typing import Any
 
 import psutil
-from engine_bench.launch import Server
-from engine_bench.limit import find_capacity, measure_limit
 
 from benchmarks.harness import options
 from benchmarks.harness.comparison import plot, table
@@ -25,6 +23,8 @@ from benchmarks.peers import llama_cpp, openvino
 from engine.discovery import build_config, load_plugins
 from engine.models.checkpoints.finding import find_checkpoint
 from engine.plugin import Peaks
+from engine_bench.launch import Server
+from engine_bench.limit import find_capacity, measure_limit
 
 _PEERS = {"llama": llama_cpp, "openvino": openvino}
 

@@ -11,11 +11,10 @@ from statistics import median
 from typing import Any
 from unittest.mock import patch
 
-from engine_bench.launch import launch_engine
-
 from benchmarks.harness.checks import Check, run_checks
 from engine import LLM, SamplingParams
 from engine.plugin import Device
+from engine_bench.launch import launch_engine
 from engine_cpu.platform import CpuPlatform
 from engine_cpu.worker import CpuWorker
 

@@ -6,8 +6,6 @@ from collections.abc import Iterator
 from typing import Any
 
 import psutil
-from engine_bench.child import call_in_child
-from engine_bench.limit import find_capacity
 
 from benchmarks.harness import options
 from benchmarks.harness.checks import Check, run_checks
@@ -15,6 +13,8 @@ from benchmarks.harness.corpus import Prompts
 from benchmarks.harness.driver import ask, serve_ours
 from engine.discovery import build_config, load_plugins
 from engine.plugin import EngineError
+from engine_bench.child import call_in_child
+from engine_bench.limit import find_capacity
 
 _COUNT, _PROMPT, _REPLY = 16, 128, 128
 _SPARE_BYTES = 450_000_000

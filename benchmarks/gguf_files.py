@@ -7,13 +7,12 @@ from itertools import product
 from statistics import median
 from typing import Any
 
-from engine_bench.launch import Server
-from engine_bench.metrics import duration
-
 from benchmarks.harness.checks import Check, run_checks
 from benchmarks.harness.corpus import Prompts
 from benchmarks.harness.driver import ask, serve_ours
 from benchmarks.peers.llama_cpp import FORMATS, gguf
+from engine_bench.launch import Server
+from engine_bench.metrics import duration
 
 _LOADS = {"decode": (8, 96), "prefill": (512, 1)}  # tokens in the prompt, and in the reply
 

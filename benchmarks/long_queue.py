@@ -5,12 +5,11 @@ from collections.abc import Iterator
 from statistics import median
 from typing import Any
 
-from engine_bench.metrics import duration
-from engine_bench.serving import allow_many_connections
-
 from benchmarks.harness.checks import Check, run_checks
 from benchmarks.harness.corpus import Prompts
 from benchmarks.harness.driver import ask, serve_ours
+from engine_bench.metrics import duration
+from engine_bench.serving import allow_many_connections
 
 _RUNNING = 20  # It divides both counts, so that their steps are equally full.
 _PROMPT, _REPLY = 8, 16

@@ -9,11 +9,10 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from engine_bench.results import FORMAT_VERSION
-
 from benchmarks import quality
 from benchmarks.harness import checks, comparison, options
 from engine.plugin import EngineError
+from engine_bench.results import FORMAT_VERSION
 
 Results = Mapping[str, Any]
 

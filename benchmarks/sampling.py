@@ -6,11 +6,10 @@ from dataclasses import replace
 from statistics import median
 from typing import Any
 
-from engine_bench.metrics import duration
-
 from benchmarks.harness.checks import Check, run_checks
 from benchmarks.harness.corpus import Prompts
 from benchmarks.harness.driver import ask, serve_ours
+from engine_bench.metrics import duration
 
 _LOADS = {"one stream": (1, 192), "16 streams": (16, 64)}  # requests, and tokens in a reply
 _TITLES = {"sampled": "Sampling at temperature 0.8, top-p 0.95", "streamed": "Streaming"}

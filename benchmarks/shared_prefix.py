@@ -8,12 +8,11 @@ from collections.abc import Iterator
 from statistics import median
 from typing import Any
 
-from engine_bench.metrics import duration
-from engine_bench.workloads import Request
-
 from benchmarks.harness.checks import Check, run_checks
 from benchmarks.harness.corpus import Prompts
 from benchmarks.harness.driver import ask, serve_ours
+from engine_bench.metrics import duration
+from engine_bench.workloads import Request
 
 _COUNT, _PREFIX, _OWN = 16, 1024, 16
 _DISTINCT = _PREFIX + _COUNT * _OWN

@@ -9,11 +9,10 @@ from functools import cache
 from statistics import median
 from typing import Any
 
-from engine_bench.startup import time_launch
-
 from benchmarks.harness.cache import model_folder
 from benchmarks.harness.checks import Check, run_checks
 from engine.plugin import EngineError
+from engine_bench.startup import time_launch
 
 _SCRIPT = """
 import sys

@@ -6,10 +6,10 @@ from itertools import count
 from pathlib import Path
 from pydoc_data.topics import topics
 
-from engine_bench.workloads import Request
 from tokenizers import Tokenizer
 
 from benchmarks.harness.cache import model_folder
+from engine_bench.workloads import Request
 
 _MODULES = ("argparse", "difflib", "fractions", "ipaddress", "shutil", "statistics", "tarfile")
 

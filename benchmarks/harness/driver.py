@@ -4,13 +4,12 @@ import os
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
 
+from engine.plugin import EngineError
 from engine_bench.client import RUNNING_COUNTS, Client
 from engine_bench.launch import Server, launch_engine
 from engine_bench.options import Load
 from engine_bench.timing import Timing, run_load
 from engine_bench.workloads import Request
-
-from engine.plugin import EngineError
 
 _NAME = "model"
 

@@ -8,10 +8,10 @@ from pathlib import Path
 from typing import Any
 
 import yaml
-from engine_bench.results import write_results
 
 from benchmarks.harness.cache import model_label
 from engine.plugin import EngineError
+from engine_bench.results import write_results
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LARGER_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"

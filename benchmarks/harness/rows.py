@@ -5,14 +5,13 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
+from benchmarks.harness.driver import ask, decode_seconds
+from engine.plugin import EngineError
 from engine_bench.launch import Server
 from engine_bench.limit import Limit
 from engine_bench.metrics import duration
 from engine_bench.timing import Timing
 from engine_bench.workloads import Request
-
-from benchmarks.harness.driver import ask, decode_seconds
-from engine.plugin import EngineError
 
 OVER_OPENVINO = 1.25
 OTHER_MODELS = 0.8

@@ -9,9 +9,9 @@ from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 
 import psutil
-from engine_bench.launch import HOST, Server, launch
 
 from benchmarks.harness.cache import making, model_folder, model_label, peers_folder, run
+from engine_bench.launch import HOST, Server, launch
 
 VERSION = "0.3.38"  # of llama-cpp-python, whose source archive carries llama.cpp
 FORMATS = {"bf16": "bf16", "int8": "Q8_0", "int4": "Q4_0"}

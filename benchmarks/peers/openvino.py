@@ -4,10 +4,9 @@ import sys
 from contextlib import AbstractContextManager
 from pathlib import Path
 
-from engine_bench.launch import Server, launch
-
 from benchmarks.harness.cache import making, model_folder, model_label, peers_folder, run
 from benchmarks.harness.rival import has_bfloat16
+from engine_bench.launch import Server, launch
 
 VERSION = "2026.4.1"
 FORMATS = {"bf16": "fp16", "int8": "int8"}  # It runs fp16 weights as bf16 where the CPU has it.

@@ -6,12 +6,12 @@ from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
+
+from engine.plugin import EngineError
 from engine_bench.client import Client, first_model
 from engine_bench.connection import Address
 from engine_bench.timing import run_load
 from engine_bench.workloads import Request
-
-from engine.plugin import EngineError
 
 USAGE = {"prompt_tokens": 7, "completion_tokens": 9}
 

@@ -1,12 +1,12 @@
 import pytest
 import torch
-from engine_bench.limit import Limit, model_costs
-from engine_bench.timing import Timing
 from torch.utils.flop_counter import FlopCounterMode
 
 from engine.models.checkpoints.checkpoint import Checkpoint
 from engine.models.decoder_families import decoder_spec
 from engine.plugin import Peaks
+from engine_bench.limit import Limit, model_costs
+from engine_bench.timing import Timing
 from tests.support.models import load_reference
 
 COUNT_OPS, COUNT_BYTES = Peaks(float("inf"), 1), Peaks(1, float("inf"))

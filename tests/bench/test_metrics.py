@@ -1,8 +1,8 @@
 import pytest
-from engine_bench.metrics import pareto_front, parse_goodput, summarise
-from engine_bench.timing import Timing
 
 from engine.plugin import EngineError
+from engine_bench.metrics import pareto_front, parse_goodput, summarise
+from engine_bench.timing import Timing
 
 # The first has its tokens at 10 ms each and then stalls; the second starts late.
 STEADY = Timing(0, 1, 20, 4, 11, [(0.1, 1), (0.15, 5), (0.19, 4), (0.6, 1)])

@@ -2,6 +2,7 @@ import asyncio
 
 import numpy as np
 import pytest
+
 from engine_bench.options import Load
 from engine_bench.timing import Timing, arrival_times, run_load
 from engine_bench.workloads import Request

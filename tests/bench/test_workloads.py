@@ -1,9 +1,9 @@
 import pytest
-from engine_bench.options import Workload
-from engine_bench.workloads import Requests
 from tokenizers import Tokenizer
 
 from engine.plugin import EngineError
+from engine_bench.options import Workload
+from engine_bench.workloads import Requests
 from tests.support.models import GPT2, real_folder
 
 LINES = [

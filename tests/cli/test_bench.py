@@ -3,6 +3,7 @@ import subprocess
 import sys
 
 import pytest
+
 from engine_bench.launch import launch_engine
 
 SMALL = ("--input-len", "12", "--output-len", "6")

@@ -4,13 +4,13 @@ import errno
 from pathlib import Path
 
 import pytest
-from engine_bench.options import Output
-from engine_bench.startup import Launch
 
 from engine import EngineError
 from engine.cli.bench import _save
 from engine.cli.output_files import replacing
 from engine.plugin import Config
+from engine_bench.options import Output
+from engine_bench.startup import Launch
 
 
 def fill_the_disk(file):

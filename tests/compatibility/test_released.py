@@ -7,12 +7,12 @@ import shutil
 import tomllib
 
 import pytest
-from engine_bench.options import Workload
-from engine_bench.workloads import Requests
 
 from benchmarks import report
 from engine import LLM, SamplingParams
 from engine.cli.app import run
+from engine_bench.options import Workload
+from engine_bench.workloads import Requests
 from tests.support.packages import run_engine
 from tools.checkout import link_checkout
 from tools.surface.facts import RELEASED

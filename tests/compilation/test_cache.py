@@ -15,13 +15,13 @@ from unittest.mock import patch
 import psutil
 import pytest
 import torch
-from engine_bench.launch import launch_engine
 
 from engine import SamplingParams
 from engine.cli import main
 from engine.compilation import store
 from engine.models.step.decoder import Decoder
 from engine.plugin import Config, EngineError, Inductor, ModelFamily
+from engine_bench.launch import launch_engine
 from tests.support.compiling import (
     assert_like_eager,
     assert_same,

@@ -3,12 +3,12 @@ import subprocess
 import sys
 
 import pytest
-from engine_conformance import check_platform
-from engine_conformance.checks.ops import STATEFUL
 
 from engine.cli import main
 from engine.plugin import COMPOSITES, PRIMITIVES
 from engine.plugin.ops import SAMPLING_OPS
+from engine_conformance import check_platform
+from engine_conformance.checks.ops import STATEFUL
 
 pytestmark = pytest.mark.usefixtures("faulty_plugin")
 SMALL = ("--quick", "--dtype", "float32")

@@ -3,6 +3,7 @@
 import re
 
 import pytest
+
 from engine_conformance import check_platform
 
 pytestmark = pytest.mark.usefixtures("faulty_plugin")

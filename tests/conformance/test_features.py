@@ -4,11 +4,11 @@ from dataclasses import replace
 
 import pytest
 import torch
+
+from engine_attention.reference import ReferenceBackend
 from engine_conformance.case import Failed
 from engine_conformance.feature_run import FeatureRun, feature_specs
 from engine_conformance.reference import HostDevice
-
-from engine_attention.reference import ReferenceBackend
 
 SPECS = feature_specs("float32")
 

@@ -10,7 +10,16 @@ from engine.cli.flags import with_settings
 from tests.docs.pages import EXAMPLES, PAGES, ROOT, anchors, blocks, code_spans, links
 from tests.docs.reader import make_recipe, run_engine
 
-SOURCE_FOLDERS = ("core", "plugins", "attention_backends", "tests", "tools", "benchmarks", "docs")
+SOURCE_FOLDERS = (
+    "core",
+    "kits",
+    "plugins",
+    "attention_backends",
+    "tests",
+    "tools",
+    "benchmarks",
+    "docs",
+)
 # Those of Docker, Ray and pip, and the tutorial's own.
 OTHER_FLAGS = {"--cap-add", "--gpus", "--shm-size", "--num-cpus", "--find-links"}
 OTHER_FLAGS |= {"--acme-reserve-bytes"}
@@ -73,7 +82,7 @@ def test_source_paths_exist(page):
 
 def test_the_pages_that_the_source_names_exist():
     files = [
-        *sources("core", "plugins", "benchmarks", "tools"),
+        *sources("core", "kits", "plugins", "benchmarks", "tools"),
         ROOT / "Makefile",
         ROOT / "Dockerfile",
     ]

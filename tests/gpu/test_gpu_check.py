@@ -7,10 +7,10 @@ from types import SimpleNamespace
 from zipfile import ZipFile
 
 import pytest
-from engine_bench.limit import model_costs
 
 from engine.models.checkpoints.finding import find_checkpoint
 from engine.plugin import Config, Span
+from engine_bench.limit import model_costs
 from tests.support.interpreter import HostDevice
 from tests.support.machines import ROOT
 from tools.gpu_check import stages, timing, wheels

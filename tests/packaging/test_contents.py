@@ -13,7 +13,7 @@ from packaging.metadata import Metadata
 from packaging.utils import canonicalize_name
 
 PLUGINS = ("cuda", "rocm", "xla", "xpu")
-BUNDLED = ("core", "attention_backends", "plugins/cpu", "plugins/triton")
+BUNDLED = ("core", "kits", "attention_backends", "plugins/cpu", "plugins/triton")
 JUNK = ("__pycache__/stale.cpython-311.pyc", "_native.cpython-311-x86_64-linux-gnu.so")
 # Imported but not required: torch and pydantic each pin their own.
 BROUGHT_BY_OTHERS = {"triton", "pydantic_core"}

@@ -115,7 +115,7 @@ def test_make_wheels_builds_five_sdists_and_five_wheels(dist):
 
 def test_the_root_wheel_holds_every_file_of_its_packages_and_the_kernels(dist, repository):
     expected = set()
-    for parent in ("core", "attention_backends", "plugins/cpu", "plugins/triton"):
+    for parent in ("core", "kits", "attention_backends", "plugins/cpu", "plugins/triton"):
         expected.update(run("git", "ls-files", "engine*", cwd=repository / parent).split())
     with zipfile.ZipFile(*dist.glob("engine-*.whl")) as wheel:
         held = {name for name in wheel.namelist() if ".dist-info/" not in name}

@@ -5,9 +5,9 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from engine_conformance import check_platform
 
 from engine import SamplingParams
+from engine_conformance import check_platform
 from tests.support.families import assert_matches, load_eagerly, save_tiny, tiny_llm
 from tests.support.models import load_reference, reference_logprobs
 from tests.support.steps import score, start

@@ -4,11 +4,11 @@ from pathlib import Path
 import jax
 import numpy as np
 import pytest
-from engine_conformance import check_platform
 
 import engine_xla
 from engine import LLM, SamplingParams
 from engine.plugin import Bucket, EngineError, Limits
+from engine_conformance import check_platform
 from engine_xla.graphs import XlaGraphs
 from tests.support.models import GPT2, load_reference, reference_logprobs, save_tiny_llama
 from tests.support.server import serve

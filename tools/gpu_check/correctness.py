@@ -13,10 +13,9 @@ from tempfile import TemporaryDirectory
 from typing import Any
 from urllib.parse import quote
 
+from engine.plugin import EngineError
 from engine_conformance.kit import kit_cases
 from engine_conformance.report import Result
-
-from engine.plugin import EngineError
 from tools.checkout import ROOT
 from tools.gpu_check.report import write_json
 

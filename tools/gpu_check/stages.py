@@ -51,7 +51,6 @@ def machine(emit: Emit, platform: str | None) -> None:
 
 def conformance(emit: Emit, platform: str, dtypes: list[DType], quick: bool, workers: int) -> None:
     from engine_conformance import CHECKS
-
     from tools.gpu_check.correctness import run_kit
 
     checks = list(CHECKS)

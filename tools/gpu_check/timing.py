@@ -4,13 +4,12 @@ from collections.abc import Callable, Sequence
 from itertools import islice
 from typing import Any
 
-from engine_bench.limit import Costs, model_costs
-
 from engine.executor import Executor
 from engine.models.parts import Matrix
 from engine.plugin import Peaks, WorkerWrapper
 from engine.scheduler import Sampling, Scheduler
 from engine.scheduler import Sequence as Tokens
+from engine_bench.limit import Costs, model_costs
 from tools.gpu_check.kernels import device_spans, idleness, summary
 from tools.gpu_check.workloads import Request, Workloads, measure, steps
 

@@ -11,7 +11,7 @@ from engine.plugin import hookspecs
 from tools.checkout import ROOT
 from tools.surface.facts import Fact
 
-_SOURCES = ("core", "attention_backends", "plugins")
+_SOURCES = ("core", "kits", "attention_backends", "plugins")
 # These count wherever they are spelt, since a table or a function may stand before the look-up.
 _KNOWN_VARIABLE = re.compile(r"ENGINE_[A-Z0-9_]+|[A-Z]+_VISIBLE_DEVICES")
 _LOOK_UP = re.compile(r"(?:environ(?:\.get\(|\.setdefault\(|\[)|getenv\()\s*([\w.]+|\"\w+\")")

@@ -8,10 +8,10 @@ from pathlib import Path
 from typing import Any
 
 import httpx
-from engine_bench.launch import launch_engine
 from prometheus_client.parser import text_string_to_metric_families
 
 from engine.server.errors import STATUS_OF_CODE
+from engine_bench.launch import launch_engine
 from tools.surface.facts import Fact, marks
 from tools.surface.outputs import MODEL, key_facts
 

@@ -8,15 +8,14 @@ from dataclasses import asdict, replace
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
-from engine_bench.options import Amount, Batches, Launches, Load, Loads, Output, Target, Workload
-from engine_bench.workloads import Requests
-
 from engine.cli.flags import OptionalModel
 from engine.cli.output_files import check_writable, replacing, writing
 from engine.cli.signals import uninterrupted
 from engine.cli.terminal import columns, printable
 from engine.discovery import Plugins, given_settings
 from engine.plugin import Config, EngineError
+from engine_bench.options import Amount, Batches, Launches, Load, Loads, Output, Target, Workload
+from engine_bench.workloads import Requests
 
 if TYPE_CHECKING:
     from engine_bench.runs import Run

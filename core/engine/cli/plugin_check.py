@@ -7,10 +7,10 @@ from dataclasses import asdict
 from typing import Annotated
 
 import typer
-from engine_conformance import CheckSettings, Result, check_platform
 
 from engine.cli.flags import JsonFlag, PlatformOptions
 from engine.cli.terminal import printable, stdout_to_stderr
+from engine_conformance import CheckSettings, Result, check_platform
 
 
 def plugin_check(
