@@ -1,0 +1,1 @@
+"""From tokens to what a client gets: text, reasoning and tool calls."""

@@ -1,0 +1,1 @@
+"""The loop that schedules, submits and updates, and the ways to reach it."""
