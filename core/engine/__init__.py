@@ -7,7 +7,7 @@ import importlib as _importlib
 import typing as _typing
 
 if _typing.TYPE_CHECKING:
-    from engine.frontend import (
+    from engine.api import (
         LLM,
         AsyncLLM,
         ClassificationOutput,
@@ -69,7 +69,7 @@ def __getattr__(name: str) -> _typing.Any:
         return _importlib.import_module("importlib.metadata").version("engine")
     if name not in __all__:
         raise AttributeError(f"module 'engine' has no attribute {name!r}")
-    home = "engine.plugin" if name == "EngineError" else "engine.frontend"
+    home = "engine.plugin" if name == "EngineError" else "engine.api"
     return getattr(_importlib.import_module(home), name)
 
 

@@ -7,8 +7,8 @@ from functools import partial
 from itertools import islice
 from typing import Any
 
+from engine.api import AsyncLLM, RequestError, RequestOutputKind, SamplingParams
 from engine.discovery import Plugins
-from engine.frontend import AsyncLLM, RequestError, RequestOutputKind, SamplingParams
 from engine.plugin import Config
 from engine_bench.limit import measure_limit
 from engine_bench.metrics import completed, duration, summarise

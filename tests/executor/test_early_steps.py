@@ -6,7 +6,7 @@ import pytest
 
 from engine import SamplingParams, StructuredOutputsParams
 from engine.executor import RemoteWorkers, WorkerLostError
-from engine.frontend.grammar import masks
+from engine.grammar import masks
 from engine.plugin import WorkerWrapper
 from engine.worker.worker import ModelWorker
 from engine_cpu.device import CpuDevice

@@ -11,7 +11,7 @@ import pytest
 
 from engine import AsyncLLM, EngineError, EngineStoppedError, RequestOutputKind, SamplingParams
 from engine.executor import RemoteWorkers, WorkerLostError
-from engine.frontend import engine_thread
+from engine.runtime import loop as engine_thread
 from engine.worker.assembly import Assembly
 from tests.executor.workers import PROMPTS, gone, greedy, tiny, workers
 from tests.support.server import serve, wait_for

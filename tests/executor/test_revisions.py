@@ -91,7 +91,7 @@ def test_waking_loads_the_commit_of_an_adapter(hub, tiny_llama, tmp_path):
 def test_new_workers_never_serve_files_that_were_replaced(
     tiny_llama, retrained, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr("engine.frontend.recovery.PAUSES", (0, 0, 0, 0))
+    monkeypatch.setattr("engine.runtime.recovery.PAUSES", (0, 0, 0, 0))
     folder = shutil.copytree(tiny_llama, tmp_path / "model")
     with tiny_llm(folder, **IN_WORKERS) as llm:
         reply(llm)

@@ -1,6 +1,6 @@
 import pytest
 
-from engine.frontend import ModelTokenizer
+from engine.api import ModelTokenizer
 from engine.models.checkpoints.checkpoint import Checkpoint
 
 

@@ -10,7 +10,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from PIL import Image
 
 from engine import EngineError, RequestError
-from engine.frontend.image_tiles import cut_tiles, upright_rgb
+from engine.inputs.image_tiles import cut_tiles, upright_rgb
 from engine.models.checkpoints.checkpoint import Checkpoint
 from engine.models.vision.spec import Preparation
 from tests.support.images import drawing, file_of, noise

@@ -9,7 +9,7 @@ from numpy.testing import assert_array_equal
 from PIL import Image, ImageFile
 
 from engine import LLM, RequestError, SamplingParams
-from engine.frontend import image_tiles
+from engine.inputs import image_tiles
 from tests.support.images import file_of, noise, question, save_tiny_vlm
 
 ONE_TOKEN = SamplingParams(max_tokens=1)
@@ -57,7 +57,7 @@ def test_an_image_that_is_converted_in_bands_is_the_image_converted_whole(mode, 
 
 _MEASURE = """
 import pathlib, re, sys
-from engine.frontend.image_tiles import upright_rgb
+from engine.inputs.image_tiles import upright_rgb
 
 def kib(name):
     return int(re.search(name + r":\\s*(\\d+)", pathlib.Path("/proc/self/status").read_text())[1])

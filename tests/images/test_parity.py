@@ -7,7 +7,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 from engine import LLM, AsyncLLM, EngineError, RequestError, SamplingParams
-from engine.frontend import async_llm
+from engine.api import async_llm
 from engine.worker import images
 from tests.support.images import IMAGE_TOKEN_ID, Reference, drawing, noise, question, save_tiny_vlm
 from tests.support.models import SMOLVLM, real_folder

@@ -12,8 +12,8 @@ from urllib.parse import quote
 import pytest
 
 from engine import AsyncLLM, EngineError, RequestError
-from engine.frontend import image_urls
-from engine.frontend.image_urls import ImageUrls
+from engine.inputs import image_urls
+from engine.inputs.image_urls import ImageUrls
 from tests.support.images import data_url, noise, question, save_tiny_vlm
 
 BODY = bytes(range(256))

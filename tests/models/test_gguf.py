@@ -11,7 +11,7 @@ import tokenizers
 import torch
 
 from engine import LLM, EngineError, SamplingParams
-from engine.frontend.tokenizer import ModelTokenizer
+from engine.inputs.tokenizer import ModelTokenizer
 from engine.models.checkpoints.finding import find_checkpoint
 from engine.models.checkpoints.reader import Reader
 from engine.plugin import Config

@@ -8,8 +8,8 @@ import pytest
 import tokenizers
 
 from engine import LLM, AsyncLLM, EngineError, PoolingParams
-from engine.frontend import ModelTokenizer, RequestError
-from engine.frontend.pooling_tokens import tokenize_texts
+from engine.api import ModelTokenizer, RequestError
+from engine.inputs.pooling_tokens import tokenize_texts
 from engine.models.checkpoints.checkpoint import Checkpoint
 from tests.support.pooling import TEXTS, embeddings, save_tiny, write_modules
 

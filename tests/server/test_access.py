@@ -192,7 +192,7 @@ def test_keys_share_no_prefix_of_what_is_pooled(in_process, tmp_path, architectu
 
 
 def test_keys_share_no_image(in_process, tmp_path, monkeypatch):
-    from engine.frontend.image_prompts import ImagePrompts
+    from engine.inputs.image_prompts import ImagePrompts
 
     spans, digests = ImagePrompts.spans, []
 

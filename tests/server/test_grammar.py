@@ -7,9 +7,9 @@ import pytest
 from llguidance import LLMatcher, LLTokenizer
 from tokenizers import Tokenizer
 
-from engine.frontend import RequestError
-from engine.frontend import StructuredOutputsParams as Form
-from engine.frontend.grammar.compose import compiling_grammar
+from engine.api import RequestError
+from engine.api import StructuredOutputsParams as Form
+from engine.grammar.compose import compiling_grammar
 from engine.server.grammar import Calls, reply_grammar
 from engine.server.protocol.chat import Tool
 from engine.server.reasoning import THINK

@@ -5,9 +5,9 @@ import time
 
 import pytest
 
-from engine.frontend import RequestError
-from engine.frontend.chat_prompts import ChatPrompts
-from engine.frontend.chat_template import ChatTemplate
+from engine.api import RequestError
+from engine.inputs.chat_prompts import ChatPrompts
+from engine.inputs.chat_template import ChatTemplate
 from engine.server.conversation import prompt_for
 from engine.server.protocol.chat import ChatRequest
 from engine.server.tools.choose import Vocabulary, choose_format

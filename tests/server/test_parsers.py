@@ -6,7 +6,7 @@ from functools import cache
 
 import pytest
 
-from engine.frontend.grammar.patterns import atoms
+from engine.grammar.patterns import atoms
 from engine.server.reasoning import THINK
 from engine.server.tools.formats import ReplyFormat
 from engine.server.tools.parser import ReplyParser

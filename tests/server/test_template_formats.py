@@ -5,10 +5,10 @@ from itertools import permutations
 
 import pytest
 
-from engine.frontend import RequestError
-from engine.frontend import StructuredOutputsParams as Form
-from engine.frontend.chat_prompts import ChatPrompts
-from engine.frontend.chat_template import ChatTemplate
+from engine.api import RequestError
+from engine.api import StructuredOutputsParams as Form
+from engine.inputs.chat_prompts import ChatPrompts
+from engine.inputs.chat_template import ChatTemplate
 from engine.server.conversation import prompt_for
 from engine.server.protocol.chat import ChatRequest
 from engine.server.reasoning import THINK, Reasoning

@@ -7,11 +7,11 @@ from functools import cached_property
 
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-from engine.frontend import RequestError
-from engine.frontend.chat_prompts import ChatPrompts
-from engine.frontend.chat_template import ChatTemplate
-from engine.frontend.grammar.masks import GrammarCompiler
-from engine.frontend.tokenizer import unquoted
+from engine.api import RequestError
+from engine.grammar.masks import GrammarCompiler
+from engine.inputs.chat_prompts import ChatPrompts
+from engine.inputs.chat_template import ChatTemplate
+from engine.inputs.tokenizer import unquoted
 from engine.server.conversation import prompt_for, special_tokens_in
 from engine.server.grammar import Calls, reply_grammar
 from engine.server.protocol.chat import ChatRequest, Tool

@@ -12,7 +12,7 @@ from tokenizers import (
     processors,
 )
 
-from engine.frontend import ModelTokenizer
+from engine.api import ModelTokenizer
 from engine.models.checkpoints.checkpoint import Checkpoint
 from tests.support.tiny_tokenizer import tokenizer_json
 

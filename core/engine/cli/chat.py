@@ -33,7 +33,7 @@ def chat(
 
     /clear starts afresh, Ctrl-C stops a reply, and /exit or Ctrl-D leaves.
     """
-    from engine.frontend import RequestError
+    from engine.api import RequestError
 
     params = sampling.params(stop, None)
     system = settings.system_prompt

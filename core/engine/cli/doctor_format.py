@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from engine.frontend.chat_template import load_chat_template
-from engine.frontend.tokenizer import ModelTokenizer
+from engine.inputs.chat_template import load_chat_template
+from engine.inputs.tokenizer import ModelTokenizer
 from engine.models.checkpoints.finding import find_checkpoint
 from engine.plugin import Config
 from engine.server.tools.choose import Vocabulary, choose_format

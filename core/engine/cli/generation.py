@@ -14,7 +14,7 @@ from engine.discovery import Plugins
 from engine.plugin import Config, EngineError, setting
 
 if TYPE_CHECKING:
-    from engine.frontend import LLM, RequestOutput, SamplingParams
+    from engine.api import LLM, RequestOutput, SamplingParams
 
 # Not a `setting`: those lose the spaces and newlines around them, which a stop string needs.
 StopStrings = Annotated[
@@ -40,14 +40,14 @@ class SamplingSettings:
 
     def params(self, stop: Sequence[str] | None, max_tokens: int | None) -> SamplingParams:
         """`max_tokens` applies if the user set none."""
-        from engine.frontend import SamplingParams
+        from engine.api import SamplingParams
 
         settings = replace(self, max_tokens=self.max_tokens or max_tokens)
         return SamplingParams(**asdict(settings), stop=stop)
 
 
 def load(config: Config, plugins: Plugins) -> LLM:
-    from engine.frontend import LLM
+    from engine.api import LLM
 
     if config.skip_tokenizer_init:
         raise EngineError("Text needs a tokenizer. Leave out --skip-tokenizer-init.")

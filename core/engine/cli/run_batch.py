@@ -38,7 +38,7 @@ def run_batch(
     Each result is written as it finishes, and a rerun keeps those and does the rest. The exit
     status is 1 if any line fails.
     """
-    from engine.frontend import AsyncLLM
+    from engine.api import AsyncLLM
     from engine.server.batch import check_lines, read_lines
     from engine.server.model_digest import model_digest
     from engine.server.service import Service

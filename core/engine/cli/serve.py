@@ -23,7 +23,7 @@ def serve(config: Config, server: ServerSettings, plugins: Plugins) -> None:
     if not server.api_key and (key := os.environ.get("ENGINE_API_KEY", "").strip()):
         server = replace(server, api_key=(key,))
     with listen(server) as listener:
-        from engine.frontend import AsyncLLM
+        from engine.api import AsyncLLM
         from engine.server.run import run_server
         from engine.server.service import Service
 

@@ -4,8 +4,8 @@ from contextlib import suppress
 from dataclasses import dataclass
 from itertools import count
 
-from engine.frontend import ModelTokenizer, Prompt, RequestError, SamplingParams
-from engine.frontend.chat_prompts import ChatPrompts
+from engine.api import ModelTokenizer, Prompt, RequestError, SamplingParams
+from engine.inputs.chat_prompts import ChatPrompts
 from engine.server.errors import ApiError
 from engine.server.grammar import Calls, reply_grammar
 from engine.server.protocol.base import Json, read_json

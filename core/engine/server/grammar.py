@@ -3,8 +3,8 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from engine.frontend import Arguments, ComposedForm, StructuredOutputsParams
-from engine.frontend.grammar.patterns import ANY_TEXT, NAME, SLOT, Spelling, quoted
+from engine.api import Arguments, ComposedForm, StructuredOutputsParams
+from engine.grammar.patterns import ANY_TEXT, NAME, SLOT, Spelling, quoted
 from engine.server.errors import ApiError
 from engine.server.protocol.chat import Function
 from engine.server.reasoning import Thinking

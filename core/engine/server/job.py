@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from traceback import format_tb
 from typing import Any, TypeVar
 
-from engine.frontend import (
+from engine.api import (
     EngineStoppedError,
     OutputStream,
     Prompt,

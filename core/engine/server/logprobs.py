@@ -3,7 +3,7 @@
 import codecs
 from collections.abc import Sequence, Set
 
-from engine.frontend import Logprob
+from engine.api import Logprob
 from engine.server.protocol.base import Json
 
 Scores = dict[int, Logprob]  # The token itself first, then the likeliest.

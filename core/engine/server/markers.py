@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import TypeVar
 
-from engine.frontend.grammar.patterns import ID, KEY, NAME, NUMBER, SLOT, atoms
+from engine.grammar.patterns import ID, KEY, NAME, NUMBER, SLOT, atoms
 
 T = TypeVar("T")
 Reading = Generator[None, None, T]

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from engine.frontend import CompletionOutput
+from engine.api import CompletionOutput
 from engine.server.conversation import Turn
 from engine.server.logprobs import chat_logprobs
 from engine.server.protocol.base import Json

@@ -17,7 +17,7 @@ from prometheus_client.core import (
 from prometheus_client.registry import Collector
 from prometheus_client.utils import floatToGoString
 
-from engine.frontend import EngineStats, Histogram, Latencies
+from engine.api import EngineStats, Histogram, Latencies
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 

@@ -7,7 +7,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from engine.frontend import AsyncLLM, EngineStoppedError
+from engine.api import AsyncLLM, EngineStoppedError
 from engine.plugin import EngineError
 from engine.server.errors import ApiError
 from engine.server.transport import json_response, service_of

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from engine.frontend import LenientJson, RequestOutputKind, SamplingParams, StructuredOutputsParams
+from engine.api import LenientJson, RequestOutputKind, SamplingParams, StructuredOutputsParams
 from engine.server.errors import ApiError
 from engine.server.protocol.generation import ChoicesRequest
 

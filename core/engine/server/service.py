@@ -5,7 +5,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from engine.frontend import AsyncLLM, ModelTokenizer
+from engine.api import AsyncLLM, ModelTokenizer
 from engine.plugin import EngineError
 from engine.server.errors import ApiError
 from engine.server.settings import ApiSettings

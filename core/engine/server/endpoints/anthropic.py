@@ -3,7 +3,7 @@
 import secrets
 from collections.abc import AsyncIterator
 
-from engine.frontend import CompletionOutput
+from engine.api import CompletionOutput
 from engine.server.dialects import error_body
 from engine.server.endpoints.anthropic_blocks import ContentBlocks
 from engine.server.endpoints.anthropic_input import as_chat, as_text_to_count

@@ -1,6 +1,6 @@
 """/v1/chat/completions."""
 
-from engine.frontend import CompletionOutput, RequestOutput
+from engine.api import CompletionOutput, RequestOutput
 from engine.server.conversation import Turn, prepare_turn
 from engine.server.endpoints.choices import Choices
 from engine.server.job import Job, Reply

@@ -6,7 +6,7 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator
 
-from engine.frontend import CompletionOutput, RequestOutput
+from engine.api import CompletionOutput, RequestOutput
 from engine.server.job import Job, Reply
 from engine.server.protocol.base import Json, write_json
 from engine.server.protocol.generation import ChoicesRequest, StreamOptions

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from engine.frontend import CompletionOutput, RequestOutput, SamplingParams
+from engine.api import CompletionOutput, RequestOutput, SamplingParams
 from engine.server.endpoints.choices import Choices
 from engine.server.job import Job, Reply
 from engine.server.logprobs import CompletionLogprobs

@@ -2,7 +2,7 @@
 
 from collections.abc import AsyncIterator
 
-from engine.frontend import RequestOutput
+from engine.api import RequestOutput
 from engine.server.endpoints.completions import submit_infill
 from engine.server.job import Job, Reply
 from engine.server.protocol.base import Json, write_json

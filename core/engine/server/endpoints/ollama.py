@@ -5,7 +5,7 @@ from collections.abc import AsyncIterator, Callable, Iterable
 from datetime import UTC, datetime
 from functools import partial
 
-from engine.frontend import CompletionOutput
+from engine.api import CompletionOutput
 from engine.server.dialects import error_body
 from engine.server.endpoints.chat import start_turn
 from engine.server.endpoints.choices import Usage

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from engine.frontend import ModelTokenizer, PoolingParams, PoolingRequestOutput, ScoringOutput
+from engine.api import ModelTokenizer, PoolingParams, PoolingRequestOutput, ScoringOutput
 from engine.server.errors import ApiError
 from engine.server.job import Job, Reply
 from engine.server.protocol.base import Json

@@ -7,8 +7,8 @@ from typing import Annotated, Literal, Self
 
 from pydantic import AfterValidator, Field, Strict, field_validator, model_validator
 
-from engine.frontend.grammar.lark import MAX_GRAMMAR_CHARS, MAX_REGEX_CHARS
-from engine.frontend.params import MAX_BAD_WORDS, MAX_STOP_TOKEN_IDS
+from engine.grammar.lark import MAX_GRAMMAR_CHARS, MAX_REGEX_CHARS
+from engine.inputs.params import MAX_BAD_WORDS, MAX_STOP_TOKEN_IDS
 from engine.server.protocol.base import Items, Json, Object, Refused, at_most, fault
 from engine.server.protocol.limits import (
     MAX_ALLOWED_TOKEN_IDS,

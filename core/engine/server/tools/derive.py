@@ -5,8 +5,8 @@ import re
 from dataclasses import replace
 from typing import Any
 
-from engine.frontend.grammar.forms import Field, Pairs
-from engine.frontend.grammar.patterns import KEY, NAME, NUMBER, SLOT, TAG, atoms
+from engine.grammar.forms import Field, Pairs
+from engine.grammar.patterns import KEY, NAME, NUMBER, SLOT, TAG, atoms
 from engine.server.reasoning import Reasoning
 from engine.server.tools.formats import ReplyFormat, ToolFormat
 from engine.server.tools.parser import ReplyParser

@@ -9,8 +9,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from engine.frontend.grammar.forms import Pairs
-from engine.frontend.grammar.patterns import ID, KEY, NAME, NUMBER
+from engine.grammar.forms import Pairs
+from engine.grammar.patterns import ID, KEY, NAME, NUMBER
 from engine.server.reasoning import Reasoning, Thinking
 
 # From least to most. The second is some templates' word for the first.

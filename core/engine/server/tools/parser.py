@@ -4,8 +4,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from engine.frontend.grammar.forms import Field, Pairs
-from engine.frontend.grammar.patterns import KEY
+from engine.grammar.forms import Field, Pairs
+from engine.grammar.patterns import KEY
 from engine.server.markers import Cursor, Found, Marker, Reading, marker
 from engine.server.reasoning import Thinking
 from engine.server.tools.formats import ReplyFormat

@@ -4,11 +4,11 @@ from collections.abc import Callable, Collection, Sequence
 from itertools import takewhile
 from typing import Any
 
-from engine.frontend.chat_template import ChatTemplate
-from engine.frontend.errors import RequestError
-from engine.frontend.grammar.patterns import ID, NAME, TAG, atoms
-from engine.frontend.message_rewrites import arguments_as_text, blank_reasoning
-from engine.frontend.messages import Chat
+from engine.grammar.patterns import ID, NAME, TAG, atoms
+from engine.inputs.chat_template import ChatTemplate
+from engine.inputs.errors import RequestError
+from engine.inputs.message_rewrites import arguments_as_text, blank_reasoning
+from engine.inputs.messages import Chat
 
 ASKED, THOUGHT, SAID, WORD, FIGURE = "Qzasked", "Qzthought", "Qzsaid", "Qzword", 7319
 FUNCTION, FIRST, SECOND = "qzfunction", "qza", "qzb"

@@ -6,8 +6,8 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any, NoReturn
 
-from engine.frontend.grammar.forms import Field, Pairs
-from engine.frontend.grammar.patterns import KEY
+from engine.grammar.forms import Field, Pairs
+from engine.grammar.patterns import KEY
 
 _WORDS = {"True": "true", "False": "false", "None": "null"}
 _TYPES = {str: "string", bool: "boolean", list: "array", dict: "object", type(None): "null"}

@@ -4,9 +4,9 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from engine.frontend.grammar.forms import Field, Pairs
-from engine.frontend.grammar.patterns import ID, KEY, NAME, NUMBER
-from engine.frontend.grammar.simplify import TYPES
+from engine.grammar.forms import Field, Pairs
+from engine.grammar.patterns import ID, KEY, NAME, NUMBER
+from engine.grammar.simplify import TYPES
 from engine.server.reasoning import THINK, Reasoning
 from engine.server.tools.formats import ReplyFormat, ToolFormat
 
