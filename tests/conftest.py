@@ -32,3 +32,18 @@ def tiny_chat_llama(tmp_path_factory):
 def chat_gpt2(tmp_path_factory):
     """The folder of GPT-2, with ChatML. Its markers are plain text to GPT-2's tokenizer."""
     return save_chat_gpt2(tmp_path_factory.mktemp("chat-gpt2"))
+
+
+@pytest.fixture(scope="session")
+def tokenizer(tiny_chat_llama):
+    from engine.inputs.tokenizer import ModelTokenizer
+    from engine.models.checkpoints.checkpoint import Checkpoint
+
+    return ModelTokenizer(Checkpoint(tiny_chat_llama))
+
+
+@pytest.fixture(scope="session")
+def hf_tokenizer(tiny_chat_llama):
+    from transformers import PreTrainedTokenizerFast
+
+    return PreTrainedTokenizerFast.from_pretrained(tiny_chat_llama)

@@ -215,7 +215,7 @@ def test_asking_what_is_cached_changes_nothing():
     assert seq.cached_tokens == 20
 
 
-def test_the_scheduler_and_the_frontend_import_nothing_heavy():
+def test_the_scheduler_and_the_api_import_nothing_heavy():
     heavy = "torch", "fastapi", "pydantic", "tokenizers", "jinja2", "llguidance", "transformers"
     code = f"import sys, engine.scheduler, engine.api; print({set(heavy)} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"

@@ -21,7 +21,7 @@ from engine.inputs.image_prompts import ImagePrompts, listed_images
 from engine.inputs.params import SamplingParams
 from engine.inputs.prompts import Prompt, cache_salt, prompt_parts
 from engine.inputs.sampling_defaults import NEUTRAL, SamplingDefaults
-from engine.inputs.tokenizer import ModelTokenizer, unquoted
+from engine.inputs.tokenizer import ModelTokenizer, eos_ids, unquoted
 from engine.models.lora_adapters.peft_files import adapter_paths
 from engine.models.vision.spec import VisionSpec
 from engine.plugin import Config, EngineError
@@ -257,14 +257,3 @@ def _check_runner(runner: str, task: str) -> None:
         raise EngineError(
             f"--runner is {runner}, but by its files this model {_USES[task][0]}. {remedy}."
         )
-
-
-def eos_ids(
-    generation: Mapping[str, Any], checkpoint: Checkpoint, tokenizer: ModelTokenizer | None
-) -> frozenset[int]:
-    if (listed := generation.get("eos_token_id")) is None:
-        listed = checkpoint.hf_config.get("eos_token_id")
-    ids = list(listed) if isinstance(listed, list) else [listed]
-    if tokenizer is not None:
-        ids.append(tokenizer.eos_id)
-    return frozenset(i for i in ids if isinstance(i, int) and 0 <= i < checkpoint.vocab_size)

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from engine.inputs.errors import RequestError, check_unicode
+from engine.inputs.text_stream import TextStream
 from engine.models.checkpoints.added_tokens import named_tokens, tokenizer_settings
-from engine.outputs.detokenizer import TextStream
 
 if TYPE_CHECKING:
     from engine.models.checkpoints.checkpoint import Checkpoint
@@ -149,6 +149,17 @@ class ModelTokenizer:
             if all(char in self._byte_of for char in piece):
                 return bytes(map(self._byte_of.__getitem__, piece))
         return text.encode()
+
+
+def eos_ids(
+    generation: Mapping[str, Any], checkpoint: Checkpoint, tokenizer: ModelTokenizer | None
+) -> frozenset[int]:
+    if (listed := generation.get("eos_token_id")) is None:
+        listed = checkpoint.hf_config.get("eos_token_id")
+    ids = list(listed) if isinstance(listed, list) else [listed]
+    if tokenizer is not None:
+        ids.append(tokenizer.eos_id)
+    return frozenset(i for i in ids if isinstance(i, int) and 0 <= i < checkpoint.vocab_size)
 
 
 def unquoted(text: str) -> str:

@@ -5,10 +5,9 @@ from collections.abc import Collection
 from dataclasses import dataclass, replace
 from typing import Any
 
-from engine.api.admission import eos_ids
 from engine.grammar.patterns import atoms
 from engine.inputs.chat_template import ChatTemplate
-from engine.inputs.tokenizer import ModelTokenizer
+from engine.inputs.tokenizer import ModelTokenizer, eos_ids
 from engine.models.checkpoints.checkpoint import Checkpoint
 from engine.server.reasoning import THINK, Reasoning
 from engine.server.tools import written
