@@ -244,10 +244,10 @@ def test_statistics_show_the_queue_a_stall_and_the_totals(gated):
     done = llm.stats()
     assert done.finished == {"stop": 0, "length": 3, "abort": 1, "error": 0}
     assert (done.prompt_tokens, done.generated_tokens) == (7, tokens)
-    times = llm._model.router.latencies()
-    assert sum(times.time_to_first_token.counts) == 4
-    assert sum(times.inter_token_latency.counts) == tokens - 4
-    assert sum(times.request_latency.counts) == 3
+    sample = llm._model.latencies.registry.get_sample_value
+    assert sample("engine_time_to_first_token_seconds_count") == 4
+    assert sample("engine_inter_token_latency_seconds_count") == tokens - 4
+    assert sample("engine_e2e_request_latency_seconds_count") == 3
 
 
 @pytest.mark.parametrize("fault", [MemoryError("the device is gone"), EngineError("gone")])

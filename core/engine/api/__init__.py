@@ -24,7 +24,7 @@ from engine.outputs.results import (
     RequestOutput,
     ScoringOutput,
 )
-from engine.runtime.stats import EngineStats, Histogram, Latencies
+from engine.runtime.stats import EngineStats
 
 __all__ = [
     "LLM",
@@ -36,8 +36,6 @@ __all__ = [
     "EmbeddingOutput",
     "EngineStats",
     "EngineStoppedError",
-    "Histogram",
-    "Latencies",
     "LenientJson",
     "LoadedModel",
     "Logprob",

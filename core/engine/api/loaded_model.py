@@ -21,6 +21,7 @@ from engine.models.lora_adapters.peft_files import adapter_paths
 from engine.plugin import Config, EngineError
 from engine.runtime.loop import EngineThread
 from engine.runtime.router import Router
+from engine.runtime.stats import Latencies
 from engine.runtime.trace import write_traces
 from engine.scheduler import Scheduler
 
@@ -75,7 +76,9 @@ class LoadedModel:
             for executor in executors:
                 executor.close()
             raise
-        self.router = Router(list(map(EngineThread, schedulers, executors)))
+        self.latencies = Latencies()
+        copies = zip(schedulers, executors, strict=True)
+        self.router = Router([EngineThread(*copy, self.latencies) for copy in copies])
         self._operating = threading.Lock()  # Held to sleep, wake, and start or stop a profile.
         self._profiling = False
         weakref.finalize(self, self.router.close)  # Also runs when the interpreter exits.

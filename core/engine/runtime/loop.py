@@ -32,7 +32,7 @@ class EngineThread:
     """Its methods may be called from any thread, but for `sleep`, `wake_up` and `call`, which are
     for `between_steps`. It never waits for a consumer, and closes the executor when it ends."""
 
-    def __init__(self, scheduler: Scheduler, executor: Executor) -> None:
+    def __init__(self, scheduler: Scheduler, executor: Executor, latencies: Latencies) -> None:
         self.scheduler = scheduler
         self.asleep = False
         self._executor = executor
@@ -56,7 +56,7 @@ class EngineThread:
         self._step_began: float | None = None
         self._generated = 0
         self._finished = dict.fromkeys(("stop", "length", "abort", "error"), 0)
-        self.latencies = Latencies()
+        self.latencies = latencies
         self._thread = threading.Thread(target=self._run, name="engine", daemon=True)
         self._thread.start()
 

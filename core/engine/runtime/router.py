@@ -7,7 +7,7 @@ from typing import TypeVar
 
 from engine.runtime.loop import EngineThread
 from engine.runtime.request import Notify, Request
-from engine.runtime.stats import EngineStats, Latencies, joint_stats
+from engine.runtime.stats import EngineStats, joint_stats
 
 T = TypeVar("T")
 
@@ -62,9 +62,6 @@ class Router:
 
     def stats(self) -> EngineStats:
         return reduce(joint_stats, (engine.stats() for engine in self._engines))
-
-    def latencies(self) -> Latencies:
-        return sum((engine.latencies for engine in self._engines), Latencies())
 
     def close(self) -> None:
         for engine in self._engines:

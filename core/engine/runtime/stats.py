@@ -1,41 +1,23 @@
 """The engine's state and counters, for metrics and health checks."""
 
-from bisect import bisect_left
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, fields
+
+from prometheus_client import CollectorRegistry, Histogram
 
 _BOUNDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)
 
 
-@dataclass(slots=True)
-class Histogram:
-    """Durations in seconds. `counts[i]` were at most `bounds[i]` and above the bound before it.
-    The last count is of those above every bound."""
-
-    bounds: tuple[float, ...] = _BOUNDS
-    counts: list[int] = field(default_factory=lambda: [0] * (len(_BOUNDS) + 1))
-    total: float = 0.0
-
-    def observe(self, seconds: float) -> None:
-        self.counts[bisect_left(self.bounds, seconds)] += 1
-        self.total += seconds
-
-    def __add__(self, other: "Histogram") -> "Histogram":
-        counts = [a + b for a, b in zip(self.counts, other.counts, strict=True)]
-        return Histogram(self.bounds, counts, self.total + other.total)
-
-
-@dataclass(frozen=True)
 class Latencies:
-    time_to_first_token: Histogram = field(default_factory=Histogram)
-    inter_token_latency: Histogram = field(default_factory=Histogram)
-    request_latency: Histogram = field(default_factory=Histogram)
+    """Of all the copies of a model. Any thread may observe them."""
 
-    def __add__(self, other: "Latencies") -> "Latencies":
-        return Latencies(
-            self.time_to_first_token + other.time_to_first_token,
-            self.inter_token_latency + other.inter_token_latency,
-            self.request_latency + other.request_latency,
-        )
+    def __init__(self) -> None:
+        self.registry = CollectorRegistry()
+        self.time_to_first_token = self._add("time_to_first_token", "From arrival to first token.")
+        self.inter_token_latency = self._add("inter_token_latency", "From one token to the next.")
+        self.request_latency = self._add("e2e_request_latency", "From arrival to last token.")
+
+    def _add(self, name: str, help: str) -> Histogram:
+        return Histogram(f"engine_{name}_seconds", help, registry=self.registry, buckets=_BOUNDS)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -5,19 +5,12 @@ A metric that vLLM has takes its name, with `engine_` for `vllm:`, so that queri
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from itertools import accumulate
 
 from prometheus_client import CollectorRegistry, ProcessCollector, generate_latest
-from prometheus_client.core import (
-    CounterMetricFamily,
-    GaugeMetricFamily,
-    HistogramMetricFamily,
-    Metric,
-)
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
-from prometheus_client.utils import floatToGoString
 
-from engine.api import EngineStats, Histogram, Latencies
+from engine.runtime.stats import EngineStats, Latencies
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
@@ -37,7 +30,7 @@ class Metrics(Collector):
         return generate_latest(registry)
 
     def collect(self) -> Iterator[Metric]:
-        stats, times = self.stats, self.latencies
+        stats = self.stats
         usage = stats.kv_blocks_used / stats.kv_blocks_total
         for name, help, value in (
             ("num_requests_waiting", "Sequences in the queue.", stats.waiting),
@@ -61,12 +54,9 @@ class Metrics(Collector):
             ("worker_restarts", "Times that workers were replaced.", stats.worker_restarts),
         ):
             yield CounterMetricFamily(f"engine_{name}", help, value)
-        for name, help, histogram in (
-            ("time_to_first_token", "From admission to first token.", times.time_to_first_token),
-            ("inter_token_latency", "From one token to the next.", times.inter_token_latency),
-            ("e2e_request_latency", "From admission to last token.", times.request_latency),
-        ):
-            yield _histogram(f"engine_{name}_seconds", help, histogram)
+        for family in self.latencies.registry.collect():
+            family.samples = [x for x in family.samples if not x.name.endswith("_created")]
+            yield family
 
         finished = CounterMetricFamily(
             "engine_request_success",
@@ -84,9 +74,3 @@ class Metrics(Collector):
         for (route, status), count in self.replies.items():
             replies.add_metric([route, str(status)], count)
         yield replies
-
-
-def _histogram(name: str, help: str, histogram: Histogram) -> Metric:
-    bounds = map(floatToGoString, (*histogram.bounds, float("inf")))
-    buckets = list(zip(bounds, accumulate(histogram.counts), strict=True))
-    return HistogramMetricFamily(name, help, buckets=buckets, sum_value=histogram.total)

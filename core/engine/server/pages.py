@@ -36,8 +36,8 @@ async def metrics(request: Request) -> Response:
     """Prometheus metrics."""
     from engine.server.metrics import CONTENT_TYPE, Metrics
 
-    router = service_of(request).loaded.router
-    scrape = Metrics(router.stats(), router.latencies(), request.app.state.replies)
+    loaded = service_of(request).loaded
+    scrape = Metrics(loaded.router.stats(), loaded.latencies, request.app.state.replies)
     return Response(scrape.render(), media_type=CONTENT_TYPE)
 
 
