@@ -1,0 +1,1 @@
+"""What a model is built with: lists of the weights and the state that it will need."""

@@ -1,0 +1,1 @@
+"""The formats that quantised weights are stored in, and decoding them."""

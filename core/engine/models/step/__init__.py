@@ -1,1 +1,0 @@
-"""What runs in a step: the loops over a model's layers, and what their blocks are given."""
