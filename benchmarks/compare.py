@@ -21,7 +21,7 @@ from benchmarks.harness.rows import ROWS, rows_that_fit
 from benchmarks.harness.tables import show
 from benchmarks.peers import llama_cpp, openvino
 from engine.discovery import build_config, load_plugins
-from engine.models.checkpoints.finding import find_checkpoint
+from engine.models.hub.finding import find_checkpoint
 from engine.plugin import Peaks
 from engine_bench.launch import Server
 from engine_bench.limit import find_capacity, measure_limit

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator
 
-from engine.models.decoder_families import DECODERS, architecture, decoder_spec
-from engine.models.parts import Parts
+from engine.models.builder.builder import Parts
+from engine.models.families import DECODERS, architecture, decoder_spec
 from engine.models.transformers_tier.verified import VERIFIED
 from engine.worker.kv_cache import layer_kind
 from tests.support.families import TINY_FAMILIES, tiny_config

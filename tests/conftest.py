@@ -37,7 +37,7 @@ def chat_gpt2(tmp_path_factory):
 @pytest.fixture(scope="session")
 def tokenizer(tiny_chat_llama):
     from engine.inputs.tokenizer import ModelTokenizer
-    from engine.models.checkpoints.checkpoint import Checkpoint
+    from engine.models.checkpoint.checkpoint import Checkpoint
 
     return ModelTokenizer(Checkpoint(tiny_chat_llama))
 

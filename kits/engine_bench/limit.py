@@ -13,9 +13,9 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from engine.executor import measure_peaks, start_executor
-from engine.models.checkpoints.finding import find_checkpoint
-from engine.models.parts import Parts
-from engine.models.spec import ModelSpec
+from engine.models.builder.builder import Parts
+from engine.models.builder.spec import ModelSpec
+from engine.models.hub.finding import find_checkpoint
 from engine.plugin import Capacity, Config, Peaks
 
 if TYPE_CHECKING:  # `make gpu-check` counts costs where the client's libraries may be missing.

@@ -7,7 +7,7 @@ from contextlib import ExitStack, suppress
 from dataclasses import replace
 
 from engine.discovery import given_settings
-from engine.models.checkpoints.finding import find_checkpoint
+from engine.models.hub.finding import find_checkpoint
 from engine.plugin import Config, EngineError
 from engine_bench.child import call_in_child
 from engine_bench.client import RUNNING_COUNTS, Client, first_model

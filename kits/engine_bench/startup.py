@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from engine.discovery import given_settings
-from engine.models.checkpoints.finding import find_checkpoint
+from engine.models.hub.finding import find_checkpoint
 from engine.plugin import Config
 from engine_bench.child import running
 from engine_bench.client import Client

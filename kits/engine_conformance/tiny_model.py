@@ -8,9 +8,9 @@ from zlib import crc32
 import torch
 from torch import Tensor
 
-from engine.models.decoder_families import decoder_spec
-from engine.models.parts import Parts
-from engine.models.spec import Model
+from engine.models.builder.builder import Parts
+from engine.models.builder.spec import Model
+from engine.models.families import decoder_spec
 from engine.models.weights.formats import Formats
 from engine.models.weights.loading import load_weights
 from engine.plugin import Attention, AttentionSpec, Device, Ops

@@ -2,8 +2,8 @@ import pytest
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
-from engine.models.checkpoints.checkpoint import Checkpoint
-from engine.models.decoder_families import decoder_spec
+from engine.models.checkpoint.checkpoint import Checkpoint
+from engine.models.families import decoder_spec
 from engine.plugin import Peaks
 from engine_bench.limit import Limit, model_costs
 from engine_bench.timing import Timing

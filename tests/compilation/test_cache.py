@@ -19,7 +19,7 @@ import torch
 from engine import SamplingParams
 from engine.cli import main
 from engine.compilation import store
-from engine.models.step.decoder import Decoder
+from engine.models.decoder.decoder import Decoder
 from engine.plugin import Config, EngineError, Inductor, ModelFamily
 from engine_bench.launch import launch_engine
 from tests.support.compiling import (

@@ -7,13 +7,13 @@ import torch
 from safetensors.torch import load_file
 
 from engine import EngineError, SamplingParams
-from engine.models.blocks.experts import Experts
-from engine.models.blocks.router import Router
-from engine.models.checkpoints.checkpoint import Checkpoint
-from engine.models.checkpoints.reader import Reader, stored_tensors
-from engine.models.parts import Parts
-from engine.models.shard import Shard, Share
-from engine.models.step.rows import Rows
+from engine.models.builder.builder import Parts
+from engine.models.builder.rows import Rows
+from engine.models.builder.shard import Shard, Share
+from engine.models.checkpoint.checkpoint import Checkpoint
+from engine.models.checkpoint.reader import Reader, stored_tensors
+from engine.models.layers.experts import Experts
+from engine.models.layers.router import Router
 from engine.models.weights.formats import Formats
 from engine.models.weights.loading import load_weights
 from engine.plugin import Ops

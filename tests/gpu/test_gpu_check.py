@@ -8,7 +8,7 @@ from zipfile import ZipFile
 
 import pytest
 
-from engine.models.checkpoints.finding import find_checkpoint
+from engine.models.hub.finding import find_checkpoint
 from engine.plugin import Config, Span
 from engine_bench.limit import model_costs
 from tests.support.interpreter import HostDevice

@@ -12,7 +12,7 @@ from engine import StructuredOutputsParams as Form
 from engine.api import Arguments, ComposedForm, LenientJson, ModelTokenizer
 from engine.grammar.lark import lark_expression, lark_json
 from engine.grammar.masks import GrammarCompiler
-from engine.models.checkpoints.checkpoint import Checkpoint
+from engine.models.checkpoint.checkpoint import Checkpoint
 from tests.support.models import GPT2, real_folder
 from tests.support.tiny_tokenizer import EOS, VOCAB_SIZE
 

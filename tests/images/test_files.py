@@ -11,8 +11,8 @@ from PIL import Image
 
 from engine import EngineError, RequestError
 from engine.inputs.image_tiles import cut_tiles, upright_rgb
-from engine.models.checkpoints.checkpoint import Checkpoint
-from engine.models.vision.spec import Preparation
+from engine.models.checkpoint.checkpoint import Checkpoint
+from engine.models.decoder.vision import Preparation
 from tests.support.images import drawing, file_of, noise
 
 PICTURE = drawing("square", (200, 30, 90), (48, 32))

@@ -6,7 +6,7 @@ from engine import EngineError, RequestError
 from engine.inputs import jinja_sandbox
 from engine.inputs.chat_prompts import ChatPrompts
 from engine.inputs.chat_template import ChatTemplate, load_chat_template
-from engine.models.checkpoints.checkpoint import Checkpoint
+from engine.models.checkpoint.checkpoint import Checkpoint
 from tests.support.tiny_tokenizer import CHATML
 
 RICH = """{{ bos_token }}

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from engine import EngineError, StructuredOutputsParams
 from engine.api import ModelTokenizer
 from engine.grammar.masks import GrammarCompiler
-from engine.models.checkpoints.checkpoint import Checkpoint
+from engine.models.checkpoint.checkpoint import Checkpoint
 from tests.support.tiny_tokenizer import VOCAB_SIZE, save_tiny_tokenizer
 from tests.support.vocabularies import KINDS
 

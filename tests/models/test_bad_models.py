@@ -7,7 +7,7 @@ import pytest
 from safetensors.torch import load_file, save_file
 
 from engine import EngineError
-from engine.models.checkpoints.finding import find_checkpoint
+from engine.models.hub.finding import find_checkpoint
 from engine.plugin import Config
 from tests.support.models import DISTILGPT2, real_folder, save_tiny_llama
 from tests.support.steps import score, start
@@ -137,7 +137,7 @@ def test_a_downloaded_model_is_found_without_the_network(monkeypatch):
 
     monkeypatch.setattr("socket.socket.connect", refuse)
     monkeypatch.setattr("socket.getaddrinfo", refuse)
-    monkeypatch.setattr("engine.models.checkpoints.finding._download", refuse)
+    monkeypatch.setattr("engine.models.hub.finding._download", refuse)
     assert find_checkpoint(Config(f" {DISTILGPT2} ")).folder == expected
 
 

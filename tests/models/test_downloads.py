@@ -12,7 +12,7 @@ import pytest
 
 from engine import SamplingParams
 from engine.executor import describe_setup
-from engine.models.checkpoints.finding import find_checkpoint
+from engine.models.hub.finding import find_checkpoint
 from engine.plugin import Config, EngineError
 from engine_cpu.device import CpuDevice
 from tests.support.families import save_tiny, tiny_llm
@@ -102,7 +102,7 @@ def test_a_download_that_crashes_and_then_fails_leaves_no_part(hub, tiny_llama, 
         hub.errors[WHOLE[0]] = "GatedRepo"
         wait_for(lambda: parts(tmp_path))
         for child in psutil.Process().children():
-            if "engine.models.checkpoints.downloading" in child.cmdline():
+            if "engine.models.hub.downloading" in child.cmdline():
                 child.kill()
 
     publish(hub, tiny_llama, WHOLE, crash)

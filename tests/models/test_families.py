@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from engine import LLM, SamplingParams
-from engine.models.decoder_families import DECODERS
+from engine.models.families import DECODERS
 from engine_attention.reference_attention import ReferenceAttention
 from tests.support.families import (
     SIZES,

@@ -12,7 +12,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from engine import EngineError
-from engine.models.decoder_families import (
+from engine.models.families import (
     DECODERS,
     architecture,
     decoder_spec,

@@ -10,11 +10,11 @@ import pytest
 import torch
 
 from engine import EngineError
-from engine.models.blocks.rope import ROPE_ROWS
-from engine.models.checkpoints.checkpoint import Checkpoint
-from engine.models.checkpoints.reader import stored_tensors
-from engine.models.parts import Parts
-from engine.models.shard import Shard, Share
+from engine.models.builder.builder import Parts
+from engine.models.builder.shard import Shard, Share
+from engine.models.checkpoint.checkpoint import Checkpoint
+from engine.models.checkpoint.reader import stored_tensors
+from engine.models.layers.rope import ROPE_ROWS
 from engine.models.weights.formats import Formats
 from engine.models.weights.loading import load_weights
 from engine.plugin import Batch, BatchArrays, Bucket, Ops

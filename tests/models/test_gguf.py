@@ -12,8 +12,8 @@ import torch
 
 from engine import LLM, EngineError, SamplingParams
 from engine.inputs.tokenizer import ModelTokenizer
-from engine.models.checkpoints.finding import find_checkpoint
-from engine.models.checkpoints.reader import Reader
+from engine.models.checkpoint.reader import Reader
+from engine.models.hub.finding import find_checkpoint
 from engine.plugin import Config
 from tests.support.families import assert_matches, load_eagerly, save_tiny, tiny_llm
 from tests.support.gguf_files import write_gguf

@@ -8,8 +8,8 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from engine import EngineError, SamplingParams
-from engine.models.checkpoints.checkpoint import Checkpoint
-from engine.models.parts import Parts
+from engine.models.builder.builder import Parts
+from engine.models.checkpoint.checkpoint import Checkpoint
 from tests.support.families import load_eagerly, save_tiny, tiny_llm
 from tests.support.models import reference_logprobs
 from tests.support.tier import save_shrunken

@@ -9,11 +9,11 @@ from safetensors.torch import load_file, save_file
 
 from engine import SamplingParams
 from engine.executor.inspection import describe_setup
-from engine.models.blocks.router import Router
-from engine.models.checkpoints.finding import find_checkpoint
-from engine.models.checkpoints.reader import stored_tensors
-from engine.models.shard import Shard
-from engine.models.step.rows import Rows
+from engine.models.builder.rows import Rows
+from engine.models.builder.shard import Shard
+from engine.models.checkpoint.reader import stored_tensors
+from engine.models.hub.finding import find_checkpoint
+from engine.models.layers.router import Router
 from engine.models.weights.loading import load_weights
 from engine.plugin import Config, Device
 from engine.worker.setup import formats_of, settle

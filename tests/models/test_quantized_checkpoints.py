@@ -17,10 +17,10 @@ from safetensors.torch import load_file, save_file
 
 from engine import EngineError, SamplingParams
 from engine.executor.inspection import describe_setup
-from engine.models.checkpoints.checkpoint import Checkpoint
-from engine.models.checkpoints.quantization_config import read_scheme
-from engine.models.checkpoints.reader import Reader
-from engine.models.weights.stored import Stored, read_exact
+from engine.models.checkpoint.checkpoint import Checkpoint
+from engine.models.checkpoint.reader import Reader
+from engine.models.checkpoint.stored import Stored, read_exact
+from engine.models.formats.quantization_config import read_scheme
 from engine.plugin import Config, Quantized
 from tests.support.families import assert_matches, load_eagerly, save_tiny, tiny_llm
 from tests.support.steps import score, start

@@ -8,9 +8,9 @@ import torch
 from safetensors.torch import load_file
 
 from engine import EngineError
-from engine.models.checkpoints.finding import find_checkpoint
-from engine.models.checkpoints.reader import random_tensors, stored_tensors
-from engine.models.shard import Shard, Share
+from engine.models.builder.shard import Shard, Share
+from engine.models.checkpoint.reader import random_tensors, stored_tensors
+from engine.models.hub.finding import find_checkpoint
 from engine.models.weights.loading import load_weights
 from engine.plugin import Blocks, Config, Device, Minifloats, Ops, Weight
 from engine.worker.setup import formats_of, settle

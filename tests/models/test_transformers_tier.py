@@ -6,10 +6,10 @@ from safetensors.torch import save_file
 
 from engine import EngineError, SamplingParams
 from engine.executor.inspection import describe_setup
-from engine.models.checkpoints.checkpoint import Checkpoint
-from engine.models.decoder_families import is_native
-from engine.models.parts import Parts
-from engine.models.shard import Shard, Share
+from engine.models.builder.builder import Parts
+from engine.models.builder.shard import Shard, Share
+from engine.models.checkpoint.checkpoint import Checkpoint
+from engine.models.families import is_native
 from engine.models.transformers_tier.model import _skeleton
 from engine.models.transformers_tier.verified import VERIFIED
 from engine.plugin import Config

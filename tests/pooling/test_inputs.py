@@ -10,7 +10,7 @@ import tokenizers
 from engine import LLM, AsyncLLM, EngineError, PoolingParams
 from engine.api import ModelTokenizer, RequestError
 from engine.inputs.pooling_tokens import tokenize_texts
-from engine.models.checkpoints.checkpoint import Checkpoint
+from engine.models.checkpoint.checkpoint import Checkpoint
 from tests.support.pooling import TEXTS, embeddings, save_tiny, write_modules
 
 MEAN = {"pooling_mode": "mean"}

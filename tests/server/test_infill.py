@@ -8,7 +8,7 @@ from tokenizers import Tokenizer
 
 from engine.api import ModelTokenizer
 from engine.inputs.infill import Infill
-from engine.models.checkpoints.checkpoint import Checkpoint
+from engine.models.checkpoint.checkpoint import Checkpoint
 from tests.support.chat import QWEN_INFILL as QWEN
 from tests.support.tiny_tokenizer import save_tiny_tokenizer, tokenizer_json
 

@@ -47,7 +47,7 @@ def is_refused(name):
 @cache
 def _download(name):
     """The model's folder, or the status with which a chat model was refused."""
-    from engine.models.checkpoints.finding import find_checkpoint
+    from engine.models.hub.finding import find_checkpoint
     from engine.plugin import Config, EngineError
 
     try:

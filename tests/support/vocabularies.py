@@ -13,7 +13,7 @@ from tokenizers import (
 )
 
 from engine.api import ModelTokenizer
-from engine.models.checkpoints.checkpoint import Checkpoint
+from engine.models.checkpoint.checkpoint import Checkpoint
 from tests.support.tiny_tokenizer import tokenizer_json
 
 # Gemma's indentation, a marker, and some that a byte-level decoder reads as bytes.

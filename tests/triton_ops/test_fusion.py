@@ -5,12 +5,12 @@ from collections import Counter
 import pytest
 import torch
 
-from engine.models.blocks.experts import Experts
-from engine.models.blocks.mlp import GatedMlp
-from engine.models.blocks.norm import Norm
-from engine.models.blocks.router import Router
-from engine.models.parts import Parts
-from engine.models.step.rows import Rows
+from engine.models.builder.builder import Parts
+from engine.models.builder.rows import Rows
+from engine.models.layers.experts import Experts
+from engine.models.layers.mlp import GatedMlp
+from engine.models.layers.norm import Norm
+from engine.models.layers.router import Router
 from engine.models.weights.formats import Formats
 from engine.models.weights.loading import load_weights
 from engine.plugin import Ops, Step

@@ -10,11 +10,11 @@ from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 from engine import EngineError
 from engine.discovery import load_plugins
 from engine.executor.device_choice import choose_device
-from engine.models.checkpoints.checkpoint import Checkpoint
-from engine.models.decoder_families.rope import read_rope
+from engine.models.builder.builder import Parts
+from engine.models.builder.shard import Shard
+from engine.models.checkpoint.checkpoint import Checkpoint
+from engine.models.families.rope import read_rope
 from engine.models.hf_config import HfConfig
-from engine.models.parts import Parts
-from engine.models.shard import Shard
 from engine.plugin import Config
 from engine.worker.memory import shortfall
 from engine.worker.setup import settle

@@ -22,8 +22,8 @@ from engine.inputs.params import SamplingParams
 from engine.inputs.prompts import Prompt, cache_salt, prompt_parts
 from engine.inputs.sampling_defaults import NEUTRAL, SamplingDefaults
 from engine.inputs.tokenizer import ModelTokenizer, eos_ids, unquoted
-from engine.models.lora_adapters.peft_files import adapter_paths
-from engine.models.vision.spec import VisionSpec
+from engine.models.decoder.vision import VisionSpec
+from engine.models.lora.peft_files import adapter_paths
 from engine.plugin import Config, EngineError
 from engine.runtime.request import Choice, Request
 from engine.scheduler import Sampling, Sequence
@@ -31,7 +31,7 @@ from engine.scheduler import Sampling, Sequence
 if TYPE_CHECKING:
     from numpy import ndarray
 
-    from engine.models.checkpoints.checkpoint import Checkpoint
+    from engine.models.checkpoint.checkpoint import Checkpoint
 
 _USES = {
     "generate": ("writes text", "`generate` or `chat` (/v1/completions, /v1/chat/completions)"),

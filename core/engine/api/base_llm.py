@@ -8,7 +8,7 @@ from engine.api.loaded_model import LoadedModel
 from engine.discovery import Plugins, build_config, load_plugins
 from engine.inputs.messages import Message
 from engine.inputs.tokenizer import ModelTokenizer
-from engine.models.pooling.spec import PoolingSpec
+from engine.models.decoder.pooling import PoolingSpec
 from engine.plugin import Config, EngineError
 from engine.runtime.stats import EngineStats
 

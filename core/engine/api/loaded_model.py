@@ -16,8 +16,8 @@ from engine.inputs.errors import RequestError, needs_tokenizer
 from engine.inputs.infill import Infill
 from engine.inputs.sampling_defaults import SamplingDefaults
 from engine.inputs.tokenizer import ModelTokenizer
-from engine.models.checkpoints.added_tokens import INFILL_TOKENS
-from engine.models.lora_adapters.peft_files import adapter_paths
+from engine.models.checkpoint.added_tokens import INFILL_TOKENS
+from engine.models.lora.peft_files import adapter_paths
 from engine.plugin import Config, EngineError
 from engine.runtime.loop import EngineThread
 from engine.runtime.router import Router

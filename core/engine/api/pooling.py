@@ -13,7 +13,7 @@ from engine.inputs.errors import PromptTooLongError, RequestError, check_unicode
 from engine.inputs.params import PoolingParams, RequestOutputKind, SamplingParams
 from engine.inputs.pooling_tokens import Text, Tokens, tokenize_texts
 from engine.inputs.prompts import as_batch, cache_salt, prompt_parts
-from engine.models.pooling.spec import PoolingSpec, Squash
+from engine.models.decoder.pooling import PoolingSpec, Squash
 from engine.outputs.results import (
     ClassificationOutput,
     EmbeddingOutput,

@@ -4,7 +4,7 @@ from typing import Any
 
 from engine.inputs.chat_template import load_chat_template
 from engine.inputs.tokenizer import ModelTokenizer
-from engine.models.checkpoints.finding import find_checkpoint
+from engine.models.hub.finding import find_checkpoint
 from engine.plugin import Config
 from engine.server.tools.choose import Vocabulary, choose_format
 

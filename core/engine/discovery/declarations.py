@@ -40,7 +40,7 @@ def check_platform(platform: Platform) -> None:
 
 
 def check_family(family: ModelFamily) -> None:
-    from engine.models.decoder_families import DECODERS  # `engine --help` does without it.
+    from engine.models.families import DECODERS  # `engine --help` does without it.
 
     name = family.architecture
     if not (isinstance(name, str) and name.isidentifier()):

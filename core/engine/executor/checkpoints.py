@@ -4,9 +4,9 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from engine.discovery.speculative import SpeculativeConfig
-from engine.models.checkpoints.checkpoint import Checkpoint
-from engine.models.checkpoints.finding import find_checkpoint
-from engine.models.vision.spec import VisionSpec
+from engine.models.checkpoint.checkpoint import Checkpoint
+from engine.models.decoder.vision import VisionSpec
+from engine.models.hub.finding import find_checkpoint
 from engine.plugin import Config, EngineError
 
 

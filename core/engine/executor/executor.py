@@ -16,9 +16,9 @@ from engine.executor.processes import ProcessLauncher
 from engine.executor.remote_workers import RemoteWorkers
 from engine.executor.revisions import LocalFiles, pinned
 from engine.executor.transport import Launcher
-from engine.models.checkpoints.checkpoint import Checkpoint
-from engine.models.checkpoints.finding import awaits_download, locate_checkpoint
-from engine.models.lora_adapters.peft_files import find_adapters
+from engine.models.checkpoint.checkpoint import Checkpoint
+from engine.models.hub.finding import awaits_download, locate_checkpoint
+from engine.models.lora.peft_files import find_adapters
 from engine.plugin import Capacity, Config, EngineError, Pending, StepOutput, StepPlan
 
 logger = logging.getLogger("engine")

@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING
 from engine.discovery import Plugins, load_plugins
 from engine.executor.checkpoints import find_checkpoints
 from engine.executor.device_choice import choose_device
-from engine.models.checkpoints.finding import find_checkpoint
-from engine.models.shard import Shard
+from engine.models.builder.shard import Shard
+from engine.models.hub.finding import find_checkpoint
 from engine.plugin import Config, Peaks
 
 if TYPE_CHECKING:

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from contextlib import closing
 
 from engine.discovery import Plugins
-from engine.models.checkpoints.checkpoint import Checkpoint
-from engine.models.shard import Shard
+from engine.models.builder.shard import Shard
+from engine.models.checkpoint.checkpoint import Checkpoint
 from engine.plugin import Config, Placement, Platform
 
 

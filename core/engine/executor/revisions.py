@@ -5,9 +5,9 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from engine.models.checkpoints.checkpoint import Checkpoint
-from engine.models.checkpoints.finding import hub_commit
-from engine.models.lora_adapters.peft_files import CONFIG, WEIGHTS, Adapter, adapter_paths
+from engine.models.checkpoint.checkpoint import Checkpoint
+from engine.models.hub.finding import hub_commit
+from engine.models.lora.peft_files import CONFIG, WEIGHTS, Adapter, adapter_paths
 from engine.plugin import Config, EngineError
 
 

@@ -25,8 +25,8 @@ from engine.executor.transport import (
     answering_rank,
     frame,
 )
-from engine.models.checkpoints.checkpoint import Checkpoint
-from engine.models.checkpoints.finding import awaits_download, locate_checkpoint
+from engine.models.checkpoint.checkpoint import Checkpoint
+from engine.models.hub.finding import awaits_download, locate_checkpoint
 from engine.plugin import EngineError, Pending, StepOutput, StepPlan, Worker
 
 _PR_SET_PDEATHSIG = 1

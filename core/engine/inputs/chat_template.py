@@ -11,7 +11,7 @@ from engine.inputs.messages import Chat, parts_of
 from engine.plugin import EngineError
 
 if TYPE_CHECKING:
-    from engine.models.checkpoints.checkpoint import Checkpoint
+    from engine.models.checkpoint.checkpoint import Checkpoint
 
 _END_MARK = "END_OF_THE_FINAL_MESSAGE "  # Its space shows whether the template trims.
 _RESERVED = {"messages", "tools", "add_generation_prompt"}

@@ -12,7 +12,7 @@ from numpy import ndarray
 from engine.inputs.errors import RequestError
 from engine.inputs.image_urls import ImageUrls, is_remote
 from engine.inputs.tokenizer import ModelTokenizer
-from engine.models.vision.spec import VisionSpec
+from engine.models.decoder.vision import VisionSpec
 from engine.plugin import Config, EngineError
 from engine.scheduler import ImageSpan
 

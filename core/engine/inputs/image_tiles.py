@@ -10,7 +10,7 @@ from numpy import ndarray
 from PIL import Image, ImageOps, UnidentifiedImageError
 
 from engine.inputs.errors import RequestError
-from engine.models.vision.spec import Preparation
+from engine.models.decoder.vision import Preparation
 
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF")
 _LONGEST_EDGE = 4096

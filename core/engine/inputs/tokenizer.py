@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING, Any
 
 from engine.inputs.errors import RequestError, check_unicode
 from engine.inputs.text_stream import TextStream
-from engine.models.checkpoints.added_tokens import named_tokens, tokenizer_settings
+from engine.models.checkpoint.added_tokens import named_tokens, tokenizer_settings
 
 if TYPE_CHECKING:
-    from engine.models.checkpoints.checkpoint import Checkpoint
+    from engine.models.checkpoint.checkpoint import Checkpoint
 
 QUOTE = "\ufdd0\ufdd1"
 """Two of the code points that Unicode keeps for a program's own use. Put inside an added token's

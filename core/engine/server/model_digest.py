@@ -4,8 +4,8 @@ import hashlib
 import os
 from pathlib import Path
 
-from engine.models.checkpoints.finding import find_checkpoint
-from engine.models.lora_adapters.peft_files import CONFIG, WEIGHTS, find_adapters
+from engine.models.hub.finding import find_checkpoint
+from engine.models.lora.peft_files import CONFIG, WEIGHTS, find_adapters
 from engine.server.protocol.base import write_json
 from engine.server.service import Service
 

@@ -3,7 +3,7 @@
 from dataclasses import replace
 from functools import partial
 
-from engine.models.checkpoints.reader import random_tensors, stored_tensors
+from engine.models.checkpoint.reader import random_tensors, stored_tensors
 from engine.models.weights.loading import load_weights
 from engine.plugin import (
     Config,

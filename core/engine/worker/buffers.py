@@ -9,7 +9,7 @@ import torch
 from numpy import ndarray
 from torch import Tensor
 
-from engine.models.shard import Share
+from engine.models.builder.shard import Share
 from engine.plugin import Batch, BatchArrays, Bucket, Device, Limits, StepPlan
 
 _ALIGNMENT = 32  # int32 words: device compilers specialise on the alignment of pointers

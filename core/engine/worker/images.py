@@ -8,7 +8,7 @@ import torch
 from numpy import ndarray
 from torch import Tensor
 
-from engine.models.vision.spec import VisionModel, VisionSpec
+from engine.models.decoder.vision import VisionModel, VisionSpec
 from engine.plugin import Attention, Bucket, Device, GraphWrapper, Limits, Ops, Step, StepPlan
 from engine.plugin.plan import Image
 from engine.worker.buffers import Addressing

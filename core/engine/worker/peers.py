@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 from torch.distributed import PrefixStore  # type: ignore[attr-defined]
 
-from engine.models.parts import Parts
-from engine.models.shard import Shard, Share
+from engine.models.builder.builder import Parts
+from engine.models.builder.shard import Shard, Share
 from engine.plugin import (
     Communicator,
     Device,

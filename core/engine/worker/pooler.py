@@ -9,7 +9,7 @@ import torch
 from numpy import ndarray
 from torch import Tensor
 
-from engine.models.pooling.spec import Mode, PoolingModel
+from engine.models.decoder.pooling import Mode, PoolingModel
 from engine.plugin import Device, DType, Ops, Pending, StepOutput, StepPlan
 from engine.worker.buffers import uploaded
 from engine.worker.runner import NO_TOKENS

@@ -6,8 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from engine.models.blocks.rope import ROPE_ROWS
-from engine.models.parts import Parts
+from engine.models.builder.builder import Parts
+from engine.models.layers.rope import ROPE_ROWS
 from engine.plugin import Device, StepPlan
 from engine.plugin.plan import SHORT_ROPE
 

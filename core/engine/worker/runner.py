@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from engine.models.spec import Model
+from engine.models.builder.spec import Model
 from engine.plugin import (
     Attention,
     Axis,

@@ -6,13 +6,13 @@ from functools import partial
 
 import torch
 
-from engine.models.checkpoints.checkpoint import Checkpoint
-from engine.models.lora_adapters.attaching import Lora
-from engine.models.lora_adapters.peft_files import find_adapters
-from engine.models.parts import Parts
-from engine.models.shard import Shard
-from engine.models.spec import Model
-from engine.models.vision.spec import VisionModel
+from engine.models.builder.builder import Parts
+from engine.models.builder.shard import Shard
+from engine.models.builder.spec import Model
+from engine.models.checkpoint.checkpoint import Checkpoint
+from engine.models.decoder.vision import VisionModel
+from engine.models.lora.attaching import Lora
+from engine.models.lora.peft_files import find_adapters
 from engine.models.weights.estimate import estimate
 from engine.models.weights.formats import Formats
 from engine.plugin import (

@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from dataclasses import replace
 
-from engine.models.pooling.spec import PoolingModel
-from engine.models.vision.spec import VisionModel
+from engine.models.decoder.pooling import PoolingModel
+from engine.models.decoder.vision import VisionModel
 from engine.plugin import Device, GraphWrapper, Limits
 from engine.worker.images import ImageFeed, Tower
 from engine.worker.pooler import EveryRow, Pooler

@@ -8,8 +8,8 @@ from functools import partial
 
 import torch
 
-from engine.models.checkpoints.checkpoint import Checkpoint
-from engine.models.shard import Shard
+from engine.models.builder.shard import Shard
+from engine.models.checkpoint.checkpoint import Checkpoint
 from engine.plugin import (
     AttentionBackend,
     Capacity,

@@ -4,10 +4,10 @@ from collections.abc import Mapping
 from importlib.util import find_spec
 from typing import Any
 
-from engine.models.decoder_families import architecture
+from engine.models.builder.builder import Parts
+from engine.models.builder.spec import ModelSpec
+from engine.models.families import architecture
 from engine.models.hf_config import HfConfig
-from engine.models.parts import Parts
-from engine.models.spec import ModelSpec
 from engine.models.transformers_tier.refusal import RefusalError
 from engine.models.transformers_tier.verified import VERIFIED
 from engine.plugin import EngineError

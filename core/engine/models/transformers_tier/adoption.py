@@ -13,8 +13,9 @@ from torch import Tensor, nn
 from torch.func import functional_call
 from transformers.core_model_loading import revert_weight_conversion
 
-from engine.models.checkpoints.reader import ReadTensor
-from engine.models.parts import Constant, Linear, Parts
+from engine.models.builder.builder import Constant, Linear, Parts
+from engine.models.checkpoint.reader import ReadTensor
+from engine.models.checkpoint.stored import Stored, flatten, read_floats
 from engine.models.transformers_tier.layers import (
     Link,
     PackedEmbedding,
@@ -22,7 +23,6 @@ from engine.models.transformers_tier.layers import (
     PackedLinear,
 )
 from engine.models.transformers_tier.survey import UnservableError, stand_in
-from engine.models.weights.stored import Stored, flatten, read_floats
 
 _ROLES = {"down_proj": "down", "o_proj": "out"}
 _EXPERTS = ("gate_up_proj", "down_proj")

@@ -8,9 +8,9 @@ from typing import Any
 from torch import Tensor, nn
 from transformers import AttentionInterface
 
-from engine.models.parts import Linear, Matrix
-from engine.models.step.layer_cache import Cache
-from engine.models.step.rows import Rows
+from engine.models.builder.builder import Linear, Matrix
+from engine.models.builder.rows import Rows
+from engine.models.builder.state import Cache
 
 IMPLEMENTATION = "engine"
 """No mask function has this name, so transformers makes no masks for it."""

@@ -13,19 +13,19 @@ import torch
 from torch import Tensor
 from transformers import CONFIG_MAPPING, MODEL_FOR_CAUSAL_LM_MAPPING
 
-from engine.models.blocks.kv_scales import add_scales
-from engine.models.blocks.rope import ROPE_ROWS
+from engine.models.builder.builder import Parts
+from engine.models.builder.rows import Rows
+from engine.models.builder.spec import Model, ModelSpec
+from engine.models.builder.state import Cache
+from engine.models.checkpoint.stored import Stored
 from engine.models.hf_config import HfConfig
-from engine.models.parts import Parts
-from engine.models.spec import Model, ModelSpec
-from engine.models.step.layer_cache import Cache
-from engine.models.step.rows import Rows
+from engine.models.layers.kv_scales import add_scales
+from engine.models.layers.rope import ROPE_ROWS
 from engine.models.transformers_tier.adoption import adopt, stored_pieces
 from engine.models.transformers_tier.layers import Serving, forward
 from engine.models.transformers_tier.longrope import switch_by_sequence
 from engine.models.transformers_tier.refusal import RefusalError
 from engine.models.transformers_tier.survey import UnservableError, survey
-from engine.models.weights.stored import Stored
 from engine.plugin import EngineError, Ops
 
 _OUR_BUSINESS = (

@@ -8,11 +8,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from engine.models.checkpoints.reader import RandomReader, Reader
-from engine.models.checkpoints.source import Coded, Coding
-from engine.models.parts import Matrix
+from engine.models.builder.builder import Matrix
+from engine.models.checkpoint.reader import RandomReader, Reader
+from engine.models.checkpoint.stored import Stored, flatten_transposed
+from engine.models.formats.source import Coded, Coding
 from engine.models.weights.formats import Formats
-from engine.models.weights.stored import Stored, flatten_transposed
 from engine.plugin import Blocks, Minifloats, Ops
 
 

@@ -7,10 +7,10 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import NamedTuple
 
-from engine.models.checkpoints.checkpoint import Checkpoint
-from engine.models.checkpoints.reader import Reader
-from engine.models.checkpoints.source import GROUP
-from engine.models.parts import Matrix
+from engine.models.builder.builder import Matrix
+from engine.models.checkpoint.checkpoint import Checkpoint
+from engine.models.checkpoint.reader import Reader
+from engine.models.formats.source import GROUP
 from engine.models.weights.coded import offered, refusal
 from engine.models.weights.formats import BITS, Formats
 from engine.models.weights.loading import load_matrix

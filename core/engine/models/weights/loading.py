@@ -7,12 +7,12 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from engine.models.checkpoints.reader import RandomReader, Reader, ReadTensor
-from engine.models.checkpoints.source import floats
-from engine.models.parts import Matrix, Parts
+from engine.models.builder.builder import Matrix, Parts
+from engine.models.checkpoint.reader import RandomReader, Reader, ReadTensor
+from engine.models.checkpoint.stored import read_exact
+from engine.models.formats.source import floats
 from engine.models.weights.coded import offered, read_coded, read_piece, refusal
 from engine.models.weights.formats import Formats
-from engine.models.weights.stored import read_exact
 from engine.plugin import Blocks, Ops, Quantized
 
 

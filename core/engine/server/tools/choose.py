@@ -8,7 +8,7 @@ from typing import Any
 from engine.grammar.patterns import atoms
 from engine.inputs.chat_template import ChatTemplate
 from engine.inputs.tokenizer import ModelTokenizer, eos_ids
-from engine.models.checkpoints.checkpoint import Checkpoint
+from engine.models.checkpoint.checkpoint import Checkpoint
 from engine.server.reasoning import THINK, Reasoning
 from engine.server.tools import written
 from engine.server.tools.derive import (

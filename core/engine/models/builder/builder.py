@@ -1,0 +1,197 @@
+"""What a model is made of. Building one only lists its weights and caches; both come later."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
+
+from engine.models.builder.shard import Shard
+from engine.models.builder.state import Cache
+from engine.models.checkpoint.stored import Stored, read_floats
+from engine.plugin import AttentionSpec, DType, EngineError, Weight
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from engine.models.builder.rows import Rows
+    from engine.models.checkpoint.reader import ReadTensor
+    from engine.plugin import Communicator
+
+T = TypeVar("T")
+
+_TABLE_ROWS = 1 << 14  # made at a time, since making them takes several times their own memory
+
+
+class Slot(Generic[T]):
+    """Where something will be, once it is loaded."""
+
+    value: T
+
+
+@dataclass(eq=False)
+class Matrix(Slot[Weight]):
+    role: str
+    """Its job in a word, such as "qkv", "down", "embedding" or "head"."""
+    layer: int | None
+    pieces: Sequence[Stored]
+    used: float = 1.0
+    """The part of it that one token is multiplied by."""
+    quantize: bool = True
+    wide: bool = False
+    """Keep it in float32, whatever the model's dtype."""
+    as_blocks: bool = False
+    """Keep the blocks of its one piece, which the device computes from."""
+    linear: bool = False
+    """It is only ever given to `Ops.linear`."""
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return sum(piece.result_shape[0] for piece in self.pieces), self.pieces[0].result_shape[1]
+
+
+@dataclass(eq=False)
+class Constant(Slot["Tensor"]):
+    role: str
+    layer: int | None
+    make: Callable[[ReadTensor], Tensor]
+    wide: bool
+    """Keep the dtype that `make` gives, not the activations'."""
+    position_bytes: int = 0
+    """What it takes for each position of the context, if it grows with that."""
+    size: int = 0
+    """How many values it has, if it may be a large part of the weights."""
+
+
+@dataclass(eq=False)
+class Linear:
+    matrix: Matrix
+    bias: Constant | None = None
+    peers: Slot[Communicator] | None = None
+    """Those whose results are summed with this one."""
+    adapt: Callable[[Rows, Tensor, Tensor], Tensor] | None = None
+    """Takes the input and the result, and returns a changed result."""
+
+    def __call__(self, rows: Rows, x: Tensor) -> Tensor:
+        result = rows.ops.linear(x, self.matrix.value, self.bias.value if self.bias else None)
+        if self.adapt:
+            result = self.adapt(rows, x, result)
+        return rows.ops.all_reduce(result, self.peers.value) if self.peers else result
+
+
+@dataclass(eq=False)
+class Parts:
+    """Every layer is built on every worker, but only what is `local` is listed to be loaded."""
+
+    dtype: DType
+    context: int
+    """The longest sequence that will be run."""
+    shard: Shard = field(default_factory=Shard)
+    wide_activations: bool = False
+    """The device's activations are float32, whatever `dtype` is."""
+    kv_scales: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
+    """The shapes of the stored tensors that may scale the KV cache, if that is fp8."""
+
+    layer: int | None = None
+    """The layer being built."""
+    local: bool = True
+    """Whether this worker holds it."""
+
+    matrices: list[Matrix] = field(default_factory=list)
+    constants: list[Constant] = field(default_factory=list)
+    linears: list[Linear] = field(default_factory=list)
+    """Those that an adapter may change."""
+    caches: list[Cache] = field(default_factory=list)
+    """Those of other workers too."""
+    names: set[str] = field(default_factory=set)
+    """The stored tensors that any worker reads."""
+    inputs: set[str] = field(default_factory=set)
+    """What the model takes besides token ids, positions and logit rows."""
+    rope_switch: int | None = None
+    """As in `Capacity`. With one, the model also takes `ROPE_ROWS`."""
+    tensor_peers: Slot[Communicator] = field(default_factory=Slot)
+    context_peers: Slot[Communicator] = field(default_factory=Slot)
+    _shared: dict[Hashable, Any] = field(default_factory=dict)
+
+    def matrix(self, role: str, *pieces: Stored, used: float = 1, quantize: bool = True) -> Matrix:
+        """A packed matrix, of the pieces one below the other."""
+        matrix = Matrix(role, self.layer, pieces, used, quantize)
+        self.names.update(piece.name for piece in pieces)
+        if self.local:
+            self.matrices.append(matrix)
+        return matrix
+
+    def vector(self, role: str, *pieces: Stored, wide: bool = False) -> Constant:
+        """A plain tensor, of the pieces one below the other: float32 if `wide`."""
+        self.names.update(piece.name for piece in pieces)
+        return self.constant(role, partial(read_floats, pieces), wide=wide)
+
+    def constant(
+        self, role: str, make: Callable[[ReadTensor], Tensor], wide: bool = False
+    ) -> Constant:
+        """A tensor that `make` computes on the host. It keeps its dtype if `wide`."""
+        constant = Constant(role, self.layer, make, wide)
+        if self.local:
+            self.constants.append(constant)
+        return constant
+
+    def switch_rope_at(self, length: int) -> None:
+        if self.rope_switch not in (None, length):
+            raise EngineError(
+                f"The model's layers change their RoPE at {self.rope_switch:,} and at {length:,} "
+                f"tokens. Use --max-model-len {max(self.rope_switch, length)}."
+            )
+        self.rope_switch = length
+
+    def by_position(
+        self, key: Hashable, width: int, make: Callable[[Tensor], Tensor], extra: int = 0
+    ) -> Constant:
+        """A shared float32 table, [context + extra, width]. `make` gives some of its rows."""
+        context = self.context + extra  # Were `fill` to hold self, the weights would be in a cycle.
+
+        def fill(_: ReadTensor) -> Tensor:
+            import torch
+
+            table = torch.empty(context, width)
+            for positions in torch.arange(context).split(_TABLE_ROWS):
+                table[positions] = make(positions)
+            return table
+
+        table = self.shared(key, lambda: self.constant("positions", fill, wide=True))
+        table.position_bytes = 4 * width
+        return table
+
+    def shared(self, key: Hashable, make: Callable[[], T]) -> T:
+        """One thing for all the layers that ask for it by this key."""
+        if (key, self.local) not in self._shared:
+            self._shared[key, self.local] = make()
+        result: T = self._shared[key, self.local]
+        return result
+
+    def linear(self, role: str, *pieces: Stored, bias: bool = False, sum: bool = False) -> Linear:
+        """With `sum`, the pieces are this worker's columns, and all workers' results are added."""
+        peers = self.tensor_peers if sum and self.shard.tensor.size > 1 else None
+        biases = [piece.bias() for piece in pieces] if bias else []
+        self.names.update(piece.name for piece in biases)
+        added = biases and not (peers and self.shard.tensor.rank)  # By one worker only.
+        vector = self.vector(role, *biases) if added else None
+        linear = Linear(self.matrix(role, *pieces), vector, peers)
+        linear.matrix.linear = True
+        if self.local:
+            self.linears.append(linear)
+        return linear
+
+    def cache(self, heads: int, kv_heads: int, size: int, scale: float, **more: Any) -> Cache:
+        """One layer's state. `more` are the further fields of `AttentionSpec`."""
+        spec = AttentionSpec(1, heads, kv_heads, size, scale, self.dtype, self.dtype, **more)
+        divided = self.shard.context.size > 1 and spec.kind in ("standard", "mla")
+        cache = Cache(replace(spec, partial=divided), self.local, self.context_peers)
+        self.caches.append(cache)
+        return cache
+
+    def reader(self, source: Cache) -> Cache:
+        """For attending to another layer's KV from the logit rows alone."""
+        cache = replace(source, source=source)
+        self.caches.append(cache)
+        return cache

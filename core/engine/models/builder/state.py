@@ -1,0 +1,82 @@
+"""One layer's place in the KV cache."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, NamedTuple
+
+from engine.plugin import Attention, AttentionSpec
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from engine.models.builder.builder import Constant, Slot
+    from engine.plugin import Communicator, Ops
+
+_LEAST = -1e30  # Stands in for minus infinity, which would make NaNs in the padding rows.
+
+
+class Scales(NamedTuple):
+    """Each is [heads, 1]. The first two divide, and the last two multiply."""
+
+    keys: Constant
+    values: Constant
+    queries: Constant
+    results: Constant
+
+
+@dataclass(eq=False)
+class Cache:
+    """The worker groups like layers into one `Attention`, and then sets `place`."""
+
+    spec: AttentionSpec
+    local: bool
+    peers: Slot[Communicator]
+    """The workers that hold the rest of a partial cache."""
+    source: Cache | None = None
+    """The layer whose KV it reads from the logit rows, if it stores none."""
+    scales: Scales | None = None
+    """What brings keys and values into the range of an fp8 cache."""
+    place: tuple[Attention, int] = field(init=False, repr=False, default=None)  # type: ignore[assignment]
+    """The arguments `attention` and `layer` of the ops that use it."""
+
+    def scaled(self, ops: Ops, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
+        """As they are to be stored. Keys may be rotated before or after."""
+        if not self.scales:
+            return keys, values
+        stored = ops.binary("div", keys, self.scales.keys.value)
+        if self.spec.kind == "mla":
+            return stored, stored
+        return stored, ops.binary("div", values, self.scales.values.value)
+
+    def attend(
+        self, ops: Ops, queries: Tensor, sinks: Tensor | None = None, selected: Tensor | None = None
+    ) -> Tensor:
+        """`Ops.attend`, over all of the keys, whichever workers hold them."""
+        if not self.scales:
+            return self._attend(ops, queries, sinks, selected)
+        queries = ops.binary("mul", queries, self.scales.queries.value)
+        result = self._attend(ops, queries, sinks, selected)
+        return ops.binary("mul", result, self.scales.results.value)
+
+    def _attend(
+        self, ops: Ops, queries: Tensor, sinks: Tensor | None, selected: Tensor | None
+    ) -> Tensor:
+        own = ops.attend(queries, *self.place, sinks, selected)
+        if not self.spec.partial:
+            return own
+        everyone, width = ops.all_gather(own, self.peers.value), own.shape[-1]
+        starts = range(0, everyone.shape[-1], width)
+        totals = ops.concat([ops.narrow(everyone, at + width - 1, at + width) for at in starts])
+        totals = ops.binary("max", totals, _LEAST)
+        weights = ops.unary("exp", ops.binary("sub", totals, ops.reduce("max", totals)))
+        weights = ops.binary("div", weights, ops.reduce("sum", weights))
+        result, *others = (
+            ops.binary(
+                "mul", ops.narrow(everyone, at, at + width - 1), ops.narrow(weights, i, i + 1)
+            )
+            for i, at in enumerate(starts)
+        )
+        for other in others:
+            result = ops.binary("add", result, other)
+        return ops.cast(result, queries.dtype)

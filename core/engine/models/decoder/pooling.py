@@ -1,0 +1,120 @@
+"""A model that pools: from the states of a text's tokens to its one vector."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field, replace
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Literal
+
+from engine.models.builder.builder import Constant, Parts
+from engine.models.builder.spec import Model, ModelSpec
+from engine.models.checkpoint.stored import Stored
+from engine.plugin import EngineError, Limits
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from engine.models.checkpoint.reader import ReadTensor
+    from engine.plugin import Ops
+    from engine.plugin.ops import Unary
+
+Mode = Literal["cls", "max", "mean", "mean_sqrt_len_tokens", "weightedmean", "lasttoken"]
+Squash = Literal["normalize", "softmax", "sigmoid"]
+
+
+@dataclass(frozen=True)
+class Dense:
+    name: str
+    inputs: int
+    outputs: int
+    activation: Unary | None = None
+    bias: bool = True
+    file: Path | None = None
+    """Where its tensors are, if not with the model's."""
+
+    def build(self, parts: Parts) -> tuple[Constant, Constant | None]:
+        def tensor(stored: Stored) -> Constant:
+            if self.file is None:
+                return parts.vector("head", stored)
+            return parts.constant("head", partial(_read_apart, self.file, stored))
+
+        weight = Stored(f"{self.name}.weight", (self.outputs, self.inputs))
+        return tensor(weight), tensor(weight.bias()) if self.bias else None
+
+
+@dataclass(frozen=True)
+class Pooling:
+    modes: tuple[Mode, ...]
+    """Their results are joined."""
+    dense: tuple[Dense, ...] = ()
+    squash: Squash | None = None
+    """The last step, which a request may leave out."""
+    labels: tuple[str, ...] = ()
+    dimensions: int | None = None
+    """How many elements of an embedding to keep, unless a request says."""
+    prompts: dict[str, str] = field(default_factory=dict)
+    """Texts to put in front of an input, by name."""
+    default_prompt: str = ""
+    include_prompt: bool = True
+    """Whether the tokens of that text are pooled too."""
+    lower_case: bool = False
+    padding: int | None = None
+    """A token that does not count as a text's last."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class PoolingSpec(ModelSpec):
+    body: ModelSpec
+    """Its model gives final states: a decoder's at the logit rows, an encoder's at every token."""
+    causal: bool
+    pooling: Pooling
+
+    @property
+    def every_token(self) -> bool:
+        """Whether a text's states are all computed, and so in one step."""
+        return not (self.causal and self.pooling.modes == ("lasttoken",))
+
+    @property
+    def size(self) -> int:
+        dense, modes = self.pooling.dense, self.pooling.modes
+        return dense[-1].outputs if dense else len(modes) * self.hidden_size
+
+    def constrain(self, limits: Limits) -> Limits:
+        if not self.every_token:
+            return limits
+        tokens = max(limits.max_tokens, limits.max_model_len)
+        return replace(limits, max_tokens=tokens, whole_prompts=True)
+
+    def build(self, parts: Parts) -> Model:
+        body = self.body.build(parts)
+        parts.local = parts.shard.last
+        dense = tuple(layer.build(parts) for layer in self.pooling.dense)
+        parts.local = True
+        return PoolingModel(self, body, dense)
+
+
+@dataclass(frozen=True)
+class PoolingModel:
+    spec: PoolingSpec
+    body: Model
+    dense: tuple[tuple[Constant, Constant | None], ...]
+
+    def __call__(self, ops: Ops, every_row: Tensor | None = None, **inputs: Tensor) -> Tensor:
+        """`every_row` counts the step's tokens, for a decoder that must finish them all."""
+        if every_row is not None:
+            inputs["logit_rows"] = every_row
+        return self.body(ops, **inputs)
+
+
+def _read_apart(file: Path, stored: Stored, _: ReadTensor) -> Tensor:
+    from engine.models.checkpoint.reader import Reader
+    from engine.models.checkpoint.safetensors_files import open_sources
+
+    if not file.exists():
+        raise EngineError(
+            f"{file} is missing. If the model has a .bin file in its place, load it with a recent "
+            "sentence-transformers, `save` it to a folder, and give that folder."
+        )
+    with open_sources([file]) as sources:
+        return stored.read(Reader(sources, file.parent)).float()

@@ -1,0 +1,164 @@
+"""A decoder with alternating updates: it carries several streams, runs its blocks on the first, and
+corrects the others by what they did to it. Each layer also looks the token up for itself."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial, reduce
+from typing import TYPE_CHECKING
+
+from engine.models.builder.builder import Linear, Parts
+from engine.models.builder.rows import Rows
+from engine.models.builder.spec import Model
+from engine.models.checkpoint.stored import Stored
+from engine.models.decoder.decoder import DecoderSpec
+from engine.models.layers.block import Function
+from engine.models.layers.norm import Norm
+from engine.models.layers.projection import projection, split
+from engine.models.layers.vocabulary import Embedding
+from engine.plugin import EngineError
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from engine.plugin import Activation, Ops
+
+    Layer = Callable[[Rows, list[Tensor], Tensor], tuple[Rows, list[Tensor], Tensor]]
+
+
+@dataclass(frozen=True, kw_only=True)
+class AltUpSpec(DecoderSpec):
+    """Each of its `layers` is an attention and an MLP."""
+
+    streams: int
+    own_size: int
+    """The width of a layer's own input."""
+    own_vocab_size: int
+    """Later tokens take the first token's row of those inputs."""
+    laurel_rank: int
+    scales_output: bool
+    last_writer: int
+    """The last layer that stores keys. From its attention on, only the logit rows are needed."""
+    activation: Activation
+    eps: float
+
+    def build(self, parts: Parts) -> Model:
+        if parts.shard.pipeline.size > 1:
+            raise EngineError(
+                "This model's later layers read the KV cache of earlier ones, so it cannot be cut "
+                "into stages. Leave out --pipeline-parallel-size, and use --tensor-parallel-size."
+            )
+        hidden = self.hidden_size
+        embed, own_inputs = self.embedding.build(parts, hidden), self._own_inputs(parts)
+        spread, merge = (
+            [_linear(parts, f"model.{name}.{i}", hidden, hidden) for i in range(self.streams - 1)]
+            for name in ("altup_projections", "altup_unembed_projections")
+        )
+        layers = [self._layer(parts, index) for index in range(self.num_layers)]
+        parts.layer = None
+        norm, head = self.final_norm.build(parts, hidden), self.head.build(parts, hidden)
+
+        def model(ops: Ops, **inputs: Tensor) -> Tensor:
+            rows = Rows(ops, inputs)
+            x = embed(rows)
+            own = own_inputs(rows, x)
+            streams = [x, *(_as_long_as(ops, x, project(rows, x)) for project in spread)]
+            for layer in layers:
+                rows, streams, own = layer(rows, streams, own)
+            x, *others = streams
+            others = [_as_long_as(ops, x, f(rows, y)) for f, y in zip(merge, others, strict=True)]
+            total = reduce(partial(ops.binary, "add"), others, x)
+            return head(rows, norm(rows, ops.binary("mul", total, 1 / self.streams)))
+
+        return model
+
+    def _own_inputs(self, parts: Parts) -> Function:
+        """From the embedding to [tokens, layers * own_size]."""
+        import torch
+
+        size, width = self.own_size, self.num_layers * self.own_size
+        table = Embedding("model.embed_tokens_per_layer", self.own_vocab_size, size**0.5)
+        look_up, ids = table.build(parts, width), torch.arange(self.vocab_size, dtype=torch.int32)
+        places = parts.constant("embedding", lambda _: ids * (ids < table.vocab_size), wide=True)
+        project = _linear(parts, "model.per_layer_model_projection", width, self.hidden_size)
+        norm = Norm("model.per_layer_projection_norm", self.eps).build(parts, size)
+
+        def own_inputs(rows: Rows, x: Tensor) -> Tensor:
+            ops = rows.ops
+            x = ops.binary("mul", project(rows, x), self.hidden_size**-0.5)
+            x = ops.reshape(norm(rows, ops.reshape(x, (self.num_layers, size))), (width,))
+            found = look_up(
+                Rows(ops, {"token_ids": ops.take_rows(places.value, rows["token_ids"])})
+            )
+            return ops.binary("mul", ops.binary("add", x, found), 0.5**0.5)
+
+        return own_inputs
+
+    def _layer(self, parts: Parts, index: int) -> Layer:
+        parts.layer = index
+        name, hidden, count = f"model.layers.{index}", self.hidden_size, self.streams
+        (norm, attention), (mlp_norm, mlp) = (
+            (norm.build(parts, hidden), block.build(parts, hidden))
+            for norm, block in self.layers[index]
+        )
+        router_norm, laurel_norm, own_norm = (
+            Norm(f"{name}.{part}_norm", self.eps).build(parts, hidden)
+            for part in ("altup.router", "laurel.post_laurel", "post_per_layer_input")
+        )
+        router = _linear(parts, f"{name}.altup.modality_router", count, hidden)
+        predictor = _linear(parts, f"{name}.altup.prediction_coefs", count * count, count)
+        corrector = _linear(parts, f"{name}.altup.correction_coefs", count, count)
+        for small in (router, predictor, corrector):
+            small.matrix.quantize = False
+        left = _linear(parts, f"{name}.laurel.linear_left", self.laurel_rank, hidden)
+        right = _linear(parts, f"{name}.laurel.linear_right", hidden, self.laurel_rank)
+        gate = _linear(parts, f"{name}.per_layer_input_gate", self.own_size, hidden)
+        back = _linear(parts, f"{name}.per_layer_projection", hidden, self.own_size)
+        scale = parts.vector("altup", Stored(f"{name}.altup.correct_output_scale", (hidden,)))
+
+        def layer(
+            rows: Rows, streams: list[Tensor], own: Tensor
+        ) -> tuple[Rows, list[Tensor], Tensor]:
+            ops = rows.ops
+            add, mul = partial(ops.binary, "add"), partial(ops.binary, "mul")
+
+            def route(x: Tensor) -> Tensor:
+                return ops.unary("tanh", router(rows, mul(router_norm(rows, x), 1 / hidden)))
+
+            stack = ops.reshape(ops.concat(streams), (count, hidden))
+            blends = split(ops, predictor(rows, route(streams[0])), *[count] * count)
+            streams = [
+                add(ops.weighted_sum(stack, b), s) for b, s in zip(blends, streams, strict=True)
+            ]
+            normed = norm(rows, streams[0])
+            x = attention.mix(rows, normed) if attention.mix else normed
+            if index == self.last_writer:
+                rows, (x, normed, own, *streams) = rows.for_logits(x, normed, own, *streams)
+            laurel = add(normed, laurel_norm(rows, right(rows, left(rows, normed))))
+            x = mul(add(add(streams[0], attention.finish(rows, x)), laurel), 0.5**0.5)
+            x = add(x, mlp.finish(rows, mlp_norm(rows, x)))
+
+            news = ops.binary("sub", x, streams[0])
+            gains = split(ops, add(corrector(rows, route(x)), 1), *[1] * count)
+            first, *others = (add(mul(news, g), s) for g, s in zip(gains, streams, strict=True))
+            x = gate(rows, mul(first, scale.value) if self.scales_output else first)
+            mine = ops.narrow(own, index * self.own_size, (index + 1) * self.own_size)
+            x = own_norm(rows, back(rows, mul(ops.unary(self.activation, x), mine)))
+            return rows, [first, *(add(other, x) for other in others)], own
+
+        return layer
+
+
+def _linear(parts: Parts, name: str, outputs: int, inputs: int) -> Linear:
+    return parts.linear("altup", projection(name, outputs, inputs))
+
+
+def _as_long_as(ops: Ops, model: Tensor, x: Tensor) -> Tensor:
+    """x, with the root mean square of `model`."""
+    import torch
+
+    wide_model, wide = ops.cast(model, torch.float32), ops.cast(x, torch.float32)
+    wanted, found = (ops.reduce("mean", ops.binary("mul", y, y)) for y in (wide_model, wide))
+    ratio = ops.unary("sqrt", ops.binary("div", wanted, ops.binary("max", found, 1e-5)))
+    return ops.cast(ops.binary("mul", wide, ratio), x.dtype)

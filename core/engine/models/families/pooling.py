@@ -1,0 +1,96 @@
+"""Models that embed or classify: an encoder or a decoder, with a pooling head. No torch."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+from engine.models.builder.builder import Parts
+from engine.models.builder.spec import ModelSpec
+from engine.models.decoder.pooling import Dense, Pooling, PoolingSpec, Squash
+from engine.models.families import bert, inner_decoder, is_native
+from engine.models.families.sentence_files import longest_text, read_modules, with_settings
+from engine.models.hf_config import HfConfig
+from engine.models.layers.block import Function
+from engine.plugin import EngineError
+
+if TYPE_CHECKING:
+    from engine.models.checkpoint.checkpoint import Checkpoint
+
+_HEADLESS = re.compile(r"(Text)?(?<!LMHead)(Model|ForSequenceClassification)$")
+_ENCODER_HEADS = ("Model", "ForMaskedLM", "ForPreTraining", "ForSequenceClassification")
+
+
+def pooling_spec(checkpoint: Checkpoint) -> PoolingSpec | None:
+    """None for a model that generates."""
+    values, has_modules = checkpoint.hf_config, (checkpoint.folder / "modules.json").exists()
+    kind, names = values.get("model_type"), values.get("architectures")
+    name = str(names[0]) if isinstance(names, list) and names else ""
+    causal = kind not in bert.MODEL_TYPES
+    if causal and not (has_modules or _HEADLESS.search(name)):
+        return None
+    if not causal and name and not name.endswith(_ENCODER_HEADS):
+        HfConfig(values).refuse("architectures", "engine embeds and classifies whole texts only")
+    if not causal and checkpoint.config.model_impl == "transformers":
+        raise EngineError("Encoders run on engine's own code only. Leave out --model-impl.")
+    body = _headless_decoder(checkpoint, name) if causal else bert.bert_spec(values)
+    hidden, pooling = body.hidden_size, None
+    if name.endswith("ForSequenceClassification"):
+        labels, squash = _classes(HfConfig(values))
+        if causal:
+            score, padding = (
+                Dense("score", hidden, len(labels), bias=False),
+                values.get("pad_token_id"),
+            )
+            pooling = Pooling(("lasttoken",), (score,), squash, labels, padding=padding)
+        else:
+            dense = bert.classifier(str(kind), hidden, len(labels))
+            pooling = Pooling(("cls",), dense, squash, labels)
+    if has_modules:
+        pooling = read_modules(checkpoint, hidden, pooling)
+    # With no files, sentence-transformers takes the mean.
+    pooling = with_settings(checkpoint, pooling or Pooling(("mean",)))
+    task, context = (
+        "classify" if pooling.labels else "embed",
+        longest_text(checkpoint, body.context),
+    )
+    shared = body.shared_fields(task=task, context=context)
+    return PoolingSpec(**shared, body=body, causal=causal, pooling=pooling)
+
+
+class _States:
+    """In place of a decoder's head."""
+
+    def build(self, parts: Parts, hidden: int) -> Function:
+        return lambda rows, x: x
+
+
+def _headless_decoder(checkpoint: Checkpoint, name: str) -> ModelSpec:
+    values = checkpoint.hf_config
+    head = "LMHeadModel" if values.get("model_type") == "gpt2" else "ForCausalLM"
+    inner = _HEADLESS.sub(head, name)
+    if not is_native({**values, "architectures": [inner]}, checkpoint.config.model_families):
+        raise EngineError(
+            f"The model's architecture, {name!r}, is not supported. To embed or classify, use an "
+            f"encoder of type {', '.join(bert.MODEL_TYPES)}, or a native decoder of docs/models.md."
+        )
+    config = HfConfig(values)
+    config.require("is_causal", True)
+    config.require("use_bidirectional_attention", False)
+    if "AutoModel" in config.section("auto_map"):
+        config.refuse("auto_map", "the model's own code may attend both ways")
+    spec = inner_decoder(values, inner, name, checkpoint.config)
+    unprefixed = (r"^(?=(embed_tokens|layers|norm)\.)", "model.")  # As a bare model saves them.
+    renames, ignored = (unprefixed, *spec.renames), (*spec.ignored, "lm_head.*")
+    return replace(spec, head=_States(), renames=renames, ignored=ignored)
+
+
+def _classes(config: HfConfig) -> tuple[tuple[str, ...], Squash | None]:
+    names = config.section("id2label")
+    count = len(names) or config.count("num_labels", 2)
+    labels = tuple(str(names.get(str(index), f"LABEL_{index}")) for index in range(count))
+    problem = config.text("problem_type")
+    if problem == "regression":
+        return labels, None
+    return labels, "sigmoid" if count == 1 or problem == "multi_label_classification" else "softmax"

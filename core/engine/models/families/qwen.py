@@ -1,0 +1,58 @@
+"""Qwen2, which is also Qwen2.5, and Qwen3."""
+
+from collections.abc import Callable
+
+from engine.models.decoder.decoder import DecoderSpec, LayerSpec
+from engine.models.families import reading as read
+from engine.models.hf_config import HfConfig
+from engine.models.layers.experts import Experts
+
+
+def qwen2(config: HfConfig) -> DecoderSpec:
+    config = config.with_defaults(num_key_value_heads=32, max_position_embeddings=32_768)
+    windows = _windows(config, lambda i: i >= config.count("max_window_layers", 28, least=0))
+
+    def layer(i: int) -> LayerSpec:
+        attention = read.attention(config, i, bias=True, out_bias=False, window=windows[i])
+        return read.layer(config, i, attention, read.mlp(config, i))
+
+    return read.decoder(config, layer)
+
+
+def qwen3(config: HfConfig) -> DecoderSpec:
+    config = config.with_defaults(
+        num_key_value_heads=32, head_dim=128, max_position_embeddings=32_768
+    )
+    windows = _windows(config, lambda i: i >= config.count("max_window_layers", 28, least=0))
+
+    def layer(i: int) -> LayerSpec:
+        attention = read.attention(config, i, norms=read.qk_norms(config, i), window=windows[i])
+        return read.layer(config, i, attention, read.mlp(config, i))
+
+    return read.decoder(config, layer)
+
+
+def qwen3_moe(config: HfConfig) -> DecoderSpec:
+    config = config.with_defaults(num_key_value_heads=4, max_position_embeddings=32_768)
+    windows, dense = _windows(config, lambda _: True), config.indices("mlp_only_layers", [])
+    key = "num_local_experts" if config.has("num_local_experts") else "num_experts"
+
+    def layer(i: int) -> LayerSpec:
+        attention = read.attention(config, i, norms=read.qk_norms(config, i), window=windows[i])
+        if i in dense or (i + 1) % config.count("decoder_sparse_step", 1):
+            return read.layer(config, i, attention, read.mlp(config, i))
+        name, size = f"model.layers.{i}.mlp", config.count("moe_intermediate_size")
+        normalized = config.flag("norm_topk_prob", False)
+        wide = config.get("router_dtype") == "float32"  # As llama.cpp routes a GGUF file.
+        router = read.router(config, f"{name}.gate", key, normalized=normalized, wide=wide)
+        experts = Experts(f"{name}.experts", router, size, read.activation(config))
+        return read.layer(config, i, attention, experts)
+
+    return read.decoder(config, layer)
+
+
+def _windows(config: HfConfig, slides: Callable[[int], bool]) -> list[int | None]:
+    config.require("dual_chunk_attention_config", None)
+    if not config.flag("use_sliding_window", False):
+        return [None] * config.layer_count()
+    return read.windows(config.with_defaults(sliding_window=4096), slides)

@@ -1,0 +1,201 @@
+"""The quantization_config of a published checkpoint. Imports no torch."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any, Literal
+
+from engine.models.formats.source import GROUP, MXFP4, NVFP4, Coding, fp8_coding
+from engine.models.hf_config import HfConfig
+from engine.plugin import EngineError
+
+_METHODS = ("fp8", "gptq", "awq", "compressed-tensors", "mxfp4", "modelopt")
+_MODELOPT = ("FP8", "FP8_PER_CHANNEL_PER_TOKEN", "FP8_PB_WO", "NVFP4", "W4A16_NVFP4")
+_FP4 = {"nvfp4-pack-quantized": NVFP4, "mxfp4-pack-quantized": MXFP4}
+_COMPRESSED = (
+    *("pack-quantized", "int-quantized", "float-quantized", "naive-quantized", "dense"),
+    *_FP4,
+)
+_SKIP_LISTS = ("modules_to_not_convert", "ignored_layers", "ignore", "exclude_modules")
+
+
+@dataclass(frozen=True)
+class Scheme:
+    """What the tensors' own names, types and shapes do not tell."""
+
+    name: Literal["FP8", "GPTQ", "AWQ", "compressed-tensors", "MXFP4", "NVFP4"]
+    blocks: tuple[tuple[int, int], ...] = ()
+    """The [outputs, inputs] that may share a scale, besides a whole row, column or matrix."""
+    zero_offset: int = 0
+    """To be added to a stored zero point."""
+    bits: int | None = None
+    """4 or 8, if its layers are expected to keep their integers on a device that has such."""
+    widths: tuple[int, ...] = ()
+    """The bits that compressed-tensors' numbers may have."""
+    kv_scales: bool = True
+    """Whether any scales that it stores for the KV cache are meant for fp8."""
+    coding: Coding | None = None
+    """What its layers are expected to have, if they are FP8 or FP4."""
+    skipped: tuple[re.Pattern[str], ...] = ()
+    """These match the start of the name of a module that the quantiser passed over."""
+
+    def expected(self, name: str) -> Coding | None:
+        """The coding of one of a layer's matrices, as far as config.json tells."""
+        module = name.removesuffix(".weight")
+        if self.name == "MXFP4" and ".experts." not in name:
+            return None
+        return None if any(each.match(module) for each in self.skipped) else self.coding
+
+    def block_of(
+        self, shape: tuple[int, int], grid: tuple[int, ...], *more: tuple[int, int]
+    ) -> tuple[int, int] | None:
+        """The [outputs, inputs] that share a scale, if a matrix has this grid of them."""
+        (outputs, inputs), known = shape, (*self.blocks, shape, (1, shape[1]), *more)
+        return next(((h, w) for h, w in known if (-(-outputs // h), -(-inputs // w)) == grid), None)
+
+
+def read_scheme(values: Mapping[str, Any]) -> Scheme | None:
+    """From a config.json. None if the weights are not quantised."""
+    whole = HfConfig(values)
+    section = (
+        whole.section("quantization_config")
+        or whole.section("compression_config")  # compressed-tensors' first name for it
+        or whole.nested("text_config").section("quantization_config")
+    )
+    return read_section(HfConfig(section), "quantization_config") if section else None
+
+
+def read_section(config: HfConfig, where: str) -> Scheme:
+    """`where` is what an error calls it."""
+    try:
+        return replace(_weights(config), kv_scales=_has_fp8_kv(config), skipped=_skipped(config))
+    except _UnreadableError as error:
+        what, value, known = error.args
+        raise EngineError(
+            f"The model's {where} has the {what} {value!r}, but engine reads only "
+            f"{', '.join(known)}. Use the unquantised model with --quantization int8 or int4."
+        ) from None
+
+
+class _UnreadableError(Exception):
+    """Its arguments are a setting, its value, and the values that can be read."""
+
+
+def _weights(config: HfConfig) -> Scheme:
+    modelopt = config.has("quant_algo")  # Its older versions name no method.
+    match (config.text("quant_method") or "modelopt" * modelopt).lower():
+        case "fp8" | "fbgemm_fp8":
+            return _fp8(_block(config, "weight_block_size"))
+        case "mxfp4":
+            return Scheme("MXFP4", coding=MXFP4)
+        case "gptq":
+            config.require("is_marlin_format", False)
+            layout = config.text("checkpoint_format") or config.text("format") or "gptq"
+            _allow("GPTQ layout", layout.lower(), ("gptq", "gptq_v2"))
+            size, bits = _group_size(config), config.count("bits")
+            shuffled = size and config.flag("desc_act", False) and not config.get("static_groups")
+            kept = None if shuffled else _kept_bits(bits, size, config.flag("sym", True))
+            return Scheme("GPTQ", ((1, size),) if size else (), int(layout.lower() == "gptq"), kept)
+        case "awq":
+            for key in ("version", "format"):  # transformers 5 writes the latter.
+                _allow("AWQ version", (config.text(key) or "gemm").lower(), ("gemm",))
+            _allow("AWQ width", f"{config.count('bits', 4)} bits", ("4 bits",))
+            size = _group_size(config)
+            return Scheme("AWQ", ((1, size),) if size else (), bits=_kept_bits(4, size, False))
+        case "compressed-tensors":
+            return _compressed_tensors(config)
+        case "modelopt":
+            # With no algorithm, only the KV cache was calibrated.
+            algorithm = (config.text("quant_algo") or "FP8").upper()
+            _allow("ModelOpt quant_algo", algorithm, _MODELOPT)
+            if algorithm.endswith("NVFP4"):
+                _allow("NVFP4 group_size", str(_group_size(config) or 16), ("16",))
+                return Scheme("NVFP4", coding=NVFP4)
+            size = _group_size(config) or 128
+            return _fp8(((size, size),) if algorithm == "FP8_PB_WO" else ())
+        case method:
+            raise _UnreadableError("quant_method", method, _METHODS)
+
+
+def _fp8(blocks: tuple[tuple[int, int], ...]) -> Scheme:
+    return Scheme("FP8", blocks, coding=fp8_coding(blocks[0][1] if blocks else None))
+
+
+def _skipped(config: HfConfig) -> tuple[re.Pattern[str], ...]:
+    """A list holds regular expressions after "re:", or else parts of names, with wildcards."""
+    patterns, names = [], []
+    for key in _SKIP_LISTS:
+        listed = config.get(key)
+        for entry in map(str, listed if isinstance(listed, list) else ()):
+            if not entry.startswith("re:"):
+                names.append(re.escape(entry).replace(r"\*", ".*"))
+                continue
+            try:
+                patterns.append(re.compile(entry.removeprefix("re:")))
+            except re.error as error:
+                config.refuse(key, f"{entry} is not a regular expression ({error})")
+    if names:
+        patterns.append(re.compile(rf"(.*\.)?({'|'.join(names)})(\.|$)"))
+    return tuple(patterns)
+
+
+def _has_fp8_kv(config: HfConfig) -> bool:
+    declared = config.get("kv_cache_quant_algo") or config.get("kv_cache_scheme") or "FP8"
+    if isinstance(declared, dict):
+        return declared.get("type") == "float" and declared.get("num_bits", 8) == 8
+    return str(declared).upper() == "FP8"
+
+
+def _compressed_tensors(config: HfConfig) -> Scheme:
+    _allow(
+        "sparsity format", config.nested("sparsity_config").text("format") or "dense", ("dense",)
+    )
+    if config.section("transform_config"):
+        config.refuse("transform_config", "engine does not rotate activations")
+    groups, widths, kept = config.nested("config_groups"), [], set()
+    blocks: list[tuple[int, int]] = []
+    codings: list[Coding | None] = []
+    for group in map(groups.nested, groups.values):
+        layout = group.text("format") or config.text("format") or "dense"
+        _allow("format", layout, _COMPRESSED)
+        if (weights := group.nested("weights")).values:
+            size, bits = _group_size(weights), weights.count("num_bits", 8)
+            own = (*_block(weights, "block_structure"), *([(1, size)] if size else []))
+            blocks += own
+            fp8 = layout != "dense" and weights.text("type") == "float" and bits == 8
+            codings.append(_fp8(own).coding if fp8 else _FP4.get(layout))
+            widths.append(bits)
+            shuffled = weights.get("actorder") in ("group", "dynamic", True)
+            plain = layout != "dense" and weights.text("type") != "float" and not shuffled
+            held = bits if layout == "pack-quantized" else 8
+            kept.add(_kept_bits(held, size, weights.flag("symmetric", True)) if plain else None)
+    common = kept.pop() if len(kept) == 1 else None
+    # Of several, the narrowest: an estimate that is too high refuses a model that fits.
+    coding = min(filter(None, codings), key=lambda each: each.bits, default=None)
+    return Scheme(
+        "compressed-tensors", tuple(blocks), bits=common, widths=tuple(widths), coding=coding
+    )
+
+
+def _kept_bits(bits: int, group_size: int | None, symmetric: bool) -> int | None:
+    if (group_size or GROUP) % GROUP or not (bits <= 4 or symmetric):
+        return None
+    return 4 if bits <= 4 else 8
+
+
+def _group_size(config: HfConfig) -> int | None:
+    return None if config.get("group_size") in (None, -1) else config.count("group_size")
+
+
+def _block(config: HfConfig, key: str) -> tuple[tuple[int, int], ...]:
+    match config.get(key):
+        case None:
+            return ()
+        case [int(outputs), int(inputs)] if min(outputs, inputs) > 0:
+            return ((outputs, inputs),)
+    config.refuse(key, "it must be two whole numbers above 0")
+
+
+def _allow(what: str, value: str, known: tuple[str, ...]) -> None:
+    if value not in known:
+        raise _UnreadableError(what, value, known)

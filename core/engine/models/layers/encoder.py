@@ -1,0 +1,99 @@
+"""The layers of an encoder, in which every token sees its whole sequence."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, NamedTuple
+
+from engine.models.builder.builder import Parts
+from engine.models.builder.rows import Rows
+from engine.models.builder.state import Cache
+from engine.models.hf_config import HfConfig
+from engine.models.layers.block import Function
+from engine.models.layers.mlp import ACTIVATIONS, Mlp
+from engine.models.layers.norm import Norm
+from engine.models.layers.projection import projection, split
+from engine.plugin import AttentionSpec
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from engine.plugin import Activation
+
+
+class LayerNames(NamedTuple):
+    layer: str
+    """The prefix of the others, with {} for the layer's number."""
+    qkv: tuple[str, str, str]
+    out: str
+    attention_norm: str
+    up: str
+    down: str
+    mlp_norm: str
+
+
+@dataclass(frozen=True)
+class EncoderLayers:
+    names: LayerNames
+    count: int
+    hidden: int
+    heads: int
+    mlp_size: int
+    activation: Activation
+    eps: float
+    norm_first: bool
+    """Each block's input is normalised, and not its sum with the result."""
+
+    @classmethod
+    def read(cls, config: HfConfig, names: LayerNames, norm_first: bool) -> EncoderLayers:
+        hidden, heads = config.count("hidden_size"), config.count("num_attention_heads")
+        if hidden % heads:
+            config.refuse("num_attention_heads", f"it must divide the hidden size, {hidden}")
+        count, size = config.layer_count(), config.count("intermediate_size")
+        activation, eps = config.choice("hidden_act", ACTIVATIONS), config.number("layer_norm_eps")
+        return cls(names, count, hidden, heads, size, activation, eps, norm_first)
+
+    def cache(self, parts: Parts) -> Cache:
+        """One layer of KV serves them all, since none reads what an earlier one wrote."""
+        heads, size, dtype = self.heads, self.hidden // self.heads, parts.dtype
+        spec = AttentionSpec(1, heads, heads, size, size**-0.5, dtype, dtype, kind="encoder")
+        return Cache(spec, parts.local, parts.context_peers)
+
+    def norm(self, parts: Parts, name: str) -> Function:
+        return Norm(name, self.eps, centred=True).build(parts, self.hidden)
+
+    def build(self, parts: Parts, cache: Cache) -> Function:
+        parts = replace(parts, linears=[])  # No adapter may change them.
+        blocks = [
+            block
+            for index in range(self.count)
+            for block in self._layer(parts, cache, self.names.layer.format(index))
+        ]
+
+        def encode(rows: Rows, x: Tensor) -> Tensor:
+            for norm, block in blocks:
+                if self.norm_first:
+                    x = rows.ops.binary("add", block(rows, norm(rows, x)), x)
+                else:
+                    x = norm(rows, rows.ops.binary("add", block(rows, x), x))
+            return x
+
+        return encode
+
+    def _layer(self, parts: Parts, cache: Cache, prefix: str) -> list[tuple[Function, Function]]:
+        names, hidden, shape = self.names, self.hidden, (self.heads, self.hidden // self.heads)
+        pieces = (projection(f"{prefix}.{name}", hidden, hidden) for name in names.qkv)
+        qkv = parts.linear("qkv", *pieces, bias=True)
+        out = parts.linear("out", projection(f"{prefix}.{names.out}", hidden, hidden), bias=True)
+        mlp = Mlp(f"{prefix}.{names.up}", f"{prefix}.{names.down}", self.mlp_size, self.activation)
+
+        def attention(rows: Rows, x: Tensor) -> Tensor:
+            ops, x = rows.ops, qkv(rows, x)
+            q, k, v = (ops.reshape(part, shape) for part in split(ops, x, hidden, hidden, hidden))
+            ops.write_kv(k, v, *cache.place)
+            return out(rows, ops.reshape(cache.attend(ops, q), (hidden,)))
+
+        return [
+            (self.norm(parts, f"{prefix}.{names.attention_norm}"), attention),
+            (self.norm(parts, f"{prefix}.{names.mlp_norm}"), mlp.build(parts, hidden).finish),
+        ]

@@ -1,0 +1,181 @@
+"""A mixture of experts. A worker holds its share of each, as of a dense MLP, or some of them whole.
+
+Either way every worker sees every token, and their results are added up.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import cache
+from typing import TYPE_CHECKING, Literal
+
+from engine.models.builder.builder import Constant, Matrix, Parts
+from engine.models.builder.rows import Rows
+from engine.models.checkpoint.stored import Stored, flatten, flatten_transposed
+from engine.models.formats.source import GROUP
+from engine.models.layers.block import Block
+from engine.models.layers.mlp import GatedMlp
+from engine.models.layers.projection import (
+    as_range,
+    padded,
+    padding,
+    projection,
+    split,
+    trim,
+)
+from engine.models.layers.router import Router
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from engine.plugin import Activation, Ops
+
+
+@dataclass(frozen=True)
+class Experts:
+    name: str
+    router: Router
+    size: int
+    activation: Activation
+    shared: GatedMlp | None = None
+    """An expert that every token uses."""
+    bias: bool = False
+    clamped: tuple[float, float] | None = None
+    """(a, limit), in place of `activation`: gate * sigmoid(a * gate) * (up + 1), of values that
+    are held within the limit."""
+    weighs_inputs: bool = False
+    """The router's weights multiply what goes into the experts, not what comes out."""
+
+    # How the checkpoint stores it.
+    matrices: tuple[str, ...] = ("gate_proj", "up_proj", "down_proj")
+    """Each expert's three; or two tensors that hold all the experts: gate and up, and down."""
+    layout: Literal["plain", "transposed", "interleaved"] = "plain"
+    """Of the two. Interleaved ones are transposed, and the gate's outputs alternate with up's."""
+
+    def build(self, parts: Parts, hidden: int) -> Block:
+        route, tensor = self.router.build(parts, hidden), parts.shard.tensor
+        held, whole = parts.shard.experts(self.router.experts), parts.shard.whole_experts
+        own = range(self.size) if whole else tensor.of(self.size, GROUP)
+        renumber = _renumbering(parts, held, self.router.experts) if whole else None
+        inner, used = 2 * len(own), self.router.chosen / self.router.experts
+        separate = len(self.matrices) == 3
+        firsts, seconds = (self._separate if separate else self._stacked)(hidden, held, own)
+        if separate:  # Those of other workers too.
+            everyone = range(self.router.experts)
+            parts.names.update(
+                f"{self.name}.{e}.{m}.weight" for e in everyone for m in self.matrices
+            )
+        gate_up = parts.matrix("gate_up", *firsts, used=used)
+        down = parts.matrix("down", *seconds, used=used)
+        inner_bias = self._bias(parts, firsts[0], held) if self.bias else None
+        adds = whole or not tensor.rank  # Of the workers that share an expert, one adds it for all.
+        outer_bias = self._bias(parts, seconds[0], held, adds) if self.bias else None
+        shared = self.shared.build(parts, hidden).finish if self.shared else None
+        unusual = self.bias or self.clamped or self.weighs_inputs or inner % GROUP or hidden % GROUP
+
+        def apart(ops: Ops, x: Tensor, experts: Tensor, weights: Tensor) -> Tensor:
+            def layer(x: Tensor, stack: Matrix, bias: Constant | None, width: int) -> Tensor:
+                added = bias.value if bias else None
+                result = ops.segment_linear(x, stack.value, experts, padded(width), added)
+                return trim(ops, result, width)
+
+            x = layer(ops.reshape(x, (1, hidden)), gate_up, inner_bias, inner)
+            if self.weighs_inputs:
+                x = ops.binary("mul", x, ops.reshape(weights, (self.router.chosen, 1)))
+                weights = ops.binary("at_least", weights, 0)  # all ones
+            x = layer(self._activate(ops, x), down, outer_bias, hidden)
+            return ops.weighted_sum(x, weights)
+
+        def mixture(rows: Rows, x: Tensor) -> Tensor:
+            ops, (experts, weights) = rows.ops, route(rows, x)
+            experts = renumber(ops, experts) if renumber else experts
+            if unusual:
+                result = apart(ops, x, experts, weights)
+            else:
+                result = ops.moe(self.activation, x, experts, weights, gate_up.value, down.value)
+            if tensor.size > 1:
+                result = ops.all_reduce(result, parts.tensor_peers.value)
+            return ops.binary("add", result, shared(rows, x)) if shared else result
+
+        return Block(None, mixture)
+
+    def _activate(self, ops: Ops, x: Tensor) -> Tensor:
+        if not self.clamped:
+            return ops.gated_act(self.activation, x)
+        (slope, limit), half = self.clamped, x.shape[-1] // 2
+        gate, up = split(ops, ops.binary("min", x, limit), half, half)
+        gate = ops.binary("mul", gate, ops.unary("sigmoid", ops.binary("mul", gate, slope)))
+        return ops.binary("mul", gate, ops.binary("add", ops.binary("max", up, -limit), 1))
+
+    def _separate(self, hidden: int, held: range, own: range) -> tuple[list[Stored], list[Stored]]:
+        gate, up, down = self.matrices
+        up_rows = as_range([*own, *padding(2 * len(own))])
+        down_rows = as_range([*range(hidden), *padding(hidden)])
+        firsts, seconds = [], []
+        for expert in held:
+            name = f"{self.name}.{expert}"
+            firsts.append(projection(f"{name}.{gate}", self.size, hidden, own))
+            firsts.append(projection(f"{name}.{up}", self.size, hidden, up_rows))
+            seconds.append(projection(f"{name}.{down}", hidden, self.size, down_rows, own))
+        return firsts, seconds
+
+    def _stacked(self, hidden: int, held: range, own: range) -> tuple[list[Stored], list[Stored]]:
+        count, size, plain = self.router.experts, self.size, self.layout == "plain"
+
+        def stack(name: str, outputs: int, inputs: int, *parts: range) -> Stored:
+            return Stored(
+                f"{self.name}.{name}",
+                (count, outputs, inputs) if plain else (count, inputs, outputs),
+                _stack_rows(held, outputs, parts),
+                view=flatten if plain else flatten_transposed,
+                viewed_shape=(count * outputs, inputs),
+            )
+
+        if self.layout == "interleaved":
+            halves = [range(2 * own.start + half, 2 * own.stop, 2) for half in (0, 1)]
+        else:
+            halves = [own, range(size + own.start, size + own.stop)]
+        gate_up, down = self.matrices
+        second = replace(stack(down, hidden, size, range(hidden)), columns=own)
+        return [stack(gate_up, 2 * size, hidden, *halves)], [second]
+
+    def _bias(self, parts: Parts, stack: Stored, held: range, adds: bool = True) -> Constant | None:
+        count, outputs = self.router.experts, stack.shape[-1]
+        stored = Stored(f"{stack.name}_bias", (count, outputs), stack.rows, view=_as_column)
+        parts.names.add(stored.name)
+        if not adds:
+            return None
+        return parts.constant("experts", lambda read: stored.read(read).reshape(len(held), -1))
+
+
+def _renumbering(parts: Parts, held: range, count: int) -> Callable[[Ops, Tensor], Tensor]:
+    """From the router's experts to their places in this worker's stacks, or -1 if it lacks them."""
+    import torch
+
+    places = [expert - held.start if expert in held else -1 for expert in range(count)]
+
+    def make(_: object) -> Tensor:
+        return torch.tensor(places, dtype=torch.int32).repeat(count, 1)
+
+    table = parts.shared(("experts", count), lambda: parts.constant("experts", make, wide=True))
+
+    def renumber(ops: Ops, experts: Tensor) -> Tensor:
+        # `gather` wants a table for each token. The rows are all alike, so any expert picks one.
+        first = ops.reshape(ops.narrow(experts, 0, 1), ())
+        return ops.gather(ops.take_rows(table.value, first), experts)
+
+    return renumber
+
+
+@cache  # Every layer wants the same, which can be a million rows.
+def _stack_rows(experts: range, outputs: int, parts: tuple[range, ...]) -> Sequence[int]:
+    each = [row for part in parts for row in part]
+    each += padding(len(each))
+    if each == list(range(outputs)):
+        return range(experts.start * outputs, experts.stop * outputs)
+    return [-1 if row < 0 else expert * outputs + row for expert in experts for row in each]
+
+
+def _as_column(biases: Tensor) -> Tensor:
+    return biases.reshape(-1, 1)

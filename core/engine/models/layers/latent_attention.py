@@ -1,0 +1,164 @@
+"""Multi-head latent attention: all heads attend to one compressed vector for each token.
+
+The matrices that would expand it into a head's key and value are applied to that head's query and
+to its result instead, so they never meet the cache.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import TYPE_CHECKING
+
+from engine.models.builder.builder import Matrix, Parts
+from engine.models.builder.rows import Rows
+from engine.models.checkpoint.stored import flatten_transposed
+from engine.models.layers.block import Block, Function
+from engine.models.layers.kv_scales import add_scales
+from engine.models.layers.norm import Norm
+from engine.models.layers.projection import (
+    as_range,
+    elements,
+    padded,
+    padding,
+    projection,
+    split,
+    trim,
+)
+from engine.models.layers.rope import Rope
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+_EPS = 1e-6  # Of the norms inside the block, whatever rms_norm_eps is.
+
+
+@dataclass(frozen=True)
+class Indexer:
+    """A cheap attention that picks the keys which the real one will see. Every worker runs it."""
+
+    name: str
+    heads: int
+    head_size: int
+    top_k: int
+
+    def build(
+        self, parts: Parts, hidden: int, rank: int, rope: Rope, turned: int
+    ) -> Callable[[Rows, Tensor, Tensor], Tensor]:
+        """Takes the block's input and its compressed queries, [tokens, rank]."""
+        name, heads, size = self.name, self.heads, self.head_size
+        queries = parts.linear("indexer", projection(f"{name}.wq_b", heads * size, rank))
+        keys = parts.linear("indexer", projection(f"{name}.wk", size, hidden))
+        weights = parts.linear("indexer", projection(f"{name}.weights_proj", heads, hidden))
+        weights.matrix.quantize = False
+        norm = Norm(f"{name}.k_norm", _EPS, centred=True).build(parts, size)
+        table, index = rope.build(parts, turned), rope.index(parts)
+        cache = parts.cache(heads, 1, size, size**-0.5, kind="indexer", top_k=self.top_k)
+
+        def select(rows: Rows, x: Tensor, compressed: Tensor) -> Tensor:
+            ops = rows.ops
+
+            def rotate(flat: Tensor, count: int) -> Tensor:
+                first, rest = split(ops, ops.reshape(flat, (count, size)), turned, size - turned)
+                return ops.concat([ops.rope(first, rows[index], table.value), rest])
+
+            k = rotate(norm(rows, keys(rows, x)), 1)
+            ops.write_kv(k, k, *cache.place)
+            q = rotate(queries(rows, compressed), heads)
+            return ops.select_keys(q, weights(rows, x), *cache.place)
+
+        return select
+
+
+@dataclass(frozen=True)
+class LatentAttention:
+    name: str
+    heads: int
+    query_rank: int | None
+    """None: queries are not compressed."""
+    latent: int
+    still: int
+    """The elements of a head's query and key that are not rotated."""
+    turned: int
+    """Those that are. All heads share this part of a key."""
+    value_size: int
+    rope: Rope
+    scale: float
+    bias: bool = False
+    indexer: Indexer | None = None
+
+    def build(self, parts: Parts, hidden: int) -> Block:
+        name, latent, still, turned = self.name, self.latent, self.still, self.turned
+        own, _ = parts.shard.tensor.heads(self.heads, self.heads)
+        heads, size, order = len(own), still + turned, self.rope.order(turned)
+        rank, table = self.query_rank, self.rope.build(parts, turned)
+        index = self.rope.index(parts)
+
+        wanted = [*range(latent), *(latent + i for i in order)]
+        pieces = [projection(f"{name}.kv_a_proj_with_mqa", latent + turned, hidden, wanted)]
+        pieces += [projection(f"{name}.q_a_proj", rank, hidden)] if rank else []
+        compress = parts.linear("qkv", *pieces, bias=self.bias)
+        kv_norm = Norm(f"{name}.kv_a_layernorm", _EPS).build(parts, latent)
+        q_norm = Norm(f"{name}.q_a_layernorm", _EPS).build(parts, rank) if rank else None
+        within = [*range(still), *(still + i for i in order)]
+        wanted = [head * size + i for head in own for i in within]
+        stored = f"{name}.q_b_proj" if rank else f"{name}.q_proj"
+        queries = parts.linear("q", projection(stored, self.heads * size, rank or hidden, wanted))
+        absorb, expand = self._per_head(parts, own)
+        columns = elements(own, self.value_size)
+        piece = projection(f"{name}.o_proj", hidden, self.heads * self.value_size, None, columns)
+        out = parts.linear("out", piece, bias=self.bias, sum=True)
+
+        select = top_k = None
+        if self.indexer and rank:
+            select = self.indexer.build(parts, hidden, rank, self.rope, turned)
+            top_k = self.indexer.top_k
+        more = {"kind": "mla", "value_size": latent, "top_k": top_k}
+        cache = parts.cache(heads, 1, latent + turned, self.scale, **more)
+        add_scales(parts, cache, name, range(1), 1)
+
+        def mix(rows: Rows, x: Tensor) -> Tensor:
+            ops, positions, small = rows.ops, rows[index], compress(rows, x)
+            kv, k_turned = split(ops, small, latent, turned)
+            k_turned = ops.rope(ops.reshape(k_turned, (1, turned)), positions, table.value)
+            k = ops.concat([ops.reshape(kv_norm(rows, kv), (1, latent)), k_turned])
+            ops.write_kv(*cache.scaled(ops, k, k), *cache.place)
+            q = q_norm(rows, ops.narrow(small, latent + turned, small.shape[1])) if q_norm else x
+            selected = select(rows, x, q) if select else None
+            q, q_turned = split(ops, ops.reshape(queries(rows, q), (heads, size)), still, turned)
+            q = ops.concat([absorb(rows, q), ops.rope(q_turned, positions, table.value)])
+            return cache.attend(ops, q, selected=selected)  # [tokens, heads, latent]
+
+        def finish(rows: Rows, x: Tensor) -> Tensor:
+            return out(rows, rows.ops.reshape(expand(rows, x), (heads * self.value_size,)))
+
+        return Block(mix, finish)
+
+    def _per_head(self, parts: Parts, own: range) -> tuple[Function, Function]:
+        """From queries into the latent's space, and from it to values."""
+        import torch
+
+        latent, still, each = self.latent, self.still, self.still + self.value_size
+        whole = projection(f"{self.name}.kv_b_proj", self.heads * each, latent)
+
+        def stacked(stride: int, within: range) -> list[int]:
+            gap = padding(len(within))
+            return [row for h in own for row in (*(h * stride + i for i in within), *gap)]
+
+        keys = replace(
+            whole,
+            rows=as_range(stacked(latent, range(latent))),
+            view=lambda matrix: flatten_transposed(matrix.unflatten(0, (-1, each))[:, :still]),
+            viewed_shape=(self.heads * latent, still),
+        )
+        values = replace(whole, rows=stacked(each, range(still, each)))
+        to_latent, to_values = parts.matrix("absorb", keys), parts.matrix("expand", values)
+        every = torch.arange(len(own), dtype=torch.int32)[None]
+        segments = parts.constant("heads", lambda _: every, wide=True)
+
+        def apply(stack: Matrix, width: int, rows: Rows, x: Tensor) -> Tensor:
+            result = rows.ops.segment_linear(x, stack.value, segments.value, padded(width))
+            return trim(rows.ops, result, width)
+
+        return partial(apply, to_latent, latent), partial(apply, to_values, self.value_size)
