@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from engine.models.builder.builder import Parts
+from engine.models.builder.parts import Parts
 from engine.models.families import DECODERS, architecture, decoder_spec
 from engine.models.transformers_tier.verified import VERIFIED
 from engine.worker.kv_cache import layer_kind

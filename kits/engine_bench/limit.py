@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from engine.executor import measure_peaks, start_executor
-from engine.models.builder.builder import Parts
+from engine.models.builder.parts import Parts
 from engine.models.builder.spec import ModelSpec
 from engine.models.hub.finding import find_checkpoint
 from engine.plugin import Capacity, Config, Peaks

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-from engine.models.builder.builder import Constant, Matrix
+from engine.models.builder.parts import Constant, Matrix
 from engine.plugin import (
     COMPOSITES,
     PRIMITIVES,

@@ -8,7 +8,7 @@ from zlib import crc32
 import torch
 from torch import Tensor
 
-from engine.models.builder.builder import Parts
+from engine.models.builder.parts import Parts
 from engine.models.builder.spec import Model
 from engine.models.families import decoder_spec
 from engine.models.weights.formats import Formats

@@ -7,7 +7,7 @@ import torch
 from safetensors.torch import load_file
 
 from engine import EngineError, SamplingParams
-from engine.models.builder.builder import Parts
+from engine.models.builder.parts import Parts
 from engine.models.builder.rows import Rows
 from engine.models.builder.shard import Shard, Share
 from engine.models.checkpoint.checkpoint import Checkpoint

@@ -65,7 +65,7 @@ def test_dropping_a_model_frees_its_weights_with_no_collection(tiny_llama):
     import gc
     import weakref
 
-    from engine.models.builder.builder import Parts
+    from engine.models.builder.parts import Parts
     from engine.models.checkpoint.checkpoint import Checkpoint
 
     gc.disable()

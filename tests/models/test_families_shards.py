@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from engine import EngineError
-from engine.models.builder.builder import Parts
+from engine.models.builder.parts import Parts
 from engine.models.builder.shard import Shard, Share
 from engine.models.checkpoint.checkpoint import Checkpoint
 from engine.models.checkpoint.reader import stored_tensors

@@ -1,6 +1,6 @@
 import torch
 
-from engine.models.builder.builder import Matrix
+from engine.models.builder.parts import Matrix
 from engine.models.weights.formats import Formats
 
 

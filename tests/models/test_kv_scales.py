@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from engine import EngineError, SamplingParams
-from engine.models.builder.builder import Parts
+from engine.models.builder.parts import Parts
 from engine.models.checkpoint.checkpoint import Checkpoint
 from tests.support.families import load_eagerly, save_tiny, tiny_llm
 from tests.support.models import reference_logprobs

@@ -6,7 +6,7 @@ from safetensors.torch import save_file
 
 from engine import EngineError, SamplingParams
 from engine.executor.inspection import describe_setup
-from engine.models.builder.builder import Parts
+from engine.models.builder.parts import Parts
 from engine.models.builder.shard import Shard, Share
 from engine.models.checkpoint.checkpoint import Checkpoint
 from engine.models.families import is_native

@@ -4,7 +4,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 from engine import LLM, EngineError, SamplingParams
-from engine.models.builder.builder import Parts
+from engine.models.builder.parts import Parts
 from engine.models.builder.shard import Shard, Share
 from engine.models.checkpoint.checkpoint import Checkpoint
 from tests.support.images import noise, question, save_tiny_vlm

@@ -5,7 +5,7 @@ from collections import Counter
 import pytest
 import torch
 
-from engine.models.builder.builder import Parts
+from engine.models.builder.parts import Parts
 from engine.models.builder.rows import Rows
 from engine.models.layers.experts import Experts
 from engine.models.layers.mlp import GatedMlp

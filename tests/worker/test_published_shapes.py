@@ -10,7 +10,7 @@ from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 from engine import EngineError
 from engine.discovery import load_plugins
 from engine.executor.device_choice import choose_device
-from engine.models.builder.builder import Parts
+from engine.models.builder.parts import Parts
 from engine.models.builder.shard import Shard
 from engine.models.checkpoint.checkpoint import Checkpoint
 from engine.models.families.rope import read_rope

@@ -5,7 +5,7 @@ from itertools import islice
 from typing import Any
 
 from engine.executor import Executor
-from engine.models.builder.builder import Matrix
+from engine.models.builder.parts import Matrix
 from engine.plugin import Peaks, WorkerWrapper
 from engine.scheduler import Sampling, Scheduler
 from engine.scheduler import Sequence as Tokens

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
 
-from engine.models.builder.builder import Parts
+from engine.models.builder.parts import Parts
 from engine.models.builder.state import Cache
 from engine.plugin import Attention, AttentionSpec, Config, Device, EngineError
 from engine.worker.attention_choice import AttentionChoice

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.distributed import PrefixStore  # type: ignore[attr-defined]
 
-from engine.models.builder.builder import Parts
+from engine.models.builder.parts import Parts
 from engine.models.builder.shard import Shard, Share
 from engine.plugin import (
     Communicator,

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from engine.models.builder.builder import Parts
+from engine.models.builder.parts import Parts
 from engine.models.layers.rope import ROPE_ROWS
 from engine.plugin import Device, StepPlan
 from engine.plugin.plan import SHORT_ROPE

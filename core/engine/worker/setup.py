@@ -6,7 +6,7 @@ from functools import partial
 
 import torch
 
-from engine.models.builder.builder import Parts
+from engine.models.builder.parts import Parts
 from engine.models.builder.shard import Shard
 from engine.models.builder.spec import Model
 from engine.models.checkpoint.checkpoint import Checkpoint

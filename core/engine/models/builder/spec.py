@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, Literal
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from engine.models.builder.builder import Parts
+    from engine.models.builder.parts import Parts
     from engine.plugin import Limits
 
 Model = Callable[..., "Tensor"]

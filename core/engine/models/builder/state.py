@@ -10,7 +10,7 @@ from engine.plugin import Attention, AttentionSpec
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from engine.models.builder.builder import Constant, Slot
+    from engine.models.builder.parts import Constant, Slot
     from engine.plugin import Communicator, Ops
 
 _LEAST = -1e30  # Stands in for minus infinity, which would make NaNs in the padding rows.

@@ -7,7 +7,7 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
-from engine.models.builder.builder import Constant, Parts
+from engine.models.builder.parts import Constant, Parts
 from engine.models.builder.spec import Model, ModelSpec
 from engine.models.checkpoint.stored import Stored
 from engine.plugin import EngineError, Limits

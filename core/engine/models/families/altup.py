@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from functools import partial, reduce
 from typing import TYPE_CHECKING
 
-from engine.models.builder.builder import Linear, Parts
+from engine.models.builder.parts import Linear, Parts
 from engine.models.builder.rows import Rows
 from engine.models.builder.spec import Model
 from engine.models.checkpoint.stored import Stored

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from engine.models.builder.builder import Parts
+from engine.models.builder.parts import Parts
 from engine.models.builder.rows import Rows
 from engine.models.builder.shard import Shard
 from engine.models.builder.spec import Model, ModelSpec

@@ -6,7 +6,7 @@ import re
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from engine.models.builder.builder import Parts
+from engine.models.builder.parts import Parts
 from engine.models.builder.spec import ModelSpec
 from engine.models.decoder.pooling import Dense, Pooling, PoolingSpec, Squash
 from engine.models.families import bert, inner_decoder, is_native

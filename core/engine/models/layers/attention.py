@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from itertools import chain
 from typing import TYPE_CHECKING
 
-from engine.models.builder.builder import Linear, Parts
+from engine.models.builder.parts import Linear, Parts
 from engine.models.builder.rows import Rows
 from engine.models.builder.state import Cache
 from engine.models.checkpoint.stored import Stored

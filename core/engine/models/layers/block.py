@@ -10,7 +10,7 @@ from engine.models.builder.rows import Rows
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from engine.models.builder.builder import Parts
+    from engine.models.builder.parts import Parts
 
 Function = Callable[[Rows, "Tensor"], "Tensor"]
 

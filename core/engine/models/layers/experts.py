@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from functools import cache
 from typing import TYPE_CHECKING, Literal
 
-from engine.models.builder.builder import Constant, Matrix, Parts
+from engine.models.builder.parts import Constant, Matrix, Parts
 from engine.models.builder.rows import Rows
 from engine.models.checkpoint.stored import Stored, flatten, flatten_transposed
 from engine.models.formats.source import GROUP

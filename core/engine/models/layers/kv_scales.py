@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from functools import partial
 from typing import TYPE_CHECKING
 
-from engine.models.builder.builder import Constant, Parts
+from engine.models.builder.parts import Constant, Parts
 from engine.models.builder.state import Cache, Scales
 from engine.plugin import EngineError
 

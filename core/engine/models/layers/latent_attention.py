@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import TYPE_CHECKING
 
-from engine.models.builder.builder import Matrix, Parts
+from engine.models.builder.parts import Matrix, Parts
 from engine.models.builder.rows import Rows
 from engine.models.checkpoint.stored import flatten_transposed
 from engine.models.layers.block import Block, Function

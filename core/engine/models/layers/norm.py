@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
-from engine.models.builder.builder import Constant, Parts
+from engine.models.builder.parts import Constant, Parts
 from engine.models.builder.rows import Rows
 from engine.models.checkpoint.stored import Stored
 

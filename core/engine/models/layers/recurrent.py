@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
-from engine.models.builder.builder import Parts
+from engine.models.builder.parts import Parts
 from engine.models.builder.rows import Rows
 from engine.models.checkpoint.stored import Stored
 from engine.models.formats.source import GROUP

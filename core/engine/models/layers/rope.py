@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING
 
-from engine.models.builder.builder import Constant, Parts
+from engine.models.builder.parts import Constant, Parts
 
 if TYPE_CHECKING:
     from torch import Tensor

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from engine.models.builder.builder import Parts
+from engine.models.builder.parts import Parts
 from engine.models.layers.block import Block, BlockSpec
 from engine.models.layers.norm import Norm
 

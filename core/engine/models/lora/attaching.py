@@ -10,7 +10,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from engine.models.builder.builder import Linear, Matrix, Parts
+from engine.models.builder.parts import Linear, Matrix, Parts
 from engine.models.builder.rows import Rows
 from engine.models.builder.spec import ModelSpec
 from engine.models.checkpoint.reader import ReadTensor

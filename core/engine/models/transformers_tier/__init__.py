@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from importlib.util import find_spec
 from typing import Any
 
-from engine.models.builder.builder import Parts
+from engine.models.builder.parts import Parts
 from engine.models.builder.spec import ModelSpec
 from engine.models.families import architecture
 from engine.models.hf_config import HfConfig

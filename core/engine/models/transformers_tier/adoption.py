@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.func import functional_call
 from transformers.core_model_loading import revert_weight_conversion
 
-from engine.models.builder.builder import Constant, Linear, Parts
+from engine.models.builder.parts import Constant, Linear, Parts
 from engine.models.checkpoint.reader import ReadTensor
 from engine.models.checkpoint.stored import Stored, flatten, read_floats
 from engine.models.transformers_tier.layers import (

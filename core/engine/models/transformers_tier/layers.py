@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor, nn
 from transformers import AttentionInterface
 
-from engine.models.builder.builder import Linear, Matrix
+from engine.models.builder.parts import Linear, Matrix
 from engine.models.builder.rows import Rows
 from engine.models.builder.state import Cache
 

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from engine.models.builder.builder import Parts
+from engine.models.builder.parts import Parts
 from engine.models.transformers_tier.layers import Link
 
 

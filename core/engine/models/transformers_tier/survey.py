@@ -16,7 +16,7 @@ from torch.overrides import TorchFunctionMode
 from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.masking_utils import eager_mask
 
-from engine.models.builder.builder import Linear, Matrix
+from engine.models.builder.parts import Linear, Matrix
 from engine.models.transformers_tier.layers import IMPLEMENTATION, Work, attention, forward
 
 _MASKED = "engine_survey"

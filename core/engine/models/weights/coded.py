@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from engine.models.builder.builder import Matrix
+from engine.models.builder.parts import Matrix
 from engine.models.checkpoint.reader import RandomReader, Reader
 from engine.models.checkpoint.stored import Stored, flatten_transposed
 from engine.models.formats.source import Coded, Coding

@@ -7,7 +7,7 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import NamedTuple
 
-from engine.models.builder.builder import Matrix
+from engine.models.builder.parts import Matrix
 from engine.models.checkpoint.checkpoint import Checkpoint
 from engine.models.checkpoint.reader import Reader
 from engine.models.formats.source import GROUP

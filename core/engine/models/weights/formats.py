@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from engine.models.builder.builder import Matrix
+from engine.models.builder.parts import Matrix
 from engine.plugin import DType, Quantization, WeightFormat
 
 BITS = {"float32": 32, "bfloat16": 16, "float16": 16, "int8": 8.5, "int4": 4.75}

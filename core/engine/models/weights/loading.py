@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from engine.models.builder.builder import Matrix, Parts
+from engine.models.builder.parts import Matrix, Parts
 from engine.models.checkpoint.reader import RandomReader, Reader, ReadTensor
 from engine.models.checkpoint.stored import read_exact
 from engine.models.formats.source import floats
