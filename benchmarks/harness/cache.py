@@ -42,8 +42,8 @@ def making(target: Path, what: str) -> Iterator[Path]:
         partial.unlink(missing_ok=True)
 
 
-def run(command: Sequence[str | Path], env: Mapping[str, str] | None = None) -> None:
-    """Run a set-up command, showing its output only if it fails."""
+def run(command: Sequence[str | Path], env: Mapping[str, str] | None = None) -> str:
+    """Run a set-up command and return its output, which is shown only if it fails."""
     done = subprocess.run(
         command,
         env={**os.environ, **(env or {})},
@@ -54,3 +54,4 @@ def run(command: Sequence[str | Path], env: Mapping[str, str] | None = None) -> 
     if done.returncode:
         line = " ".join(map(str, command))
         raise EngineError(f"`{line}` failed:\n{done.stdout[-3000:]}")
+    return done.stdout

@@ -48,6 +48,11 @@ def environment() -> dict[str, str]:
     return {"LD_LIBRARY_PATH": str(build() / "lib")}
 
 
+def tool(name: str, *arguments: str | Path) -> str:
+    """Run one of its programs, and return what that printed."""
+    return run([build() / f"bin/llama-{name}", *arguments], environment())
+
+
 def python_tools() -> Path:
     """Its converter, and the packages that the converter and the bindings import."""
     folder = peers_folder() / f"llama-tools-{VERSION}"
@@ -105,7 +110,7 @@ def gguf(model: str, width: str) -> Path:
     else:
         source = gguf(model, "bf16")
         with making(file, f"quantising {model} to {name}") as partial:
-            run([build() / "bin/llama-quantize", source, partial, name], environment())
+            tool("quantize", source, partial, name)
     return file
 
 

@@ -1,0 +1,199 @@
+"""GGUF files of real layer widths and random weights. Speed depends on the shape alone.
+
+llama-quantize chooses each tensor's type, and llama.cpp's quantiser rounds a small pool of
+Gaussian weights, from which the tensors are drawn. So a file takes as long to make as to write.
+"""
+
+import ctypes
+import json
+import os
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+
+import numpy as np
+from gguf import GGMLQuantizationType as Type
+from gguf import GGUFWriter, TokenType, quant_shape_to_byte_shape
+from numpy.typing import NDArray
+from tokenizers import Tokenizer
+
+from benchmarks.harness.cache import making, model_folder, peers_folder
+from benchmarks.peers import llama_cpp
+
+FORMATS = ("Q4_K_M", "Q4_0", "Q8_0", "MXFP4")
+TOKENIZER = "openai-community/gpt2"
+VOCABULARY = 50_304
+
+_HEADS, _HEAD_SIZE = 32, 128
+_EMBEDDING = "token_embd.weight"
+_RUN, _POOL = 256, 4096  # weights drawn at once (whole blocks of every type), and runs in a pool
+_DEVIATION = 0.02
+_TEMPLATE = "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}assistant:"
+
+
+@dataclass(frozen=True)
+class Shape:
+    title: str
+    layers: int
+    """Those that are measured by default, of the model's `all_layers`."""
+    all_layers: int
+    hidden: int
+    mlp: int
+    kv_heads: int
+    experts: int = 0
+    chosen_experts: int = 0
+
+
+SHAPES = {
+    "dense": Shape("Qwen3-4B", 10, 36, hidden=2560, mlp=9728, kv_heads=8),
+    "moe": Shape("Qwen3-30B-A3B", 3, 48, 2048, 768, kv_heads=4, experts=128, chosen_experts=8),
+}
+
+
+def cached_file(shape: str, format: str, layers: int | None = None) -> Path:
+    """The file, made if this is the first time. `layers` is the shape's own by default."""
+    layers = layers or SHAPES[shape].layers
+    suffix = "" if layers == SHAPES[shape].layers else f"-{layers}-layers"
+    file = peers_folder() / f"{shape}-{format}{suffix}.gguf"
+    if not file.exists():
+        with making(file, f"writing {file.name}") as partial:
+            write_file(partial, SHAPES[shape], format, layers)
+    return file
+
+
+def write_file(file: Path, shape: Shape, format: str, layers: int) -> None:
+    types, random = choose_types(file, shape, format, layers), np.random.default_rng(0)
+    writer = _write_header(file, shape, layers, types)
+    for name, size in tensor_sizes(shape, layers).items():
+        if types[name] == Type.F32:
+            writer.write_tensor_data(_float_tensor(name, size, random))
+            continue
+        drawn = random.integers(_POOL, size=np.prod(size) // _RUN)
+        rows = _pool(types[name]).take(drawn, axis=0).reshape(size[0], -1)
+        if name == _EMBEDDING:
+            rows[_unprintable_tokens()] = 0
+        writer.write_tensor_data(rows)
+    writer.close()
+
+
+def tensor_sizes(shape: Shape, layers: int) -> dict[str, tuple[int, ...]]:
+    hidden, queries, keys = shape.hidden, _HEADS * _HEAD_SIZE, shape.kv_heads * _HEAD_SIZE
+    stack, suffix = ((shape.experts,), "_exps") if shape.experts else ((), "")
+    layer: dict[str, tuple[int, ...]] = {
+        "attn_norm": (hidden,),
+        "attn_q": (queries, hidden),
+        "attn_k": (keys, hidden),
+        "attn_v": (keys, hidden),
+        "attn_q_norm": (_HEAD_SIZE,),
+        "attn_k_norm": (_HEAD_SIZE,),
+        "attn_output": (hidden, queries),
+        "ffn_norm": (hidden,),
+        f"ffn_gate{suffix}": (*stack, shape.mlp, hidden),
+        f"ffn_up{suffix}": (*stack, shape.mlp, hidden),
+        f"ffn_down{suffix}": (*stack, hidden, shape.mlp),
+    }
+    if shape.experts:
+        layer["ffn_gate_inp"] = (shape.experts, hidden)
+    sizes = {f"blk.{i}.{name}.weight": size for i in range(layers) for name, size in layer.items()}
+    return {_EMBEDDING: (VOCABULARY, hidden), "output_norm.weight": (hidden,), **sizes}
+
+
+def choose_types(scratch: Path, shape: Shape, format: str, layers: int) -> dict[str, Type]:
+    """What llama-quantize would make of each tensor, asked of a bf16 file with a hole for data."""
+    sizes = tensor_sizes(shape, layers)
+    types = {
+        name: Type.F32 if len(size) == 1 or "gate_inp" in name else Type.BF16
+        for name, size in sizes.items()
+    }
+    _write_header(scratch, shape, layers, types).close()
+    os.truncate(scratch, scratch.stat().st_size + tensor_bytes(sizes, types) + 32)  # and padding
+    plan = llama_cpp.tool("quantize", "--dry-run", scratch, format.replace("MXFP4", "MXFP4_MOE"))
+    scratch.unlink()
+    for name, chosen in re.findall(r"\] (\S+) .*-> .*\((\w+)\)", plan):
+        # llama-quantize keeps MXFP4 for experts, and would make a dense model all Q8_0.
+        forced = format == "MXFP4" and not shape.experts and name != _EMBEDDING
+        types[name] = Type.MXFP4 if forced else Type[chosen.upper()]
+    return types
+
+
+def tensor_bytes(sizes: Mapping[str, tuple[int, ...]], types: Mapping[str, Type]) -> int:
+    return sum(int(np.prod(quant_shape_to_byte_shape(sizes[name], types[name]))) for name in sizes)
+
+
+def _write_header(file: Path, shape: Shape, layers: int, types: Mapping[str, Type]) -> GGUFWriter:
+    writer = GGUFWriter(file, "qwen3moe" if shape.experts else "qwen3")
+    writer.add_block_count(layers)
+    writer.add_context_length(40_960)
+    writer.add_embedding_length(shape.hidden)
+    writer.add_feed_forward_length(shape.mlp * (shape.chosen_experts or 1))
+    writer.add_head_count(_HEADS)
+    writer.add_head_count_kv(shape.kv_heads)
+    writer.add_key_length(_HEAD_SIZE)
+    writer.add_value_length(_HEAD_SIZE)
+    writer.add_rope_freq_base(1e6)
+    writer.add_layer_norm_rms_eps(1e-6)
+    if shape.experts:
+        writer.add_expert_count(shape.experts)
+        writer.add_expert_used_count(shape.chosen_experts)
+        writer.add_expert_feed_forward_length(shape.mlp)
+    _add_vocabulary(writer)
+    for name, size in tensor_sizes(shape, layers).items():
+        stored = quant_shape_to_byte_shape(size, types[name])
+        writer.add_tensor_info(name, stored, np.dtype(np.uint8), int(np.prod(stored)), types[name])
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_ti_data_to_file()
+    return writer
+
+
+def _add_vocabulary(writer: GGUFWriter) -> None:
+    model = json.loads(_tokenizer().to_str())["model"]
+    tokens = sorted(model["vocab"], key=model["vocab"].get)
+    end, padding = len(tokens) - 1, [f"[PAD{i}]" for i in range(len(tokens), VOCABULARY)]
+    kinds = [TokenType.NORMAL] * end + [TokenType.CONTROL] + [TokenType.UNUSED] * len(padding)
+    writer.add_tokenizer_model("gpt2")
+    writer.add_tokenizer_pre("gpt-2")
+    writer.add_token_list(tokens + padding)
+    writer.add_token_types(kinds)
+    writer.add_token_merges([" ".join(pair) for pair in model["merges"]])
+    writer.add_bos_token_id(end)
+    writer.add_eos_token_id(end)
+    writer.add_add_bos_token(False)
+    writer.add_chat_template(_TEMPLATE)
+
+
+@cache
+def _tokenizer() -> Tokenizer:
+    return Tokenizer.from_file(str(model_folder(TOKENIZER) / "tokenizer.json"))
+
+
+@cache
+def _unprintable_tokens() -> list[int]:
+    """With a zero row they are never the likeliest. llama-server fails on half a character."""
+    texts = _tokenizer().decode_batch([[token] for token in range(VOCABULARY)])
+    return [token for token, text in enumerate(texts) if not text or "\ufffd" in text]
+
+
+def _float_tensor(
+    name: str, size: tuple[int, ...], random: np.random.Generator
+) -> NDArray[np.float32]:
+    if "gate_inp" in name:
+        return random.normal(0, _DEVIATION, size).astype(np.float32)
+    if "output_norm" in name:  # With these signs, a tied head does not just repeat its input.
+        return random.choice(np.array([-1, 1], np.float32), size)
+    # Strong random attention makes all tokens alike, and they would choose the same experts.
+    return np.full(size, 0.025 if "attn_norm" in name else 1, np.float32)
+
+
+@cache
+def _pool(type: Type) -> NDArray[np.uint8]:
+    """[runs, bytes] of Gaussian weights, rounded by llama.cpp."""
+    weights = np.random.default_rng(0).normal(0, _DEVIATION, (_POOL, _RUN)).astype(np.float32)
+    pool = np.empty(quant_shape_to_byte_shape(weights.shape, type), np.uint8)
+    quantize = ctypes.CDLL(str(llama_cpp.build() / "lib/libggml-base.so")).ggml_quantize_chunk
+    pointer, count = ctypes.c_void_p, ctypes.c_int64
+    quantize.argtypes = [ctypes.c_int, pointer, pointer, count, count, count, pointer]
+    quantize(type, weights.ctypes.data, pool.ctypes.data, 0, _POOL, _RUN, None)
+    return pool
