@@ -18,7 +18,7 @@ from engine.plugin import (
     Limits,
     StepPlan,
 )
-from engine.worker.attention_choice import refusal
+from engine.worker.attention.choice import refusal
 from engine.worker.buffers import Addressing, StepBuffers
 from engine_conformance.case import Failed, expect, explain
 from engine_conformance.checked_platform import Variant

@@ -14,7 +14,7 @@ from engine.models.families import decoder_spec
 from engine.models.weights.formats import Formats
 from engine.models.weights.loading import load_weights
 from engine.plugin import Attention, AttentionSpec, Device, Ops
-from engine.worker.attention_choice import refusal
+from engine.worker.attention.choice import refusal
 from engine_conformance.checked_platform import CheckedPlatform, Variant
 from engine_conformance.reference import ReferenceOps
 

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from engine.plugin import Bucket, Limits, StepPlan
-from engine.worker.attention_choice import refusal
+from engine.worker.attention.choice import refusal
 from engine.worker.buffers import Addressing, StepBuffers
 from engine_attention.reference import ReferenceBackend
 from tests.support.attention import TOLERANCE

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from engine.plugin import Bucket
-from engine.worker.attention_choice import choose_attention, refusal
+from engine.worker.attention.choice import choose_attention, refusal
 from engine_attention import engine_attention_backends, flash_attention
 from engine_attention.tuning import Tuner
 from tests.attention import mla_stand_ins, stand_ins

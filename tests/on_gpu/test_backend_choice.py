@@ -9,7 +9,7 @@ import torch
 from engine.discovery import load_plugins
 from engine.executor.device_choice import choose_device
 from engine.plugin import AttentionSpec, Config
-from engine.worker.attention_race import AttentionRace
+from engine.worker.attention.selector import AttentionRace
 from engine_attention.backends import TritonBackend
 
 SPEC = AttentionSpec(1, 32, 8, 128, 128**-0.5, "float16", "float16")

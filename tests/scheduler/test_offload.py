@@ -5,7 +5,7 @@ import pytest
 
 from engine import LLM, SamplingParams
 from engine.plugin import EngineError, HostResources
-from engine.worker import offload
+from engine.worker.kv import offload
 from tests.support.families import VOCAB, save_tiny, tiny_llm
 
 PARAMS = SamplingParams(temperature=0, max_tokens=8, ignore_eos=True, logprobs=2)

@@ -4,7 +4,7 @@ import pytest
 
 from engine import EngineError
 from engine.plugin import AttentionSpec, Device
-from engine.worker.attention_choice import choose_attention
+from engine.worker.attention.choice import choose_attention
 from engine_attention.reference import ReferenceBackend
 
 SPEC = AttentionSpec(2, 4, 2, 16, 0.25, "float32", "float32")

@@ -1,7 +1,7 @@
 from dataclasses import replace
 
 from engine.plugin import AttentionSpec, Retention
-from engine.worker.tables import plan_tables
+from engine.worker.kv.tables import plan_tables
 
 FULL = AttentionSpec(1, 8, 4, 128, 1, "bfloat16", "bfloat16")
 WINDOWED = replace(FULL, window=512)

@@ -68,8 +68,8 @@ def tests(emit: Emit, platform: str, workers: int) -> None:
 
 def layers(emit: Emit, platform: str, dtype: DType) -> None:
     """The start-up trial of each backend that takes a kind of layer, at a real model's shape."""
-    from engine.worker.attention_choice import refusal
-    from engine.worker.attention_trial import trial_failure
+    from engine.worker.attention.choice import refusal
+    from engine.worker.attention.trial import trial_failure
 
     backends = {b.name: b for plugin in load_plugins().installed for b in plugin.attention_backends}
     results: list[dict[str, str]] = []

@@ -93,7 +93,7 @@ def describe_setup(config: Config, plugins: Plugins | None = None) -> SetupRepor
 
 
 def _describe_attention(setup: Setup, device: Device) -> list[AttentionReport]:
-    from engine.worker.kv_cache import layer_kind
+    from engine.worker.kv.cache import layer_kind
 
     kinds = {}
     for group in setup.cache.groups:

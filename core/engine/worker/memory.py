@@ -10,7 +10,7 @@ import numpy as np
 from engine.models.weights.estimate import estimate
 from engine.plugin import Config, EngineError, Limits, Quantization, StepPlan
 from engine.plugin.plan import most_blocks
-from engine.worker.kv_cache import KvCache
+from engine.worker.kv.cache import KvCache
 from engine.worker.peers import Peers
 from engine.worker.setup import Setup, formats_of
 

@@ -24,8 +24,8 @@ from engine.plugin import (
     Limits,
     Ops,
 )
-from engine.worker.attention_choice import AttentionChoice, choose_attention
-from engine.worker.kv_cache import KvCache
+from engine.worker.attention.choice import AttentionChoice, choose_attention
+from engine.worker.kv.cache import KvCache
 
 _MAX_TOKENS = 2048
 _MAX_SEQS = 256

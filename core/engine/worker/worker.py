@@ -24,9 +24,9 @@ from engine.plugin import (
     Worker,
 )
 from engine.worker.assembly import Assembly
-from engine.worker.attention_race import AttentionRace
+from engine.worker.attention.selector import AttentionRace
 from engine.worker.kept_edits import list_size
-from engine.worker.offload import HostBlocks
+from engine.worker.kv.offload import HostBlocks
 from engine.worker.peers import Meeting, Peers
 from engine.worker.replay import Replays
 from engine.worker.runner import Runner

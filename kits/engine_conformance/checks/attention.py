@@ -7,7 +7,7 @@ from dataclasses import replace
 from functools import partial
 
 from engine.plugin import AttentionBackend, AttentionSpec, Device, DType, EngineError, Limits
-from engine.worker.attention_choice import refusal
+from engine.worker.attention.choice import refusal
 from engine_conformance.case import Case, Declined, Failed, NotRun, explain
 from engine_conformance.checked_platform import CheckedPlatform, Variant
 from engine_conformance.feature_run import FeatureRun, feature_specs

@@ -8,9 +8,9 @@ from functools import cache
 from engine.models.builder.parts import Parts
 from engine.models.builder.state import Cache
 from engine.plugin import Attention, AttentionSpec, Config, Device, EngineError
-from engine.worker.attention_choice import AttentionChoice
+from engine.worker.attention.choice import AttentionChoice
 from engine.worker.buffers import Addressing
-from engine.worker.tables import plan_tables
+from engine.worker.kv.tables import plan_tables
 
 _ALIGNMENT = 256  # bytes
 

@@ -8,7 +8,7 @@ from numpy import ndarray
 from torch import Tensor
 
 from engine.plugin import Attention, EngineError, StepPlan, host_resources
-from engine.worker.kv_cache import KvCache
+from engine.worker.kv.cache import KvCache
 from engine.worker.memory import size
 from engine.worker.peers import Meeting
 

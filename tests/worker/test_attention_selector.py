@@ -10,7 +10,7 @@ import torch
 
 from engine import EngineError
 from engine.plugin import AttentionSpec, Device
-from engine.worker.attention_race import AttentionRace
+from engine.worker.attention.selector import AttentionRace
 from engine_attention.reference import ReferenceBackend
 from tests.executor.conftest import in_threads
 from tests.executor.workers import greedy, tiny
@@ -271,7 +271,7 @@ def test_workers_log_what_they_measured_and_wake_with_it(in_threads, tiny_llama,
     create, times = ReferenceBackend.create, {"CpuAttention": 2e-5, "ReferenceAttention": 1e-5}
     monkeypatch.setattr(ReferenceBackend, "create", capturable)
     monkeypatch.setattr(
-        "engine.worker.attention_timing._time_step",
+        "engine.worker.attention.timing._time_step",
         lambda attention, *_: round(1e9 * times[type(attention).__name__]),
     )
     for kind in CpuDevice, CpuBackend, ReferenceBackend:

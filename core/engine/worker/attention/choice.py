@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from engine.plugin import AttentionBackend, AttentionSpec, Device, EngineError
-from engine.worker.attention_trial import trial_failure
+from engine.worker.attention.trial import trial_failure
 
 
 @dataclass(frozen=True)

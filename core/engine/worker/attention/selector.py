@@ -11,8 +11,8 @@ from dataclasses import asdict, replace
 from pathlib import Path
 
 from engine.plugin import AttentionBackend, AttentionSpec, Device, EngineError, cache_folder
-from engine.worker.attention_choice import AttentionChoice, choose_attention, failure, refusal
-from engine.worker.attention_timing import BATCHES, Timing, time_backend
+from engine.worker.attention.choice import AttentionChoice, choose_attention, failure, refusal
+from engine.worker.attention.timing import BATCHES, Timing, time_backend
 
 logger = logging.getLogger("engine")
 
