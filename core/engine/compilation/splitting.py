@@ -16,8 +16,8 @@ from engine.compilation.calls import Size, arguments, torch_op
 from engine.compilation.contents import Operand
 from engine.compilation.program import Program, Stage
 from engine.plugin import PRIMITIVES, Call, Recording, Value, Weight
+from engine.plugin.buckets import AXES
 from engine.plugin.fusion import is_stateful, readers_of
-from engine.plugin.graphs import AXES
 
 _AXIS = re.compile("|".join(AXES))
 

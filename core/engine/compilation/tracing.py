@@ -15,7 +15,7 @@ from engine.compilation.calls import Size, arguments, record
 from engine.compilation.model_part import ModelPart
 from engine.compilation.symbols import Symbols
 from engine.plugin import COMPOSITES, PRIMITIVES, Call, Ops, Recording, Value
-from engine.plugin.graphs import AXES
+from engine.plugin.buckets import AXES
 
 _aten = torch.ops.aten
 _READS = {"item", "tolist", "numpy", "__array__", "__bool__", "__float__", "__int__", "__index__"}

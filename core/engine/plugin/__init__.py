@@ -14,11 +14,12 @@ from engine.plugin.attention import (
     Batch,
     BatchArrays,
 )
+from engine.plugin.buckets import Axis, Bucket
 from engine.plugin.compiler import Compiler, Pass
 from engine.plugin.config import Config, DType, Quantization, WeightFormat, setting
 from engine.plugin.errors import EngineError
 from engine.plugin.family import ModelFamily
-from engine.plugin.graphs import Axis, Bucket, GraphWrapper, Step
+from engine.plugin.graphs import GraphWrapper, Step
 from engine.plugin.hookspecs import hookimpl
 from engine.plugin.host import HostResources, cache_folder, host_resources
 from engine.plugin.peaks import Peaks
@@ -43,17 +44,27 @@ if TYPE_CHECKING:
     from engine.plugin.fusion import Fusion
     from engine.plugin.inductor import Inductor
     from engine.plugin.ops import COMPOSITES, PRIMITIVES, Activation, Binary, Ops, Reduction, Unary
-    from engine.plugin.recorder import Call, Recording, Value, record
+    from engine.plugin.recorder import record
+    from engine.plugin.recording import Call, Recording, Value
     from engine.plugin.toolkit import Layout, SubBatch, page_view
 
 _NEEDS_TORCH = {
-    "communicator": ("Communicator", "Group"),
-    "device": ("Device",),
-    "fusion": ("Fusion",),
-    "inductor": ("Inductor",),
-    "ops": ("COMPOSITES", "PRIMITIVES", "Activation", "Binary", "Ops", "Reduction", "Unary"),
-    "recorder": ("Call", "Recording", "Value", "record"),
-    "toolkit": ("Layout", "SubBatch", "page_view"),
+    "engine.plugin.communicator": ("Communicator", "Group"),
+    "engine.plugin.device": ("Device",),
+    "engine.plugin.fusion": ("Fusion",),
+    "engine.plugin.inductor": ("Inductor",),
+    "engine.plugin.ops": (
+        "COMPOSITES",
+        "PRIMITIVES",
+        "Activation",
+        "Binary",
+        "Ops",
+        "Reduction",
+        "Unary",
+    ),
+    "engine.plugin.recorder": ("record",),
+    "engine.plugin.recording": ("Call", "Recording", "Value"),
+    "engine.plugin.toolkit": ("Layout", "SubBatch", "page_view"),
 }
 
 __all__ = [
@@ -132,5 +143,5 @@ def __dir__() -> list[str]:
 def __getattr__(name: str) -> Any:
     for module, names in _NEEDS_TORCH.items():
         if name in names:
-            return getattr(import_module(f"{__name__}.{module}"), name)
+            return getattr(import_module(module), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -10,9 +10,9 @@ if TYPE_CHECKING:
     from numpy import ndarray
     from torch import Tensor
 
+    from engine.plugin.buckets import Bucket
     from engine.plugin.config import DType
     from engine.plugin.device import Device
-    from engine.plugin.graphs import Bucket
 
 Array = TypeVar("Array")
 

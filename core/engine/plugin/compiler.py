@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from torch import Tensor
     from torch.fx import GraphModule
 
-    from engine.plugin.recorder import Recording
+    from engine.plugin.recording import Recording
 
 Pass = Callable[["Recording"], tuple["Recording", int]]
 """Rewrites a model's calls, and says in how many places. The log calls it by its `__name__`.

@@ -11,7 +11,7 @@ import torch
 from engine.plugin.attention import Attention
 from engine.plugin.communicator import Communicator
 from engine.plugin.ops import COMPOSITES, PRIMITIVES, Ops
-from engine.plugin.recorder import Call, Recording, Value
+from engine.plugin.recording import Call, Recording, Value
 
 _RESULTS = {"write_kv": 0} | dict.fromkeys(
     ("top_k", "route", "add_rms_norm", "add_rms_norm_linear", "all_reduce_add_rms_norm"), 2

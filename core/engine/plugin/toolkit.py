@@ -11,7 +11,7 @@ from numpy import ndarray
 from torch import Tensor
 
 from engine.plugin.attention import Batch, BatchArrays
-from engine.plugin.graphs import Bucket
+from engine.plugin.buckets import Bucket
 
 if TYPE_CHECKING:
     from engine.plugin.device import Device

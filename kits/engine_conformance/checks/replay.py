@@ -23,7 +23,7 @@ from engine.plugin import (
     Value,
     record,
 )
-from engine.plugin.graphs import AXES
+from engine.plugin.buckets import AXES
 from engine.worker.buffers import Addressing, BucketView, StepBuffers
 from engine_conformance import tiny_model
 from engine_conformance.case import Case, Declined, Failed, expect

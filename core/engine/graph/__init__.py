@@ -1,0 +1,1 @@
+"""A step as a list of op calls: recording it, fusing it, splitting it, and compiling it."""
