@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
-from engine.compilation.store import cache_folder
+from engine.graph.compile.store import cache_folder
 from engine.models.hub.finding import find_checkpoint
 from engine.plugin import Config, EngineError
 

@@ -6,8 +6,8 @@ import numpy as np
 import torch
 
 from engine import SamplingParams
-from engine.compilation.model_part import ModelPart
-from engine.compilation.part_compiler import PartCompiler
+from engine.graph.compile.model_part import ModelPart
+from engine.graph.compile.part_compiler import PartCompiler
 from engine.plugin import Config, Limits
 from tests.support.families import tiny_llm
 

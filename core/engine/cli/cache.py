@@ -7,7 +7,7 @@ from typing import Any
 from engine.cli.flags import JsonFlag
 from engine.cli.signals import uninterrupted
 from engine.cli.terminal import columns, printable
-from engine.compilation import store
+from engine.graph.compile import store
 from engine.plugin import EngineError
 
 

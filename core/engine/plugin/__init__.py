@@ -39,19 +39,19 @@ from engine.plugin.weights import Blocks, Minifloats, Quantized, Weight
 from engine.plugin.worker import Pending, Span, Worker, WorkerWrapper
 
 if TYPE_CHECKING:
+    from engine.graph.fuse import Fusion
+    from engine.graph.record import record
     from engine.plugin.communicator import Communicator, Group
     from engine.plugin.device import Device
-    from engine.plugin.fusion import Fusion
     from engine.plugin.inductor import Inductor
     from engine.plugin.ops import COMPOSITES, PRIMITIVES, Activation, Binary, Ops, Reduction, Unary
-    from engine.plugin.recorder import record
     from engine.plugin.recording import Call, Recording, Value
     from engine.plugin.toolkit import Layout, SubBatch, page_view
 
 _NEEDS_TORCH = {
     "engine.plugin.communicator": ("Communicator", "Group"),
     "engine.plugin.device": ("Device",),
-    "engine.plugin.fusion": ("Fusion",),
+    "engine.graph.fuse": ("Fusion",),
     "engine.plugin.inductor": ("Inductor",),
     "engine.plugin.ops": (
         "COMPOSITES",
@@ -62,7 +62,7 @@ _NEEDS_TORCH = {
         "Reduction",
         "Unary",
     ),
-    "engine.plugin.recorder": ("record",),
+    "engine.graph.record": ("record",),
     "engine.plugin.recording": ("Call", "Recording", "Value"),
     "engine.plugin.toolkit": ("Layout", "SubBatch", "page_view"),
 }

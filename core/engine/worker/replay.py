@@ -18,7 +18,7 @@ class Replays:
         self._rank = rank
         self._compiler = None
         if config.compile:
-            from engine.compilation.part_compiler import PartCompiler
+            from engine.graph.compile.part_compiler import PartCompiler
 
             self._compiler = PartCompiler(config, device, limits)
         elif rank == 0:
@@ -32,7 +32,7 @@ class Replays:
         """What to run in place of `runnable`, and what captures its steps."""
         attentions = list(runnable.attentions)
         if self._compiler:
-            from engine.compilation.model_part import ModelPart
+            from engine.graph.compile.model_part import ModelPart
 
             inputs = Runner(self._device, ops, runnable, limits).inputs()
             model_part = ModelPart(

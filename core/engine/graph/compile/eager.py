@@ -6,7 +6,7 @@ from functools import partial
 from torch import Tensor
 from torch.fx import GraphModule
 
-from engine.compilation.program import define
+from engine.graph.compile.program import define
 from engine.plugin import Compiler, Pass
 
 

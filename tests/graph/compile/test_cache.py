@@ -18,7 +18,7 @@ import torch
 
 from engine import SamplingParams
 from engine.cli import main
-from engine.compilation import store
+from engine.graph.compile import store
 from engine.models.decoder.decoder import Decoder
 from engine.plugin import Config, EngineError, Inductor, ModelFamily
 from engine_bench.launch import launch_engine
@@ -398,7 +398,7 @@ def test_a_start_without_the_flag_imports_none_of_this(tiny_llama):
     command = [sys.executable, "-c", f"{code}; print(*sys.modules)", tiny_llama]
     loaded = set(subprocess.check_output(command, text=True).split())
     assert "engine.worker.replay" in loaded
-    assert loaded.isdisjoint({"engine.compilation", "torch._dynamo", "torch._inductor"})
+    assert loaded.isdisjoint({"engine.graph.compile", "torch._dynamo", "torch._inductor"})
 
 
 @pytest.mark.slow

@@ -10,12 +10,12 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from engine.compilation.eager import Eager
-from engine.compilation.graphs import CompiledGraphs
-from engine.compilation.key import factors_of
-from engine.compilation.model_part import ModelPart
-from engine.compilation.program import CompiledModel, Program
-from engine.compilation.store import DamagedError, Entry, cache_folder, why_missed
+from engine.graph.compile.eager import Eager
+from engine.graph.compile.graphs import CompiledGraphs
+from engine.graph.compile.key import factors_of
+from engine.graph.compile.model_part import ModelPart
+from engine.graph.compile.program import CompiledModel, Program
+from engine.graph.compile.store import DamagedError, Entry, cache_folder, why_missed
 from engine.plugin import Compiler, Config, Device, EngineError, GraphWrapper, Inductor, Limits
 
 logger = logging.getLogger("engine")
@@ -107,7 +107,7 @@ class PartCompiler:
 
     def _build(self, part: ModelPart) -> tuple[CompiledModel, str] | None:
         try:
-            from engine.compilation.building import build
+            from engine.graph.compile.building import build
 
             program, dump = build(self._config, part, self._compiler)
             model = CompiledModel(program, self._compiler)

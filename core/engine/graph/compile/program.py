@@ -13,7 +13,7 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from engine.compilation.contents import Operand
+from engine.graph.compile.contents import Operand
 from engine.plugin import Compiler, Ops, Weight
 
 Function = Callable[..., Sequence[Tensor]]

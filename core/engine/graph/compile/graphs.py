@@ -8,8 +8,8 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from engine.compilation.model_part import ModelPart
-from engine.compilation.program import CompiledModel, Function, Stage
+from engine.graph.compile.model_part import ModelPart
+from engine.graph.compile.program import CompiledModel, Function, Stage
 from engine.plugin import Bucket, Config, Device, GraphWrapper, Limits, Ops, Step
 
 _MODES = {

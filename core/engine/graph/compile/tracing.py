@@ -11,9 +11,9 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map_only
 
-from engine.compilation.calls import Size, arguments, record
-from engine.compilation.model_part import ModelPart
-from engine.compilation.symbols import Symbols
+from engine.graph.compile.calls import Size, arguments, record
+from engine.graph.compile.model_part import ModelPart
+from engine.graph.compile.symbols import Symbols
 from engine.plugin import COMPOSITES, PRIMITIVES, Call, Ops, Recording, Value
 from engine.plugin.buckets import AXES
 

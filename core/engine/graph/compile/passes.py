@@ -3,9 +3,9 @@
 from dataclasses import replace
 from typing import Any
 
-from engine.compilation.calls import decompose, rewrite
+from engine.graph.compile.calls import decompose, rewrite
+from engine.graph.fuse import is_stateful
 from engine.plugin import COMPOSITES, Call, Compiler, Fusion, Ops, Pass, Recording, Value
-from engine.plugin.fusion import is_stateful
 
 FUSIONS = (
     *("all_reduce_add_rms_norm", "add_rms_norm_linear", "add_rms_norm"),

@@ -10,12 +10,12 @@ import torch
 from torch import Tensor
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from engine.compilation.model_part import ModelPart
-from engine.compilation.passes import optimise
-from engine.compilation.program import Program, define
-from engine.compilation.splitting import Piece, split
-from engine.compilation.symbols import Symbols
-from engine.compilation.tracing import trace
+from engine.graph.compile.model_part import ModelPart
+from engine.graph.compile.passes import optimise
+from engine.graph.compile.program import Program, define
+from engine.graph.compile.splitting import Piece, split
+from engine.graph.compile.symbols import Symbols
+from engine.graph.compile.tracing import trace
 from engine.plugin import Compiler, Config, Ops
 
 logger = logging.getLogger("engine")

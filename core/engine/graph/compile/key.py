@@ -15,8 +15,8 @@ from typing import Any
 import psutil
 import torch
 
-from engine.compilation.contents import contents_of, is_standard, stable
-from engine.compilation.model_part import ModelPart
+from engine.graph.compile.contents import contents_of, is_standard, stable
+from engine.graph.compile.model_part import ModelPart
 from engine.plugin import Compiler, Config
 from engine.plugin.hookspecs import ENTRY_POINT_GROUP
 

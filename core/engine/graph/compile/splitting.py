@@ -12,12 +12,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from engine.compilation.calls import Size, arguments, torch_op
-from engine.compilation.contents import Operand
-from engine.compilation.program import Program, Stage
+from engine.graph.compile.calls import Size, arguments, torch_op
+from engine.graph.compile.contents import Operand
+from engine.graph.compile.program import Program, Stage
+from engine.graph.fuse import is_stateful, readers_of
 from engine.plugin import PRIMITIVES, Call, Recording, Value, Weight
 from engine.plugin.buckets import AXES
-from engine.plugin.fusion import is_stateful, readers_of
 
 _AXIS = re.compile("|".join(AXES))
 

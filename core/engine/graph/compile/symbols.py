@@ -12,8 +12,8 @@ from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 from torch.utils._sympy.printers import PythonPrinter
 
-from engine.compilation.calls import Size
-from engine.compilation.program import define
+from engine.graph.compile.calls import Size
+from engine.graph.compile.program import define
 
 
 class Symbols:

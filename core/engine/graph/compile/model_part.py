@@ -6,7 +6,7 @@ from functools import cached_property
 
 from torch import Tensor
 
-from engine.compilation.contents import Contents, contents_of
+from engine.graph.compile.contents import Contents, contents_of
 from engine.plugin import Attention, Axis, Limits, Ops
 
 
