@@ -3,9 +3,10 @@
 import inspect
 from collections.abc import Iterator
 
+from engine.cli import llama_flags
 from engine.cli.app import COMMANDS, Command, find_command
 from engine.cli.flags import OptionalModel, PlatformOptions, show_default
-from engine.discovery import Plugins, Setting, llama_server, options_of, settings_of, vllm
+from engine.discovery import Plugins, Setting, options_of, settings_of, vllm
 from engine.plugin import Config
 
 Rows = list[list[str]]
@@ -95,13 +96,13 @@ def vllm_page() -> Iterator[str | Rows]:
 def _llama_server_rows() -> Iterator[list[str]]:
     override = "`{}` in `--override-generation-config`".format
     meanings = {
-        llama_server.REPOSITORY: "MODEL, as `REPO:QUANT`. With no quantisation named, "
-        f"`{llama_server.USUAL_QUANTIZATION}`",
-        llama_server.FILE: "That file of the repository",
-        **{key: f"`{ours}`" for key, ours in llama_server.SPELLINGS.items()},
-        **{key: override(name) for key, name in llama_server.SAMPLING.items()},
-        **{key: f"No effect. {why}" for key, why in llama_server.NEEDLESS.items()},
-        **{key: f"Refused. {advice}" for key, advice in llama_server.INSTEAD.items()},
+        llama_flags.REPOSITORY: "MODEL, as `REPO:QUANT`. With no quantisation named, "
+        f"`{llama_flags.USUAL_QUANTIZATION}`",
+        llama_flags.FILE: "That file of the repository",
+        **{key: f"`{ours}`" for key, ours in llama_flags.SPELLINGS.items()},
+        **{key: override(name) for key, name in llama_flags.SAMPLING.items()},
+        **{key: f"No effect. {why}" for key, why in llama_flags.NEEDLESS.items()},
+        **{key: f"Refused. {advice}" for key, advice in llama_flags.INSTEAD.items()},
     }
     for key, meaning in meanings.items():
         yield [", ".join(f"`{flag}`" for flag in key.removesuffix(" N").split()), meaning]

@@ -22,8 +22,9 @@ def offences(folder, check):
     return {path: code for path, code in found.items() if code}
 
 
-def test_core_never_asks_which_hardware_it_has():
-    assert offences(ROOT / "core", hardware_in_core) == {}
+@pytest.mark.parametrize("folder", ["core", "kits"])
+def test_core_never_asks_which_hardware_it_has(folder):
+    assert offences(ROOT / folder, hardware_in_core) == {}
 
 
 @pytest.mark.parametrize("package", PLUGINS, ids=lambda path: path.name)
@@ -80,12 +81,15 @@ def test_the_check_of_plugins_catches(source):
         ("import engine.plugin", "torch numpy"),
         ("import engine.scheduler", "torch"),
         (
-            "from engine.discovery import *; plugins = load_plugins();"
-            "build_config(plugins, {'model': 'm'}); survey(plugins)",
+            "from engine.discovery import *; survey(load_plugins())",
             "torch numpy pydantic jax triton",
         ),
+        (
+            "from engine.discovery import *; build_config(load_plugins(), {'model': 'm'})",
+            "torch numpy jax triton",
+        ),
     ],
-    ids=["plugin", "scheduler", "discovery"],
+    ids=["plugin", "scheduler", "discovery", "settings"],
 )
 def test_the_light_half_imports_no_torch(code, banned):
     code += "; import sys; print(*sys.modules)"

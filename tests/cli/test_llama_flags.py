@@ -2,9 +2,9 @@ import re
 
 import pytest
 
+from engine.cli import llama_flags
 from engine.cli.app import find_command, flags_of, run
 from engine.cli.llama_flags import translate
-from engine.discovery import llama_server
 from engine.plugin import EngineError
 
 
@@ -89,6 +89,6 @@ def test_mistakes_are_named(flags, typed, message):
 
 
 def test_the_tables_recommend_only_flags_that_exist_and_describe_only_others(flags):
-    tables = llama_server.SPELLINGS | llama_server.NEEDLESS | llama_server.INSTEAD
+    tables = llama_flags.SPELLINGS | llama_flags.NEEDLESS | llama_flags.INSTEAD
     assert set(re.findall(r"--[a-z-]+", " ".join(tables.values()))) <= set(flags)
-    assert not set(" ".join(tables | llama_server.SAMPLING).split()) & set(flags)
+    assert not set(" ".join(tables | llama_flags.SAMPLING).split()) & set(flags)

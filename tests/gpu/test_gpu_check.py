@@ -22,10 +22,10 @@ from tools.gpu_check.report import describe, figures
 from tools.gpu_check.shapes import SHAPES
 from tools.gpu_check.workloads import BATCH, Workloads, measure, steps
 
-# What `engine` depends on, less torch's own dependencies and the CPU plugin's psutil.
+# What `engine` depends on, less torch's own dependencies, pydantic and the CPU plugin's psutil.
 _ABSENT = (
     "fastapi starlette uvicorn uvloop httptools huggingface_hub llguidance prometheus_client "
-    "pydantic yaml rich tokenizers typer safetensors transformers pynvml"
+    "yaml rich tokenizers typer safetensors transformers pynvml"
 )
 
 

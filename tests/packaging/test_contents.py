@@ -61,13 +61,15 @@ def test_the_root_sdist_holds_the_bundled_sources_and_nothing_else(source, sdist
         str(p.relative_to(sdists["engine"])) for p in sdists["engine"].rglob("*") if p.is_file()
     }
     sources = files_under(source, *BUNDLED) - {"plugins/cpu/native/.clang-format"}
-    assert held == sources | {"PKG-INFO", "README.md", "pyproject.toml"}
+    assert held == sources | {"LICENSE", "PKG-INFO", "README.md", "pyproject.toml"}
 
 
 @pytest.mark.parametrize("name", PLUGINS)
 def test_a_plugins_sdist_builds_a_typed_wheel_with_its_entry_point(source, sdists, name, tmp_path):
     with zipfile.ZipFile(build(sdists[name], "wheel", tmp_path)) as wheel:
         held = {file for file in wheel.namelist() if ".dist-info/" not in file}
+        (licence,) = (file for file in wheel.namelist() if file.endswith("/LICENSE"))
+        assert wheel.read(licence) == (source / "LICENSE").read_bytes()
         (points,) = (file for file in wheel.namelist() if file.endswith("entry_points.txt"))
         assert wheel.read(points).decode() == f"[engine.plugins.v1]\n{name} = engine_{name}\n"
     assert held == files_under(source / "plugins" / name, f"engine_{name}")
@@ -79,6 +81,7 @@ def test_all_share_one_version_and_none_asks_an_index_for_another(sdists):
     assert len({each.version for each in everything}) == 1
     for each in everything:
         assert all([each.summary, each.description, each.requires_python, each.classifiers])
+        assert (each.license_expression, each.license_files) == ("Apache-2.0", ["LICENSE"])
         assert not [need for need in each.requires_dist if need.name.startswith("engine")]
 
 

@@ -21,7 +21,7 @@ from tools.gpu_check import wheels
 from tools.gpu_check.report import VERSION, Stages, figures, markdown, write_json, write_text
 from tools.gpu_check.shapes import SHAPES
 
-_NEEDED = ("torch", "numpy", "pluggy")
+_NEEDED = ("torch", "numpy", "pluggy", "pydantic")
 _OPTIONAL = ("triton", "safetensors", "transformers", "flash-attn", "flashinfer-python", "vllm")
 _SECONDS = 470
 _LEAST_SECONDS = 15  # With less left, a stage would only import torch.
@@ -179,7 +179,10 @@ def main(scratch: Path) -> int:
         )
     sys.path.insert(0, str(scratch))
     if missing := [name for name in _NEEDED if find_spec(name) is None]:
-        parser.error(f"{sys.executable} lacks {', '.join(missing)}. Install them, or set PYTHON.")
+        parser.error(
+            f"{sys.executable} lacks {', '.join(missing)}. Install them, set PYTHON, or run "
+            "make gpu-wheels on a machine with a network."
+        )
     try:
         options.output.mkdir(parents=True, exist_ok=True)
     except OSError as error:

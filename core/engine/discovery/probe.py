@@ -92,10 +92,11 @@ def _supervise_afresh(jobs: Sequence[Job], timeout: float) -> list[Outcome]:
 
 
 def _timeout() -> float:
-    text = os.environ.get(TIMEOUT_VARIABLE, "").strip()
+    if not (text := os.environ.get(TIMEOUT_VARIABLE, "").strip()):
+        return DEFAULT_TIMEOUT
     setting = Setting(TIMEOUT_VARIABLE, float, DEFAULT_TIMEOUT, "", {"gt": 0, "le": 3600})
     try:
-        return float(setting.parse(text or DEFAULT_TIMEOUT))
+        return float(setting.parse(text))
     except EngineError:
         raise EngineError(
             f"{TIMEOUT_VARIABLE} is {text!r}, but must be in seconds: {setting.accepts}."

@@ -2,39 +2,28 @@
 
 import json
 import logging
-import math
-import operator
 import os
 import re
 import reprlib
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from dataclasses import MISSING, dataclass, fields
 from difflib import get_close_matches
 from fractions import Fraction
-from numbers import Real
 from pathlib import Path
 from types import NoneType, UnionType
-from typing import Any, Literal, Union, get_args, get_origin, get_type_hints
+from typing import Annotated, Any, Literal, Union, get_args, get_origin, get_type_hints
 
 from engine.discovery.vllm import INSTEAD, NEEDLESS
 from engine.plugin import EngineError, Platform
 
-_BOUNDS = {
-    "gt": (operator.gt, "more than"),
-    "ge": (operator.ge, "at least"),
-    "lt": (operator.lt, "less than"),
-    "le": (operator.le, "at most"),
-}
-_BOOLEANS = {
-    **dict.fromkeys(("true", "yes", "on", "1"), True),
-    **dict.fromkeys(("false", "no", "off", "0"), False),
-}
-_BYTE_UNITS = {"": 1, "b": 1} | {
+_BOUNDS = {"gt": "more than", "ge": "at least", "lt": "less than", "le": "at most"}
+_BYTES = {"": 1, "b": 1} | {
     prefix + suffix: base**power
     for power, prefix in enumerate("kmgt", start=1)
     for suffix, base in (("", 1024), ("i", 1024), ("ib", 1024), ("b", 1000))
 }
-_COUNT_UNITS = {"": 1, "k": 1000, "K": 1024}  # As vLLM reads `--max-model-len 32k`.
+_COUNTS = {"": 1, "k": 1000, "K": 1024}  # As vLLM reads `--max-model-len 32k`.
 _SYNONYMS = {
     **dict.fromkeys(("float", "fp32"), "float32"),
     **dict.fromkeys(("half", "fp16"), "float16"),
@@ -77,9 +66,7 @@ class Setting:
         if self.kind is dict:
             return 'a JSON object, such as {"key": 1}'
         nouns = {bool: "true or false", int: "a whole number", float: "a number", Path: "a path"}
-        limits = " and ".join(
-            f"{_BOUNDS[key][1]} {limit:.15g}" for key, limit in self.bounds.items()
-        )
+        limits = " and ".join(f"{_BOUNDS[key]} {limit:.15g}" for key, limit in self.bounds.items())
         return nouns.get(self.kind, "text") + (f", {limits}" if limits else "")
 
     def parse(self, value: object) -> Any:
@@ -98,51 +85,50 @@ class Setting:
         return not free_text and value.strip().lower() == "none"
 
     def _parse_one(self, value: object) -> Any:
-        try:
-            result = self._convert(value.strip() if isinstance(value, str) else value)
-            if all(_BOUNDS[key][0](result, limit) for key, limit in self.bounds.items()):
-                return result
-        except (ValueError, TypeError, LookupError, OverflowError, RecursionError):
-            pass
+        from pydantic import AllowInfNan, Field, TypeAdapter  # Help and Tab do without it.
+
+        kind: Any = Literal[self.choices] if self.choices else self.kind
+        if kind is float:
+            kind = Annotated[float, AllowInfNan(False)]
+        bounds: Mapping[str, Any] = self.bounds
+        adapter: TypeAdapter[Any] = TypeAdapter(Annotated[kind, Field(**bounds)])
+        with suppress(ValueError, TypeError, LookupError, RecursionError):
+            return adapter.validate_python(self._normalise(value))
         shown = "empty" if value is None or value == "" else reprlib.repr(value)
         message = f"{self.name} ({self.flag}) is {shown}, but must be {self.accepts}."
         advice = isinstance(value, str) and INSTEAD.get(f"{self.name}={value.strip().lower()}")
         raise EngineError(f"{message} {advice}" if advice else message)
 
-    def _convert(self, value: Any) -> Any:
+    def _normalise(self, value: object) -> object:
+        """Rewrite the spellings that pydantic does not read, and refuse what it would misread."""
         if self.choices:
-            word = str(value).lower().removeprefix("torch.").replace("-", "_")
-            by_word = {str(choice).lower().replace("-", "_"): choice for choice in self.choices}
-            return by_word[word if word in by_word else _SYNONYMS[word]]
-        if self.kind is bool:
-            return _BOOLEANS[str(value).lower()]
-        if isinstance(value, bool):
+            word = _word(value).removeprefix("torch.")
+            by_word = {_word(choice): choice for choice in self.choices}
+            return by_word.get(word, _SYNONYMS.get(word))
+        if isinstance(value, bool | bytes) and self.kind is not bool:
             raise TypeError
-        if self.kind is dict:
-            return {**(json.loads(value) if isinstance(value, str) else value)}
+        if not isinstance(value, str | os.PathLike):
+            return value
+        if not (text := os.fspath(value).strip()):
+            raise ValueError
         if self.kind is int:
-            return self._whole_number(value)
-        if self.kind is float:
-            if isinstance(value, str | Real) and math.isfinite(float(value)):
-                return float(value)
-            raise ValueError
-        text = os.fspath(value)
-        if not text or not isinstance(text, str):
-            raise ValueError
-        return Path(os.path.expanduser(text)) if self.kind is Path else text
+            return _quantity(text.lower(), _BYTES) if self.is_size else _quantity(text, _COUNTS)
+        if self.kind is dict:
+            return json.loads(text)
+        return os.path.expanduser(text) if self.kind is Path else text
 
-    def _whole_number(self, value: Any) -> int:
-        if isinstance(value, float) and value.is_integer():
-            return int(value)
-        if not isinstance(value, str):
-            return operator.index(value)
-        if not (match := _QUANTITY.fullmatch(value)):
-            raise ValueError
-        scale = _BYTE_UNITS[match[2].lower()] if self.is_size else _COUNT_UNITS[match[2]]
-        number = Fraction(match[1]) * scale
-        if scale == 1 and "." in match[1].removesuffix(".0"):  # 1.000 may mean a thousand.
-            raise ValueError
-        return int(number)
+
+def _word(value: object) -> str:
+    return str(value).strip().lower().replace("-", "_")
+
+
+def _quantity(text: str, units: Mapping[str, int]) -> int:
+    if not (match := _QUANTITY.fullmatch(text)):
+        raise ValueError
+    number, scale = match[1], units[match[2]]
+    if scale == 1 and "." in number.removesuffix(".0"):  # 1.000 may mean a thousand.
+        raise ValueError
+    return int(Fraction(number) * scale)
 
 
 def settings_of(cls: type, prefix: str = "") -> list[Setting]:
