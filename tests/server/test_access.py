@@ -12,13 +12,13 @@ from engine import EngineError
 from engine.cli import main
 from engine.cli.app import find_command, flags_of
 from engine.cli.vllm_flags import translate
-from engine.server.dialects import dialect_at
 from engine.server.endpoints import ENDPOINTS
 from engine.server.errors import ApiError
-from engine.server.hosts import Hosts, listed_hosts
-from engine.server.keys import Keys
+from engine.server.guards.hosts import Hosts, listed_hosts
+from engine.server.guards.keys import Keys
 from engine.server.listener import is_loopback
 from engine.server.protocol.prompts import CachedRequest
+from engine.server.routes import dialect_at
 from engine.server.settings import ServerSettings
 from tests.support.chat import user
 from tests.support.images import data_url, noise, save_tiny_vlm

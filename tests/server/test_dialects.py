@@ -12,12 +12,12 @@ from openai.lib.streaming.chat import ChatCompletionStreamState
 from starlette.testclient import TestClient
 
 from engine import EngineError
+from engine.outputs.message_reader import MessageReader
 from engine.server import streams
 from engine.server.app import create_app
+from engine.server.guards.keys import Keys
+from engine.server.guards.origins import listed_origins
 from engine.server.job import Job
-from engine.server.keys import Keys
-from engine.server.message_reader import MessageReader
-from engine.server.origins import listed_origins
 from engine.server.settings import ServerSettings
 from tests.support.chat import WEATHER, user
 from tests.support.dialects import KEY, call, staged

@@ -2,12 +2,12 @@
 
 import pytest
 
+from engine.server.dialects.openai.chat_body import ChatRequest
+from engine.server.dialects.vllm.body import EmbeddingRequest
 from engine.server.errors import ApiError
 from engine.server.protocol.base import Object
-from engine.server.protocol.chat import ChatRequest
 from engine.server.protocol.ignored import IgnoredNames
 from engine.server.protocol.limits import MAX_IGNORED_NAMES
-from engine.server.protocol.pooling import EmbeddingRequest
 from engine.server.sampling import answer_form
 from tests.support.chat import user
 

@@ -6,7 +6,7 @@ from starlette.testclient import TestClient
 from engine import AsyncLLM
 from engine.server.app import create_app
 from engine.server.errors import ApiError
-from engine.server.failures import reason_for_log
+from engine.server.guards.failures import reason_for_log
 from engine.server.service import Service
 from engine.server.settings import ServerSettings
 from tests.support.chat import user

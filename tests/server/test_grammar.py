@@ -10,11 +10,11 @@ from tokenizers import Tokenizer
 from engine.api import RequestError
 from engine.api import StructuredOutputsParams as Form
 from engine.grammar.compose import compiling_grammar
-from engine.server.grammar import Calls, reply_grammar
-from engine.server.protocol.chat import Tool
+from engine.grammar.reply import Calls, reply_grammar
+from engine.grammar.reply_format import ReplyFormat, ToolFormat
+from engine.outputs.formats.written import HERMES, LLAMA3, MISTRAL
+from engine.server.dialects.openai.chat_body import Tool
 from engine.server.reasoning import THINK
-from engine.server.tools.formats import ReplyFormat, ToolFormat
-from engine.server.tools.written import HERMES, LLAMA3, MISTRAL
 from tests.support.chat import CLOCK, WEATHER, function
 
 END = 2

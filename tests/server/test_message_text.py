@@ -2,10 +2,10 @@
 
 import pytest
 
-from engine.server.endpoints.response_input import as_chat
-from engine.server.endpoints.response_tools import Toolset
-from engine.server.protocol.chat import Message
-from engine.server.protocol.responses import ResponsesRequest
+from engine.server.dialects.openai.chat_body import Message
+from engine.server.dialects.responses.body import ResponsesRequest
+from engine.server.dialects.responses.request import as_chat
+from engine.server.dialects.responses.tools import Toolset
 
 
 @pytest.mark.parametrize("content", ["In part.", [{"type": "text", "text": "In part."}]])

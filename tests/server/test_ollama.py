@@ -7,8 +7,8 @@ import numpy as np
 import ollama
 import pytest
 
-from engine.server.endpoints.ollama_input import as_chat
-from engine.server.protocol.ollama import OllamaChatRequest
+from engine.server.dialects.ollama.body import OllamaChatRequest
+from engine.server.dialects.ollama.request import as_chat
 from tests.support.chat import CLOCK, WEATHER, user
 from tests.support.dialects import call, staged
 from tests.support.pooling import save_tiny, write_modules

@@ -278,7 +278,7 @@ def test_health_fails_while_a_step_is_stuck_and_once_the_engine_stops(
 def test_a_failure_in_mid_reply_fails_that_request_alone(
     in_process, tiny_chat_llama, monkeypatch, caplog
 ):
-    from engine.server.message_reader import MessageReader
+    from engine.outputs.message_reader import MessageReader
 
     def broken(reader, choice):
         raise KeyError("sword" + "fish")

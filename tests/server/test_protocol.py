@@ -11,15 +11,17 @@ from openai.types import (
 from openai.types.chat import chat_completion_message_function_tool_call_param as calls
 from openai.types.responses import response_create_params, response_input_item_param
 
+from engine.server.dialects.openai.chat_body import ChatRequest
+from engine.server.dialects.openai.completion_body import CompletionRequest
+from engine.server.dialects.responses import tools_body as response_tools
+from engine.server.dialects.responses.body import ResponsesRequest
+from engine.server.dialects.vllm.body import EmbeddingRequest
 from engine.server.errors import ApiError
 from engine.server.protocol import chat as our_chat
-from engine.server.protocol import generation, limits, response_tools
+from engine.server.protocol import limits
 from engine.server.protocol import responses as our_responses
+from engine.server.protocol import sampling as generation
 from engine.server.protocol.base import read_json
-from engine.server.protocol.chat import ChatRequest
-from engine.server.protocol.completions import CompletionRequest
-from engine.server.protocol.pooling import EmbeddingRequest
-from engine.server.protocol.responses import ResponsesRequest
 from tests.support.chat import WEATHER, user
 
 PAIRS = [

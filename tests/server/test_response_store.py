@@ -6,8 +6,8 @@ import random
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from engine.server.endpoints.response_tools import CustomInput
-from engine.server.response_store import Item, Record, ResponseStore
+from engine.server.dialects.responses.store import Item, Record, ResponseStore
+from engine.server.dialects.responses.tools import CustomInput
 
 
 def record(*names, size=1000):

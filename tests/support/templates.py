@@ -8,15 +8,15 @@ from functools import cached_property
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from engine.api import RequestError
+from engine.api.generation import prompt_for, special_tokens_in
 from engine.grammar.masks import GrammarCompiler
+from engine.grammar.reply import Calls, reply_grammar
 from engine.inputs.chat_prompts import ChatPrompts
 from engine.inputs.chat_template import ChatTemplate
 from engine.inputs.tokenizer import unquoted
-from engine.server.conversation import prompt_for, special_tokens_in
-from engine.server.grammar import Calls, reply_grammar
-from engine.server.protocol.chat import ChatRequest, Tool
-from engine.server.tools.choose import Vocabulary, choose_format
-from engine.server.tools.parser import ReplyParser
+from engine.outputs.formats.choose import Vocabulary, choose_format
+from engine.outputs.parser import ReplyParser
+from engine.server.dialects.openai.chat_body import ChatRequest, Tool
 from tests.support.vocabularies import loaded
 
 TOKENS = {"bos_token": "<s>", "eos_token": "</s>"}

@@ -5,8 +5,8 @@ from typing import Any
 from engine.inputs.chat_template import load_chat_template
 from engine.inputs.tokenizer import ModelTokenizer
 from engine.models.hub.finding import find_checkpoint
+from engine.outputs.formats.choose import Vocabulary, choose_format
 from engine.plugin import Config
-from engine.server.tools.choose import Vocabulary, choose_format
 
 _EXAMPLE = {"name": "get_weather", "arguments": {"city": "Rome", "days": 2}}
 

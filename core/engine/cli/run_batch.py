@@ -88,7 +88,7 @@ def _answer(
     from rich.progress import MofNCompleteColumn, Progress
 
     from engine.server.batch import answer_lines
-    from engine.server.failures import reason_for_log
+    from engine.server.guards.failures import reason_for_log
 
     console = Console(stderr=True)
     bar = Progress(

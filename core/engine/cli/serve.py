@@ -14,9 +14,9 @@ from engine.server.settings import ServerSettings
 
 def serve(config: Config, server: ServerSettings, plugins: Plugins) -> None:
     """Serve a model over the OpenAI API."""
-    from engine.server.hosts import listed_hosts
+    from engine.server.guards.hosts import listed_hosts
+    from engine.server.guards.origins import listed_origins
     from engine.server.listener import listen
-    from engine.server.origins import listed_origins
 
     listed_hosts(server.allowed_hosts)  # A mistake in these fails before the model loads.
     listed_origins(server.allowed_origins)

@@ -13,16 +13,16 @@ from starlette.responses import Response
 from starlette.routing import Route
 from starlette.types import ASGIApp
 
+from engine.server.dialects.responses.store import ResponseStore
+from engine.server.dialects.responses.stored import STORED_RESPONSE_ROUTES
+from engine.server.dialects.vllm.control import PROFILE_ROUTES, SLEEP_ROUTES
 from engine.server.endpoints import ENDPOINTS
 from engine.server.errors import ApiError
 from engine.server.gate import Gate
-from engine.server.hosts import Hosts
-from engine.server.operator import PROFILE_ROUTES, SLEEP_ROUTES
+from engine.server.guards.hosts import Hosts
 from engine.server.pages import PAGES
-from engine.server.response_store import ResponseStore
 from engine.server.service import Service
 from engine.server.settings import ServerSettings
-from engine.server.stored_responses import STORED_RESPONSE_ROUTES
 from engine.server.transport import ErrorResponse, JsonEndpoint
 
 

@@ -9,12 +9,12 @@ from collections.abc import Sequence
 from starlette.routing import Route
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from engine.server.dialects import dialect_of
 from engine.server.errors import ApiError
-from engine.server.failures import reason_for_log
-from engine.server.hosts import Hosts
-from engine.server.keys import Keys
-from engine.server.origins import shared_with
+from engine.server.guards.failures import reason_for_log
+from engine.server.guards.hosts import Hosts
+from engine.server.guards.keys import Keys
+from engine.server.guards.origins import shared_with
+from engine.server.routes import dialect_of
 from engine.server.service import Service, logger
 from engine.server.settings import ServerSettings
 from engine.server.transport import ErrorResponse

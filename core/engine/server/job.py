@@ -16,10 +16,10 @@ from engine.api import (
     SamplingParams,
 )
 from engine.plugin import EngineError
+from engine.server.dialects.responses.store import StoreAccess
 from engine.server.errors import ApiError
 from engine.server.protocol.base import Json
 from engine.server.protocol.limits import MAX_SCORES
-from engine.server.response_store import StoreAccess
 from engine.server.service import Service, logger
 
 T = TypeVar("T")

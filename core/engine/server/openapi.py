@@ -6,9 +6,9 @@ from importlib import metadata
 from pydantic.json_schema import models_json_schema
 from starlette.routing import Route
 
-from engine.server.dialects import dialect_at
 from engine.server.endpoints import ENDPOINTS
 from engine.server.protocol.base import Json
+from engine.server.routes import dialect_at
 from engine.server.streams import EVENTS, JSON_LINES
 
 _NOT_JSON = {"/": "text/html", "/metrics": "text/plain"}

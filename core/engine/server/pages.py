@@ -8,8 +8,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from engine.server.dialects import dialect_of
-from engine.server.endpoints.model_cards import (
+from engine.server.dialects.ollama.models import (
     OLLAMA_API_VERSION,
     anthropic_card,
     ollama_card,
@@ -17,6 +16,7 @@ from engine.server.endpoints.model_cards import (
 )
 from engine.server.errors import ApiError
 from engine.server.protocol.base import Json
+from engine.server.routes import dialect_of
 from engine.server.service import Service
 from engine.server.transport import json_response, service_of
 

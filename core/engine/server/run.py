@@ -12,7 +12,7 @@ import uvicorn
 import uvloop
 
 from engine.server.app import create_app
-from engine.server.connection import BoundedHeaders
+from engine.server.guards.connection import BoundedHeaders
 from engine.server.listener import is_loopback, url_of
 from engine.server.service import Service, logger
 from engine.server.settings import ServerSettings

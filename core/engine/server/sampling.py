@@ -4,7 +4,7 @@ from typing import Any
 
 from engine.api import LenientJson, RequestOutputKind, SamplingParams, StructuredOutputsParams
 from engine.server.errors import ApiError
-from engine.server.protocol.generation import ChoicesRequest
+from engine.server.protocol.sampling import ChoicesRequest
 
 _SAME_NAME = (
     "n",

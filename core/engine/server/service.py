@@ -6,10 +6,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from engine.api import AsyncLLM, ModelTokenizer
+from engine.outputs.formats.choose import Vocabulary, choose_format
 from engine.plugin import EngineError
 from engine.server.errors import ApiError
 from engine.server.settings import ApiSettings
-from engine.server.tools.choose import Vocabulary, choose_format
 
 logger = logging.getLogger("engine.server")
 

@@ -9,13 +9,13 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from engine.server.dialects import dialect_of, error_body
+from engine.server.dialects.responses.store import StoreAccess
 from engine.server.endpoints import Endpoint
 from engine.server.errors import ApiError
 from engine.server.job import Job
 from engine.server.long_replies import write_reply
 from engine.server.protocol.base import Body, read_json, write_json
-from engine.server.response_store import StoreAccess
+from engine.server.routes import dialect_of, error_body
 from engine.server.service import Service
 from engine.server.settings import ServerSettings
 from engine.server.streams import Stream

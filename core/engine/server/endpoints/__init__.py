@@ -4,37 +4,37 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from typing import Any
 
-from engine.server.endpoints.anthropic import count_tokens, create_message
-from engine.server.endpoints.chat import chat_completion
-from engine.server.endpoints.completions import complete
-from engine.server.endpoints.infill import infill
-from engine.server.endpoints.model_cards import ollama_show
-from engine.server.endpoints.ollama import ollama_chat, ollama_generate
-from engine.server.endpoints.ollama_embed import ollama_embed, ollama_embeddings
-from engine.server.endpoints.pooling import classify, embed, rerank, score
-from engine.server.endpoints.responses import respond
-from engine.server.endpoints.tokens import detokenize, tokenize
-from engine.server.job import Job, Reply
-from engine.server.protocol.anthropic import CountTokensRequest, MessagesRequest
-from engine.server.protocol.base import Body, Json
-from engine.server.protocol.chat import ChatRequest
-from engine.server.protocol.completions import CompletionRequest
-from engine.server.protocol.infill import InfillRequest
-from engine.server.protocol.ollama import (
+from engine.server.dialects.anthropic.body import CountTokensRequest, MessagesRequest
+from engine.server.dialects.anthropic.reply import count_tokens, create_message
+from engine.server.dialects.llama.infill import infill
+from engine.server.dialects.ollama.body import (
     OllamaChatRequest,
     OllamaEmbeddingsRequest,
     OllamaEmbedRequest,
     OllamaGenerateRequest,
     OllamaShowRequest,
 )
-from engine.server.protocol.pooling import (
+from engine.server.dialects.ollama.embed import ollama_embed, ollama_embeddings
+from engine.server.dialects.ollama.models import ollama_show
+from engine.server.dialects.ollama.reply import ollama_chat, ollama_generate
+from engine.server.dialects.openai.chat_body import ChatRequest
+from engine.server.dialects.openai.completion_body import CompletionRequest
+from engine.server.dialects.openai.completions import complete
+from engine.server.dialects.openai.tokens import detokenize, tokenize
+from engine.server.dialects.responses.body import ResponsesRequest
+from engine.server.dialects.responses.reply import respond
+from engine.server.dialects.vllm.body import (
     ClassifyRequest,
     EmbeddingRequest,
     RerankRequest,
     ScoreRequest,
 )
+from engine.server.dialects.vllm.pooling import classify, embed, rerank, score
+from engine.server.endpoints.chat import chat_completion
+from engine.server.job import Job, Reply
+from engine.server.protocol.base import Body, Json
+from engine.server.protocol.infill import InfillRequest
 from engine.server.protocol.prompts import CachedRequest
-from engine.server.protocol.responses import ResponsesRequest
 from engine.server.protocol.tokens import DetokenizeRequest, TokenizeChat, TokenizeText
 
 

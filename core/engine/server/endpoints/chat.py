@@ -1,15 +1,15 @@
 """/v1/chat/completions."""
 
 from engine.api import CompletionOutput, RequestOutput
-from engine.server.conversation import Turn, prepare_turn
+from engine.api.generation import Turn, prepare_turn
+from engine.grammar.reply_format import new_call_id
+from engine.outputs.message_reader import MessageReader, Piece
+from engine.outputs.parser import CallDelta
+from engine.server.dialects.openai.chat_body import ChatRequest
 from engine.server.endpoints.choices import Choices
 from engine.server.job import Job, Reply
-from engine.server.message_reader import MessageReader, Piece
 from engine.server.protocol.base import Json
-from engine.server.protocol.chat import ChatRequest
 from engine.server.sampling import form_field
-from engine.server.tools.formats import new_call_id
-from engine.server.tools.parser import CallDelta
 
 
 async def chat_completion(job: Job, request: ChatRequest) -> Reply:

@@ -9,7 +9,7 @@ from collections.abc import AsyncIterator
 from engine.api import CompletionOutput, RequestOutput
 from engine.server.job import Job, Reply
 from engine.server.protocol.base import Json, write_json
-from engine.server.protocol.generation import ChoicesRequest, StreamOptions
+from engine.server.protocol.sampling import ChoicesRequest, StreamOptions
 
 _DONE = b"data: [DONE]\n\n"
 

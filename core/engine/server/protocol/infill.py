@@ -5,8 +5,8 @@
 from typing import Annotated, Literal
 
 from engine.server.protocol.base import Items, Object, Refused, at_most
-from engine.server.protocol.generation import ChoicesRequest
 from engine.server.protocol.limits import MAX_INPUTS
+from engine.server.protocol.sampling import ChoicesRequest
 
 
 class ExtraFile(Object):

@@ -2,8 +2,8 @@
 
 from typing import Annotated
 
+from engine.server.dialects.openai.chat_body import Conversation
 from engine.server.protocol.base import Body, Items, at_most
-from engine.server.protocol.chat import Conversation
 from engine.server.protocol.limits import MAX_TOKENIZE
 from engine.server.protocol.prompts import TokenId
 
