@@ -22,6 +22,7 @@ from benchmarks.harness.tables import show
 from benchmarks.peers import llama_cpp, openvino
 from engine.discovery import build_config, load_plugins
 from engine.models.hub.finding import find_checkpoint
+from engine.models.registry import model_spec
 from engine.plugin import Peaks
 from engine_bench.launch import Server
 from engine_bench.limit import find_capacity, measure_limit
@@ -113,7 +114,7 @@ def main() -> None:
     args = parser.parse_args()
 
     config = build_config(load_plugins(), options.settings(args, args.widths[0]))
-    context = config.max_model_len or find_checkpoint(config).spec.context
+    context = config.max_model_len or model_spec(find_checkpoint(config)).context
     args.rows = rows_that_fit(args.rows, context)
     prompts = Prompts(args.model)
     for name in args.peers:  # Nothing is compiled or converted once the timing has begun.

@@ -3,7 +3,8 @@
 from collections.abc import Iterator
 
 from engine.models.builder.parts import Parts
-from engine.models.families import DECODERS, architecture, decoder_spec
+from engine.models.families import DECODERS
+from engine.models.registry import architecture, decoder_spec
 from engine.models.transformers_tier.verified import VERIFIED
 from engine.worker.kv.cache import layer_kind
 from tests.support.families import TINY_FAMILIES, tiny_config

@@ -16,6 +16,7 @@ from engine.executor import measure_peaks, start_executor
 from engine.models.builder.parts import Parts
 from engine.models.builder.spec import ModelSpec
 from engine.models.hub.finding import find_checkpoint
+from engine.models.registry import model_spec
 from engine.plugin import Capacity, Config, Peaks
 
 if TYPE_CHECKING:  # `make gpu-check` counts costs where the client's libraries may be missing.
@@ -101,6 +102,6 @@ def find_capacity(config: Config) -> Capacity:
 def measure_limit(config: Config, capacity: Capacity | None = None) -> Limit:
     """Opens the device in this process, and loads the model unless its capacity is given."""
     capacity = capacity or find_capacity(config)
-    spec = find_checkpoint(config).spec
+    spec = model_spec(find_checkpoint(config))
     costs = model_costs(spec, capacity.weight_bytes, capacity.block_bytes // capacity.block_size)
     return Limit(measure_peaks(config), costs)

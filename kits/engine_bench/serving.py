@@ -8,6 +8,7 @@ from dataclasses import replace
 
 from engine.discovery import given_settings
 from engine.models.hub.finding import find_checkpoint
+from engine.models.registry import model_spec
 from engine.plugin import Config, EngineError
 from engine_bench.child import call_in_child
 from engine_bench.client import RUNNING_COUNTS, Client, first_model
@@ -31,7 +32,7 @@ def measure_server(
     ours, chat = target.base_url is None, "chat" in target.endpoint
     limit = vocab_size = None
     if ours or target.same_machine:
-        spec = find_checkpoint(config).spec
+        spec = model_spec(find_checkpoint(config))
         requests.check_fits(config.max_model_len or spec.context)
         vocab_size = spec.vocab_size if ours and not chat else None
         limit = call_in_child(measure_limit, config)

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from engine.models.builder.parts import Parts
 from engine.models.builder.spec import Model
-from engine.models.families import decoder_spec
+from engine.models.registry import decoder_spec
 from engine.models.weights.formats import Formats
 from engine.models.weights.loading import load_weights
 from engine.plugin import Attention, AttentionSpec, Device, Ops

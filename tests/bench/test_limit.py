@@ -3,7 +3,7 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 from engine.models.checkpoint.checkpoint import Checkpoint
-from engine.models.families import decoder_spec
+from engine.models.registry import decoder_spec, model_spec
 from engine.plugin import Peaks
 from engine_bench.limit import Limit, model_costs
 from engine_bench.timing import Timing
@@ -58,7 +58,7 @@ def test_cached_tokens_are_no_work(spec):
 
 def test_a_separate_embedding_table_is_not_read(tiny_llama):
     sizes = {n: p.nbytes for n, p in load_reference(tiny_llama).named_parameters() if p.dim() == 2}
-    costs = model_costs(Checkpoint(tiny_llama).spec, sum(sizes.values()), 0)
+    costs = model_costs(model_spec(Checkpoint(tiny_llama)), sum(sizes.values()), 0)
     assert costs.step_bytes == sum(sizes.values()) - sizes["model.embed_tokens.weight"]
 
 

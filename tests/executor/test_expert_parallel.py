@@ -14,6 +14,7 @@ from engine.models.checkpoint.checkpoint import Checkpoint
 from engine.models.checkpoint.reader import Reader, stored_tensors
 from engine.models.layers.experts import Experts
 from engine.models.layers.router import Router
+from engine.models.registry import model_spec
 from engine.models.weights.formats import Formats
 from engine.models.weights.loading import load_weights
 from engine.plugin import Ops
@@ -100,9 +101,9 @@ def test_stacks_of_mxfp4_experts_are_shared_out(in_threads, tmp_path):
 def loaded(folder, rank, size):
     checkpoint = Checkpoint(folder)
     parts = Parts("float32", 64, Shard(Share(rank, size), whole_experts=True))
-    checkpoint.spec.build(parts)
-    formats = Formats(checkpoint.spec.num_layers, "float32", None)
-    with stored_tensors(checkpoint, parts.names) as read:
+    model_spec(checkpoint).build(parts)
+    formats = Formats(model_spec(checkpoint).num_layers, "float32", None)
+    with stored_tensors(model_spec(checkpoint).tensors(checkpoint), parts.names) as read:
         load_weights(parts, read, Ops(torch.float32, torch.device("cpu")), formats)
     return {m.role: m.value.unpack() for m in parts.matrices if m.layer == 1}
 

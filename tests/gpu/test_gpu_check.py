@@ -9,6 +9,7 @@ from zipfile import ZipFile
 import pytest
 
 from engine.models.hub.finding import find_checkpoint
+from engine.models.registry import model_spec
 from engine.plugin import Config, Span
 from engine_bench.limit import model_costs
 from tests.support.interpreter import HostDevice
@@ -192,7 +193,7 @@ def test_shapes_have_as_many_matrix_weights_as_transformers_builds():
 
 def test_work_is_counted_as_by_hand(tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(SHAPES["8b"].config()))
-    spec = find_checkpoint(Config(str(tmp_path), load_format="dummy")).spec
+    spec = model_spec(find_checkpoint(Config(str(tmp_path), load_format="dummy")))
     costs = model_costs(spec, 0, kv_bytes=100)
     # 31 layers of 218M weights, the last one's keys and values, and half a square of attention.
     by_hand = 2048 * 2 * (31 * 218.1e6 + 8.4e6) + 31 * 4 * 4096 * 2048**2 / 2

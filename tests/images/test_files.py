@@ -13,6 +13,7 @@ from engine import EngineError, RequestError
 from engine.inputs.image_tiles import cut_tiles, upright_rgb
 from engine.models.checkpoint.checkpoint import Checkpoint
 from engine.models.decoder.vision import Preparation
+from engine.models.registry import model_spec
 from tests.support.images import drawing, file_of, noise
 
 PICTURE = drawing("square", (200, 30, 90), (48, 32))
@@ -127,4 +128,4 @@ def test_a_switch_in_quotes_is_not_taken_for_true(tmp_path, key):
     (tmp_path / "config.json").write_text(json.dumps(config))
     (tmp_path / "preprocessor_config.json").write_text(json.dumps({key: "false"}))
     with pytest.raises(EngineError, match=f"{key} = 'false'.*true or false"):
-        _ = Checkpoint(tmp_path).spec
+        model_spec(Checkpoint(tmp_path))

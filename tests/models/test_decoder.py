@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from safetensors.torch import load_file, save_file
 
+from engine.models.registry import model_spec
 from tests.support.models import load_reference, reference_logprobs, save_tiny_llama
 from tests.support.steps import score, start
 
@@ -70,7 +71,7 @@ def test_dropping_a_model_frees_its_weights_with_no_collection(tiny_llama):
 
     gc.disable()
     try:
-        Checkpoint(tiny_llama).spec.build(parts := Parts("float32", 16))
+        model_spec(Checkpoint(tiny_llama)).build(parts := Parts("float32", 16))
         matrices = [weakref.ref(matrix) for matrix in parts.matrices]
         del parts
         assert matrices

@@ -13,6 +13,7 @@ import pytest
 from engine import SamplingParams
 from engine.executor import describe_setup
 from engine.models.hub.finding import find_checkpoint
+from engine.models.registry import model_spec
 from engine.plugin import Config, EngineError
 from engine_cpu.device import CpuDevice
 from tests.support.families import save_tiny, tiny_llm
@@ -143,9 +144,9 @@ def test_an_embedder_that_transformers_has_cached_gets_its_pooling_files(hub, mo
     hub.publish("a/b", files=EMBEDDER | files)
     for name in EMBEDDER:
         hf_hub_download("a/b", name)
-    assert find().spec.pooling.modes == (mode or "mean",)
+    assert model_spec(find()).pooling.modes == (mode or "mean",)
     hub.asked.clear()
-    assert find().spec.pooling.modes == (mode or "mean",)
+    assert model_spec(find()).pooling.modes == (mode or "mean",)
     assert not hub.asked
 
 
@@ -161,7 +162,7 @@ def test_such_an_embedder_starts_offline_once_its_pooling_is_known(hub, monkeypa
             find()
     find()
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
-    assert find().spec.task == "embed"
+    assert model_spec(find()).task == "embed"
 
 
 def reply(model, **settings):

@@ -12,15 +12,8 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from engine import EngineError
-from engine.models.families import (
-    DECODERS,
-    architecture,
-    decoder_spec,
-    gemma,
-    gpt,
-    llama,
-    qwen,
-)
+from engine.models.families import DECODERS, gemma, gpt, llama, qwen
+from engine.models.registry import architecture, decoder_spec
 from tests.support.families import (
     TINY_FAMILIES,
     assert_parity,

@@ -15,6 +15,7 @@ from engine.models.builder.shard import Shard, Share
 from engine.models.checkpoint.checkpoint import Checkpoint
 from engine.models.checkpoint.reader import stored_tensors
 from engine.models.layers.rope import ROPE_ROWS
+from engine.models.registry import model_spec
 from engine.models.weights.formats import Formats
 from engine.models.weights.loading import load_weights
 from engine.plugin import Batch, BatchArrays, Bucket, Ops
@@ -76,10 +77,10 @@ def one_sequence(share):
 def worker(folder, shard=Shard(), peers=None, dtype="float32"):  # noqa: B008
     """Returns what runs its part of the model."""
     checkpoint, ops = Checkpoint(folder), StrictOps(getattr(torch, dtype), CPU)
-    model = checkpoint.spec.build(parts := Parts(dtype, LENGTH, shard))
+    model = model_spec(checkpoint).build(parts := Parts(dtype, LENGTH, shard))
     parts.tensor_peers.value = parts.context_peers.value = peers
-    with stored_tensors(checkpoint, parts.names) as read:
-        load_weights(parts, read, ops, Formats(checkpoint.spec.num_layers, dtype, None))
+    with stored_tensors(model_spec(checkpoint).tensors(checkpoint), parts.names) as read:
+        load_weights(parts, read, ops, Formats(model_spec(checkpoint).num_layers, dtype, None))
     for cache in parts.caches:
         kind = ReferenceRecurrence if cache.spec.recurrent else ReferenceAttention
         attention = kind(replace(cache.spec, block_size=BLOCK), CPU)

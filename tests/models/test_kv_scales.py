@@ -10,6 +10,7 @@ from safetensors.torch import load_file, save_file
 from engine import EngineError, SamplingParams
 from engine.models.builder.parts import Parts
 from engine.models.checkpoint.checkpoint import Checkpoint
+from engine.models.registry import model_spec
 from tests.support.families import load_eagerly, save_tiny, tiny_llm
 from tests.support.models import reference_logprobs
 from tests.support.tier import save_shrunken
@@ -147,6 +148,10 @@ def test_transformers_code_takes_the_scales_of_the_module_that_attends(
     scales = {f"{module.format(i)}.kv_scale": torch.tensor(1.0 + i) for i in range(2)}
     rewrite(tmp_path, tensors | scales, {"quant_method": "fp8"})
     checkpoint = Checkpoint(tmp_path)
-    checkpoint.spec.build(parts := Parts("float32", 64, kv_scales=checkpoint.kv_scales()))
+    model_spec(checkpoint).build(
+        parts := Parts(
+            "float32", 64, kv_scales=model_spec(checkpoint).tensors(checkpoint).kv_scales()
+        )
+    )
     found = [cache.scales.keys.make(lambda name, _: scales[name]) for cache in parts.caches]
     assert [float(each[0] / found[0][0]) for each in found] == sorted([1, 2] * (len(found) // 2))

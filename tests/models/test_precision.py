@@ -39,7 +39,7 @@ def loaded(model, device, **settings):
     backends = {"reference": ReferenceBackend()}
     setup = settle(config, [find_checkpoint(config)], device, backends, Shard())
     [built] = setup.models
-    with stored_tensors(built.checkpoint, built.parts.names) as read:
+    with stored_tensors(built.tensors, built.parts.names) as read:
         load_weights(built.parts, read, setup.ops, formats_of(config, built))
     return setup, built.parts
 

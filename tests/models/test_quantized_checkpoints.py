@@ -21,6 +21,7 @@ from engine.models.checkpoint.checkpoint import Checkpoint
 from engine.models.checkpoint.reader import Reader
 from engine.models.checkpoint.stored import Stored, read_exact
 from engine.models.formats.quantization_config import read_scheme
+from engine.models.registry import model_spec
 from engine.plugin import Config, Quantized
 from tests.support.families import assert_matches, load_eagerly, save_tiny, tiny_llm
 from tests.support.steps import score, start
@@ -294,7 +295,7 @@ def test_mxfp4_experts_are_transformers_values(tmp_path):
 )
 def test_a_scheme_that_cannot_be_read_is_refused_by_name(original, tmp_path, config, message):
     with pytest.raises(EngineError, match=message):
-        _ = Checkpoint(rewrite(original, tmp_path, {}, quantization_config=config)).spec
+        model_spec(Checkpoint(rewrite(original, tmp_path, {}, quantization_config=config)))
 
 
 @pytest.mark.parametrize(
@@ -422,13 +423,13 @@ def test_such_a_file_is_refused_without_the_weights(original, tmp_path, name, co
     assert Checkpoint(folder).scheme is None  # Left over beside weights that are plain.
     (folder / "model.safetensors").unlink()
     with pytest.raises(EngineError, match=message):
-        _ = Checkpoint(folder).spec
+        model_spec(Checkpoint(folder))
 
 
 def test_an_mlx_model_is_refused_by_name(original, tmp_path):
     folder = rewrite(original, tmp_path, {}, quantization={"group_size": 64, "bits": 4})
     with pytest.raises(EngineError, match="MLX's quantization"):
-        _ = Checkpoint(folder).spec
+        model_spec(Checkpoint(folder))
 
 
 def test_a_weight_is_not_mistaken_for_an_activations_scale(tmp_path):

@@ -83,9 +83,13 @@ class Loaded:
     def __init__(self, model, shard=None, ops=KeepingOps, **settings):
         self.setup, self.config = planned(model, shard, ops, **settings)
         [built] = self.setup.models
-        files, parts = built.checkpoint, built.parts
+        files, parts = built.tensors, built.parts
         dummy = self.config.load_format == "dummy"
-        with random_tensors(files) if dummy else stored_tensors(files, parts.names) as read:
+        with (
+            random_tensors(files.checkpoint)
+            if dummy
+            else stored_tensors(files, parts.names) as read
+        ):
             self.note = load_weights(parts, read, self.setup.ops, formats_of(self.config, built))
         self.weights = {(each.layer, each.role): each.value for each in parts.matrices}
 

@@ -9,7 +9,7 @@ from engine.executor.inspection import describe_setup
 from engine.models.builder.parts import Parts
 from engine.models.builder.shard import Shard, Share
 from engine.models.checkpoint.checkpoint import Checkpoint
-from engine.models.families import is_native
+from engine.models.registry import is_native, model_spec
 from engine.models.transformers_tier.model import _skeleton
 from engine.models.transformers_tier.verified import VERIFIED
 from engine.plugin import Config
@@ -29,7 +29,9 @@ QUICK = ("GPTNeoXForCausalLM", "Qwen2MoeForCausalLM")
 
 def build(folder, context=1024, shard=None, **settings):
     config = Config(str(folder), **{"model_impl": "transformers"} | settings)
-    Checkpoint(folder, config).spec.build(parts := Parts("float32", context, shard or Shard()))
+    model_spec(Checkpoint(folder, config)).build(
+        parts := Parts("float32", context, shard or Shard())
+    )
     return parts
 
 

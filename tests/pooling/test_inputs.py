@@ -11,6 +11,7 @@ from engine import LLM, AsyncLLM, EngineError, PoolingParams
 from engine.api import ModelTokenizer, RequestError
 from engine.inputs.pooling_tokens import tokenize_texts
 from engine.models.checkpoint.checkpoint import Checkpoint
+from engine.models.registry import model_spec
 from tests.support.pooling import TEXTS, embeddings, save_tiny, write_modules
 
 MEAN = {"pooling_mode": "mean"}
@@ -122,7 +123,7 @@ def test_what_is_not_implemented_is_refused_by_name(folder, tmp_path, modules, f
     for name, values in files.items():
         (tmp_path / name).write_text(json.dumps(Checkpoint(tmp_path).read_json(name) | values))
     with pytest.raises(EngineError, match=message):
-        _ = Checkpoint(tmp_path).spec
+        model_spec(Checkpoint(tmp_path))
 
 
 def test_the_weights_of_a_dense_module_are_named_if_they_are_missing_or_wrong(folder, tmp_path):

@@ -7,6 +7,7 @@ from engine import LLM, EngineError, SamplingParams
 from engine.models.builder.parts import Parts
 from engine.models.builder.shard import Shard, Share
 from engine.models.checkpoint.checkpoint import Checkpoint
+from engine.models.registry import model_spec
 from tests.support.images import noise, question, save_tiny_vlm
 from tests.support.pooling import TEXTS, embeddings, save_tiny
 
@@ -47,7 +48,7 @@ def test_a_quantised_encoder_is_close(tmp_path):
 
 
 def test_an_encoder_is_not_shared_out(tmp_path):
-    spec = Checkpoint(save_tiny(tmp_path, "BertModel")).spec
+    spec = model_spec(Checkpoint(save_tiny(tmp_path, "BertModel")))
     with pytest.raises(EngineError, match="--data-parallel-size"):
         spec.build(Parts("float32", 64, Shard(tensor=Share(0, 2))))
 

@@ -6,6 +6,7 @@ from typing import Any
 
 from engine.executor import Executor
 from engine.models.builder.parts import Matrix
+from engine.models.registry import model_spec
 from engine.plugin import Peaks, WorkerWrapper
 from engine.scheduler import Sampling, Scheduler
 from engine.scheduler import Sequence as Tokens
@@ -64,7 +65,7 @@ def prefill_ops(costs: Costs, length: int) -> int:
 def time_engine(emit: Emit, executor: Executor, loads: Workloads, peaks: Peaks) -> None:
     capacity = executor.capacity
     per_token = capacity.block_bytes // capacity.block_size
-    costs = model_costs(executor.checkpoint.spec, capacity.weight_bytes, per_token)
+    costs = model_costs(model_spec(executor.checkpoint), capacity.weight_bytes, per_token)
     matrices = _matrices(executor)
 
     length = len(loads.prefill()[0].prompt)

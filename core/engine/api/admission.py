@@ -24,6 +24,7 @@ from engine.inputs.sampling_defaults import NEUTRAL, SamplingDefaults
 from engine.inputs.tokenizer import ModelTokenizer, eos_ids, unquoted
 from engine.models.decoder.vision import VisionSpec
 from engine.models.lora.peft_files import adapter_paths
+from engine.models.registry import model_spec
 from engine.plugin import Config, EngineError
 from engine.runtime.request import Choice, Request
 from engine.scheduler import Sampling, Sequence
@@ -55,7 +56,7 @@ class Admission:
         config: Config,
         defaults: SamplingDefaults,
     ) -> None:
-        self.spec = spec = checkpoint.spec
+        self.spec = spec = model_spec(checkpoint)
         _check_runner(config.runner, spec.task)
         self.tokenizer = tokenizer
         self.context = limit.tokens
@@ -64,7 +65,7 @@ class Admission:
         if isinstance(spec, VisionSpec) and tokenizer:
             self.images = ImagePrompts(spec, tokenizer, config)
         self._adapters = list(adapter_paths(config))
-        self._vocab_size = checkpoint.vocab_size
+        self._vocab_size = model_spec(checkpoint).vocab_size
         self._seeds = random.Random(config.seed)
         self._ids = itertools.count()
         generation = checkpoint.read_json("generation_config.json")
@@ -243,7 +244,7 @@ class Admission:
 def check_small_files(defaults: SamplingDefaults, checkpoint: Checkpoint) -> None:
     """Refuse the wrong kind of model, or sampling defaults or a chat template that cannot be read.
     It needs no weights."""
-    _check_runner(checkpoint.config.runner, checkpoint.spec.task)
+    _check_runner(checkpoint.config.runner, model_spec(checkpoint).task)
     defaults.over(checkpoint.read_json("generation_config.json"))
     if not checkpoint.config.skip_tokenizer_init:
         load_chat_template(checkpoint, {}, checkpoint.config.chat_template)

@@ -18,6 +18,7 @@ from engine.inputs.sampling_defaults import SamplingDefaults
 from engine.inputs.tokenizer import ModelTokenizer
 from engine.models.checkpoint.added_tokens import INFILL_TOKENS
 from engine.models.lora.peft_files import adapter_paths
+from engine.models.registry import model_spec
 from engine.plugin import Config, EngineError
 from engine.runtime.loop import EngineThread
 from engine.runtime.router import Router
@@ -41,7 +42,7 @@ class LoadedModel:
             self.notes = executor.notes
             self.adapters = list(adapter_paths(config))
             self.checkpoint = checkpoint = executor.checkpoint
-            self.vocab_size = checkpoint.vocab_size
+            self.vocab_size = model_spec(checkpoint).vocab_size
             self.tokenizer: ModelTokenizer | None = None
             self.chat_template: ChatTemplate | None = None
             if not config.skip_tokenizer_init:

@@ -7,6 +7,7 @@ from engine.discovery.speculative import SpeculativeConfig
 from engine.models.checkpoint.checkpoint import Checkpoint
 from engine.models.decoder.vision import VisionSpec
 from engine.models.hub.finding import find_checkpoint
+from engine.models.registry import model_spec
 from engine.plugin import Config, EngineError
 
 
@@ -17,18 +18,18 @@ def find_checkpoints(
     given = config.speculative_config
     speculation = None if given is None else SpeculativeConfig.parse(given)
     checkpoints = [model := find(config)]
-    if config.lora_modules and model.spec.task != "generate":
+    if config.lora_modules and model_spec(model).task != "generate":
         raise EngineError(
             "Adapters serve only to generate text. Merge the adapter into the model, and leave out "
             "--lora-modules."
         )
-    if speculation is not None and model.spec.task != "generate":
+    if speculation is not None and model_spec(model).task != "generate":
         raise EngineError("The model writes no text. Leave out --speculative-config.")
     if speculation is not None and (name := speculation.draft_model) is not None:
         as_served = replace(config, model=name, revision=speculation.revision)
         checkpoints.append(draft := find(as_served))
         _check_draft(config, model, draft, name)
-    layers = min(checkpoint.spec.num_layers for checkpoint in checkpoints)
+    layers = min(model_spec(checkpoint).num_layers for checkpoint in checkpoints)
     if config.pipeline_parallel_size > max(layers, 1):
         raise EngineError(
             f"--pipeline-parallel-size is {config.pipeline_parallel_size}, but the model has only "
@@ -38,24 +39,24 @@ def find_checkpoints(
 
 
 def _check_draft(config: Config, model: Checkpoint, draft: Checkpoint, name: str) -> None:
-    if isinstance(draft.spec, VisionSpec) or draft.spec.task != "generate":
+    if isinstance(model_spec(draft), VisionSpec) or model_spec(draft).task != "generate":
         raise EngineError(f"The draft model {name} must read and write text only. Use another.")
     if difference := _difference(model, draft):
         raise EngineError(
             f"The draft model {name} has another vocabulary than {config.model}: {difference}. "
             "Use a draft of the same family, or n-gram lookup."
         )
-    context = min(config.max_model_len or model.spec.context, model.spec.context)
-    if draft.spec.context < context:
+    context = min(config.max_model_len or model_spec(model).context, model_spec(model).context)
+    if model_spec(draft).context < context:
         raise EngineError(
-            f"The draft model {name} has a context of {draft.spec.context:,} tokens, but "
-            f"{context:,} are to be served. Pass --max-model-len {draft.spec.context}."
+            f"The draft model {name} has a context of {model_spec(draft).context:,} tokens, but "
+            f"{context:,} are to be served. Pass --max-model-len {model_spec(draft).context}."
         )
 
 
 def _difference(model: Checkpoint, draft: Checkpoint) -> str | None:
-    if model.vocab_size != draft.vocab_size:
-        return f"{draft.vocab_size:,} tokens against {model.vocab_size:,}"
+    if model_spec(model).vocab_size != model_spec(draft).vocab_size:
+        return f"{model_spec(draft).vocab_size:,} tokens against {model_spec(model).vocab_size:,}"
     ours, theirs = _spellings(model), _spellings(draft)
     for token in sorted(ours.keys() & theirs.keys()):
         if ours[token] != theirs[token]:

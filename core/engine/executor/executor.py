@@ -19,6 +19,7 @@ from engine.executor.transport import Launcher
 from engine.models.checkpoint.checkpoint import Checkpoint
 from engine.models.hub.finding import awaits_download, locate_checkpoint
 from engine.models.lora.peft_files import find_adapters
+from engine.models.registry import model_spec
 from engine.plugin import Capacity, Config, EngineError, Pending, StepOutput, StepPlan
 
 logger = logging.getLogger("engine")
@@ -120,7 +121,7 @@ def start_executors(
     else:
         files = LocalFiles(checkpoints, adapters)
         copies = RemoteWorkers.start_all(_launcher(backend, selection, config), config, files)
-    longest = min(checkpoint.spec.context for checkpoint in checkpoints)
+    longest = min(model_spec(checkpoint).context for checkpoint in checkpoints)
     served = replace(config, max_model_len=copies[0].capacity.limits.max_model_len)
     return [Executor(served, checkpoints[0], selection, each, longest) for each in copies]
 

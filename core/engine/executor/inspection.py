@@ -12,6 +12,7 @@ from engine.executor.checkpoints import find_checkpoints
 from engine.executor.device_choice import choose_device
 from engine.models.builder.shard import Shard
 from engine.models.hub.finding import find_checkpoint
+from engine.models.registry import model_dtype
 from engine.plugin import Config, Peaks
 
 if TYPE_CHECKING:
@@ -111,7 +112,7 @@ def measure_peaks(config: Config) -> Peaks:
     """Measure the selected device's limits, for the format that the model's weights would have."""
     choice = choose_device(load_plugins(), config)
     config = choice.config
-    dtype = find_checkpoint(config, weights=False).dtype
+    dtype = model_dtype(find_checkpoint(config, weights=False))
 
     from engine.worker.setup import choose_dtype
 

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 from engine.inputs.errors import RequestError, check_unicode
 from engine.inputs.text_stream import TextStream
 from engine.models.checkpoint.added_tokens import named_tokens, tokenizer_settings
+from engine.models.registry import model_spec
 
 if TYPE_CHECKING:
     from engine.models.checkpoint.checkpoint import Checkpoint
@@ -159,7 +160,9 @@ def eos_ids(
     ids = list(listed) if isinstance(listed, list) else [listed]
     if tokenizer is not None:
         ids.append(tokenizer.eos_id)
-    return frozenset(i for i in ids if isinstance(i, int) and 0 <= i < checkpoint.vocab_size)
+    return frozenset(
+        i for i in ids if isinstance(i, int) and 0 <= i < model_spec(checkpoint).vocab_size
+    )
 
 
 def unquoted(text: str) -> str:

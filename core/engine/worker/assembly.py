@@ -53,8 +53,10 @@ class Assembly:
         for built in setup.models:
             formats, parts = formats_of(config, built), built.parts
             self._peers.connect(parts)
-            files = built.checkpoint
-            source = random_tensors(files) if dummy else stored_tensors(files, parts.names)
+            files = built.tensors
+            source = (
+                random_tensors(files.checkpoint) if dummy else stored_tensors(files, parts.names)
+            )
             with source as read:
                 forms.append(load_weights(parts, read, setup.ops, formats))
             if built.lora:
@@ -102,4 +104,4 @@ class Assembly:
             runnable = replace(runnable, feeds=[*runnable.feeds, feed])
         runnable = self._peers.staged(setup, built, runnable)
         part = "draft" if index else "backbone"
-        return ready(part, runnable, setup.limits, built.checkpoint.spec.recordable)
+        return ready(part, runnable, setup.limits, built.spec.recordable)

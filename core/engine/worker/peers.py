@@ -84,7 +84,7 @@ class Peers:
                     "This model cannot be cut into stages. Leave out --pipeline-parallel-size, "
                     "and use --data-parallel-size for more workers."
                 )
-            shape = setup.limits.max_tokens, built.checkpoint.spec.hidden_size
+            shape = setup.limits.max_tokens, built.spec.hidden_size
             rows = torch.zeros(shape, dtype=setup.ops.dtype, device=self._device.torch_device)
             runnable = replace(
                 runnable,

@@ -8,11 +8,13 @@ import torch
 
 from engine.models.builder.parts import Parts
 from engine.models.builder.shard import Shard
-from engine.models.builder.spec import Model
+from engine.models.builder.spec import Model, ModelSpec
 from engine.models.checkpoint.checkpoint import Checkpoint
+from engine.models.checkpoint.tensors import NamedTensors
 from engine.models.decoder.vision import VisionModel
 from engine.models.lora.attaching import Lora
 from engine.models.lora.peft_files import find_adapters
+from engine.models.registry import model_dtype, model_spec, untie_if_stored_apart
 from engine.models.weights.estimate import estimate
 from engine.models.weights.formats import Formats
 from engine.plugin import (
@@ -37,7 +39,8 @@ _MIN_LOGIT_ROWS = 128  # Prompt logprobs are computed this many rows a step.
 class Built:
     """A model that lacks only its weights."""
 
-    checkpoint: Checkpoint
+    spec: ModelSpec
+    tensors: NamedTensors
     parts: Parts
     model: Model
     lora: Lora | None = None
@@ -94,9 +97,9 @@ def settle(
     shard: Shard,
     choose_backend: Callable[..., AttentionChoice] = choose_attention,
 ) -> Setup:
-    checkpoints = [checkpoint.as_stored() for checkpoint in checkpoints]
-    spec = checkpoints[0].spec
-    dtype = choose_dtype(config, checkpoints[0].dtype, device)
+    checkpoints = [untie_if_stored_apart(checkpoint) for checkpoint in checkpoints]
+    spec = model_spec(checkpoints[0])
+    dtype = choose_dtype(config, model_dtype(checkpoints[0]), device)
     ops = device.ops(dtype)
     if config.quantization and config.quantization not in ops.quantizations:
         fix = f"Use {' or '.join(ops.quantizations)}" if ops.quantizations else "Leave the flag out"
@@ -116,9 +119,11 @@ def settle(
     limits = spec.constrain(limits)
 
     def build(checkpoint: Checkpoint, shard: Shard) -> Built:
-        scales = checkpoint.kv_scales() if config.kv_cache_dtype == "fp8" else {}
+        spec = model_spec(checkpoint)
+        tensors = spec.tensors(checkpoint)
+        scales = tensors.kv_scales() if config.kv_cache_dtype == "fp8" else {}
         parts = Parts(dtype, context, shard, ops.dtype == torch.float32, scales)
-        built = Built(checkpoint, parts, checkpoint.spec.build(parts))
+        built = Built(spec, tensors, parts, spec.build(parts))
         _keep_stored_values(config, built, device, ops)
         return built
 
@@ -134,7 +139,7 @@ def settle(
     choose = partial(choose_backend, backends, device=device, forced=config.attention_backend)
     cache = KvCache(config, device, [m.parts for m in models], [m.parts for m in whole], choose)
     estimates = [
-        estimate(each.matrices, formats_of(config, m), m.checkpoint, ops)
+        estimate(each.matrices, formats_of(config, m), m.tensors, ops)
         for m in models
         for each in m.weights
     ]
@@ -150,7 +155,7 @@ def _keep_stored_values(config: Config, built: Built, device: Device, ops: Ops) 
     """Narrower activations would round a float32 head again, in every step."""
     as_stored = built.parts.wide_activations and config.dtype == "auto" and not config.quantization
     for matrix in built.parts.matrices:
-        kind = built.checkpoint.fine_kind(matrix.pieces[0].name)
+        kind = built.tensors.checkpoint.fine_kind(matrix.pieces[0].name)
         if kind in ops.stored_kinds:
             kind = None  # The device computes from it as from any other matrix.
         if kind in ops.block_kinds and config.quantization != "int4":
@@ -165,4 +170,4 @@ def _unpacked_bytes(models: Sequence[Built], ops: Ops) -> int:
 
 
 def formats_of(config: Config, built: Built) -> Formats:
-    return Formats(built.checkpoint.spec.num_layers, built.parts.dtype, config.quantization)
+    return Formats(built.spec.num_layers, built.parts.dtype, config.quantization)

@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import TYPE_CHECKING, Any, Generic, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from engine.models.builder.shard import Shard
+from engine.models.builder.slot import Slot
 from engine.models.builder.state import Cache
 from engine.models.checkpoint.stored import Stored, read_floats
 from engine.plugin import AttentionSpec, DType, EngineError, Weight
@@ -22,12 +23,6 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 _TABLE_ROWS = 1 << 14  # made at a time, since making them takes several times their own memory
-
-
-class Slot(Generic[T]):
-    """Where something will be, once it is loaded."""
-
-    value: T
 
 
 @dataclass(eq=False)

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass, fields
 from typing import TYPE_CHECKING, Any, Literal
+
+from engine.models.checkpoint.checkpoint import Checkpoint
+from engine.models.checkpoint.tensors import NamedTensors
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -39,10 +41,9 @@ class ModelSpec(ABC):
     recordable: bool = True
     """Whether it is written in ops alone."""
 
-    def rename(self, stored: str) -> str:
-        for pattern, replacement in self.renames:
-            stored = re.sub(pattern, replacement, stored)
-        return stored
+    def tensors(self, checkpoint: Checkpoint) -> NamedTensors:
+        """The checkpoint's, under this model's names for them."""
+        return NamedTensors(checkpoint, self.renames, self.tied, self.ignored)
 
     def shared_fields(self, **changes: Any) -> dict[str, Any]:
         """What the spec of a model that is built around this one takes over from it."""

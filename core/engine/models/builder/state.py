@@ -5,12 +5,12 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, NamedTuple
 
+from engine.models.builder.slot import Slot
 from engine.plugin import Attention, AttentionSpec
 
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from engine.models.builder.parts import Constant, Slot
     from engine.plugin import Communicator, Ops
 
 _LEAST = -1e30  # Stands in for minus infinity, which would make NaNs in the padding rows.
@@ -19,10 +19,10 @@ _LEAST = -1e30  # Stands in for minus infinity, which would make NaNs in the pad
 class Scales(NamedTuple):
     """Each is [heads, 1]. The first two divide, and the last two multiply."""
 
-    keys: Constant
-    values: Constant
-    queries: Constant
-    results: Constant
+    keys: Slot[Tensor]
+    values: Slot[Tensor]
+    queries: Slot[Tensor]
+    results: Slot[Tensor]
 
 
 @dataclass(eq=False)

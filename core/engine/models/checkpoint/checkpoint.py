@@ -1,25 +1,21 @@
-"""A model's files, and the choice of the code that runs them. Imports no torch."""
+"""A model's files. Imports no torch."""
 
 from __future__ import annotations
 
 import math
 from collections import Counter
+from collections.abc import Callable
 from contextlib import AbstractContextManager, suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from engine.models.builder.spec import ModelSpec
 from engine.models.checkpoint.added_tokens import add_listed_tokens
-from engine.models.families import added_family, decoder_spec, is_native
-from engine.models.families.pooling import pooling_spec
-from engine.models.families.vision import vision_spec
 from engine.models.formats.quantization_config import Scheme, read_scheme
 from engine.models.formats.quantization_files import scheme_beside
-from engine.models.formats.source import Coding, Source, damaged, floats
+from engine.models.formats.source import Coding, Source
 from engine.models.hf_config import HfConfig, read_json
-from engine.models.transformers_tier import transformers_spec
 from engine.plugin import Config, EngineError
 
 if TYPE_CHECKING:
@@ -27,10 +23,10 @@ if TYPE_CHECKING:
 
 _WEIGHTS = "model.safetensors"
 INDEX = "model.safetensors.index.json"
-_FLOATS = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}
+FLOAT_TYPES = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Checkpoint:
     """A folder in transformers' layout. It pickles as its fields, and is read again."""
 
@@ -38,9 +34,9 @@ class Checkpoint:
     config: Config = Config("")
     """For the settings that choose the model's code."""
     untied: bool = False
-    """Overrules a config.json that ties the head to the embedding: see `as_stored`."""
+    """Overrules a config.json that ties the head to the embedding."""
 
-    def __reduce__(self) -> tuple[type, tuple[Path, Config, bool]]:
+    def __reduce__(self) -> tuple[type, tuple[Any, ...]]:
         return type(self), (self.folder, self.config, self.untied)
 
     def read_json(self, name: str) -> dict[str, Any]:
@@ -64,28 +60,16 @@ class Checkpoint:
         return values | {"tie_word_embeddings": False} if self.untied else values
 
     @cached_property
-    def spec(self) -> ModelSpec:
-        """What config.json describes, on engine's own code or else on transformers'."""
-        _ = self.scheme  # Weights that cannot be read are refused before they are fetched.
-        values, wanted, added = self.hf_config, self.config.model_impl, self.config.model_families
-        family = added_family(values, added)  # The name of a plugin's says nothing of its task.
-        if not family and (spec := vision_spec(self) or pooling_spec(self)):
-            return spec
-        if wanted != "transformers" and is_native(values, added):
-            return decoder_spec(values, added)
-        vouched = family is not None and family.like is None
-        allowed = vouched or self.config.allow_unverified_model
-        return transformers_spec(values, allowed, ruled_out=wanted == "native")
-
-    @cached_property
     def scheme(self) -> Scheme | None:
         if scheme := read_scheme(self.hf_config):
             return scheme
         try:
             return scheme_beside(self.folder, self.hf_config)
         except EngineError:
-            types = {kind for kind, _ in self._stored().values()}
-            if types and types <= _FLOATS.keys():  # A dequantised copy, with the original's files.
+            types = {kind for kind, _ in self.stored().values()}
+            if (
+                types and types <= FLOAT_TYPES.keys()
+            ):  # A dequantised copy, with the original's files.
                 return None
             raise
 
@@ -94,48 +78,14 @@ class Checkpoint:
         """What its files left to be chosen, by topic, for the start-up log."""
         return {}
 
-    @property
-    def dtype(self) -> str | None:
-        """The one that it declares, or else that of most of the weights that are on disk."""
-        if self.spec.dtype:
-            return self.spec.dtype
+    def stored_dtype(self) -> str | None:
+        """That of most of the floating-point weights that are on disk."""
         counts = Counter[str]()
-        for kind, shape in self._stored().values():
+        for kind, shape in self.stored().values():
             counts[kind] += math.prod(shape)
-        return next((_FLOATS[kind] for kind, _ in counts.most_common() if kind in _FLOATS), None)
-
-    def as_stored(self) -> Checkpoint:
-        """As in transformers, a stored head that differs from the embedding is not tied to it."""
-        return replace(self, untied=True) if self.head_differs else self
-
-    @property
-    def head_differs(self) -> bool:
-        """Whether it stores two matrices where its config has one. False before a download."""
-        return bool(self.spec.tied and self._stored()) and self._tied_pair_differs
-
-    @cached_property
-    def _tied_pair_differs(self) -> bool:
-        tied = self.spec.tied or ()
-        with self.sources() as sources:
-            if any(name not in sources for name in tied):
-                return False
-            try:
-                embedding, head = (floats(sources[name].read()) for name in tied)
-            except (TypeError, ValueError, RuntimeError) as error:  # Pieces that do not fit.
-                raise damaged(self.folder, error) from error
-        if embedding.dtype != head.dtype:
-            embedding, head = embedding.float(), head.float()
-        return not embedding.equal(head)
-
-    def kv_scales(self) -> dict[str, tuple[int, ...]]:
-        """The shapes of the tensors that may be scales for an fp8 KV cache, by name."""
-        stored = self._stored() if self.scheme and self.scheme.kv_scales else {}
-        scales = {name: shape for name, (_, shape) in stored.items() if name.endswith("_scale")}
-        return {self.spec.rename(name): shape for name, shape in scales.items()}
-
-    @property
-    def vocab_size(self) -> int:
-        return self.spec.vocab_size
+        return next(
+            (FLOAT_TYPES[kind] for kind, _ in counts.most_common() if kind in FLOAT_TYPES), None
+        )
 
     def tokenizer(self) -> Tokenizer:
         from tokenizers import Tokenizer
@@ -177,33 +127,17 @@ class Checkpoint:
 
     def integer_bits(self, name: str, in_layer: bool) -> int | None:
         """4 or 8, if this matrix is expected to be kept as such integers. It needs no weights."""
-        bits = self.scheme.bits if self.scheme and in_layer else None
-        return bits if bits and name not in self._left_as_floats else None
+        return self.scheme.bits if self.scheme and in_layer else None
 
     def coding(self, name: str, in_layer: bool) -> Coding | None:
-        """How a matrix is stored. Without the weights, what config.json leads one to expect."""
-        if self.scheme and self._codings is None:
-            return self.scheme.expected(name) if in_layer else None
-        return (self._codings or {}).get(name)
-
-    @cached_property
-    def _codings(self) -> dict[str, Coding | None] | None:
-        if not (self.scheme and self._stored()):
-            return None
-        with self.sources() as sources:
-            return {name: source.coding for name, source in sources.items()}
+        """How a matrix is expected to be stored. It needs no weights."""
+        return self.scheme.expected(name) if self.scheme and in_layer else None
 
     def fine_kind(self, name: str) -> str | None:
         """The type of an embedding or a head that neither 16 bits nor `Quantized` can hold."""
         return None
 
-    @cached_property
-    def _left_as_floats(self) -> set[str]:
-        """The tensors that a quantiser passed over, as far as the files are on disk."""
-        stored = self._stored()
-        return {self.spec.rename(name) for name, (kind, _) in stored.items() if kind in _FLOATS}
-
-    def _stored(self) -> dict[str, tuple[str, tuple[int, ...]]]:
+    def stored(self) -> dict[str, tuple[str, tuple[int, ...]]]:
         """Each tensor's type and shape, by its stored name. Empty until all are on disk."""
         if self.config.load_format == "dummy":
             return {}
@@ -219,11 +153,13 @@ class Checkpoint:
             return stored
         return {}
 
-    def sources(self) -> AbstractContextManager[dict[str, Source]]:
-        """Open the weights. Each is under the model's name for it."""
+    def sources(
+        self, rename: Callable[[str], str] = str
+    ) -> AbstractContextManager[dict[str, Source]]:
+        """Open the weights. Each is under what `rename` makes of its stored name."""
         from engine.models.checkpoint.safetensors_files import open_sources
 
-        return open_sources(self.weight_files(), self.spec.rename, self.scheme)
+        return open_sources(self.weight_files(), rename, self.scheme)
 
     def weight_files(self) -> list[Path]:
         """Where its weights should be: one file, or the shards that the index names."""

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from engine.models.checkpoint.checkpoint import Checkpoint
+from engine.models.checkpoint.tensors import NamedTensors
 from engine.models.formats.source import Coded, Coding, Source, floats
 from engine.plugin import EngineError, Minifloats, Quantized
 
@@ -103,23 +104,23 @@ class Reader:
 
 
 @contextmanager
-def stored_tensors(checkpoint: Checkpoint, names: Set[str]) -> Iterator[Reader]:
+def stored_tensors(tensors: NamedTensors, names: Set[str]) -> Iterator[Reader]:
     """Open every weight file. `names` are those that the model has a place for, on any worker."""
-    spec, where = checkpoint.spec, checkpoint.folder
-    with checkpoint.sources() as sources:
-        if spec.tied:
-            if checkpoint.head_differs:
+    checkpoint, where = tensors.checkpoint, tensors.checkpoint.folder
+    with tensors.sources() as sources:
+        if tensors.tied:
+            if tensors.head_differs:
                 raise EngineError(
                     f"The code for this architecture ties the head to the embedding, but in "
                     f"{where} they differ. {_FIX}"
                 )
             # It may be stored as the embedding, as the head or as both. Keep the first name.
-            if head := sources.pop(spec.tied[1], None):
-                sources.setdefault(spec.tied[0], head)
+            if head := sources.pop(tensors.tied[1], None):
+                sources.setdefault(tensors.tied[0], head)
         yield Reader(sources, where)
 
         for name in sorted(sources.keys() - names):
-            if any(fnmatchcase(name, pattern) for pattern in spec.ignored):
+            if any(fnmatchcase(name, pattern) for pattern in tensors.ignored):
                 continue
             if not (checkpoint.scheme and _is_quantizers_extra(name, sources[name])):
                 raise EngineError(

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Mapping
 from dataclasses import replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from engine.models.builder.parts import Parts
 from engine.models.builder.spec import ModelSpec
 from engine.models.decoder.pooling import Dense, Pooling, PoolingSpec, Squash
-from engine.models.families import bert, inner_decoder, is_native
+from engine.models.families import bert
+from engine.models.families.reading import InnerDecoder
 from engine.models.families.sentence_files import longest_text, read_modules, with_settings
 from engine.models.hf_config import HfConfig
 from engine.models.layers.block import Function
@@ -22,7 +24,7 @@ _HEADLESS = re.compile(r"(Text)?(?<!LMHead)(Model|ForSequenceClassification)$")
 _ENCODER_HEADS = ("Model", "ForMaskedLM", "ForPreTraining", "ForSequenceClassification")
 
 
-def pooling_spec(checkpoint: Checkpoint) -> PoolingSpec | None:
+def pooling_spec(checkpoint: Checkpoint, inner_decoder: InnerDecoder) -> PoolingSpec | None:
     """None for a model that generates."""
     values, has_modules = checkpoint.hf_config, (checkpoint.folder / "modules.json").exists()
     kind, names = values.get("model_type"), values.get("architectures")
@@ -34,7 +36,7 @@ def pooling_spec(checkpoint: Checkpoint) -> PoolingSpec | None:
         HfConfig(values).refuse("architectures", "engine embeds and classifies whole texts only")
     if not causal and checkpoint.config.model_impl == "transformers":
         raise EngineError("Encoders run on engine's own code only. Leave out --model-impl.")
-    body = _headless_decoder(checkpoint, name) if causal else bert.bert_spec(values)
+    body = _headless_decoder(values, name, inner_decoder) if causal else bert.bert_spec(values)
     hidden, pooling = body.hidden_size, None
     if name.endswith("ForSequenceClassification"):
         labels, squash = _classes(HfConfig(values))
@@ -66,21 +68,16 @@ class _States:
         return lambda rows, x: x
 
 
-def _headless_decoder(checkpoint: Checkpoint, name: str) -> ModelSpec:
-    values = checkpoint.hf_config
+def _headless_decoder(
+    values: Mapping[str, Any], name: str, inner_decoder: InnerDecoder
+) -> ModelSpec:
     head = "LMHeadModel" if values.get("model_type") == "gpt2" else "ForCausalLM"
-    inner = _HEADLESS.sub(head, name)
-    if not is_native({**values, "architectures": [inner]}, checkpoint.config.model_families):
-        raise EngineError(
-            f"The model's architecture, {name!r}, is not supported. To embed or classify, use an "
-            f"encoder of type {', '.join(bert.MODEL_TYPES)}, or a native decoder of docs/models.md."
-        )
     config = HfConfig(values)
     config.require("is_causal", True)
     config.require("use_bidirectional_attention", False)
     if "AutoModel" in config.section("auto_map"):
         config.refuse("auto_map", "the model's own code may attend both ways")
-    spec = inner_decoder(values, inner, name, checkpoint.config)
+    spec = inner_decoder(values, _HEADLESS.sub(head, name))
     unprefixed = (r"^(?=(embed_tokens|layers|norm)\.)", "model.")  # As a bare model saves them.
     renames, ignored = (unprefixed, *spec.renames), (*spec.ignored, "lm_head.*")
     return replace(spec, head=_States(), renames=renames, ignored=ignored)

@@ -21,6 +21,9 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
+InnerDecoder = Callable[[Mapping[str, Any], str], DecoderSpec]
+"""Reads a config as that of the named decoder, for a model that is built around one."""
+
 
 def activation(config: HfConfig) -> Activation:
     return config.choice("hidden_act", ACTIVATIONS, "silu")

@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Literal
 
 from engine.models.decoder.vision import Preparation, VisionSpec
-from engine.models.families import architecture, inner_decoder
+from engine.models.families.reading import InnerDecoder
 from engine.models.hf_config import HfConfig
 from engine.models.layers.siglip import Siglip, averaging_connector, joining_connector
 
@@ -34,9 +34,11 @@ _IDEFICS3_TOWER = {
 _GEMMA3_TOWER = _IDEFICS3_TOWER | {"hidden_size": 768, "num_attention_heads": 12, "patch_size": 16}
 
 
-def vision_spec(checkpoint: Checkpoint) -> VisionSpec | None:
+def vision_spec(
+    checkpoint: Checkpoint, name: str, inner_decoder: InnerDecoder
+) -> VisionSpec | None:
     """None for any other architecture."""
-    if (name := architecture(checkpoint.hf_config)) not in (_IDEFICS3, _GEMMA3):
+    if name not in (_IDEFICS3, _GEMMA3):
         return None
     values, gemma = checkpoint.hf_config, name == _GEMMA3
     config = HfConfig(values)
@@ -47,7 +49,7 @@ def vision_spec(checkpoint: Checkpoint) -> VisionSpec | None:
         if values.get(key) is not None:
             text_values[key] = values[key]
     inner = "Gemma3ForCausalLM" if gemma else "LlamaForCausalLM"
-    text = inner_decoder(text_values, inner, name, checkpoint.config)
+    text = inner_decoder(text_values, inner)
 
     defaults = _GEMMA3_TOWER if gemma else _IDEFICS3_TOWER
     tower = Siglip.read(defaults | config.section("vision_config"))

@@ -9,6 +9,7 @@ from engine.models.checkpoint.checkpoint import INDEX, Checkpoint
 from engine.models.formats.quantization_files import QUANTIZATION_FILES
 from engine.models.hub.downloading import download, leaving_no_parts
 from engine.models.hub.pickles import refuse_pickles
+from engine.models.registry import model_spec
 from engine.plugin import Config, EngineError
 
 _MODULES = "modules.json"
@@ -72,7 +73,7 @@ def _find(config: Config, weights: bool, fetch: bool) -> Checkpoint:
             if all(file.exists() for file in needed):
                 # transformers fills the same cache, and leaves out the files that say how to pool.
                 known = try_to_load_from_cache(name, _MODULES, revision=config.revision)
-                if known or not weights or checkpoint.spec.task != "embed":
+                if known or not weights or model_spec(checkpoint).task != "embed":
                     return checkpoint
         return _download(name, config, weights, fetch)
 
@@ -86,7 +87,6 @@ def _is_gguf(path: Path) -> bool:
 
 
 def _find_gguf(name: str, path: Path, config: Config, fetch: bool) -> Checkpoint:
-    from engine.models.checkpoint.gguf_files import checkpoint
     from engine.models.hub import gguf_finding as finding
 
     place, colon, quant = (part.strip() for part in name.rpartition(":"))
@@ -96,7 +96,7 @@ def _find_gguf(name: str, path: Path, config: Config, fetch: bool) -> Checkpoint
             "config.json."
         )
     if path.is_file() or not colon:
-        return checkpoint.GgufCheckpoint(path, config)
+        return finding.at_path(path, config)
     if (folder := Path(place).expanduser()).is_dir():
         return finding.in_folder(folder, quant, config)
     with hub_errors(f"The model {place!r}"):
@@ -113,9 +113,9 @@ def _download(name: str, config: Config, weights: bool, fetch: bool) -> Checkpoi
         raise EngineError(
             f"{name} has no config.json. If it holds GGUF files, name one, as in {name}:Q8_0."
         )
-    _ = checkpoint.spec  # Refuse an unsupported model before fetching gigabytes of it.
+    model_spec(checkpoint)  # Refuse an unsupported model before fetching gigabytes of it.
     commit = checkpoint.folder.name
-    if checkpoint.spec.task == "embed":
+    if model_spec(checkpoint).task == "embed":
         try:
             with suppress(errors.RemoteEntryNotFoundError):  # The cache notes that there is none.
                 hf_hub_download(name, _MODULES, revision=commit)

@@ -6,13 +6,19 @@ from pathlib import Path
 
 from engine.models.checkpoint.gguf_files.checkpoint import SPLIT, GgufCheckpoint
 from engine.models.checkpoint.gguf_files.preview import GgufPreview
+from engine.models.families.gguf import GGUF_FAMILIES
 from engine.models.hub.downloading import download
+from engine.models.registry import model_spec
 from engine.plugin import Config, EngineError
+
+
+def at_path(path: Path, config: Config) -> GgufCheckpoint:
+    return GgufCheckpoint(path, config, families=GGUF_FAMILIES)
 
 
 def in_folder(folder: Path, quant: str, config: Config) -> GgufCheckpoint:
     files = (str(path.relative_to(folder)) for path in (*folder.glob("*"), *folder.glob("*/*")))
-    return GgufCheckpoint(folder / _choose(files, quant, str(folder)), config)
+    return at_path(folder / _choose(files, quant, str(folder)), config)
 
 
 def on_hub(repo: str, quant: str, config: Config, weights: bool) -> GgufCheckpoint:
@@ -33,11 +39,11 @@ def on_hub(repo: str, quant: str, config: Config, weights: bool) -> GgufCheckpoi
     first = GgufCheckpoint(Path(_choose(list_repo_files(repo, revision=revision), quant, repo)))
     files = [file.as_posix() for file in first.weight_files()]
     if weights:
-        return GgufCheckpoint(Path(download(repo, files, revision)[0]), config)
+        return at_path(Path(download(repo, files, revision)[0]), config)
     snapshot = Path(snapshot_download(repo, revision=revision, allow_patterns=[]))
     urls = tuple(hf_hub_url(repo, file, revision=snapshot.name) for file in files)
-    preview = GgufPreview(snapshot / files[0], config, urls=urls)
-    _ = preview.spec
+    preview = GgufPreview(snapshot / files[0], config, families=GGUF_FAMILIES, urls=urls)
+    model_spec(preview)  # Refuse an unsupported model.
     return preview
 
 

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from fnmatch import fnmatchcase
 
 from engine.models.checkpoint.checkpoint import Checkpoint
+from engine.models.registry import model_spec
 from engine.plugin import EngineError
 
 _CLASSES = {
@@ -18,7 +19,7 @@ def refuse_pickles(checkpoint: Checkpoint, files: Iterable[str], repo: str | Non
     """For a model that has no safetensors weights. `files` are its folder's, or its repo's."""
     if not any(fnmatchcase(file, "pytorch_model*.bin") for file in files):
         return
-    name = _CLASSES[checkpoint.spec.task]
+    name = _CLASSES[model_spec(checkpoint).task]
     if "vision_config" in checkpoint.hf_config:
         name = "AutoModelForImageTextToText"
     code = f"import sys, transformers as t; t.{name}.from_pretrained(d := sys.argv[1])"

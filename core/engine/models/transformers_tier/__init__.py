@@ -6,7 +6,6 @@ from typing import Any
 
 from engine.models.builder.parts import Parts
 from engine.models.builder.spec import ModelSpec
-from engine.models.families import architecture
 from engine.models.hf_config import HfConfig
 from engine.models.transformers_tier.refusal import RefusalError
 from engine.models.transformers_tier.verified import VERIFIED
@@ -17,11 +16,10 @@ _SURVEYED_CONTEXT = 1 << 20
 
 
 def transformers_spec(
-    values: Mapping[str, Any], allow_unverified: bool = False, ruled_out: bool = False
+    name: str, values: Mapping[str, Any], allow_unverified: bool, ruled_out: bool
 ) -> ModelSpec:
     """Read a config.json. Code that comes with a model is never run. With `ruled_out`, the user
     asked for engine's own code, which there is none of."""
-    name = architecture(values)
     unverified = name not in VERIFIED and not allow_unverified
     if not (unverified or ruled_out):
         return _read(name, values)

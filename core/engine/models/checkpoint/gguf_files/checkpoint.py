@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -24,8 +25,19 @@ _EXACT = {"Q8_0": 8, "Q4_0": 4}
 _VOCABULARY = ("model.embed_tokens.weight", "lm_head.weight")
 
 
+@dataclass(frozen=True, eq=False)
 class GgufCheckpoint(Checkpoint):
     """`folder` is the file itself, or any one of a split model's files."""
+
+    families: Mapping[str, layout.GgufFamily] = field(default_factory=dict)
+    """The architectures that it may have."""
+
+    def __reduce__(self) -> tuple[type, tuple[Any, ...]]:
+        return type(self), (self.folder, self.config, self.untied, self.families)
+
+    @property
+    def _family(self) -> layout.GgufFamily:
+        return layout.family_of(self._header[0], self.families)
 
     def weight_files(self) -> list[Path]:
         name = self.folder.name
@@ -47,11 +59,11 @@ class GgufCheckpoint(Checkpoint):
 
     @cached_property
     def _entries(self) -> dict[str, Entry]:
-        return layout.renamed(*self._header)
+        return layout.renamed(self._family, self._header[1])
 
     @cached_property
     def hf_config(self) -> dict[str, Any]:
-        return layout.hf_config(*self._header)
+        return layout.hf_config(self._family, *self._header)
 
     def read_json(self, name: str) -> dict[str, Any]:
         metadata = self._header[0]
@@ -95,20 +107,20 @@ class GgufCheckpoint(Checkpoint):
         kind = self._entries[name].type.name if name in self._entries else "F16"
         return kind if name in _VOCABULARY and kind not in ("F16", "BF16", *_EXACT) else None
 
-    def _stored(self) -> dict[str, tuple[str, tuple[int, ...]]]:
+    def stored(self) -> dict[str, tuple[str, tuple[int, ...]]]:
         return {name: (entry.type.name, entry.shape) for name, entry in self._entries.items()}
 
     @contextmanager
-    def sources(self) -> Iterator[dict[str, Source]]:
+    def sources(self, rename: Callable[[str], str] = str) -> Iterator[dict[str, Source]]:
         from engine.models.checkpoint.gguf_files.weights import source
 
         config, paired = self.hf_config, {}
-        if config["model_type"] == "llama":
+        if self._family.pairs_neighbours:
             paired = {
                 "q_proj": config["num_attention_heads"],
                 "k_proj": config["num_key_value_heads"],
             }
         yield {
-            name: source(entry, paired.get(name.rpartition(".")[0][-6:]))
+            rename(name): source(entry, paired.get(name.rpartition(".")[0][-6:]))
             for name, entry in self._entries.items()
         }

@@ -1,26 +1,18 @@
 """From GGUF's keys and tensor names to transformers'."""
 
+import math
 import re
-from collections.abc import Mapping
-from dataclasses import replace
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 from gguf import dequantize
 
-from engine.models.checkpoint.gguf_files.gpt_oss import with_stacks
 from engine.models.checkpoint.gguf_files.header import Entry
-from engine.models.families.rope import yarn_gain
 from engine.models.hf_config import HfConfig
 from engine.plugin import EngineError
 
-_ARCHITECTURES = {
-    "llama": ("LlamaForCausalLM", "llama"),
-    "qwen2": ("Qwen2ForCausalLM", "qwen2"),
-    "qwen3": ("Qwen3ForCausalLM", "qwen3"),
-    "qwen3moe": ("Qwen3MoeForCausalLM", "qwen3_moe"),
-    "gpt-oss": ("GptOssForCausalLM", "gpt_oss"),
-}
 _KEYS = {
     "context_length": "max_position_embeddings",
     "embedding_length": "hidden_size",
@@ -45,40 +37,44 @@ _UNREAD_ROPE_KEYS = tuple(
     for key in ("attn_factor", "ext_factor", "beta_fast", "beta_slow", "log_multiplier", "truncate")
 )
 _ENDS = {"token_embd": "model.embed_tokens", "output_norm": "model.norm", "output": "lm_head"}
-_IN_LAYERS = {
-    "attn_norm": "input_layernorm",
-    "attn_q": "self_attn.q_proj",
-    "attn_k": "self_attn.k_proj",
-    "attn_v": "self_attn.v_proj",
-    "attn_output": "self_attn.o_proj",
-    "attn_q_norm": "self_attn.q_norm",
-    "attn_k_norm": "self_attn.k_norm",
-    "ffn_norm": "post_attention_layernorm",
-    "ffn_gate": "mlp.gate_proj",
-    "ffn_up": "mlp.up_proj",
-    "ffn_down": "mlp.down_proj",
-    "ffn_gate_inp": "mlp.gate",
-}
-_IN_GPT_OSS = _IN_LAYERS | {
-    "post_attention_norm": "post_attention_layernorm",
-    "ffn_gate_inp": "mlp.router",
-}
 _ROPE_FREQS = "rope_freqs.weight"
 
 
-def hf_config(metadata: Mapping[str, Any], entries: Mapping[str, Entry]) -> dict[str, Any]:
+@dataclass(frozen=True)
+class GgufFamily:
+    """How one architecture's GGUF files differ from its folders in transformers' layout."""
+
+    architecture: str
+    model_type: str
+    tensors: Mapping[str, str]
+    """From GGUF's name for a module in a layer to transformers'. A key that has its ending, such
+    as `attn_sinks.weight`, names one tensor."""
+    config: Callable[[dict[str, Any], Mapping[str, Any]], dict[str, Any]] | None = None
+    """Takes what the usual keys give and the file's own keys, and returns the config."""
+    regroup: Callable[[Mapping[str, Entry]], Mapping[str, Entry]] = dict
+    """Joins or splits tensors. Those that it gives transformers' names keep them."""
+    pairs_neighbours: bool = False
+    """The rows of queries and keys were reordered so that RoPE pairs neighbouring elements."""
+
+
+def family_of(metadata: Mapping[str, Any], families: Mapping[str, GgufFamily]) -> GgufFamily:
+    if (kind := str(metadata.get("general.architecture"))) not in families:
+        raise unsupported(f"the architecture {kind!r}", f"a file of one of {', '.join(families)}")
+    return families[kind]
+
+
+def hf_config(
+    family: GgufFamily, metadata: Mapping[str, Any], entries: Mapping[str, Entry]
+) -> dict[str, Any]:
     """The config.json that the file was made from, as far as it matters."""
     kind = str(metadata.get("general.architecture"))
     own = {key.removeprefix(f"{kind}."): value for key, value in metadata.items()}
-    if kind not in _ARCHITECTURES or (kind == "llama" and own.get("expert_count")):
-        raise _unsupported(f"the architecture {kind!r}" + " with experts" * (kind == "llama"))
     if "token_embd.weight" not in entries:
-        raise _unsupported("no token_embd.weight")
-    name, model_type = _ARCHITECTURES[kind]
+        raise unsupported("no token_embd.weight")
     config = {ours: own[key] for key, ours in _KEYS.items() if key in own}
     config |= {
-        "architectures": [name],
-        "model_type": model_type,
+        "architectures": [family.architecture],
+        "model_type": family.model_type,
         "vocab_size": entries["token_embd.weight"].shape[0],
         "tie_word_embeddings": "output.weight" not in entries,
         "attention_bias": "blk.0.attn_q.bias" in entries,
@@ -87,19 +83,13 @@ def hf_config(metadata: Mapping[str, Any], entries: Mapping[str, Entry]) -> dict
         "eos_token_id": _end_tokens(metadata),
     }
     config.setdefault("num_key_value_heads", config.get("num_attention_heads"))
-    if kind == "qwen3moe":
-        config |= {"num_experts": own.get("expert_count"), "norm_topk_prob": True}
-        config["router_dtype"] = "float32"
-    if kind == "gpt-oss":
-        config |= {"num_local_experts": own.get("expert_count"), "router_dtype": "float32"}
-        config["intermediate_size"] = config.pop("moe_intermediate_size", None)
-        config["sliding_window"] = own.get("attention.sliding_window", 128)
+    config = family.config(config, own) if family.config else config
     heads, queries = config.get("num_attention_heads"), entries.get("blk.0.attn_q.weight")
     turned = 0  # Without these the model is refused, for what it lacks.
     if queries and isinstance(heads, int) and heads > 0:
         size = config.setdefault("head_dim", turned := queries.shape[0] // heads)
         if own.get("rope.dimension_count", size) != size:
-            raise _unsupported("RoPE over only part of a head")
+            raise unsupported("RoPE over only part of a head")
     return config | {"rope_parameters": _rope(own, entries.get(_ROPE_FREQS), turned)}
 
 
@@ -119,7 +109,7 @@ def _rope(own: Mapping[str, Any], stored: Entry | None, head_size: int) -> dict[
     """What llama.cpp makes of the keys, and of the divisors that may be `stored`."""
     known = {*_ROPE_KEYS, *_UNREAD_ROPE_KEYS}
     if unknown := sorted(key for key in own if key.startswith("rope.") and key not in known):
-        raise _unsupported(f"the setting {unknown[0]}")
+        raise unsupported(f"the setting {unknown[0]}")
     keys = HfConfig(own, "The GGUF file")
     kind = keys.choice("rope.scaling.type", {k: k for k in ("none", "linear", "yarn")}, "linear")
     factor = keys.amount("rope.scaling.factor", keys.amount("rope.scale_linear", 0)) or 1.0
@@ -128,11 +118,11 @@ def _rope(own: Mapping[str, Any], stored: Entry | None, head_size: int) -> dict[
     rope = {"rope_theta": keys.number("rope.freq_base", 10_000), "factor": factor}
     if kind == "yarn":
         if stored:
-            raise _unsupported("two kinds of RoPE scaling")
+            raise unsupported("two kinds of RoPE scaling")
         trained = own.get("rope.scaling.original_context_length") or context
         return rope | {
             "rope_type": "yarn",
-            "attention_factor": gain * yarn_gain(factor, 1),
+            "attention_factor": gain * (1 + 0.1 * math.log(max(factor, 1))),
             "original_max_position_embeddings": trained,
         }
     if not stored and gain == 1:
@@ -162,11 +152,10 @@ def _end_tokens(metadata: Mapping[str, Any]) -> list[int]:
     return sorted({token for token in (*named, *found) if isinstance(token, int)})
 
 
-def renamed(metadata: Mapping[str, Any], entries: Mapping[str, Entry]) -> dict[str, Entry]:
+def renamed(family: GgufFamily, entries: Mapping[str, Entry]) -> dict[str, Entry]:
     """Under transformers' names, with experts apart. A name that is not known stays."""
-    result, gpt_oss = {}, metadata.get("general.architecture") == "gpt-oss"
-    in_layers = _IN_GPT_OSS if gpt_oss else _IN_LAYERS
-    for name, entry in (with_stacks(entries) if gpt_oss else entries).items():
+    result, in_layers = {}, family.tensors
+    for name, entry in family.regroup(entries).items():
         stem, _, end = name.rpartition(".")
         layer, part = (
             found.groups() if (found := re.fullmatch(r"blk\.(\d+)\.(.+)", stem)) else ("", "")
@@ -175,8 +164,8 @@ def renamed(metadata: Mapping[str, Any], entries: Mapping[str, Entry]) -> dict[s
             result[f"{_ENDS[stem]}.{end}"] = entry
         elif part in in_layers:
             result[f"model.layers.{layer}.{in_layers[part]}.{end}"] = entry
-        elif gpt_oss and part == "attn_sinks":
-            result[f"model.layers.{layer}.self_attn.sinks"] = entry
+        elif f"{part}.{end}" in in_layers:
+            result[f"model.layers.{layer}.{in_layers[f'{part}.{end}']}"] = entry
         elif (stack := re.fullmatch(r"ffn_(gate|up|down)_exps", part)) and len(entry.shape) == 3:
             one = replace(entry, shape=entry.shape[1:])
             for expert in range(entry.shape[0]):
@@ -187,8 +176,8 @@ def renamed(metadata: Mapping[str, Any], entries: Mapping[str, Entry]) -> dict[s
     return result
 
 
-def _unsupported(what: str) -> EngineError:
+def unsupported(what: str, instead: str = "another file") -> EngineError:
     return EngineError(
-        f"The GGUF file has {what}, which engine does not support. Use a file of one of "
-        f"{', '.join(_ARCHITECTURES)}, or the model's safetensors weights."
+        f"The GGUF file has {what}, which engine does not support. Use {instead}, or the model's "
+        "safetensors weights."
     )

@@ -11,7 +11,7 @@ from engine.models.checkpoint.gguf_files.header import Entry, parse_header
 from engine.models.formats.source import damaged
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class GgufPreview(GgufCheckpoint):
     """It says what the model is and whether it can be served. `folder` does not exist yet."""
 

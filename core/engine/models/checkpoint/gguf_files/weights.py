@@ -8,8 +8,8 @@ import torch
 from gguf import dequantize
 from torch import Tensor
 
-from engine.models.checkpoint.gguf_files.gpt_oss import Stack
 from engine.models.checkpoint.gguf_files.header import Entry
+from engine.models.checkpoint.gguf_files.stacks import Stack
 from engine.models.formats.source import GROUP, Coded, Source, floats
 from engine.plugin import Blocks, EngineError, Minifloats, Quantized
 
