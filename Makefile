@@ -61,7 +61,7 @@ gpu-wheels: ## Download what gpu-check needs on an offline machine with Python G
 docs: setup ## Regenerate the pages of docs/ that come from the code
 	$(BIN)/python -m docs.generate
 
-surface: setup ## Rewrite the list of what is public, after adding to it (docs/compatibility.md)
+surface: setup ## Rewrite the record of what is public, after adding to it (docs/compatibility.md)
 	$(BIN)/python -m tools.surface $(ARGS)
 
 # Says what is missing before anything is downloaded.

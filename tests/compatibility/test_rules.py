@@ -1,18 +1,14 @@
 """Each kind of change, made to a small API, is listed and then judged."""
 
-import importlib.util
-import sys
-from itertools import count
 from typing import Annotated
 
 import pytest
 import typer
 
 from tools.surface.commands import parameter_facts
-from tools.surface.facts import breaks, gather, read, write
-from tools.surface.names import variables
+from tools.surface.facts import Break, breaks, gather, read, write
 from tools.surface.outputs import key_facts
-from tools.surface.python import PythonSurface
+from tools.surface.python import python_breaks, stubs
 from tools.surface.routes import route_facts
 
 SOURCE = """
@@ -21,12 +17,12 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import Literal
 
-__all__ = ["Device", "Error", "OPS", "Spec", "run"]
+__all__ = ["Device", "Error", "OPS", "RequestOutput", "Spec", "run"]
 OPS = ("add", "mul")
 
 class Error(ValueError): pass
 
-class Result:
+class RequestOutput:
     def __init__(self, secret):
         self.text = secret
         self._hidden = 0
@@ -44,28 +40,21 @@ class Device(ABC):
     def memory(self): pass
     def fetch(self, tensor): pass
 
-def run(model, prompt, *, seed=0) -> list[Result]: pass
+def run(model, prompt, *, seed=0) -> list[RequestOutput]: pass
 """
 
 
 def judged(old, new):
-    return list(breaks(*(read(write(gather(facts))) for facts in (old, new))))
+    return list(map(str, breaks(*(read(write(gather(facts))) for facts in (old, new)))))
 
 
 @pytest.fixture
-def python(tmp_path, monkeypatch):
-    names = (f"{tmp_path.name}_{number}" for number in count())
+def python(tmp_path):
+    def stub(source):
+        (tmp_path / "api.py").write_text(source)
+        return stubs(["api"], [tmp_path])["api"]
 
-    def facts(source):
-        name = next(names)
-        (file := tmp_path / f"{name}.py").write_text(source)
-        spec = importlib.util.spec_from_file_location(name, file)
-        monkeypatch.setitem(sys.modules, name, module := importlib.util.module_from_spec(spec))
-        spec.loader.exec_module(module)
-        found = PythonSurface([module], extended=[module]).facts()
-        return [(subject.replace(name, "api"), traits) for subject, traits in found]
-
-    return facts
+    return stub
 
 
 @pytest.mark.parametrize(
@@ -82,49 +71,53 @@ def python(tmp_path, monkeypatch):
         ("    @abstractmethod\n", "", None),
         ("(self, secret)", "(self, secret, more)", None),
         ("_hidden", "_other", None),
-        (', "run"]', "]", "export api run is gone"),
-        ("fetch", "download", "python Device fetch is gone"),
-        ("prompt", "text", "python run prompt is gone"),
-        ("self.text", "self.words", "python Result text is gone"),
-        ("model, prompt", "prompt, model", "python run model has lost position=1"),
-        ("prompt, *,", "*, prompt,", "python run prompt has lost position=2"),
-        ("prompt, *", "prompt, /, *", "python run prompt has lost keyword"),
-        ("    size", "    layers: int\n    size", "python Spec () size has lost position=2"),
-        ("seed=0", "seed=0, limit", "python run limit is new and required"),
-        ("seed=0", "seed", "python run seed is now required"),
-        ("seed=0", "seed=1", "python run seed has lost default=0"),
-        ("= 100", "= 50", "python Device priority has lost default=100"),
-        ("def run", "async def run", "python run has lost function"),
-        ("list[Result]", "str", "python run has lost of Result"),
-        (', "sparse"]', "]", "python Spec kind has lost 'sparse'"),
-        ('"add", ', '"sub", ', "python OPS has lost 'add'"),
-        ("(ValueError)", "(Exception)", "python Error has lost is ValueError"),
-        ("@dataclass", "@dataclass(frozen=True)", "python Spec is now frozen"),
+        (', "run"]', "]", "python run: public object was removed"),
+        ("fetch", "download", "python Device fetch: public object was removed"),
+        ("prompt", "text", "python run prompt: parameter was removed"),
+        ("self.text", "self.words", "python RequestOutput text: public object was removed"),
+        ("model, prompt", "prompt, model", "python run model: positional parameter was moved"),
+        ("prompt, *,", "*, prompt,", "python run prompt: parameter kind was changed"),
+        ("prompt, *", "prompt, /, *", "python run prompt: parameter kind was changed"),
+        (
+            "    size",
+            "    layers: int\n    size",
+            "python Spec size: positional parameter was moved",
+        ),
+        ("seed=0", "seed=0, limit", "python run limit: parameter was added as required"),
+        ("seed=0", "seed", "python run seed: parameter is now required"),
+        ("seed=0", "seed=1", "python run seed: parameter default was changed"),
+        ("= 100", "= 50", "python Device priority: has lost default=100"),
+        ("def run", "async def run", "python run: has lost sync"),
+        ("list[RequestOutput]", "str", "python run: has lost RequestOutput"),
+        (', "sparse"]', "]", "python Spec kind: has lost 'sparse'"),
+        ('"add", ', '"sub", ', "python OPS: has lost 'add'"),
+        ("(ValueError)", "(Exception)", "python Error: base class was removed"),
+        ("@dataclass", "@dataclass(frozen=True)", "python Spec: is now frozen"),
         (
             "    name: str",
             "    name: str\n    vendor: str",
-            "python Device vendor is new and required",
+            "python Device vendor: is new and required",
         ),
         (
             "    def fetch",
             "    @abstractmethod\n    def fetch",
-            "python Device fetch is now abstract",
+            "python Device fetch: is now abstract",
         ),
         (
             "    def fetch",
             "    @abstractmethod\n    def close(self): pass\n    def fetch",
-            "python Device close is new and abstract",
+            "python Device close: is new and abstract",
         ),
         (
             "tensor)",
             "tensor, stream=None)",
-            "python Device fetch stream is new, and a plugin's override would not take it",
+            "python Device fetch stream: is new, and a plugin's override would not take it",
         ),
     ],
 )
 def test_a_change_to_python(python, old, new, expected):
     assert SOURCE.count(old) == 1
-    found = judged(python(SOURCE), python(SOURCE.replace(old, new)))
+    found = [*map(str, python_breaks(python(SOURCE), python(SOURCE.replace(old, new)), True))]
     assert expected in found if expected else found == []
 
 
@@ -151,10 +144,10 @@ def test_changes_to_a_command():
 
     assert judged(flags(old), flags(grown)) == []
     assert judged(flags(old), flags(broken)) == [
-        "command --mode has lost 'b'",
-        "command --mode is now required",
-        "command -m is gone",
-        "command <2> is new and required",
+        "command --mode: has lost 'b'",
+        "command --mode: is now required",
+        "command -m: is gone",
+        "command <2>: is new and required",
     ]
 
 
@@ -174,9 +167,9 @@ def test_changes_to_a_route():
     grown = shape("text", text="string", n="integer", seed="integer")
     assert judged(route(old), route(grown, shape("image", ["url"], url="string"))) == []
     assert judged(route(old), route(shape("text", ["user"], text="array", user="string"))) == [
-        "route POST /run n is gone",
-        "route POST /run text has lost string",
-        "route POST /run user is new and required",
+        "route POST /run n: is gone",
+        "route POST /run text: has lost string",
+        "route POST /run user: is new and required",
     ]
 
 
@@ -187,15 +180,25 @@ def test_changes_to_a_json_output():
 
     assert change({"version": 3, "runs": [{"seconds": 2, "tokens": 3}], "settings": {}}) == []
     assert change({"version": 1, "runs": [{"time": 2}], "settings": {}}) == [
-        "json runs [] seconds is gone",
-        "json version has lost version=2",
+        "json runs [] seconds: is gone",
+        "json version: has lost version=2",
     ]
 
 
-def test_a_variable_is_found_however_it_is_read():
-    python = [
-        'MASK, OTHER = "ACME_MASK", "NOT_READ"\nNAMES = ["ENGINE_NEW"]',
-        'os.environ.get(masks.MASK); os.getenv("ONE"); os.environ["TWO"]',
-    ]
-    found = variables(python, ['std::getenv("THREE")'])
-    assert found == {"ACME_MASK", "ENGINE_NEW", "ONE", "TWO", "THREE"}
+@pytest.mark.parametrize(
+    ("subject", "changelog", "named"),
+    [
+        ("python Attention forward_with", "| `Attention.forward_with` is gone | |", True),
+        ("python LLM chat use_tqdm", "| `LLM` shows a bar | Pass `use_tqdm=False` |", True),
+        ("python LLM chat use_tqdm", "| `LLM` is faster |\n| Pass `use_tqdm=False` |", False),
+        ("python LLM chat", "An LLM has no `chat`.", False),
+        ("python record", "`record` is gone.", True),
+        ("python record", "`recorder` is gone.", False),
+        ("command engine chat --system", "`--system TEXT` is gone.", True),
+        ("command engine chat --system", "`--system-prompt` is new.", False),
+        ("route POST /v1/score text_1", "`/v1/score` has no `text_1`.", True),
+        ("route POST /v1/score text_1", "`/score` has no `text_1`.", False),
+    ],
+)
+def test_a_break_is_excused_only_where_the_changelog_names_it(subject, changelog, named):
+    assert Break(subject, "is gone").is_named(changelog) == named

@@ -6,43 +6,60 @@ from pkgutil import iter_modules
 import pytest
 
 import engine.plugin
+from tools.checkout import ROOT
 from tools.surface.__main__ import main
-from tools.surface.facts import CURRENT, breaks, read, releases, write
-from tools.surface.listing import SLOW, list_files, list_interfaces
-from tools.surface.page import PAGE, with_summary
+from tools.surface.facts import CURRENT, read, write
+from tools.surface.listing import (
+    SLOW,
+    STUBS,
+    broken_facts,
+    broken_python,
+    list_files,
+    list_interfaces,
+    list_python,
+    releases,
+)
+
+ACCIDENT = "Make it private, or run `make surface` and keep it for ever."
 
 
 @pytest.fixture(
     scope="module", params=["interfaces", pytest.param("files", marks=pytest.mark.slow)]
 )
 def listed(request):
-    """One part of the list, from the code, and a function that takes that part of another list."""
+    """One part of the list, from the code, and a function that says if a subject is of it."""
     files = request.param == "files"
     facts = read(write(list_files() if files else list_interfaces()))
-    return facts, lambda other: {s: t for s, t in other.items() if s.startswith(SLOW) == files}
+    return facts, lambda subject: subject.startswith(SLOW) == files
+
+
+@pytest.fixture(scope="module")
+def stubs():
+    return list_python()
 
 
 def test_every_release_still_holds(listed):
-    facts, part = listed
     assert "0.1" in releases()
-    for version, old in releases().items():
-        assert list(breaks(part(old), facts)) == [], f"This breaks programs written for {version}."
+    assert list(broken_facts(*listed)) == []
+
+
+def test_every_release_of_the_python_api_still_holds(stubs):
+    assert list(broken_python(stubs)) == []
 
 
 def test_nothing_is_public_by_accident(listed):
-    facts, part = listed
-    expected = part(read(CURRENT.read_text("utf-8")))
-    difference = set(write(facts).splitlines()) ^ set(write(expected).splitlines())
-    assert not difference, "Make it private, or run `make surface` and keep it for ever."
+    facts, wanted = listed
+    expected = {s: t for s, t in read(CURRENT.read_text("utf-8")).items() if wanted(s)}
+    assert not set(write(facts).splitlines()) ^ set(write(expected).splitlines()), ACCIDENT
 
 
-def test_the_page_sums_up_the_current_list():
-    page = PAGE.read_text("utf-8")
-    assert with_summary(page, read(CURRENT.read_text("utf-8"))) == page
+def test_no_python_name_is_public_by_accident(stubs):
+    recorded = {file.stem: file.read_text("utf-8") for file in (STUBS / "current").glob("*.pyi")}
+    assert stubs == recorded, ACCIDENT
 
 
 def test_every_type_in_the_plugin_reference_can_be_imported():
-    page = PAGE.with_name("reference").joinpath("plugin-api.md").read_text("utf-8")
+    page = (ROOT / "docs/reference/plugin-api.md").read_text("utf-8")
     shown = set(re.findall(r"(?::|->|\|) ([A-Z]\w+)", " ".join(re.findall(r"`(.+?)`", page))))
     ours = set()
     for found in iter_modules(engine.plugin.__path__):

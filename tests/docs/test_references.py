@@ -2,10 +2,12 @@
 
 import re
 from functools import cache, wraps
+from inspect import signature
 from unittest.mock import patch
 
 import pytest
 
+import engine
 from engine.cli.flags import with_settings
 from tests.docs.pages import EXAMPLES, PAGES, ROOT, anchors, blocks, code_spans, links
 from tests.docs.reader import make_recipe, run_engine
@@ -121,18 +123,26 @@ def test_a_command_is_parsed_by_the_real_cli_and_not_run():
 @pytest.mark.parametrize(
     ("pattern", "pages"),
     [
-        (r"export engine ([A-Z]\w+)", ["docs/python.md", "docs/workloads.md"]),
-        (r"python (?:Sampling|Pooling)Params \(\) (\w+)", ["docs/python.md", "docs/workloads.md"]),
         (r"route \w+ (/[\w/.]*?)/?(?:[\s:{]|$)", ["docs/serving.md", "docs/workloads.md"]),
         (r"metric engine_(\w+)", ["docs/reference/http.md"]),
         (r"variable (ENGINE_\w+)", ["docs/reference/cli.md"]),
         (r"extra \S+\[(.+)\]", ["README.md"]),
     ],
-    ids=["classes", "parameters", "routes", "metrics", "variables", "extras"],
+    ids=["routes", "metrics", "variables", "extras"],
 )
 def test_what_is_public_is_in_the_manual(pattern, pages):
     surface = (ROOT / "tests/compatibility/surface.txt").read_text("utf-8")
     names = re.findall(f"^{pattern}", surface, re.MULTILINE)
-    mentioned = {w for page in pages for s in code_spans(page) for w in re.findall(r"[\w/.-]+", s)}
     assert names
-    assert set(names) - mentioned == set()
+    assert set(names) - mentioned(*pages) == set()
+
+
+def test_the_python_api_is_in_the_manual():
+    names = {name for name in engine.__all__ if name[0].isupper()}
+    for params in (engine.SamplingParams, engine.PoolingParams):
+        names.update(signature(params).parameters)
+    assert names - mentioned("docs/python.md", "docs/workloads.md") == set()
+
+
+def mentioned(*pages):
+    return {w for page in pages for s in code_spans(page) for w in re.findall(r"[\w/.-]+", s)}

@@ -1,32 +1,37 @@
-"""Rewrite the current list of what is public, and its summary in docs/compatibility.md."""
+"""Rewrite the record of what is public: the Python stubs, and the list of all else."""
 
 import argparse
 import re
 import sys
 
-from tools.surface.facts import CURRENT, RELEASED, breaks, gather, releases, write
-from tools.surface.page import PAGE, with_summary
+from tools.surface import listing
+from tools.surface.facts import CURRENT, RELEASED, gather, write
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m tools.surface", description=__doc__)
-    parser.add_argument("--release", metavar="X.Y", help="also freeze the list as this release's")
-    version, released = parser.parse_args().release, releases()
+    parser.add_argument("--release", metavar="X.Y", help="also freeze it as this release's")
+    version = parser.parse_args().release
     if version is not None and not re.fullmatch(r"\d+(\.\d+)+", version):
         parser.error(f"--release takes a version such as 0.2, not {version!r}")
-    if version in released:
+    if version in listing.releases():
         parser.error(f"{version} is released, and its list never changes")
 
-    from tools.surface.listing import list_files, list_interfaces
-
-    facts = gather([*list_interfaces().items(), *list_files().items()])
-    if found := [f"{each} ({v})" for v, old in released.items() for each in breaks(old, facts)]:
-        sys.exit("\n  ".join(["Nothing was written, as this breaks a release's promises:", *found]))
-    for file in [CURRENT, *([RELEASED / version / "surface.txt"] if version else [])]:
+    stubs = listing.list_python()
+    facts = gather([*listing.list_interfaces().items(), *listing.list_files().items()])
+    if found := [*listing.broken_python(stubs), *listing.broken_facts(facts)]:
+        sys.exit(
+            "\n  ".join(["Nothing was written. Undo these, or name them in CHANGELOG.md:", *found])
+        )
+    files = {CURRENT: write(facts)}
+    if version:
+        files[RELEASED / version / "surface.txt"] = write(facts)
+    for folder in filter(None, ("current", version)):
+        files |= {listing.STUBS / folder / f"{name}.pyi": text for name, text in stubs.items()}
+    for file, text in files.items():
         file.parent.mkdir(exist_ok=True)
-        file.write_text(write(facts), "utf-8")
-        print(f"Wrote {len(facts):,} facts to {file}")
-    PAGE.write_text(with_summary(PAGE.read_text("utf-8"), facts), "utf-8")
+        file.write_text(text, "utf-8")
+        print(f"Wrote {file}")
 
 
 if __name__ == "__main__":

@@ -1,10 +1,12 @@
-"""The list's format, and the rules by which it may change.
+"""The list of flags, routes and JSON keys, and the rules by which it may change.
 
-A line is a subject and its traits: `python LLM generate use_tqdm: keyword; default=False`.
-Without its last word, a subject names what it is part of.
+A line is a subject and its traits: `command engine chat --system: value`. Without its last word, a
+subject names what it is part of.
 """
 
+import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 from tools.checkout import ROOT
 
@@ -14,13 +16,21 @@ Facts = Mapping[str, Sequence[str]]
 CURRENT = ROOT / "tests/compatibility/surface.txt"
 RELEASED = ROOT / "tests/compatibility/released"
 
-# What these ask of a user may be dropped, and never added. Any other trait is the other way round.
-_DEMANDS = frozenset({"required", "abstract", "frozen"})
-# Traits that were given up on purpose, by subject. The changelog has the upgrade step of each.
-_GIVEN_UP = {
-    f"python LLM {method} use_tqdm": "default=False"
-    for method in ("generate", "chat", "embed", "classify", "score")
-}
+
+class Break(NamedTuple):
+    subject: str
+    change: str
+
+    def __str__(self) -> str:
+        return f"{self.subject}: {self.change}"
+
+    def is_named(self, changelog: str) -> bool:
+        """Whether one line has its last word, and its class or route, in code spans."""
+        kind, first, *rest = self.subject.split()
+        needed = {first} if kind == "python" or not rest else set()
+        needed.update(rest[-1:], (word for word in (first, *rest) if word.startswith("/")))
+        spans = (" ".join(re.findall("`(.+?)`", line)) for line in changelog.splitlines())
+        return any(needed <= set(re.findall(r"[\w/{}-]+", line)) for line in spans)
 
 
 def gather(found: Iterable[Fact]) -> Facts:
@@ -46,31 +56,19 @@ def read(text: str) -> Facts:
     return {subject: traits.split("; ") if traits else [] for subject, _, traits in lines}
 
 
-def releases() -> dict[str, Facts]:
-    files = sorted(RELEASED.glob("*/surface.txt"))
-    return {file.parent.name: read(file.read_text("utf-8")) for file in files}
-
-
-def breaks(old: Facts, new: Facts) -> Iterator[str]:
+def breaks(old: Facts, new: Facts) -> Iterator[Break]:
     """Each way in which a program that works with `old` could fail with `new`."""
     for subject, traits in old.items():
-        if subject not in new:
-            if _whole(subject) in new or _whole(subject) not in old:
-                yield f"{subject} is gone"
-            continue
-        for trait in traits:
-            excused = trait in _DEMANDS or trait == _GIVEN_UP.get(subject)
-            if not excused and not _is_kept(trait, new[subject]):
-                yield f"{subject} has lost {trait}"
-        for demand in sorted(_DEMANDS.intersection(new[subject]).difference(traits)):
-            yield f"{subject} is now {demand}"
+        if subject in new:
+            lost = (trait for trait in traits if not _is_kept(trait, new[subject]))
+            yield from (Break(subject, f"has lost {trait}") for trait in lost)
+            if "required" in new[subject] and "required" not in traits:
+                yield Break(subject, "is now required")
+        elif _whole(subject) in new or _whole(subject) not in old:
+            yield Break(subject, "is gone")
     for subject, traits in new.items():
-        if subject in old or _whole(subject) not in old:
-            continue
-        if demands := sorted(_DEMANDS.intersection(traits)):
-            yield f"{subject} is new and {demands[0]}"
-        elif "overridable" in old[_whole(subject)]:
-            yield f"{subject} is new, and a plugin's override would not take it"
+        if "required" in traits and subject not in old and _whole(subject) in old:
+            yield Break(subject, "is new and required")
 
 
 def _whole(subject: str) -> str:
@@ -82,4 +80,4 @@ def _is_kept(trait: str, traits: Sequence[str]) -> bool:
     if trait.startswith("version="):
         versions = (int(each[8:]) for each in traits if each.startswith("version="))
         return max(versions, default=0) >= int(trait[8:])
-    return trait in traits
+    return trait in traits or trait == "required"

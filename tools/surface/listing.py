@@ -1,34 +1,30 @@
-"""The whole list."""
+"""All that is public today, and what of each release it breaks."""
 
+import re
 import tempfile
-from collections.abc import Iterator
-from importlib import import_module
+import tomllib
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from itertools import chain
 from pathlib import Path
 
 from docs.generate import repository_plugins
+from tools.checkout import ROOT
 from tools.surface.commands import command_facts, setting_facts
-from tools.surface.facts import Fact, Facts, gather
+from tools.surface.facts import RELEASED, Break, Facts, breaks, gather, read
 from tools.surface.names import package_facts, plugin_facts, variable_facts
 from tools.surface.outputs import file_facts, printed_facts
-from tools.surface.python import PythonSurface
+from tools.surface.python import MODULES, python_breaks, stubs
 from tools.surface.routes import pooling_facts, server_facts
 
+STUBS = ROOT / "tests/compatibility/python"
 SLOW = ("file ", "pooled ")
 """How the subjects of `list_files` begin."""
 
-_FOR_PLUGINS = ("engine.plugin", "engine_triton", "engine_attention")
-_MADE_BY_THE_ENGINE = (
-    *("RequestOutput", "CompletionOutput", "Logprob", "PoolingRequestOutput", "EmbeddingOutput"),
-    *("ClassificationOutput", "ScoringOutput", "EngineStats", "OutputStream", "Tokenizer"),
-    *("RequestError", "EngineStoppedError", "RequestMetrics"),
-)
 
-
-def python_facts() -> Iterator[Fact]:
-    extended = list(map(import_module, _FOR_PLUGINS))
-    modules = [import_module("engine"), *extended]
-    return PythonSurface(modules, extended=extended, given=_MADE_BY_THE_ENGINE).facts()
+def list_python(root: Path = ROOT) -> dict[str, str]:
+    settings = tomllib.loads((root / "pyproject.toml").read_text("utf-8"))
+    packages = settings["tool"]["scikit-build"]["wheel"]["packages"]
+    return stubs(MODULES, [(root / package).parent for package in packages])
 
 
 def list_interfaces() -> Facts:
@@ -36,7 +32,6 @@ def list_interfaces() -> Facts:
     plugins = repository_plugins()
     with tempfile.TemporaryDirectory() as folder:
         parts = (
-            python_facts(),
             plugin_facts(plugins),
             package_facts(),
             variable_facts(),
@@ -51,3 +46,28 @@ def list_interfaces() -> Facts:
 def list_files() -> Facts:
     with tempfile.TemporaryDirectory() as folder:
         return gather(chain(file_facts(Path(folder)), pooling_facts(Path(folder))))
+
+
+def releases() -> list[str]:
+    return sorted(file.parent.name for file in RELEASED.glob("*/surface.txt"))
+
+
+def broken_python(current: Mapping[str, str]) -> Iterator[str]:
+    for version in releases():
+        for module, subclassed in MODULES.items():
+            old = (STUBS / version / f"{module}.pyi").read_text("utf-8")
+            yield from _unannounced(version, python_breaks(old, current[module], subclassed))
+
+
+def broken_facts(current: Facts, wanted: Callable[[str], bool] = bool) -> Iterator[str]:
+    """`wanted` picks the subjects that `current` is a list of."""
+    for version in releases():
+        old = read((RELEASED / version / "surface.txt").read_text("utf-8"))
+        # The list of 0.1 also has its Python names, which its stubs hold.
+        old = {s: t for s, t in old.items() if wanted(s) and not re.match("python |export ", s)}
+        yield from _unannounced(version, breaks(old, current))
+
+
+def _unannounced(version: str, found: Iterable[Break]) -> Iterator[str]:
+    since = (ROOT / "CHANGELOG.md").read_text("utf-8").partition(f"\n## {version}\n")[0]
+    return (f"{each} (since {version})" for each in sorted(found) if not each.is_named(since))

@@ -1,220 +1,132 @@
-"""The Python names that modules export, and every class of ours that those lead to."""
+"""The Python API as stubs, which griffe reads from the source and compares with a release's."""
 
-import ast
-import inspect
-import sys
-import textwrap
+import builtins
+import re
 from collections.abc import Collection, Iterator, Sequence
-from dataclasses import MISSING, is_dataclass
-from enum import Enum
-from functools import cache, cached_property
-from types import ModuleType
-from typing import Annotated, Any, ForwardRef, Literal, get_args, get_origin
+from pathlib import Path
+from typing import Any
 
-from tools.surface.facts import Fact, marks
+import griffe
 
-_PROTOCOLS = ("call", "iter", "next", "len", "getitem", "enter", "exit")
-_SPECIAL = {f"__{a}{name}__" for name in _PROTOCOLS for a in ("", "a")}
-_STARS = {inspect.Parameter.VAR_POSITIONAL: "*", inspect.Parameter.VAR_KEYWORD: "**"}
+from tools.surface.facts import Break
+
+MODULES = {"engine": False, "engine.plugin": True, "engine_triton": True}
+"""Each public module, and whether plugins subclass its classes."""
+
+# Only the engine makes these, so their arguments are private.
+_RESULTS = re.compile(r"\w+Output|Logprob|RequestMetrics|EngineStats|OutputStream|Tokenizer")
+_PRIVATE = re.compile(r"_(?!_a?(init|call|iter|next|len|getitem|enter|exit|version)__)")
+_DECORATORS = re.compile(r"abstractmethod|classmethod|staticmethod|final|dataclass")
 
 
-class PythonSurface:
-    """Plugins subclass the classes of the `extended` modules, unless they are `@final`.
+def stubs(modules: Collection[str], folders: Sequence[Path]) -> dict[str, str]:
+    """What each module exports. Nothing is imported."""
+    loader = griffe.GriffeLoader(search_paths=folders, allow_inspection=False)
+    for package in {module.partition(".")[0] for module in modules}:
+        loader.load(package, try_relative_path=False)
+    found = [loader.modules_collection[module] for module in modules]
+    exported = {name for module in found for name in module.exports}
 
-    The classes named in `given` are only ever made by the engine, so their arguments are private.
-    """
-
-    def __init__(
-        self,
-        modules: Sequence[ModuleType],
-        *,
-        extended: Collection[ModuleType] = (),
-        given: Collection[str] = (),
-    ) -> None:
-        self._given = given
-        self._modules = modules
-        self._packages = {module.__name__.partition(".")[0] for module in modules}
-        self._exported = {n: getattr(module, n) for module in modules for n in module.__all__}
-        self._extended = {name for module in extended for name in module.__all__}
-        self._classes: list[type] = []
-
-    def facts(self) -> Iterator[Fact]:
-        for module in self._modules:
-            for name in module.__all__:
-                yield f"export {module.__name__} {name}", []
-                yield from self._export(name, getattr(module, name), module.__name__)
-        for cls in self._classes:  # It grows as they lead to others.
-            yield from self._class(cls)
-
-    def _export(self, name: str, value: Any, module: str) -> Iterator[Fact]:
-        subject = f"python {name}"
-        if isinstance(value, type):
-            self._reach(value)
-        elif inspect.isfunction(value):
-            yield from self._function(subject, value, "function")
-        elif isinstance(value, tuple | frozenset):
-            yield subject, ["values", *map(repr, sorted(value))]
-        elif get_origin(value):
-            yield subject, ["type", *self._contents(value, module)]
-        elif isinstance(value, dict):
-            yield subject, ["keys", *map(repr, value)]
-        else:
-            yield subject, [type(value).__name__]
-
-    def _class(self, cls: type) -> Iterator[Fact]:
-        subject, exported = f"python {cls.__name__}", self._is_exported(cls)
-        bases = [b for b in cls.__mro__[1:] if self._is_exported(b) or _is_builtin(b)]
-        frozen = is_dataclass(cls) and cls.__dataclass_params__.frozen  # type: ignore[attr-defined]
-        yield subject, ["class", *marks(frozen=frozen), *(f"is {b.__name__}" for b in bases)]
-        if issubclass(cls, Enum):
-            yield from ((f"{subject} {each.name}", [repr(each.value)]) for each in cls)
+    def declare(name: str, member: Any, indent: str = "") -> Iterator[str]:
+        if member.is_attribute:
+            yield f"{indent}{name}: {member.annotation or 'object'}{_value(member)}"
             return
-        data = is_dataclass(cls) or issubclass(cls, tuple | dict | Exception)
-        extended = cls.__name__ in self._extended and not (data or vars(cls).get("__final__"))
-        if exported and cls.__name__ not in self._given and not issubclass(cls, dict):
-            yield f"{subject} ()", []
-            maker = cls.__new__ if issubclass(cls, tuple) else cls.__init__
-            if inspect.isfunction(maker):
-                yield from self._parameters(f"{subject} ()", maker, cls.__module__, skip=1)
-        owners = [base for base in cls.__mro__ if self._is_ours(base)]
-        assigned = {name for base in owners for name in _assigned(base)}
-        seen: set[str] = set()
-        for base in owners:
-            hints = _assigned(base) | inspect.get_annotations(base)
-            for name in sorted({*vars(base), *hints} - seen):
-                if name.startswith("_") and name not in _SPECIAL:
-                    continue
-                seen.add(name)
-                member, value = f"{subject} {name}", vars(base).get(name)
-                if _routine(value):
-                    protocol = getattr(cls, "_is_protocol", False)
-                    abstract = protocol or getattr(value, "__isabstractmethod__", False)
-                    yield from self._method(member, value, extended)
-                    yield member, marks(abstract=abstract)
-                    continue
-                yield member, ["attribute", *self._contents(hints.get(name), base.__module__)]
-                if issubclass(cls, dict):
-                    yield member, marks(required=name in cls.__required_keys__)  # type: ignore[attr-defined]
-                elif extended and isinstance(value, frozenset):
-                    yield member, ["default set", *map(repr, sorted(value))]
-                elif extended and name in vars(base):
-                    yield member, [f"default={_show(value)}"]
-                elif extended:
-                    yield member, marks(required=name not in assigned)
-
-    def _method(self, subject: str, value: Any, extended: bool) -> Iterator[Fact]:
-        function = _routine(value)
-        if isinstance(value, property | cached_property):
-            result = function.__annotations__.get("return")
-            yield subject, ["attribute", *self._contents(result, function.__module__)]
+        for decorator in member.decorators:
+            if _DECORATORS.fullmatch(short := decorator.callable_path.rpartition(".")[2]):
+                yield f"{indent}@{short}{'(frozen=True)' * ('frozen=True' in str(decorator.value))}"
+        if member.is_function:
+            yield f"{indent}{'async ' * ('async' in member.labels)}def {_signature(member)}: ..."
             return
-        kind = "class method" if isinstance(value, classmethod | staticmethod) else "method"
-        yield from self._function(subject, function, kind, 1 - isinstance(value, staticmethod))
-        yield subject, marks(overridable=extended and kind == "method")
+        bases = {str(base) for each in (member, *member.mro()) for base in each.bases}
+        yield f"class {name}({', '.join(sorted(bases & {*exported, *vars(builtins)}))}):"
+        for key, each in sorted(member.all_members.items()):
+            if not (_PRIVATE.match(key) or (key == "__init__" and _RESULTS.fullmatch(name))):
+                yield from declare(key, each, "    ")
+        yield "    ..."
 
-    def _function(self, subject: str, function: Any, kind: str, skip: int = 0) -> Iterator[Fact]:
-        if inspect.iscoroutinefunction(function) or inspect.isasyncgenfunction(function):
-            kind = f"async {kind}"
-        result = function.__annotations__.get("return")
-        yield subject, [kind, *self._contents(result, function.__module__)]
-        yield from self._parameters(subject, function, function.__module__, skip)
-
-    def _parameters(self, subject: str, function: Any, module: str, skip: int) -> Iterator[Fact]:
-        module = function.__module__ if function.__module__ in sys.modules else module
-        for position, each in enumerate([*inspect.signature(function).parameters.values()][skip:]):
-            contents = list(self._contents(each.annotation, module))
-            if each.kind in _STARS:
-                yield f"{subject} {_STARS[each.kind]}", contents
-                continue
-            traits = [] if each.kind is each.KEYWORD_ONLY else [f"position={position + 1}"]
-            traits += marks(keyword=each.kind is not each.POSITIONAL_ONLY)
-            traits += [
-                "required" if each.default is each.empty else f"default={_show(each.default)}"
-            ]
-            yield f"{subject} {each.name}", traits + contents
-
-    def _contents(self, hint: Any, module: str) -> Iterator[str]:
-        """The `Literal` values and the classes of ours in an annotation."""
-        if isinstance(hint, ForwardRef):
-            hint = hint.__forward_arg__
-        if isinstance(hint, str):
-            hint = eval(hint, self._exported | _namespace(module))
-        origin, parts = get_origin(hint), hint if isinstance(hint, list) else get_args(hint)
-        if origin is Literal:
-            yield from map(repr, parts)
-            return
-        if isinstance(cls := origin or hint, type) and self._is_ours(cls):
-            self._reach(cls)
-            yield f"of {cls.__name__}"
-        for part in parts[:1] if origin is Annotated else parts:
-            yield from self._contents(part, module)
-
-    def _reach(self, cls: type) -> None:
-        if cls not in self._classes:
-            if any(other.__name__ == cls.__name__ for other in self._classes):
-                raise ValueError(f"Two public classes are called {cls.__name__}. Rename one.")
-            self._classes.append(cls)
-
-    def _is_ours(self, cls: type) -> bool:
-        return cls.__module__.partition(".")[0] in self._packages
-
-    def _is_exported(self, cls: type) -> bool:
-        return self._exported.get(cls.__name__) is cls
+    return {
+        module.path: "".join(
+            f"{line}\n" for name in sorted(module.exports) for line in declare(name, module[name])
+        )
+        for module in found
+    }
 
 
-def _is_builtin(cls: type) -> bool:
-    return cls.__module__ == "builtins" and cls not in (object, BaseException)
+def _signature(function: Any) -> str:
+    for parameter in function.parameters:
+        parameter.default = _default(parameter.default)
+    return str(function.signature(return_type=True))
 
 
-def _routine(value: Any) -> Any:
-    """The function behind a method or a property. None for any other value."""
-    match value:
-        case property():
-            return value.fget
-        case cached_property():
-            return value.func
-        case classmethod() | staticmethod():
-            return value.__func__
-    return value if inspect.isfunction(value) else None
+def _value(attribute: Any) -> str:
+    if "property" in attribute.labels or attribute.labels == {"instance-attribute"}:
+        return " = ..." if attribute.value or "property" in attribute.labels else ""
+    return f" = {_default(attribute.value)}" if attribute.value else ""
 
 
-def _show(value: object) -> str:
-    """The same in every process."""
-    if value is MISSING:
-        return "MISSING"
-    if isinstance(value, frozenset | set):
-        return repr(sorted(value))
-    return type(value).__name__ if " at 0x" in repr(value) else repr(value)
+def _default(value: Any) -> Any:
+    """Without the help of a setting."""
+    if isinstance(value, griffe.ExprCall) and str(value.function) == "setting":
+        return "..." if isinstance(value.arguments[0], griffe.ExprKeyword) else value.arguments[0]
+    return value
 
 
-@cache
-def _namespace(module: str) -> dict[str, Any]:
-    """A module's names, with those that it imports for type checkers only."""
-    names = dict(vars(sys.modules[module]))
-    for node in ast.parse(inspect.getsource(sys.modules[module])).body:
-        if isinstance(node, ast.If) and ast.unparse(node.test).endswith("TYPE_CHECKING"):
-            exec("\n".join(map(ast.unparse, node.body)), names)
-    return names
+def python_breaks(old: str, new: str, subclassed: bool) -> Iterator[Break]:
+    """Each way in which a program that works with the stub `old` could fail with `new`."""
+    head = "from typing import Literal\n"  # Or griffe takes the choices for names of types.
+    before, after = (griffe.visit("python", Path("stub.pyi"), head + text) for text in (old, new))
+    for found in griffe.find_breaking_changes(before, after):
+        values = (found.old_value, found.new_value)
+        argument = [each.name for each in values if isinstance(each, griffe.Parameter)][:1]
+        yield Break(" ".join([_subject(found.obj), *argument]), found.kind.value.lower())
+    for name in (before.members.keys() & after.members.keys()) - {"Literal"}:
+        yield from _further_breaks(before[name], after[name], subclassed)
 
 
-@cache
-def _assigned(cls: type) -> dict[str, str | None]:
-    """What its methods set on `self`, with its annotation or that of the argument that it keeps."""
-    found: dict[str, ast.expr | None] = {}
-    for function in filter(inspect.isfunction, vars(cls).values()):
-        if function.__code__.co_filename != inspect.getfile(cls):
-            continue  # A library wrote it.
-        nodes = list(ast.walk(ast.parse(textwrap.dedent(inspect.getsource(function)))))
-        arguments = {node.arg: node.annotation for node in nodes if isinstance(node, ast.arg)}
-        for node in nodes:
-            match node:
-                case ast.AnnAssign(target=ast.Attribute(value=ast.Name(id="self"), attr=name)):
-                    found[name] = node.annotation
-                case ast.Assign(
-                    targets=[ast.Attribute(value=ast.Name(id="self"), attr=name)],
-                    value=ast.Name(id=argument),
-                ):
-                    found[name] = found.get(name) or arguments.get(argument)
-                case ast.Attribute(value=ast.Name(id="self"), attr=name, ctx=ast.Store()):
-                    found.setdefault(name, None)
-    return {name: ast.unparse(hint) if hint else None for name, hint in found.items()}
+def _further_breaks(old: Any, new: Any, subclassed: bool) -> Iterator[Break]:
+    """What griffe does not look at: choices, results, and what a subclass must define."""
+    subject = _subject(new)
+    if old.kind != new.kind:
+        return
+    yield from (Break(subject, f"has lost {each}") for each in _offers(old) - _offers(new))
+    yield from (Break(subject, f"is now {each}") for each in _demands(new) - _demands(old))
+    if new.is_function and subclassed and new.parent.is_class and new.name != "__init__":
+        for each in {p.name for p in new.parameters} - {p.name for p in old.parameters}:
+            yield Break(f"{subject} {each}", "is new, and a plugin's override would not take it")
+    if new.is_class:
+        subclassed &= not re.search("dataclass|final", " ".join(_decorators(new)))
+        for name, member in new.members.items():
+            if name in old.members:
+                yield from _further_breaks(old[name], member, subclassed)
+            elif "abstract" in _demands(member):
+                yield Break(_subject(member), "is new and abstract")
+            elif subclassed and member.is_attribute and member.value is None:
+                yield Break(_subject(member), "is new and required")
+
+
+def _offers(member: Any) -> set[str]:
+    """Its choices, its default, and the public classes that it gives."""
+    if member.is_class:
+        return set()
+    text = member.signature(return_type=True) if member.is_function else str(member.annotation)
+    given = member.returns if member.is_function else member.annotation
+    offers = {name for name in re.findall(r"\w+", str(given)) if name in member.module.members}
+    if member.is_function:
+        offers.add("async" if "async" in member.labels else "sync")
+    elif re.search(r"'.*'", value := str(member.value)) and not value.startswith("'"):
+        text += value  # Several names, to which more may be added.
+    elif member.parent.is_class and member.value not in (None, "..."):
+        offers.add(f"default={value}")
+    return offers | set(re.findall(r"'[^']*'", text))
+
+
+def _demands(member: Any) -> set[str]:
+    return set(re.findall("abstract|frozen", " ".join(_decorators(member))))
+
+
+def _decorators(member: Any) -> list[str]:
+    return [str(each.value) for each in getattr(member, "decorators", ())]
+
+
+def _subject(member: Any) -> str:
+    return str(member.path).removesuffix(".__init__").replace(".", " ")
