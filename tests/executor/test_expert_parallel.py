@@ -18,7 +18,8 @@ from engine.models.registry import model_spec
 from engine.models.weights.formats import Formats
 from engine.models.weights.loading import load_weights
 from engine.plugin import Ops
-from tests.models.test_quantized_checkpoints import quantize, rewrite
+from tests.models.test_quantized_checkpoints import quantize
+from tests.support.checkpoints import save_mxfp4_gpt_oss
 from tests.support.families import assert_matches, load_eagerly, save_tiny, tiny_llm
 from tests.support.interpreter import interpreter
 
@@ -81,21 +82,9 @@ def test_a_checkpoints_integers_are_kept(in_threads, tmp_path):
 
 @slow
 def test_stacks_of_mxfp4_experts_are_shared_out(in_threads, tmp_path):
-    from transformers.integrations.mxfp4 import convert_moe_packed_tensors
-
-    original = save_tiny("gpt_oss", tmp_path / "original")
-    stored, plain = (load_file(original / "model.safetensors") for _ in range(2))
-    torch.manual_seed(0)
-    for name in [name for name in stored if name.endswith("_proj")]:
-        experts, inputs, outputs = stored.pop(name).shape
-        blocks = torch.randint(256, (experts, outputs, inputs // 32, 16), dtype=torch.uint8)
-        scales = torch.randint(119, 124, blocks.shape[:-1], dtype=torch.uint8)
-        stored |= {f"{name}_blocks": blocks, f"{name}_scales": scales}
-        plain[name] = convert_moe_packed_tensors(blocks, scales, dtype=torch.float32)
-    config = {"quant_method": "mxfp4"}
-    folder = rewrite(original, tmp_path / "quantized", stored, quantization_config=config)
+    folder, plain = save_mxfp4_gpt_oss(tmp_path)
     for output in served(folder, 3)[0]:
-        assert_matches(output, load_eagerly(rewrite(original, tmp_path / "plain", plain)))
+        assert_matches(output, load_eagerly(plain))
 
 
 def loaded(folder, rank, size):

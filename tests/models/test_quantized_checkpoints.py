@@ -13,7 +13,7 @@ from types import ModuleType
 import numpy as np
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file
 
 from engine import EngineError, SamplingParams
 from engine.executor.inspection import describe_setup
@@ -23,6 +23,7 @@ from engine.models.checkpoint.stored import Stored, read_exact
 from engine.models.formats.quantization_config import read_scheme
 from engine.models.registry import model_spec
 from engine.plugin import Config, Quantized
+from tests.support.checkpoints import rewrite, save_mxfp4_gpt_oss
 from tests.support.families import assert_matches, load_eagerly, save_tiny, tiny_llm
 from tests.support.steps import score, start
 
@@ -165,14 +166,6 @@ def original(tmp_path_factory):
     return save_tiny("llama", tmp_path_factory.mktemp("original"), intermediate_size=128)
 
 
-def rewrite(original, folder, tensors, **config):
-    shutil.copytree(original, folder, dirs_exist_ok=True)
-    save_file({k: v.contiguous().clone() for k, v in tensors.items()}, folder / "model.safetensors")
-    path = folder / "config.json"
-    path.write_text(json.dumps(json.loads(path.read_text()) | config))
-    return folder
-
-
 def quantize(original, root, case):
     """The quantised model's folder, and that of a plain one with its library's values."""
     method, settings, _ = CASES[case]
@@ -262,23 +255,12 @@ def test_fewer_bits_can_be_asked_for(original, tmp_path):
 
 
 def test_mxfp4_experts_are_transformers_values(tmp_path):
-    from transformers.integrations.mxfp4 import convert_moe_packed_tensors
-
-    original = save_tiny("gpt_oss", tmp_path / "original")
-    stored, plain = (load_file(original / "model.safetensors") for _ in range(2))
-    for name in [name for name in stored if name.endswith("_proj")]:
-        experts, inputs, outputs = stored.pop(name).shape
-        blocks = torch.randint(256, (experts, outputs, inputs // 32, 16), dtype=torch.uint8)
-        scales = torch.randint(119, 124, blocks.shape[:-1], dtype=torch.uint8)
-        stored |= {f"{name}_blocks": blocks, f"{name}_scales": scales}
-        plain[name] = convert_moe_packed_tensors(blocks, scales, dtype=torch.float32)
-    config = {"quant_method": "mxfp4"}
-    folder = rewrite(original, tmp_path / "quantized", stored, quantization_config=config)
+    folder, plain = save_mxfp4_gpt_oss(tmp_path)
     with tiny_llm(folder) as llm:
         params = SamplingParams(max_tokens=1, logprobs=1, prompt_logprobs=5)
         [output] = llm.generate([{"prompt_token_ids": TOKENS[0]}], params)
         assert "dequantised from MXFP4" in llm.notes["weights"]
-    assert_matches(output, load_eagerly(rewrite(original, tmp_path / "plain", plain)))
+    assert_matches(output, load_eagerly(plain))
 
 
 @pytest.mark.parametrize(

@@ -24,9 +24,9 @@ from tests.models.test_quantized_checkpoints import (
     gptq,
     group_of,
     modelopt,
-    rewrite,
     scores,
 )
+from tests.support.checkpoints import rewrite, save_mxfp4_gpt_oss
 from tests.support.families import save_tiny
 from tests.support.gguf_files import write_gguf
 
@@ -281,22 +281,11 @@ def test_nvfp4_pieces_that_do_not_fit_are_named(dense, tmp_path, piece, change, 
 
 
 def test_gpt_oss_keeps_its_mxfp4_experts(tmp_path):
-    from transformers.integrations.mxfp4 import convert_moe_packed_tensors
-
-    original = save_tiny("gpt_oss", tmp_path / "original", num_hidden_layers=1)
-    stored, plain = (load_file(original / "model.safetensors") for _ in range(2))
-    for name in [name for name in stored if name.endswith("_proj")]:
-        experts, inputs, outputs = stored.pop(name).shape
-        blocks = torch.randint(256, (experts, outputs, inputs // 32, 16), dtype=torch.uint8)
-        scales = torch.randint(119, 124, blocks.shape[:-1], dtype=torch.uint8)
-        stored |= {f"{name}_blocks": blocks, f"{name}_scales": scales}
-        plain[name] = convert_moe_packed_tensors(blocks, scales, dtype=torch.float32)
-    config = {"quant_method": "mxfp4"}
-    folder = rewrite(original, tmp_path / "quantized", stored, quantization_config=config)
-    plain, kinds = rewrite(original, tmp_path / "plain", plain), {"gate_up": ["MXFP4"]}
+    folder, plain = save_mxfp4_gpt_oss(tmp_path, num_hidden_layers=1)
+    kinds = {"gate_up": ["MXFP4"], "down": ["MXFP4"]}
     for shard in (None, SECOND_OF_TWO):
-        assert checked(folder, plain, shard).kinds() == kinds | {"down": ["MXFP4"]}
-    assert Loaded(folder, load_format="dummy").kinds() == kinds | {"down": ["MXFP4"]}
+        assert checked(folder, plain, shard).kinds() == kinds
+    assert Loaded(folder, load_format="dummy").kinds() == kinds
 
 
 @pytest.mark.parametrize("form", slow_unless(["tensor", "expert", "output", "NVFP4"], "NVFP4"))
