@@ -25,8 +25,8 @@ from benchmarks.harness.tables import Table, show, verdict
 from benchmarks.peers import llama_cpp
 from engine.discovery import build_config, load_plugins
 from engine.executor import start_executor
-from engine.plugin import Device, Ops, StepPlan
-from engine.worker.sampler import sample
+from engine.plugin import StepPlan
+from engine.worker.sampler import Sampler
 
 WINDOW = 512
 MOST_KL = {"int8": 1.15, "int4": 1.0}  # as a multiple of llama.cpp's
@@ -85,15 +85,18 @@ def score(
 @contextmanager
 def open_ours(settings: Mapping[str, object]) -> Iterator[tuple[Logits, int]]:
     """Our logits, as the runner hands them to the sampler, and our bytes of weights."""
-    executor = start_executor(build_config(load_plugins(), settings))
+    seen: list[Tensor] = []
+    sample = Sampler.sample
+
+    def watch(sampler: Sampler, plan: StepPlan, logits: Tensor) -> Any:
+        seen.append(logits[: len(plan.logit_rows)].cpu().to(torch.float32, copy=True))
+        return sample(sampler, plan, logits)
+
+    with patch.object(Sampler, "sample", watch):  # A runner keeps the method that it is made with.
+        executor = start_executor(build_config(load_plugins(), settings))
     capacity = executor.capacity
     chunk = min(capacity.limits.max_tokens, capacity.limits.max_logit_rows)
     blocks = np.arange(-(-WINDOW // capacity.block_size), dtype=np.int32)[None]
-    seen: list[Tensor] = []
-
-    def watch(device: Device, ops: Ops, plan: StepPlan, logits: Tensor, *rest: Any) -> Any:
-        seen.append(logits[: len(plan.logit_rows)].to("cpu", torch.float32, copy=True))
-        return sample(device, ops, plan, logits, *rest)
 
     def logits_of(tokens: list[int]) -> Tensor:
         seen.clear()
@@ -110,8 +113,7 @@ def open_ours(settings: Mapping[str, object]) -> Iterator[tuple[Logits, int]]:
         return torch.cat(seen)
 
     try:
-        with patch("engine.worker.runner.sample", watch):
-            yield logits_of, capacity.weight_bytes
+        yield logits_of, capacity.weight_bytes
     finally:
         executor.close()
 

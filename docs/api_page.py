@@ -10,14 +10,16 @@ import engine.plugin
 import engine_triton
 
 # The modules of the API in reading order. Any other that has a public name comes last.
-READING_ORDER = ("platform", "config", "errors", "device", "ops", "weights", "attention", "graphs")
+READING_ORDER = ("platform", "config", "errors", "device", "ops", "weights", "attention")
+READING_ORDER += ("attention_backend", "graphs", "arrays")
 
 
 def api_page() -> Iterator[str]:
     sources = _sources(engine.plugin)
     for module in dict.fromkeys(["hookspecs", *READING_ORDER, *sources]):
         if entries := list(_entries(engine.plugin, module, sources)):
-            yield f"## {'Hooks' if module == 'hookspecs' else module.title()}"
+            title = "hooks" if module == "hookspecs" else module.replace("_", " ")
+            yield f"## {title.capitalize()}"
             yield from filter(None, [ast.get_docstring(ast.parse(sources[module])), *entries])
     yield from ("## For GPUs: `engine_triton`", inspect.cleandoc(str(engine_triton.__doc__)))
     sources = _sources(engine_triton)

@@ -101,7 +101,13 @@ class FlexAttention(Attention):
         for cache, new in zip(self._cache[layer], pair, strict=True):
             cache[0].index_copy_(1, slots, new.transpose(0, 1))
 
-    def forward(self, layer: int, queries: Tensor) -> Tensor:
+    def forward(
+        self,
+        layer: int,
+        queries: Tensor,
+        sinks: Tensor | None = None,
+        selected: Tensor | None = None,
+    ) -> Tensor:
         out = queries.new_zeros(queries.shape)
         if not self._live:
             return out

@@ -54,8 +54,12 @@ class LibraryAttention(PagedAttention):
             groups = live.by_phase() if self.decodes_apart else [live]
             self.parts = [group.upload(self.device) for group in groups if len(group)]
 
-    def forward_with(
-        self, layer: int, queries: Tensor, sinks: Tensor | None, selected: Tensor | None
+    def forward(
+        self,
+        layer: int,
+        queries: Tensor,
+        sinks: Tensor | None = None,
+        selected: Tensor | None = None,
     ) -> Tensor:
         shape = self.spec.num_heads, self.spec.value_size or self.spec.head_size
         return in_parts(self.parts, lambda at, q: self.attend(at, layer, q, sinks), shape, queries)

@@ -148,8 +148,12 @@ class FlashMlaSparse(PagedAttention):
             pieces = SubBatch.of(batch).cut_to_fit(_SPARSE_QUERIES)
             self._parts = [piece.upload(self.device) for piece in pieces]
 
-    def forward_with(
-        self, layer: int, queries: Tensor, sinks: Tensor | None, selected: Tensor | None
+    def forward(
+        self,
+        layer: int,
+        queries: Tensor,
+        sinks: Tensor | None = None,
+        selected: Tensor | None = None,
     ) -> Tensor:
         assert selected is not None
         heads, keys = self.spec.num_heads, self.pages(layer)[0].flatten(0, 1)

@@ -88,9 +88,6 @@ class PagedAttention(Attention):
         stored = None if self.keys_only else values
         write_pages(keys, stored, self.batch.device.slots, *self.pages(layer))
 
-    def forward(self, layer: int, queries: Tensor) -> Tensor:
-        return self.forward_with(layer, queries, None, None)
-
     def integers(self, array: ndarray) -> Tensor:
         """An int32 copy on the device, made without waiting for it."""
         tensor = torch.empty(array.shape, dtype=torch.int32, device=self.device.torch_device)

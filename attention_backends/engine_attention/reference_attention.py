@@ -43,11 +43,12 @@ class ReferenceAttention(Attention):
         stored = new.float().clamp(-largest, largest).to(self._dtype).view(torch.uint8)
         self._cache[:, layer][slots // self.block_size, slots % self.block_size] = stored
 
-    def forward(self, layer: int, queries: Tensor) -> Tensor:
-        return self.forward_with(layer, queries, None, None)
-
-    def forward_with(
-        self, layer: int, queries: Tensor, sinks: Tensor | None, selected: Tensor | None
+    def forward(
+        self,
+        layer: int,
+        queries: Tensor,
+        sinks: Tensor | None = None,
+        selected: Tensor | None = None,
     ) -> Tensor:
         spec = self.spec
         size = spec.value_size or spec.head_size

@@ -39,7 +39,13 @@ class SdpaAttention(Attention):
         # Copies: the caller may reuse their memory before `forward`.
         self._stored = [(keys[rows], values[rows]) for rows, _ in self._groups]
 
-    def forward(self, layer: int, queries: Tensor) -> Tensor:
+    def forward(
+        self,
+        layer: int,
+        queries: Tensor,
+        sinks: Tensor | None = None,
+        selected: Tensor | None = None,
+    ) -> Tensor:
         stored, self._stored = self._stored, []
         out = queries.new_zeros(queries.shape)
         for (rows, mask), pair in zip(self._groups, stored, strict=True):

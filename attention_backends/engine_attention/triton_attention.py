@@ -28,8 +28,12 @@ class TritonAttention(PagedAttention):
     layout = "HND"  # A head's keys in a block are one run of memory.
     capturable = capturable_mixed = True
 
-    def forward_with(
-        self, layer: int, queries: Tensor, sinks: Tensor | None, selected: Tensor | None
+    def forward(
+        self,
+        layer: int,
+        queries: Tensor,
+        sinks: Tensor | None = None,
+        selected: Tensor | None = None,
     ) -> Tensor:
         slots = None if selected is None else find_slots(self.batch, selected, self.block_size)
         return triton_attend(self, self.batch, layer, queries, sinks, slots)

@@ -1,20 +1,18 @@
 """Choosing a kernel's tiles by timing them on the device, once."""
 
 import hashlib
-import json
 import logging
 import os
 import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
-from pathlib import Path
+from contextlib import contextmanager
 from statistics import median
 from typing import Any, Protocol, TypeVar
 
 import torch
 
-from engine.plugin import Device, cache_folder
+from engine.plugin import Device, TuningFile
 
 T = TypeVar("T")
 
@@ -48,11 +46,10 @@ class Tuner:
         """`identity` names the device and the software. `seconds` bounds the measuring."""
         self.invariant = invariant
         self._stopwatch, self._identity, self._left = stopwatch, identity, seconds
-        name = hashlib.sha256(identity.encode()).hexdigest()[:20]
-        self._file = cache_folder("tuning") / f"kernels-{name}.json"
-        self._stored = self._read() if stopwatch else {}
+        self._file = TuningFile("kernels", _VERSION, identity)
+        self._stored: dict[str, str] = self._file.read() if stopwatch else {}
         self._chosen: dict[object, Any] = {}
-        self._measuring = self._warned = False
+        self._measuring = False
         self._measured = 0
         self._put_off: set[object] = set()
         self._peers: Any = None
@@ -116,41 +113,14 @@ class Tuner:
         finally:
             self._measuring = False
             if self._measured > before:
-                self._write()
+                # Another server may have added to it.
+                self._file.write(self._file.read() | self._stored)
 
     def describe(self) -> str:
         """For the start-up log."""
         tuned = len(self._chosen.keys() - self._put_off)
         text = f"{tuned} kernels tuned, {self._measured} of them at this start"
         return text + (f", {len(self._put_off)} left for the next" if self._put_off else "")
-
-    def _read(self) -> dict[str, str]:
-        """Nothing, from a file that is missing, damaged or of another version."""
-        with suppress(OSError, ValueError, LookupError, TypeError):
-            found = json.loads(self._file.read_bytes())
-            if (found["version"], found["device"]) == (_VERSION, self._identity):
-                return dict(found["choices"])
-        return {}
-
-    def _write(self) -> None:
-        choices = self._read() | self._stored  # Another server may have added to it.
-        content = {"version": _VERSION, "device": self._identity, "choices": choices}
-        draft = Path(f"{self._file}.{os.getpid()}")
-        try:
-            draft.parent.mkdir(parents=True, exist_ok=True)
-            draft.write_text(json.dumps(content, indent=1))
-            draft.replace(self._file)
-        except OSError as error:
-            with suppress(OSError):
-                draft.unlink()
-            if not self._warned:
-                logger.warning(
-                    "The kernels' timings cannot be stored in %s (%s), so the next start will "
-                    "measure again. Set ENGINE_CACHE_DIR to a writable folder with room.",
-                    draft.parent,
-                    error.strerror,
-                )
-            self._warned = True
 
 
 def tuner_of(device: Device) -> Tuner:

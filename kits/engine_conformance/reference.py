@@ -42,7 +42,13 @@ class DenseAttention(Attention):
         slots = torch.tensor(self.batch.host.slots[:live], dtype=torch.int64)
         self._cache[layer, :, slots] = torch.stack([keys[:live], values[:live]]).double()
 
-    def forward(self, layer: int, queries: Tensor) -> Tensor:
+    def forward(
+        self,
+        layer: int,
+        queries: Tensor,
+        sinks: Tensor | None = None,
+        selected: Tensor | None = None,
+    ) -> Tensor:
         host, spec = self.batch.host, self.spec
         output = torch.zeros_like(queries)
         for seq in range(host.counts[1]):

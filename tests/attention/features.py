@@ -138,6 +138,6 @@ class Comparison:
                 return attention.select(1, queries, weights)
             if sinks is None and selected is None:
                 return attention.forward(1, queries)
-            return attention.forward_with(1, queries, sinks, selected)
+            return attention.forward(1, queries, sinks, selected)
 
         return call

@@ -82,9 +82,9 @@ def test_a_file_that_cannot_be_trusted_is_measured_again(folder, damage):
     start()
     (file,) = folder.iterdir()
     stored = json.loads(file.read_text())
-    slowest = dict.fromkeys(stored["choices"], "'default'")
+    slowest = dict.fromkeys(stored["entries"], "'default'")
     changed = {
-        "newer": json.dumps(stored | {"version": 2, "choices": slowest}),
+        "newer": json.dumps(stored | {"version": 2, "entries": slowest}),
         "unknown": file.read_text().replace("fast", "gone"),
     }
     file.write_text(changed.get(damage, damage))

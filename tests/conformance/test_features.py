@@ -25,7 +25,7 @@ def around(method, change):
 
     def spoil(attention):
         original = getattr(attention, method)
-        setattr(attention, method, lambda *arguments: change(original, *arguments))
+        setattr(attention, method, lambda *args, **named: change(original, *args, **named))
 
     return spoil
 
@@ -48,12 +48,12 @@ FAULTS = {
     "window": respec(window=12),
     "chunk": respec(chunk=48),
     "soft_cap": respec(soft_cap=None),
-    "sinks": around("forward_with", lambda forward, layer, q, *_: forward(layer, q, None, None)),
+    "sinks": around("forward", lambda forward, layer, q, **_: forward(layer, q)),
     "lookahead": with_arrays(lambda arrays: replace(arrays, lookahead=None)),
     "partial": with_arrays(lambda a: replace(a, block_tables=abs(a.block_tables))),
     "encoder": respec(kind="standard"),
     "mla": respec(scale=576**-0.5),
-    "sparse": around("forward_with", lambda forward, layer, q, *_: forward(layer, q, None, None)),
+    "sparse": around("forward", lambda forward, layer, q, **_: forward(layer, q)),
     "indexer": around("select", lambda select, layer, q, weights: select(layer, q, weights.abs())),
     "conv": around("convolve", lambda convolve, layer, x, taps: convolve(0, x, taps)),
     "ssm": with_arrays(lambda a: replace(a, block_tables=a.block_tables * 0)),

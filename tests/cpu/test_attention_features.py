@@ -70,7 +70,7 @@ def compute(attention, arguments):
     if spec.kind == "indexer":
         return attention.select(1, queries, *more)
     sinks = constants[-spec.num_heads :] if spec.sinks else None
-    return attention.forward_with(1, queries, sinks, more[0] if more else None)
+    return attention.forward(1, queries, sinks, more[0] if more else None)
 
 
 def run(backend, spec, chunk, isa="auto", threads=1, lengths=LENGTHS):

@@ -12,7 +12,7 @@ import pytest
 from engine import AsyncLLM, EngineError, EngineStoppedError, RequestOutputKind, SamplingParams
 from engine.executor import RemoteWorkers, WorkerLostError
 from engine.runtime import loop as engine_thread
-from engine.worker.assembly import Assembly
+from engine.worker.loader import Loader
 from tests.executor.workers import PROMPTS, gone, greedy, tiny, workers
 from tests.support.server import serve, wait_for
 
@@ -178,7 +178,7 @@ def test_an_engine_that_cannot_wake_sleeps_on(tiny_llama, monkeypatch, level):
         expected = greedy(llm, tokens=3)
         llm.sleep(level)
         with monkeypatch.context() as patch:
-            patch.setattr(Assembly, "runners", no_room)
+            patch.setattr(Loader, "runners", no_room)
             with pytest.raises(EngineError, match="sleeps on: out of memory"):
                 llm.wake_up()
         assert llm.is_sleeping()

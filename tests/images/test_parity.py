@@ -50,7 +50,9 @@ def test_caches_go_by_an_images_content(folder):
         prompt = llm.chat_prompt(question(text, {"url": image, "detail": "low"}, "Well? " * 20))
         return llm.generate(prompt | more, GREEDY)[0]
 
-    spy = mock.patch.object(images.Tower, "encode", autospec=True, side_effect=images.Tower.encode)
+    spy = mock.patch.object(
+        images.ImageEncoder, "encode", autospec=True, side_effect=images.ImageEncoder.encode
+    )
     with spy as encode, mock.patch.object(images, "_CACHE_BYTES", 0), LLM(folder) as llm:
         first, other = ask("", noise(9, 9)), ask("", noise(9, 9, 1))
         assert first.prompt_token_ids == other.prompt_token_ids

@@ -16,7 +16,7 @@ from engine.models.hub.finding import find_checkpoint
 from engine.models.layers.router import Router
 from engine.models.weights.loading import load_weights
 from engine.plugin import Config, Device
-from engine.worker.setup import formats_of, settle
+from engine.worker.setup import build_setup, formats_of
 from engine_attention.reference import ReferenceBackend
 from engine_cpu.device import CpuDevice
 from tests.support.families import assert_matches, load_eagerly, save_random, save_tiny, tiny_llm
@@ -37,7 +37,7 @@ class Accelerator(Device):
 def loaded(model, device, **settings):
     config = Config(str(model), **settings)
     backends = {"reference": ReferenceBackend()}
-    setup = settle(config, [find_checkpoint(config)], device, backends, Shard())
+    setup = build_setup(config, [find_checkpoint(config)], device, backends, Shard())
     [built] = setup.models
     with stored_tensors(built.tensors, built.parts.names) as read:
         load_weights(built.parts, read, setup.ops, formats_of(config, built))

@@ -13,7 +13,7 @@ from engine.models.checkpoint.reader import random_tensors, stored_tensors
 from engine.models.hub.finding import find_checkpoint
 from engine.models.weights.loading import load_weights
 from engine.plugin import Blocks, Config, Device, Minifloats, Ops, Weight
-from engine.worker.setup import formats_of, settle
+from engine.worker.setup import build_setup, formats_of
 from engine_attention.reference import ReferenceBackend
 from tests.models.test_quantized_checkpoints import (
     awq,
@@ -102,7 +102,9 @@ class Loaded:
 def planned(model, shard=None, ops=KeepingOps, **settings):
     config = Config(str(model), dtype="float32", **settings)
     backends = {"reference": ReferenceBackend()}
-    return settle(config, [find_checkpoint(config)], Host(ops), backends, shard or Shard()), config
+    return build_setup(
+        config, [find_checkpoint(config)], Host(ops), backends, shard or Shard()
+    ), config
 
 
 def checked(model, plain, shard=None, rtol=0.0):

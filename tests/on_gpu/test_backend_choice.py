@@ -9,7 +9,7 @@ import torch
 from engine.discovery import load_plugins
 from engine.executor.device_choice import choose_device
 from engine.plugin import AttentionSpec, Config
-from engine.worker.attention.selector import AttentionRace
+from engine.worker.attention.selector import AttentionSelector
 from engine_attention.backends import TritonBackend
 
 SPEC = AttentionSpec(1, 32, 8, 128, 128**-0.5, "float16", "float16")
@@ -37,7 +37,7 @@ def test_a_backend_that_does_the_work_twice_loses(device, monkeypatch):
     monkeypatch.setattr(device, "attention_priority", lambda spec: list(backends))
     monkeypatch.setattr(device.tuner, "choose", lambda key, candidates, launch: candidates[0])
     for when in "now", "at an earlier start":
-        choice = AttentionRace().choose(backends, SPEC, device)
+        choice = AttentionSelector().choose(backends, SPEC, device)
         print(choice.describe())
         assert choice.backend.name == "triton"
         assert f"timed {when}" in choice.measured

@@ -60,7 +60,7 @@ class Contexts:
     def attend(self, pieces, **bucket):
         batch, queries, selected = self.step(pieces, **bucket)
         self.attention.prepare(batch)
-        return self.attention.forward_with(0, queries, self.sinks, selected)
+        return self.attention.forward(0, queries, self.sinks, selected)
 
     def check(self, pieces, result=None, **bucket):
         result = self.attend(pieces, **bucket) if result is None else result

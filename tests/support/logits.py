@@ -15,12 +15,12 @@ def logit_changes(rows, vocabulary):
     owners = chosen.repeat_interleave(entries)[:, None]
     words = torch.randint(-(2**31), 2**31, (rows - 1, -(-vocabulary // 32)), generator=generator)
     return {
-        "edit_logits_": (
+        "edit_logits": (
             torch.cat([owners, tokens[1:].flatten(0, 1)], 1),
             values[1:].flatten(0, 1),
         ),
-        "mask_logits_": (chosen, words.int()),
-        "edit_logits_from_": (
+        "mask_logits": (chosen, words.int()),
+        "edit_logits_from": (
             torch.cat([tokens, values.view(torch.int32)], 2),
             torch.stack([chosen, rows - 1 - chosen, counts], 1),
             int(counts.sum()),

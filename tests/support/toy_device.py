@@ -142,6 +142,9 @@ class _Event:
     def record(self):
         self._position = self._runtime.queued
 
+    def query(self):
+        return self._runtime.queued - len(self._runtime.queue) >= self._position
+
     def synchronize(self):
         self._runtime.wait(self._position)
 

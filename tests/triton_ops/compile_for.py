@@ -87,7 +87,7 @@ def layer(dtype, name):
             cache.write(0, keys, keys)
             sinks = empty(heads, dtype=wide) if spec.sinks else None
             selected = empty(rows, spec.top_k, dtype=torch.int32) if spec.top_k else None
-            cache.forward_with(0, queries, sinks, selected)
+            cache.forward(0, queries, sinks, selected)
 
 
 class EveryCandidate(Tuner):
@@ -159,10 +159,10 @@ def sample(vocabulary):
         ops.sample(logits, None)
         ops.sample(logits, empty(count, 5, dtype=torch.float32))
         ints = partial(empty, count, dtype=torch.int32)
-        ops.edit_logits_(logits, ints(2), empty(count, 2, dtype=torch.float32))
-        ops.edit_logits_from_(logits, ints(8192, 3), ints(3), count)
-        ops.mask_logits_(logits, ints(), ints(-(-int(vocabulary) // 32)))
-        ops.feed_tokens_(ints(), ints())
+        ops.edit_logits(logits, ints(2), empty(count, 2, dtype=torch.float32))
+        ops.edit_logits_from(logits, ints(8192, 3), ints(3), count)
+        ops.mask_logits(logits, ints(), ints(-(-int(vocabulary) // 32)))
+        ops.feed_tokens(ints(), ints())
 
 
 def spilled(kernel):

@@ -109,7 +109,7 @@ def test_edits_and_masks_have_the_references_bits_and_need_no_copy(monkeypatch):
 @pytest.mark.parametrize("ops", [Ops, TritonSampling])
 def test_sampled_tokens_take_the_places_kept_for_them(ops):
     ids = torch.tensor([-3, 7, -1, 0, -2], dtype=torch.int32)
-    ops(torch.float32, CPU).feed_tokens_(ids, torch.tensor([11, -1, 13], dtype=torch.int32))
+    ops(torch.float32, CPU).feed_tokens(ids, torch.tensor([11, -1, 13], dtype=torch.int32))
     assert ids.tolist() == [13, 7, 11, 0, 0]
 
 

@@ -10,7 +10,7 @@ import torch
 
 from engine import EngineError
 from engine.plugin import AttentionSpec, Device
-from engine.worker.attention.selector import AttentionRace
+from engine.worker.attention.selector import AttentionSelector
 from engine_attention.reference import ReferenceBackend
 from tests.executor.conftest import in_threads
 from tests.executor.workers import greedy, tiny
@@ -87,7 +87,7 @@ class Stub(ReferenceBackend):
 
 def start(*backends, spec=SPEC, forced=None, least=int, **more):
     device = Clocked(backends, **more)
-    race = AttentionRace(least, lambda: device.now)
+    race = AttentionSelector(least, lambda: device.now)
     return race.choose(device.backends, spec, device, forced), device
 
 
@@ -150,7 +150,7 @@ def test_timing_stops_at_its_limit_and_is_not_taken_up_again():
 
 def test_the_limit_is_for_all_kinds_of_layer_and_each_is_timed_once():
     device = Clocked([Stub("a", 50), Stub("b", 40, compiling=16)])
-    race = AttentionRace(clock=lambda: device.now)
+    race = AttentionSelector(clock=lambda: device.now)
     specs = SPEC, replace(SPEC, block_size=32), SPEC, replace(SPEC, window=9)
     assert [race.choose(device.backends, each, device).backend.name for each in specs] == [*"bbba"]
     assert device.timed.count("b") == 2  # A decode and a prefill.
@@ -158,7 +158,7 @@ def test_the_limit_is_for_all_kinds_of_layer_and_each_is_timed_once():
 
 def test_a_winner_that_refuses_the_block_size_of_other_layers_gives_way():
     picky = Stub("b", 1, refusal=lambda spec, device: spec.block_size and "it is picky")
-    device, race = Clocked([Stub("a", 50), picky]), AttentionRace()
+    device, race = Clocked([Stub("a", 50), picky]), AttentionSelector()
     assert race.choose(device.backends, SPEC, device).backend is picky
     choice = race.choose(device.backends, replace(SPEC, block_size=32), device)
     assert (choice.backend.name, choice.refusals["b"]) == ("a", "it is picky")
@@ -183,7 +183,7 @@ def test_the_verdict_lasts_until_something_that_it_depends_on_changes():
 
 @pytest.mark.parametrize(
     "change",
-    [{"version": 0}, {"timings": {"a": [1]}}, {"timings": {"a": [0, 0]}}, {"timings": 3}, None],
+    [{"version": 0}, {"entries": {"a": [1]}}, {"entries": {"a": [0, 0]}}, {"entries": 3}, None],
     ids=str,
 )
 def test_a_file_that_is_damaged_or_of_another_version_is_replaced(folder, change):

@@ -3,25 +3,25 @@ import weakref
 
 import pytest
 
-from engine.worker import worker
+from engine.worker import loader
 from tests.support.steps import score, start
 
 
 @pytest.fixture
 def start_watched(tiny_llama, monkeypatch):
     """Gives an executor, and weak references to its weights and its cache."""
-    held, settle = [], worker.settle
+    held, build_setup = [], loader.build_setup
 
     def start_one(cycle):
         def watched(*args, **kwargs):
-            setup = settle(*args, **kwargs)
+            setup = build_setup(*args, **kwargs)
             parts = setup.models[0].parts
             if cycle:
                 parts.itself = parts
             held.extend([weakref.ref(parts), weakref.ref(setup.cache.groups[0].attention)])
             return setup
 
-        monkeypatch.setattr(worker, "settle", watched)
+        monkeypatch.setattr(loader, "build_setup", watched)
         executor = start(tiny_llama, kv_cache_memory_bytes=1 << 20)
         score(executor, [[1, 2, 3]], 1)
         return executor, held

@@ -17,7 +17,7 @@ from engine.models.families.rope import read_rope
 from engine.models.hf_config import HfConfig
 from engine.plugin import Config
 from engine.worker.memory import shortfall
-from engine.worker.setup import settle
+from engine.worker.setup import build_setup
 from tests.support.published import BILLIONS, PUBLISHED, save_config
 
 
@@ -29,7 +29,7 @@ def settled(tmp_path):
         config, backends = choice.config, plugins.attention_backends
         with closing(choice.open()) as device:
             shard = Shard.of_rank(config, rank)
-            return settle(config, [Checkpoint(folder)], device, backends, shard)
+            return build_setup(config, [Checkpoint(folder)], device, backends, shard)
 
     return run
 

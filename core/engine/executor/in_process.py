@@ -19,7 +19,7 @@ from engine.plugin import (
 )
 
 if TYPE_CHECKING:
-    from engine.worker.peers import Meeting
+    from engine.worker.peers import Rendezvous
 
 
 def create_worker(
@@ -29,7 +29,7 @@ def create_worker(
     placement: Placement,
     checkpoints: Sequence[Checkpoint],
     rank: int = 0,
-    meeting: Meeting | None = None,
+    rendezvous: Rendezvous | None = None,
 ) -> Worker:
     """Core's worker, inside whatever the plugins wrap around it."""
 
@@ -39,7 +39,7 @@ def create_worker(
             from engine.worker.worker import ModelWorker
 
             backends = plugins.attention_backends
-            return ModelWorker(platform, config, placement, checkpoints, backends, rank, meeting)
+            return ModelWorker(platform, config, placement, checkpoints, backends, rank, rendezvous)
 
     plugins.register(Core())
     worker: Worker = plugins.hook.engine_create_worker(

@@ -57,7 +57,7 @@ class SetupReport:
 
 
 def describe_setup(config: Config, plugins: Plugins | None = None) -> SetupReport:
-    """Open the device and settle everything that starting would, short of reading weights."""
+    """Open the device and decide everything that starting would, short of reading weights."""
     plugins = plugins or load_plugins()
     choice = choose_device(plugins, config)
     config = choice.config
@@ -66,11 +66,11 @@ def describe_setup(config: Config, plugins: Plugins | None = None) -> SetupRepor
     from engine.plugin import COMPOSITES, PRIMITIVES
     from engine.plugin.ops import SAMPLING_OPS
     from engine.worker.memory import shortfall
-    from engine.worker.setup import settle
+    from engine.worker.setup import build_setup
 
     with closing(choice.open()) as device:
         shard = Shard.of_rank(config, 0)
-        setup = settle(config, checkpoints, device, plugins.attention_backends, shard)
+        setup = build_setup(config, checkpoints, device, plugins.attention_backends, shard)
         cache, free = setup.cache, device.free_memory()
         native, reason = setup.ops.native(), shortfall(config, setup, free)
         ops = [op for op in PRIMITIVES + COMPOSITES + SAMPLING_OPS if op not in _NO_KERNEL]

@@ -18,11 +18,11 @@ def preflight(
     rank: int = 0,
     sharers: int = 1,
 ) -> None:
-    """Open the device and settle all that starting would. Call it in the worker's process."""
-    from engine.worker.assembly import check_setup
-    from engine.worker.setup import settle
+    """Open the device and decide all that starting would. Call it in the worker's process."""
+    from engine.worker.memory import check_setup
+    from engine.worker.setup import build_setup
 
     with closing(platform.open(placement, config)) as device:
         shard = Shard.of_rank(config, rank)
-        setup = settle(config, checkpoints, device, plugins.attention_backends, shard)
+        setup = build_setup(config, checkpoints, device, plugins.attention_backends, shard)
         check_setup(config, setup, device.free_memory() // sharers)

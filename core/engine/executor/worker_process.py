@@ -86,7 +86,7 @@ def _create(job: Job, parent: _Parent) -> Worker:
 
     from torch.distributed import FileStore, TCPStore  # type: ignore[attr-defined]
 
-    from engine.worker.peers import Meeting
+    from engine.worker.peers import Rendezvous
 
     store: Any
     if isinstance(job.store, str):
@@ -95,10 +95,10 @@ def _create(job: Job, parent: _Parent) -> Worker:
         serves, listener = job.listener is not None, job.listener
         store = TCPStore(*job.store, is_master=serves, master_listen_fd=listener)
     place = job.rank % len(job.hosts)
-    meeting = Meeting(place, job.hosts, store, job.address, job.sharers, parent.least)
+    rendezvous = Rendezvous(place, job.hosts, store, job.address, job.sharers, parent.least)
     platform = plugins.platforms[job.platform]
     return create_worker(
-        plugins, platform, job.config, job.placement, checkpoints, job.rank, meeting
+        plugins, platform, job.config, job.placement, checkpoints, job.rank, rendezvous
     )
 
 

@@ -6,22 +6,24 @@ Importing it does not import torch. The names that need torch load when first us
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from engine.plugin.arrays import DeviceArray, as_tensor
 from engine.plugin.attention import (
     Attention,
-    AttentionBackend,
     AttentionKind,
     AttentionSpec,
     Batch,
     BatchArrays,
 )
+from engine.plugin.attention_backend import AttentionBackend
 from engine.plugin.buckets import Axis, Bucket
+from engine.plugin.cache import TuningFile, cache_folder
 from engine.plugin.compiler import Compiler, Pass
 from engine.plugin.config import Config, DType, Quantization, WeightFormat, setting
 from engine.plugin.errors import EngineError
 from engine.plugin.family import ModelFamily
 from engine.plugin.graphs import GraphWrapper, Step
 from engine.plugin.hookspecs import hookimpl
-from engine.plugin.host import HostResources, cache_folder, host_resources
+from engine.plugin.host import HostResources, host_resources
 from engine.plugin.peaks import Peaks
 from engine.plugin.plan import (
     Capacity,
@@ -60,6 +62,7 @@ _NEEDS_TORCH = {
         "Binary",
         "Ops",
         "Reduction",
+        "TuningFile",
         "Unary",
     ),
     "engine.graph.record": ("record",),
@@ -89,6 +92,7 @@ __all__ = [
     "DType",
     "Detection",
     "Device",
+    "DeviceArray",
     "DeviceInfo",
     "EngineError",
     "Fusion",
@@ -121,12 +125,14 @@ __all__ = [
     "StepPlan",
     "SubBatch",
     "TokenMasks",
+    "TuningFile",
     "Unary",
     "Value",
     "Weight",
     "WeightFormat",
     "Worker",
     "WorkerWrapper",
+    "as_tensor",
     "cache_folder",
     "hookimpl",
     "host_resources",

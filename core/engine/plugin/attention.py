@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 
     from engine.plugin.buckets import Bucket
     from engine.plugin.config import DType
-    from engine.plugin.device import Device
+    from engine.plugin.plan import Limits
 
 Array = TypeVar("Array")
 
@@ -60,13 +60,13 @@ class AttentionSpec:
     soft_cap: float | None = None
     """A scaled score s becomes soft_cap * tanh(s / soft_cap)."""
     sinks: bool = False
-    """Its layers pass `sinks` to `forward_with`."""
+    """Its layers pass `sinks` to `forward`."""
     lookahead: bool = False
     """Some queries also see later tokens of the step: see `BatchArrays.lookahead`."""
     value_size: int | None = None
     """For mla."""
     top_k: int | None = None
-    """How many keys an indexer selects. With it, mla layers pass `selected` to `forward_with`."""
+    """How many keys an indexer selects. With it, mla layers pass `selected` to `forward`."""
     state_size: int | None = None
     """conv: the earlier inputs that it keeps. ssm: the state for each element of a head."""
     partial: bool = False
@@ -127,6 +127,9 @@ class Batch:
     bucket: Bucket
     device: BatchArrays[Tensor]
     host: BatchArrays[ndarray]
+    limits: Limits | None = None
+    """The largest step that these buffers will hold: size workspaces by it. Core always sets it.
+    It changes only at start-up, before any capture."""
 
 
 class Attention(ABC):
@@ -197,18 +200,20 @@ class Attention(ABC):
         """
         raise NotImplementedError
 
-    def forward(self, layer: int, queries: Tensor) -> Tensor:
-        """Attend. Queries (rows strided) are [tokens, heads, head_size], and so is the result,
-        unless the spec has `value_size` or `partial`."""
-        raise NotImplementedError
-
-    def forward_with(
-        self, layer: int, queries: Tensor, sinks: Tensor | None, selected: Tensor | None
+    def forward(
+        self,
+        layer: int,
+        queries: Tensor,
+        sinks: Tensor | None = None,
+        selected: Tensor | None = None,
     ) -> Tensor:
-        """`forward`, for the features "sinks" and "sparse".
+        """Attend. Queries (rows strided) are [tokens, heads, head_size], and so is the result,
+        unless the spec has `value_size` or `partial`.
 
-        `sinks`, float32 [heads], is one more score for each head, whose value is zero. `selected`
-        is what an indexer's `select` gave: a query sees those positions and no others.
+        The last two are passed by name, and only to a backend that lists their features, "sinks"
+        and "sparse". Any other may leave them out. `sinks`, float32 [heads], is one more score for
+        each head, whose value is zero. `selected` is what an indexer's `select` gave: a query sees
+        those positions and no others.
         """
         raise NotImplementedError
 
@@ -234,37 +239,3 @@ class Attention(ABC):
         are [tokens, kv_heads, state_size].
         """
         raise NotImplementedError
-
-
-class AttentionBackend(ABC):
-    """A way to compute attention. Making one is cheap: import torch and kernels in the methods."""
-
-    name: str
-    """What priority lists and `--attention-backend` call it."""
-
-    features: frozenset[str] = frozenset()
-    """Core refuses the backend for a spec that needs any feature not listed here."""
-
-    dtypes: tuple[DType, ...] = ("float32", "bfloat16", "float16")
-    """Core refuses the backend for any other dtype."""
-
-    head_sizes: range | tuple[int, ...] | None = None
-    """Core refuses the backend for any other head size. None: all of them."""
-
-    def refusal(self, spec: AttentionSpec, device: Device) -> str | None:
-        """Any further reason why it cannot serve this spec on this device, or None."""
-        return None
-
-    def timing_key(self, spec: AttentionSpec, device: Device) -> str | None:
-        """For a spec that it accepts, the versions of the libraries that its speed depends on.
-        None, the default: it is never timed against others, and is taken only in its turn."""
-        return None
-
-    def compiles_slowly(self) -> bool:
-        """True if its first run may take minutes. It is then not timed against a backend that is
-        ahead of it on the device's list and works."""
-        return False
-
-    @abstractmethod
-    def create(self, spec: AttentionSpec, device: Device) -> Attention:
-        """Build the attention for a spec that was not refused. It has no cache yet."""

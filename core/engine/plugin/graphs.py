@@ -21,6 +21,7 @@ class Step:
     function: Callable[..., Tensor]
     """Called as `function(ops, **inputs)`."""
     inputs: Mapping[str, Tensor]
+    """A plugin whose `Ops.feed_tokens` returns a `DeviceArray` reads this anew for each replay."""
     axes: Mapping[str, Axis]
     """The row axis of each input."""
     counts: Tensor
@@ -53,7 +54,8 @@ class GraphWrapper:
         """Return a function that runs `step` on whatever its buffers then hold.
 
         Buckets come largest first, with buffers that hold only padding, so running the step here
-        is harmless. A replay's result is read before the next replay begins.
+        is harmless. A replay's result is read before the next replay begins. It may be a
+        `DeviceArray`.
         """
         raise NotImplementedError(f"{type(self).__name__} lists buckets but cannot capture them")
 

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 import pluggy
 
 if TYPE_CHECKING:
-    from engine.plugin.attention import AttentionBackend
+    from engine.plugin.attention_backend import AttentionBackend
     from engine.plugin.config import Config
     from engine.plugin.family import ModelFamily
     from engine.plugin.platform import Placement, Platform

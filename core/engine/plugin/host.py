@@ -1,6 +1,5 @@
 """What this process may use of the host, within its own limits and those of its cgroups."""
 
-import os
 import resource
 from collections.abc import Iterator
 from contextlib import suppress
@@ -93,11 +92,3 @@ def _read(path: Path) -> str:
     with suppress(OSError):
         return path.read_text().strip()
     return ""
-
-
-def cache_folder(name: str) -> Path:
-    """The folder of this name under ENGINE_CACHE_DIR, for what can be made again. It may not exist
-    yet."""
-    root = os.environ.get("ENGINE_CACHE_DIR", "").strip()
-    root = root or os.path.join(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "engine")
-    return Path(os.path.expanduser(root), name).absolute()

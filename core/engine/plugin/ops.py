@@ -11,16 +11,18 @@ A later release may add kinds, so an override passes a `kind` that it does not k
 """
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
-from typing import Literal
+from typing import Literal, get_args
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
+from engine.plugin.arrays import as_tensor
 from engine.plugin.attention import Attention
 from engine.plugin.communicator import Communicator
-from engine.plugin.config import Quantization, WeightFormat
+from engine.plugin.config import DType, Quantization, WeightFormat
 from engine.plugin.sampling import SamplingOps
 from engine.plugin.weights import Blocks, Minifloats, Quantized, Weight
 
@@ -111,6 +113,20 @@ class Ops(SamplingOps):
         """
         return self.pack(torch.cat([piece.unpack() for piece in pieces]), "float32")
 
+    def offload(self, weight: Weight) -> Callable[[], Weight] | None:
+        """For sleep: copy a weight to the host, and return a function that makes it again. Core
+        then drops the weight. None: it cannot be done, and waking reads the checkpoint.
+
+        The default moves `Weight.tensors`. A weight that has none, since the plugin holds it, is
+        unpacked and later packed, unless that would quantise it again.
+        """
+        if weight.tensors:
+            host = replace(weight, tensors=tuple(tensor.cpu() for tensor in weight.tensors))
+            return lambda: replace(host, tensors=tuple(t.to(self.device) for t in host.tensors))
+        if weight.format in get_args(DType):
+            return partial(self.pack, weight.unpack().cpu(), weight.format)
+        return None
+
     # Primitives
 
     def embed(self, ids: Tensor, weight: Weight) -> Tensor:
@@ -149,7 +165,7 @@ class Ops(SamplingOps):
 
     def take_rows(self, x: Tensor, rows: Tensor) -> Tensor:
         """x's rows at int32 `rows`. The result has the row axis of `rows`. x may be int32."""
-        return x.index_select(0, rows)
+        return as_tensor(x).index_select(0, rows)
 
     def narrow(self, x: Tensor, start: int, stop: int) -> Tensor:
         """A view of part of the last axis."""
@@ -197,10 +213,11 @@ class Ops(SamplingOps):
         sinks: Tensor | None = None,
         selected: Tensor | None = None,
     ) -> Tensor:
-        """`Attention.forward`, or `Attention.forward_with`."""
-        if sinks is None and selected is None:
-            return attention.forward(layer, queries)
-        return attention.forward_with(layer, queries, sinks, selected)
+        """`Attention.forward`."""
+        extras = {"sinks": sinks, "selected": selected}
+        return attention.forward(
+            layer, queries, **{k: v for k, v in extras.items() if v is not None}
+        )
 
     def select_keys(
         self, queries: Tensor, weights: Tensor, attention: Attention, layer: int

@@ -3,49 +3,53 @@
 import torch
 from torch import Tensor
 
+from engine.plugin.arrays import as_tensor
+
 
 class SamplingOps:
-    """References in torch. Logits are float32 [rows, vocabulary]. Only the methods whose names end
-    in an underscore may change their first argument."""
+    """References in torch. Logits are float32 [rows, vocabulary].
+
+    Logits and tokens may be `DeviceArray`s, if the plugin's replays or sampling ops return those.
+    The references copy them to the host. The ops that return logits may overwrite the ones given.
+    """
 
     def edit_logits(self, logits: Tensor, index: Tensor, values: Tensor) -> Tensor:
         """Apply a `LogitEdits`."""
+        logits = as_tensor(logits)
         where = index[:, 0].long(), index[:, 1].long()
         old, penalty, bias = logits[where], values[:, 0], values[:, 1]
         return logits.index_put(where, torch.where(old > 0, old / penalty, old * penalty) + bias)
 
     def mask_logits(self, logits: Tensor, rows: Tensor, bits: Tensor) -> Tensor:
         """Apply a `TokenMasks`: what it does not allow becomes minus infinity."""
+        logits = as_tensor(logits)
         shifts = torch.arange(32, dtype=torch.int32, device=logits.device)
         allowed = ((bits[:, :, None] >> shifts) & 1).flatten(1)[:, : logits.shape[1]]
         masked = logits[rows.long()].masked_fill(allowed == 0, -torch.inf)
         return logits.index_put((rows.long(),), masked)
 
-    def edit_logits_(self, logits: Tensor, index: Tensor, values: Tensor) -> Tensor:
-        """`edit_logits`, for a caller that has no more use for `logits`."""
-        return self.edit_logits(logits, index, values)
-
-    def mask_logits_(self, logits: Tensor, rows: Tensor, bits: Tensor) -> Tensor:
-        """`mask_logits`, for a caller that has no more use for `logits`."""
-        return self.mask_logits(logits, rows, bits)
-
-    def edit_logits_from_(self, logits: Tensor, lists: Tensor, rows: Tensor, total: int) -> Tensor:
-        """`edit_logits_`, with edits that are on the device already.
+    def edit_logits_from(self, logits: Tensor, lists: Tensor, rows: Tensor, total: int) -> Tensor:
+        """`edit_logits`, with edits that are on the device already.
 
         `lists` is int32 [lists, entries, 3]: a token, and the bits of its float32 penalty and bias.
         `rows` is `KeptEdits.rows`, whose counts add up to `total`.
         """
-        edits, ends = torch.arange(total, device=logits.device), rows[:, 2].cumsum(0)
+        edits, ends = torch.arange(total, device=rows.device), rows[:, 2].cumsum(0)
         owners = torch.searchsorted(ends, edits, right=True)
         row, chosen, count = rows[owners].unbind(1)
         entries = lists[chosen.long(), edits - ends[owners] + count]
         index = torch.stack([row, entries[:, 0]], dim=1)
-        return self.edit_logits_(logits, index, entries[:, 1:].contiguous().view(torch.float32))
+        return self.edit_logits(logits, index, entries[:, 1:].contiguous().view(torch.float32))
 
-    def feed_tokens_(self, ids: Tensor, sampled: Tensor) -> None:
-        """Replace each -1 - i in `ids` by `sampled[i]`, or by 0 if that is negative."""
-        tokens = sampled.index_select(0, (-1 - ids).clamp(min=0))
-        ids.copy_(torch.where(ids < 0, tokens.clamp(min=0), ids))
+    def feed_tokens(self, ids: Tensor, sampled: Tensor) -> Tensor:
+        """Replace each -1 - i in `ids` by `sampled[i]`, or by 0 if that is negative. With this, an
+        asynchronous device starts a step before the host has seen the tokens of the last.
+
+        Change `ids` and return it. Or return a `DeviceArray`, which then stands in
+        `Step.inputs["token_ids"]` for the next replay.
+        """
+        tokens = as_tensor(sampled).index_select(0, (-1 - ids).clamp(min=0))
+        return ids.copy_(torch.where(ids < 0, tokens.clamp(min=0), ids))
 
     def sample(self, logits: Tensor, settings: Tensor | None) -> Tensor:
         """Draw a token for each row: int32 [rows]. `settings` is `StepPlan.sampling`.
@@ -57,6 +61,7 @@ class SamplingOps:
         Greedy takes the lowest id among equals. A row whose largest logit is not finite, or that
         holds a NaN, gives -1.
         """
+        logits = as_tensor(logits)
         largest, tokens = logits.amax(dim=1), logits.argmax(dim=1)
         if settings is not None:
             drawn = _draw(logits - largest[:, None], *settings[:, :, None].unbind(1))
@@ -66,9 +71,9 @@ class SamplingOps:
     def logprobs(self, logits: Tensor, tokens: Tensor, top: int) -> tuple[Tensor, Tensor, Tensor]:
         """The logprobs of `tokens`, [rows]; then the `top` likeliest ids (int32) and their
         logprobs, [rows, top], likeliest first."""
-        everything = logits.log_softmax(dim=1)
+        everything = as_tensor(logits).log_softmax(dim=1)
         values, ids = everything.topk(top, dim=1)
-        chosen = everything.gather(1, tokens.long().clamp(min=0)[:, None])
+        chosen = everything.gather(1, as_tensor(tokens).long().clamp(min=0)[:, None])
         return chosen[:, 0], ids.int(), values
 
 

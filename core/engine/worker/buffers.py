@@ -1,7 +1,7 @@
 """The persistent buffers that a step reads. One upload usually fills them all."""
 
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -74,8 +74,8 @@ class StepBuffers:
         self._per_token = ("token_ids", "positions", *token_inputs)
         sizes = dict.fromkeys(self._per_token, tokens) | {"logit_rows": rows, "sampling": rows * 5}
         first, *others = addressings
-        self._first = _Layout(device, limits, first, sizes)
-        self._layouts = [self._first, *(_Layout(device, limits, each, {}) for each in others)]
+        self._first = _BatchBuffers(device, limits, first, sizes)
+        self._layouts = [self._first, *(_BatchBuffers(device, limits, each, {}) for each in others)]
         self._host, self._device = self._first.host, self._first.device
         self._host["sampling"] = self._host["sampling"].view(np.float32).reshape(rows, 5)
         self.sampling = self._device["sampling"].view(torch.float32).view(rows, 5)
@@ -126,13 +126,17 @@ class StepBuffers:
         return Bucket(tokens, seqs, max(rows, 1), query_len, context)
 
 
-class _Layout:
+class _BatchBuffers:
     """One addressing's arrays, and any others, in one host array and one device tensor."""
 
     def __init__(
         self, device: Device, limits: Limits, addressing: Addressing, others: Mapping[str, int]
     ) -> None:
         self.addressing = addressing
+        self._limits = limits
+        if addressing.logit_rows:
+            rows = limits.max_logit_rows
+            self._limits = replace(limits, max_tokens=rows, max_seqs=rows)
         self._upload = device.upload
         self._table_width = self._blocks_for(limits.max_model_len)
         largest = self._own(Bucket.largest(limits))
@@ -172,7 +176,7 @@ class _Layout:
 
         bucket, blocks = self._own(bucket), self._blocks_for(bucket.context)
         on_device, on_host = lookahead or (None, None)
-        return Batch(bucket, cut(self.device, on_device), cut(self.host, on_host))
+        return Batch(bucket, cut(self.device, on_device), cut(self.host, on_host), self._limits)
 
     def fill(
         self,

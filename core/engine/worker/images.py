@@ -9,7 +9,7 @@ from numpy import ndarray
 from torch import Tensor
 
 from engine.models.decoder.vision import VisionModel, VisionSpec
-from engine.plugin import Attention, Bucket, Device, GraphWrapper, Limits, Ops, Step, StepPlan
+from engine.plugin import Attention, Bucket, Device, GraphWrapper, Limits, Ops, StepPlan, as_tensor
 from engine.plugin.plan import Image
 from engine.worker.buffers import Addressing
 from engine.worker.runner import Runnable, Runner
@@ -17,7 +17,7 @@ from engine.worker.runner import Runnable, Runner
 _CACHE_BYTES = 64 << 20
 
 
-class Tower:
+class ImageEncoder:
     """Encodes one tile at a time, on a runner and an attention of its own."""
 
     def __init__(
@@ -40,14 +40,16 @@ class Tower:
         limits = Limits(count, 1, 1, count, whole_prompts=True)
         runnable, wrapper = wrap(runnable, limits)
         self._runner = Runner(device, ops, runnable, limits)
-        self._runner.capture(_OneBucket(wrapper))
+        tile = Bucket.largest(limits)  # Every step has this shape, so no other is worth capturing.
+        if any(bucket.holds(tile) for bucket in wrapper.buckets(limits)):
+            self._runner.capture(wrapper, [tile])
         ids, starts = np.zeros(count, np.int32), np.array([0, count], np.int32)
         self._plan = StepPlan(ids, starts, starts[1:], (blocks[None],), starts[:1])
 
     def encode(self, pixels: ndarray) -> Tensor:
         """[tokens, the decoder's hidden size]"""
         tower, self._patches.pixels = self._model.spec.tower, pixels
-        states = self._runner.forward(self._plan)[: tower.side**2]
+        states = as_tensor(self._runner.forward(self._plan)[: tower.side**2])
         return self._model.connect(self._ops, states.reshape(tower.tokens, tower.merged**2, -1))
 
 
@@ -114,17 +116,3 @@ class _Patches:
         self._device.upload(grid.reshape(self._wide.shape) * self._scale + self._shift, self._wide)
         if self.inputs["patches"] is not self._wide:
             self.inputs["patches"].copy_(self._wide)
-
-
-class _OneBucket(GraphWrapper):
-    """Every tile has the same shape, so no smaller step is worth capturing."""
-
-    def __init__(self, wrapper: GraphWrapper) -> None:
-        self._wrapper = wrapper
-
-    def buckets(self, limits: Limits) -> list[Bucket]:
-        tile = Bucket.largest(limits)
-        return [tile] if any(each.holds(tile) for each in self._wrapper.buckets(limits)) else []
-
-    def capture(self, step: Step, bucket: Bucket) -> Callable[[], Tensor]:
-        return self._wrapper.capture(step, bucket)

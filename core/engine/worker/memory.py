@@ -27,6 +27,17 @@ def size(count: float) -> str:
     return f"{count:.0f} bytes"
 
 
+def check_setup(config: Config, setup: Setup, free: int) -> None:
+    """Refuse what cannot be served in `free` bytes, or at all. It reads no weights."""
+    if config.speculative_config is not None and any(t.recurrent for t in setup.cache.tables):
+        raise EngineError(
+            "Speculative decoding cannot serve a model with recurrent state, which cannot be "
+            "taken back after a wrong guess. Leave out --speculative-config."
+        )
+    if reason := shortfall(config, setup, free):
+        raise EngineError(reason)
+
+
 def shortfall(config: Config, setup: Setup, free: int) -> str | None:
     """Why the weights and the least cache that was asked for do not fit in `free` bytes."""
     least = _pages_for(setup.cache, config.max_model_len or 1) * setup.cache.page_bytes

@@ -18,13 +18,15 @@ from engine.plugin import (
     Pending,
     StepOutput,
     StepPlan,
+    as_tensor,
 )
-from engine.worker.runner import NO_TOKENS, Runnable
-from engine.worker.setup import Built, Setup
+from engine.worker.runner import Runnable
+from engine.worker.sampler import NO_TOKENS
+from engine.worker.setup import BuiltModel, Setup
 
 
 @dataclass(frozen=True)
-class Meeting:
+class Rendezvous:
     """How a worker finds the others. The default is for one that has none."""
 
     rank: int = 0
@@ -43,12 +45,12 @@ class Peers:
     """Every worker makes it at the same time, before any has loaded its weights. Its groups last
     as long as the process."""
 
-    def __init__(self, device: Device, shard: Shard, meeting: Meeting) -> None:
+    def __init__(self, device: Device, shard: Shard, rendezvous: Rendezvous) -> None:
         self._device = device
         self._shard = shard
-        self._meeting = meeting
-        self._free: int | None = device.free_memory() // meeting.sharers
-        meeting.least(0)
+        self._rendezvous = rendezvous
+        self._free: int | None = device.free_memory() // rendezvous.sharers
+        rendezvous.least(0)
         self._tensor = self._join("tensor", shard.tensor, 1)
         self._context = self._join("context", shard.context, shard.tensor.size)
         stage = shard.tensor.size * shard.context.size
@@ -61,12 +63,12 @@ class Peers:
 
     def cache_budget(self, rehearse: Callable[[], None]) -> int:
         """Its share of `Device.cache_budget`, once all have their weights."""
-        self._meeting.least(0)
-        return self._device.cache_budget(rehearse) // self._meeting.sharers
+        self._rendezvous.least(0)
+        return self._device.cache_budget(rehearse) // self._rendezvous.sharers
 
     def least(self, pages: int) -> int:
         """Workers must have equal caches: their limits, and so their buckets, follow from that."""
-        return self._meeting.least(pages)
+        return self._rendezvous.least(pages)
 
     def connect(self, parts: Parts) -> None:
         if self._tensor:
@@ -74,7 +76,7 @@ class Peers:
         if self._context:
             parts.context_peers.value = self._context
 
-    def staged(self, setup: Setup, built: Built, runnable: Runnable) -> Runnable:
+    def in_pipeline(self, setup: Setup, built: BuiltModel, runnable: Runnable) -> Runnable:
         """The same, fed by the stage before it and feeding the one after."""
         if self._pipeline is None:
             return runnable
@@ -86,35 +88,33 @@ class Peers:
                 )
             shape = setup.limits.max_tokens, built.spec.hidden_size
             rows = torch.zeros(shape, dtype=setup.ops.dtype, device=self._device.torch_device)
-            runnable = replace(
-                runnable,
-                token_inputs=[name for name in runnable.token_inputs if name != "hidden"],
-                feeds=[*runnable.feeds, _StageBefore(self._pipeline, {"hidden": rows})],
-            )
+            runnable = runnable.fed_by(_PreviousStage(self._pipeline, {"hidden": rows}))
+            others = [name for name in runnable.token_inputs if name != "hidden"]
+            runnable = replace(runnable, token_inputs=others)
         return runnable if self._shard.last else replace(runnable, finish=self._hand_on)
 
     def _hand_on(self, plan: StepPlan, hidden: Tensor) -> Pending[StepOutput]:
         assert self._pipeline is not None
-        self._pipeline.send(hidden[: len(plan.token_ids)], self._shard.pipeline.rank + 1)
+        self._pipeline.send(as_tensor(hidden[: len(plan.token_ids)]), self._shard.pipeline.rank + 1)
         return NO_TOKENS
 
     def _join(self, name: str, share: Share, stride: int) -> Communicator | None:
         """The group of the workers that differ from this one in that share alone."""
         if share.size == 1:
             return None
-        meeting = self._meeting
-        first = meeting.rank - share.rank * stride
-        hosts = {meeting.hosts[first + rank * stride] for rank in range(share.size)}
-        store = PrefixStore(f"{name}/{first}", meeting.store)
-        common = PrefixStore("common", meeting.store)
+        rendezvous = self._rendezvous
+        first = rendezvous.rank - share.rank * stride
+        hosts = {rendezvous.hosts[first + rank * stride] for rank in range(share.size)}
+        store = PrefixStore(f"{name}/{first}", rendezvous.store)
+        common = PrefixStore("common", rendezvous.store)
         group = Group(share.rank, share.size, store, common_store=common)
         if len(hosts) > 1:
-            group = replace(group, one_host=False, address=meeting.address)
+            group = replace(group, one_host=False, address=rendezvous.address)
         return self._device.communicator(group)
 
 
 @dataclass
-class _StageBefore:
+class _PreviousStage:
     pipeline: Communicator
     inputs: Mapping[str, Tensor]
 

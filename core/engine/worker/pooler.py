@@ -10,9 +10,9 @@ from numpy import ndarray
 from torch import Tensor
 
 from engine.models.decoder.pooling import Mode, PoolingModel
-from engine.plugin import Device, DType, Ops, Pending, StepOutput, StepPlan
+from engine.plugin import Device, DType, Ops, Pending, StepOutput, StepPlan, as_tensor
 from engine.worker.buffers import uploaded
-from engine.worker.runner import NO_TOKENS
+from engine.worker.sampler import NO_TOKENS
 
 
 class EveryRow:
@@ -49,14 +49,18 @@ class Pooler:
             for (weight, bias), layer in zip(model.dense, model.spec.pooling.dense, strict=True)
         ]
 
+    def describe(self) -> str:
+        spec = self._spec
+        return f"{spec.task}, by {' and '.join(spec.pooling.modes)} pooling, to size {spec.size}"
+
     def __call__(self, plan: StepPlan, states: Tensor) -> Pending[StepOutput]:
         if not (rows := len(plan.logit_rows)):
             return NO_TOKENS
         if self._spec.every_token:
-            states = states[: len(plan.token_ids)].float()
+            states = as_tensor(states[: len(plan.token_ids)]).float()
             x = torch.cat([self._pool(mode, plan, states) for mode in self._spec.pooling.modes], 1)
         else:
-            x = states[:rows].clone()
+            x = as_tensor(states[:rows]).clone()
         for weight, bias, activation in self._dense:
             x = self._ops.linear(x.to(self._ops.dtype), weight, bias)
             x = self._ops.unary(activation, x) if activation else x

@@ -1,12 +1,9 @@
 """Runs plans: fill the buffers, replay the smallest bucket that fits or run eagerly, finish."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import astuple, dataclass
-from functools import partial
+from dataclasses import astuple, dataclass, replace
 from typing import Protocol
 
-import numpy as np
-import torch
 from torch import Tensor
 
 from engine.models.builder.spec import Model
@@ -22,11 +19,10 @@ from engine.plugin import (
     Step,
     StepOutput,
     StepPlan,
+    as_tensor,
 )
-from engine.plugin.worker import Ready
 from engine.worker.buffers import Addressing, BucketView, StepBuffers
-from engine.worker.kept_edits import EditLists
-from engine.worker.sampler import sample
+from engine.worker.sampler import Sampler
 
 
 class Feed(Protocol):
@@ -42,8 +38,6 @@ class Feed(Protocol):
 Finish = Callable[[StepPlan, Tensor], Pending[StepOutput]]
 """Makes a step's output of the model's, which is valid only until the next step."""
 
-NO_TOKENS: Pending[StepOutput] = Ready(StepOutput(np.empty(0, np.int32)))
-
 
 @dataclass(frozen=True)
 class Runnable:
@@ -56,56 +50,62 @@ class Runnable:
     finish: Finish | None = None
     """None: its output is logits, to be sampled."""
 
+    def fed_by(self, feed: Feed) -> "Runnable":
+        return replace(self, feeds=[*self.feeds, feed])
+
 
 class Runner:
+    """A step is `forward`, and then `finish` on what that returned."""
+
     def __init__(self, device: Device, ops: Ops, runnable: Runnable, limits: Limits) -> None:
-        self._device = device
         self._ops = ops
         self._model = runnable.model
         self._feeds = runnable.feeds
-        self._finish = runnable.finish  # A bound method here would be a cycle that holds the model.
         self._limits = limits
         layouts = list(dict.fromkeys(runnable.attentions.values()))
         self._attentions = [(each, layouts.index(at)) for each, at in runnable.attentions.items()]
         self._buffers = StepBuffers(device, limits, layouts, runnable.token_inputs)
-        self._replays: list[tuple[BucketView, Callable[[], Tensor]]] = []  # Smallest first.
-        self._sampled = torch.empty(0)
-        self._lists = EditLists(device, ops, 0 if runnable.finish else limits.max_seqs)
-
-    def capture(self, wrapper: GraphWrapper) -> None:
-        """Capture each of the wrapper's buckets. No plan may have run yet."""
-        for bucket in sorted(wrapper.buckets(self._limits), key=astuple, reverse=True):
-            step, view = self.step(bucket)
-            self._replays.insert(0, (view, wrapper.capture(step, bucket)))
-
-    def inputs(self) -> Mapping[str, Tensor]:
-        """What the model is called with in the largest step."""
-        return self._view(Bucket.largest(self._limits)).inputs
-
-    def step(self, bucket: Bucket) -> tuple[Step, BucketView]:
-        """The model over the buffers as they are, cut to a bucket and ready to run."""
-        view = self._view(bucket)
-        self._prepare(view)
-        axes: dict[str, Axis] = dict.fromkeys(view.inputs, "tokens")
-        axes["logit_rows"] = "logit_rows"
-        return Step(self._model, view.inputs, axes, view.batch.device.counts), view
-
-    def run(self, plan: StepPlan) -> Pending[StepOutput]:
-        return self.finish(plan, self.forward(plan))
-
-    def finish(self, plan: StepPlan, output: Tensor) -> Pending[StepOutput]:
-        """The rest of a step, given what the last `forward` returned."""
-        return (self._finish or self._sample)(plan, output)
+        # Each with its own view of the token ids. Smallest first.
+        self._replays: list[tuple[BucketView, Tensor, Callable[[], Tensor]]] = []
+        sampled = 0 if runnable.finish else limits.max_seqs
+        self._sampler = Sampler(device, ops, self._buffers.sampling, sampled)
+        self.finish: Finish = runnable.finish or self._sampler.sample
 
     def forward(self, plan: StepPlan) -> Tensor:
         """The model's own output. Rows past the live ones are padding."""
         for feed in self._feeds:
             feed.fill(plan)
-        view, forward = self._choose(self._buffers.fill(plan))
-        if min(plan.token_ids.tolist()) < 0:
-            self._ops.feed_tokens_(view.inputs["token_ids"], self._sampled)
+        shape = self._buffers.fill(plan)
+        for view, ids, replay in self._replays:
+            if view.batch.bucket.holds(shape):
+                view.inputs["token_ids"] = self._with_sampled(plan, ids)
+                self._prepare(view)
+                return replay()
+        view = self._view(shape)
+        view.inputs["token_ids"] = as_tensor(self._with_sampled(plan, view.inputs["token_ids"]))
         self._prepare(view)
-        return forward()
+        return self._model(self._ops, **view.inputs)
+
+    def capture(self, wrapper: GraphWrapper, buckets: Sequence[Bucket] | None = None) -> None:
+        """Capture these buckets, or else the wrapper's own. No plan may have run yet."""
+        buckets = wrapper.buckets(self._limits) if buckets is None else buckets
+        for bucket in sorted(buckets, key=astuple, reverse=True):
+            view = self._view(bucket)
+            self._prepare(view)
+            axes: dict[str, Axis] = dict.fromkeys(view.inputs, "tokens")
+            axes["logit_rows"] = "logit_rows"
+            step = Step(self._model, view.inputs, axes, view.batch.device.counts)
+            self._replays.insert(0, (view, view.inputs["token_ids"], wrapper.capture(step, bucket)))
+
+    def inputs(self) -> Mapping[str, Tensor]:
+        """What the model is called with in the largest step."""
+        return self._view(Bucket.largest(self._limits)).inputs
+
+    def _with_sampled(self, plan: StepPlan, ids: Tensor) -> Tensor:
+        """The token ids, with those that the last step sampled put in their places."""
+        if min(plan.token_ids.tolist()) < 0:
+            return self._ops.feed_tokens(ids, self._sampler.tokens)
+        return ids
 
     def _view(self, bucket: Bucket) -> BucketView:
         view = self._buffers.view(bucket)
@@ -116,17 +116,3 @@ class Runner:
     def _prepare(self, view: BucketView) -> None:
         for attention, layout in self._attentions:
             attention.prepare(view.batches[layout])
-
-    def _choose(self, shape: Bucket) -> tuple[BucketView, Callable[[], Tensor]]:
-        for view, replay in self._replays:
-            if view.batch.bucket.holds(shape):
-                return view, replay
-        view = self._view(shape)
-        return view, partial(self._model, self._ops, **view.inputs)
-
-    def _sample(self, plan: StepPlan, logits: Tensor) -> Pending[StepOutput]:
-        if not len(plan.logit_rows):
-            return NO_TOKENS
-        settings = self._buffers.sampling
-        self._sampled, output = sample(self._device, self._ops, plan, logits, settings, self._lists)
-        return output

@@ -1,5 +1,6 @@
-"""From a step's logits to its output, with one copy back to the host."""
+"""From a step's logits to its output. Whatever is on the device is touched only through ops."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -8,52 +9,76 @@ import torch
 from numpy import ndarray
 from torch import Tensor
 
-from engine.plugin import Device, Ops, Pending, StepOutput, StepPlan
+from engine.plugin import Device, KeptEdits, Ops, Pending, StepOutput, StepPlan
+from engine.plugin.worker import Ready
 from engine.worker.buffers import uploaded
-from engine.worker.kept_edits import EditLists
+
+NO_TOKENS: Pending[StepOutput] = Ready(StepOutput(np.empty(0, np.int32)))
+
+
+def kept_edits(device: Device) -> int:
+    """`Capacity.kept_edits`. A device that the host waits for gains nothing by keeping any."""
+    return 8192 if device.asynchronous else 0
+
+
+class Sampler:
+    """Keeps the latest tokens, and each sequence's list of logit edits, on the device."""
+
+    def __init__(self, device: Device, ops: Ops, settings: Tensor, seqs: int) -> None:
+        """`settings` is the buffer that holds each step's `StepPlan.sampling`."""
+        self._ops = ops
+        self._upload = partial(uploaded, device)
+        self._fetch = device.fetch
+        self._settings = settings
+        shape = seqs, kept_edits(device), 3
+        self._edit_lists = torch.empty(shape, dtype=torch.int32, device=device.torch_device)
+        self.tokens = torch.empty(0)
+
+    def sample(self, plan: StepPlan, logits: Tensor) -> Pending[StepOutput]:
+        """It may overwrite the logits."""
+        if not (rows := len(plan.logit_rows)):
+            return NO_TOKENS
+        ops, logits = self._ops, logits[:rows]
+        settings = None if plan.sampling is None else self._settings[:rows]
+        self.tokens = ops.sample(self._edited(plan, logits), settings)
+        results = [self.tokens]
+        if plan.targets is not None:
+            ids = np.where(plan.targets >= 0, plan.targets, -1 - np.arange(rows, dtype=np.int32))
+            self.tokens = ops.feed_tokens(self._upload(ids), self.tokens)
+        if plan.num_logprobs is not None:
+            results += ops.logprobs(logits, self.tokens, min(plan.num_logprobs, logits.shape[1]))
+        return _PendingOutput([self._fetch(result) for result in results], plan.targets)
+
+    def _edited(self, plan: StepPlan, logits: Tensor) -> Tensor:
+        ops, upload = self._ops, self._upload
+        if plan.num_logprobs is not None and (plan.kept_edits or plan.edits or plan.masks):
+            # A copy, since logprobs are of the logits as they were.
+            logits = ops.take_rows(logits, upload(np.arange(logits.shape[0], dtype=np.int32)))
+        if plan.kept_edits:
+            logits = self._apply_kept(plan.kept_edits, logits)
+        if edits := plan.edits:
+            logits = ops.edit_logits(logits, upload(edits.index), upload(edits.values))
+        if masks := plan.masks:
+            logits = ops.mask_logits(logits, upload(masks.rows), upload(masks.bits))
+        return logits
+
+    def _apply_kept(self, kept: KeptEdits, logits: Tensor) -> Tensor:
+        if len(kept.index):
+            changes = self._upload(np.hstack([kept.index, kept.values.view(np.int32)]))
+            self._edit_lists.index_put_((changes[:, 0], changes[:, 1]), changes[:, 2:])
+        rows, total = self._upload(kept.rows), int(kept.rows[:, 2].sum())
+        return self._ops.edit_logits_from(logits, self._edit_lists, rows, total)
 
 
 @dataclass(frozen=True, slots=True)
 class _PendingOutput:
-    fetched: Pending[ndarray]
-    top: int | None
+    fetches: Sequence[Pending[ndarray]]
+    """In the order of `StepOutput`'s fields."""
+    targets: ndarray | None
 
     def result(self) -> StepOutput:
-        table = self.fetched.result()
-        if self.top is None:
-            return StepOutput(table)
-        ids, logprobs = np.split(table, 2, axis=1)
-        logprobs = logprobs.view(np.float32)
-        return StepOutput(ids[:, 0], logprobs[:, 0], ids[:, 1:], logprobs[:, 1:])
-
-
-def sample(
-    device: Device, ops: Ops, plan: StepPlan, logits: Tensor, settings: Tensor, lists: EditLists
-) -> tuple[Tensor, Pending[StepOutput]]:
-    """Return the tokens, still on the device, and the output on its way to the host. It may
-    overwrite the logits."""
-    upload = partial(uploaded, device)
-    rows = len(plan.logit_rows)
-    logits = edited = logits[:rows]
-    spare = plan.num_logprobs is None  # Logprobs are of the logits as they were.
-    if kept := plan.kept_edits:
-        edited, spare = lists.apply(kept, edited if spare else edited.clone()), True
-    if edits := plan.edits:
-        edit = ops.edit_logits_ if spare else ops.edit_logits
-        edited, spare = edit(edited, upload(edits.index), upload(edits.values)), True
-    if masks := plan.masks:
-        mask = ops.mask_logits_ if spare else ops.mask_logits
-        edited = mask(edited, upload(masks.rows), upload(masks.bits))
-    tokens = ops.sample(edited, None if plan.sampling is None else settings[:rows])
-    del edited  # If it is a copy, the logprobs can have its memory.
-    if plan.targets is not None:
-        targets = upload(plan.targets)
-        tokens = torch.where((targets >= 0) & (tokens >= 0), targets, tokens)
-    if plan.num_logprobs is None:
-        return tokens, _PendingOutput(device.fetch(tokens), None)
-
-    top = min(plan.num_logprobs, logits.shape[1])
-    chosen, top_ids, top_logprobs = ops.logprobs(logits, tokens, top)
-    bits = torch.cat([chosen[:, None], top_logprobs], dim=1).view(torch.int32)
-    table = torch.cat([tokens[:, None], top_ids, bits], dim=1)  # [rows, 2 * (1 + top)]
-    return tokens, _PendingOutput(device.fetch(table), top)
+        # The last first: once that has arrived, so have the others.
+        *logprobs, tokens = (fetch.result() for fetch in reversed(self.fetches))
+        if self.targets is not None:
+            tokens = np.where((self.targets >= 0) & (tokens >= 0), self.targets, tokens)
+        return StepOutput(tokens, *reversed(logprobs))

@@ -1,4 +1,4 @@
-"""Everything that is settled between a model and a device before any weight is read."""
+"""All that is decided for a model on a device before any weight is read."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -36,7 +36,7 @@ _MIN_LOGIT_ROWS = 128  # Prompt logprobs are computed this many rows a step.
 
 
 @dataclass(frozen=True)
-class Built:
+class BuiltModel:
     """A model that lacks only its weights."""
 
     spec: ModelSpec
@@ -56,7 +56,7 @@ class Setup:
     format: str
     """Of most weights."""
     ops: Ops
-    models: Sequence[Built]
+    models: Sequence[BuiltModel]
     """The model that is served, and then its draft model, if it has one."""
     cache: KvCache
     limits: Limits
@@ -65,19 +65,35 @@ class Setup:
     tower: AttentionChoice | None
     """The image encoder's attention, if the model has one."""
 
+    @property
+    def weights(self) -> list[Parts]:
+        return [parts for built in self.models for parts in built.weights]
+
     def loaded_bytes(self) -> int:
-        parts = (each for built in self.models for each in built.weights)
-        packed = sum(matrix.value.nbytes for each in parts for matrix in each.matrices)
+        packed = sum(matrix.value.nbytes for parts in self.weights for matrix in parts.matrices)
         return packed + _unpacked_bytes(self.models, self.ops)
 
-    def move_weights(self, device: torch.device) -> None:
-        """Nothing may run until they are back on the device of `ops`."""
-        for parts in (each for built in self.models for each in built.weights):
-            for constant in parts.constants:
-                constant.value = constant.value.to(device)
-            for matrix in parts.matrices:
-                tensors = tuple(tensor.to(device) for tensor in matrix.value.tensors)
-                matrix.value = replace(matrix.value, tensors=tensors)
+    def offload_weights(self) -> Callable[[], None] | None:
+        """Move them to the host, and return what brings them back. None: the device cannot, and
+        this setup is of no more use."""
+        constants = [constant for parts in self.weights for constant in parts.constants]
+        offloaded = {}
+        for matrix in (matrix for parts in self.weights for matrix in parts.matrices):
+            if (restore := self.ops.offload(matrix.value)) is None:
+                return None
+            offloaded[matrix] = restore
+            del matrix.value
+        for constant in constants:
+            constant.value = constant.value.cpu()
+
+        def restore_all() -> None:
+            for matrix in list(offloaded):  # If one fails, the next call goes on from there.
+                matrix.value = offloaded[matrix]()
+                del offloaded[matrix]
+            for constant in constants:
+                constant.value = constant.value.to(self.ops.device)
+
+        return restore_all
 
 
 def choose_dtype(config: Config, declared: str | None, device: Device) -> DType:
@@ -89,7 +105,7 @@ def choose_dtype(config: Config, declared: str | None, device: Device) -> DType:
     return config.dtype
 
 
-def settle(
+def build_setup(
     config: Config,
     checkpoints: Sequence[Checkpoint],
     device: Device,
@@ -118,12 +134,12 @@ def settle(
 
     limits = spec.constrain(limits)
 
-    def build(checkpoint: Checkpoint, shard: Shard) -> Built:
+    def build(checkpoint: Checkpoint, shard: Shard) -> BuiltModel:
         spec = model_spec(checkpoint)
         tensors = spec.tensors(checkpoint)
         scales = tensors.kv_scales() if config.kv_cache_dtype == "fp8" else {}
         parts = Parts(dtype, context, shard, ops.dtype == torch.float32, scales)
-        built = Built(spec, tensors, parts, spec.build(parts))
+        built = BuiltModel(spec, tensors, parts, spec.build(parts))
         _keep_stored_values(config, built, device, ops)
         return built
 
@@ -151,7 +167,7 @@ def settle(
     return Setup(dtype, format, ops, models, cache, limits, weight_bytes, tower)
 
 
-def _keep_stored_values(config: Config, built: Built, device: Device, ops: Ops) -> None:
+def _keep_stored_values(config: Config, built: BuiltModel, device: Device, ops: Ops) -> None:
     """Narrower activations would round a float32 head again, in every step."""
     as_stored = built.parts.wide_activations and config.dtype == "auto" and not config.quantization
     for matrix in built.parts.matrices:
@@ -165,9 +181,9 @@ def _keep_stored_values(config: Config, built: Built, device: Device, ops: Ops) 
         matrix.wide &= "float32" in device.dtypes
 
 
-def _unpacked_bytes(models: Sequence[Built], ops: Ops) -> int:
+def _unpacked_bytes(models: Sequence[BuiltModel], ops: Ops) -> int:
     return ops.dtype.itemsize * sum(each.size for m in models for each in m.parts.constants)
 
 
-def formats_of(config: Config, built: Built) -> Formats:
+def formats_of(config: Config, built: BuiltModel) -> Formats:
     return Formats(built.spec.num_layers, built.parts.dtype, config.quantization)

@@ -1,6 +1,7 @@
 """Core's worker: a device's life, from opening it to closing it."""
 
 import gc
+import logging
 import time
 import weakref
 from collections.abc import Callable, Mapping, Sequence
@@ -8,7 +9,6 @@ from functools import partial
 
 import torch
 
-from engine.models.builder.shard import Shard
 from engine.models.checkpoint.checkpoint import Checkpoint
 from engine.plugin import (
     AttentionBackend,
@@ -23,14 +23,13 @@ from engine.plugin import (
     StepPlan,
     Worker,
 )
-from engine.worker.assembly import Assembly
-from engine.worker.attention.selector import AttentionRace
-from engine.worker.kept_edits import list_size
 from engine.worker.kv.offload import HostBlocks
-from engine.worker.peers import Meeting, Peers
-from engine.worker.replay import Replays
+from engine.worker.loader import Loader
+from engine.worker.peers import Rendezvous
 from engine.worker.runner import Runner
-from engine.worker.setup import Setup, settle
+from engine.worker.setup import Setup
+
+logger = logging.getLogger("engine")
 
 
 class ModelWorker(Worker):
@@ -42,49 +41,29 @@ class ModelWorker(Worker):
         checkpoints: Sequence[Checkpoint],
         backends: Mapping[str, AttentionBackend],
         rank: int = 0,
-        meeting: Meeting | None = None,
+        rendezvous: Rendezvous | None = None,
     ) -> None:
         """`checkpoints` are the model's, and then its draft model's, if it has one."""
-        self._open = partial(platform.open, placement, config)
         self._config = config
-        self._rank = rank
-        self._shard = Shard.of_rank(config, rank)
-        self._meeting = meeting or Meeting()
-        choose = AttentionRace(self._meeting.least).choose
-        self._settle = partial(
-            settle, config, checkpoints, backends=backends, shard=self._shard, choose_backend=choose
-        )
+        self._rendezvous = rendezvous or Rendezvous()
+        self._open = partial(platform.open, placement, config)
+        self._make_loader = partial(Loader, config, checkpoints, backends, rank, self._rendezvous)
         self._device: Device | None = None
-        self._assembly: Assembly | None = None
+        self._loader: Loader | None = None
         self._setup: Setup | None = None
-        self._runners: list[Runner] = []
+        self._runners: list[Runner] = []  # The model's, and then its draft model's.
         self._host: HostBlocks | None = None
+        self._restore_weights: Callable[[], None] | None = None  # While they are on the host.
         self._early: tuple[StepPlan, torch.Tensor] | None = None  # With the model's output.
         self._steps: list[Span] | None = None  # While it profiles.
         self._stop_profile: Callable[[], list[Span]] = list
 
     def start(self) -> Capacity:
-        device = self._device = self._open()
-        peers = Peers(device, self._shard, self._meeting)
-        setup = self._setup = self._settle(device)
-        replays = Replays(self._config, device, setup.limits, self._rank)
-        assembly = self._assembly = Assembly(self._config, device, peers, replays)
-        assembly.load(setup)
-        self._get_ready(assembly, setup)
-        return Capacity(
-            limits=assembly.limits,
-            block_size=setup.cache.page_tokens,
-            num_blocks=assembly.pages,
-            weight_bytes=setup.loaded_bytes(),
-            block_bytes=setup.cache.page_bytes,
-            steps_in_flight=2 if device.asynchronous else 1,
-            notes=assembly.notes,
-            tables=setup.cache.tables,
-            host_blocks=self._host.size if self._host else 0,
-            stages=self._shard.pipeline.size,
-            rope_switch=setup.models[0].parts.rope_switch,
-            kept_edits=list_size(device),
-        )
+        self._device = self._open()
+        self._loader = self._make_loader(self._device)
+        setup = self._setup = self._loader.load()
+        self._start_runners(self._loader, setup)
+        return self._loader.capacity(setup, self._host.size if self._host else 0)
 
     def submit(self, plan: StepPlan) -> Pending[StepOutput]:
         start = time.monotonic_ns()
@@ -106,22 +85,26 @@ class ModelWorker(Worker):
         if self._early:  # The device may still be using what is about to be freed.
             self.submit(self._early[0]).result()
         self._runners, self._host = [], None
-        if level == 2:
-            self._setup = None
-        elif self._setup:
+        if level == 1 and self._setup:
             self._setup.cache.allocate(1)
-            self._setup.move_weights(torch.device("cpu"))
+            self._restore_weights = self._restore_weights or self._setup.offload_weights()
+            if not self._restore_weights:
+                logger.warning(
+                    "This platform cannot move its weights to the host, so they are dropped, as at "
+                    "level 2. Waking will read the checkpoint again."
+                )
+        if level == 2 or not self._restore_weights:
+            self._setup = self._restore_weights = None
         _collect_frozen_too()
         self._device.free_memory()  # It gives back what an allocator holds on to.
 
     def wake(self) -> None:
-        assert self._device is not None
-        assert self._assembly is not None
-        if setup := self._setup:
-            setup.move_weights(setup.ops.device)
-        else:
-            self._assembly.load(setup := self._settle(self._device))
-        self._get_ready(self._assembly, setup)
+        assert self._loader is not None
+        if self._restore_weights:
+            self._restore_weights()
+            self._restore_weights = None
+        self._setup = self._setup or self._loader.load()
+        self._start_runners(self._loader, self._setup)
 
     def start_profile(self) -> None:
         assert self._device is not None
@@ -134,7 +117,7 @@ class ModelWorker(Worker):
     def close(self) -> None:
         held = _watch_memory(self._setup) if self._setup else []
         device, self._device, self._setup, self._runners = self._device, None, None, []
-        self._host = self._assembly = self._early = None
+        self._host = self._loader = self._early = self._restore_weights = None
         if any(each() is not None for each in held):
             gc.collect()  # It is slow, so only if a cycle keeps the weights or the cache.
         if device is not None:
@@ -147,10 +130,10 @@ class ModelWorker(Worker):
             self._host.copy(plan)
         return self._runners[plan.draft].forward(plan)
 
-    def _get_ready(self, assembly: Assembly, setup: Setup) -> None:
-        self._setup, self._runners = setup, assembly.runners(setup)
+    def _start_runners(self, loader: Loader, setup: Setup) -> None:
+        self._runners = loader.runners(setup)
         if self._config.swap_space:
-            self._host = HostBlocks(setup.cache, self._config.swap_space, self._meeting)
+            self._host = HostBlocks(setup.cache, self._config.swap_space, self._rendezvous)
 
 
 def _kind(plan: StepPlan) -> str:
@@ -175,6 +158,5 @@ def _collect_frozen_too() -> None:
 
 def _watch_memory(setup: Setup) -> list[weakref.ref[object]]:
     """What owns the weights and the KV cache."""
-    weights = [parts for built in setup.models for parts in built.weights]
     attentions = [group.attention for group in setup.cache.groups]
-    return [weakref.ref(each) for each in (*weights, *attentions)]
+    return [weakref.ref(each) for each in (*setup.weights, *attentions)]

@@ -10,7 +10,7 @@ import torch
 from numpy import ndarray
 from numpy.random import Generator
 
-from engine.plugin import Device, Ops
+from engine.plugin import Device, Ops, as_tensor
 from engine.plugin.ops import SAMPLING_OPS
 from engine_conformance.case import Case, Failed, expect, explain
 from engine_conformance.checked_platform import CheckedPlatform, Variant
@@ -43,11 +43,11 @@ def _op(ops: Ops, op: str, vocabularies: tuple[int, ...]) -> str:
         }
         placed = (guarded[i].tensor if i in guarded else a for i, a in enumerate(arguments))
         first, *others = placed
-        if method.endswith("_"):
+        if method not in ("sample", "logprobs"):  # The others may overwrite it.
             first = first.clone()
         result = getattr(ops, method)(first, *others)
         expect(all(each.intact() for each in guarded.values()), "it writes to an input")
-        return first if result is None else result
+        return tuple(map(as_tensor, result)) if isinstance(result, tuple) else as_tensor(result)
 
     native = op in ops.native()
     for vocabulary in vocabularies if native else vocabularies[:2]:
@@ -84,7 +84,6 @@ def _edit_logits(call: Call, random: Generator, vocabulary: int) -> None:
         old = want[row, token]
         want[row, token] = (old / penalty if old > 0 else old * penalty) + bias
     _same("the result", call(logits, index, values), want)
-    _same("edit_logits_", call(logits, index, values, method="edit_logits_"), want)
 
     entries, rows = np.hstack([index[:, 1:], values.view(np.int32)]), []
     lists = np.zeros((len(logits), len(index), 3), np.int32)
@@ -93,7 +92,7 @@ def _edit_logits(call: Call, random: Generator, vocabulary: int) -> None:
         lists[place, : len(own)] = own
         rows.append((row, place, len(own)))
     kept = lists, np.array(rows, np.int32), len(index)
-    _same("edit_logits_from_", call(logits, *kept, method="edit_logits_from_"), want)
+    _same("edit_logits_from", call(logits, *kept, method="edit_logits_from"), want)
 
 
 def _mask_logits(call: Call, random: Generator, vocabulary: int) -> None:
@@ -103,7 +102,6 @@ def _mask_logits(call: Call, random: Generator, vocabulary: int) -> None:
     want = logits.copy()
     want[rows] = np.where(allowed, logits[rows], -np.inf)
     _same("the result", call(logits, rows, words.view(np.int32)), want)
-    _same("mask_logits_", call(logits, rows, words.view(np.int32), method="mask_logits_"), want)
 
 
 def _logprobs(call: Call, random: Generator, vocabulary: int) -> None:
@@ -130,8 +128,8 @@ def _sample(call: Call, random: Generator, vocabulary: int) -> None:
     settings[4:7, 0] = 1
     _same("the greedy or impossible token", call(logits, settings), want, torch.int32)
     ids = np.array([-8, 3, -5, 0, -1], np.int32)
-    fed = call(ids, want.astype(np.int32), method="feed_tokens_")
-    _same("feed_tokens_", fed, np.array([want[7], 3, 0, 0, want[0]]), torch.int32)
+    fed = call(ids, want.astype(np.int32), method="feed_tokens")
+    _same("feed_tokens", fed, np.array([want[7], 3, 0, 0, want[0]]), torch.int32)
 
     top_ks = (0, 1, 3, 40, vocabulary + 9)
     grid = list(product((0.05, 0.7, 1.3), top_ks, (1, 0.3, 0.9), (0, 0.05)))

@@ -51,11 +51,12 @@ class CpuAttention(Attention):
     def write(self, layer: int, keys: Tensor, values: Tensor) -> None:
         self._ops.write_kv(keys.float(), values.float(), self, layer)
 
-    def forward(self, layer: int, queries: Tensor) -> Tensor:
-        return self.forward_with(layer, queries, None, None)
-
-    def forward_with(
-        self, layer: int, queries: Tensor, sinks: Tensor | None, selected: Tensor | None
+    def forward(
+        self,
+        layer: int,
+        queries: Tensor,
+        sinks: Tensor | None = None,
+        selected: Tensor | None = None,
     ) -> Tensor:
         sinks = None if sinks is None else sinks.float()
         selected = None if selected is None else selected.int()

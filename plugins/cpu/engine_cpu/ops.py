@@ -83,16 +83,16 @@ class CpuOps(Ops):
     gated_act_linear = _eager("gated_act_linear")
 
     def edit_logits(self, logits: Tensor, index: Tensor, values: Tensor) -> Tensor:
-        # NumPy here and below, since a torch op of this size would wake torch's own threads.
-        edited = logits.numpy().copy()
+        # NumPy, since a torch op of this size would wake torch's own threads.
+        edited = logits.numpy()
         where, (penalty, bias) = tuple(index.numpy().T), values.numpy().T
         old = edited[where]
         with np.errstate(all="ignore"):
             edited[where] = np.where(old > 0, old / penalty, old * penalty) + bias
-        return torch.from_numpy(edited)
+        return logits
 
     def mask_logits(self, logits: Tensor, rows: Tensor, bits: Tensor) -> Tensor:
-        masked, bits = torch.from_numpy(logits.numpy().copy()), regular(bits)
+        masked, bits = regular(logits), regular(bits)
         program = self._kernels.program()
         program.mask_logits(rows_of(masked), rows_of(rows), rows_of(bits))
         self._kernels.run(program, ("mask_logits",))

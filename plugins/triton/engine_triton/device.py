@@ -221,7 +221,8 @@ class _Fetch:
     def result(self) -> ndarray:
         # Another thread may read it. That starts on GPU 0, where waiting would make a context.
         self._set_device()
-        self._arrived.synchronize()
+        if not self._arrived.query():
+            self._arrived.synchronize()
         return self._host.numpy().copy()  # Callers keep results, and pinned memory is scarce.
 
 

@@ -73,7 +73,13 @@ class XlaAttention(Attention):
         compiled = eager(write, donate="cache")
         self.caches[layer] = compiled(self.caches[layer], slots, to_jax(keys), to_jax(values))
 
-    def forward(self, layer: int, queries: Tensor) -> Tensor:
+    def forward(
+        self,
+        layer: int,
+        queries: Tensor,
+        sinks: Tensor | None = None,
+        selected: Tensor | None = None,
+    ) -> Tensor:
         static = self.spec, self.batch.bucket.query_len
         compiled = eager(attend, "spec", "query_len")
         return to_torch(compiled(self.caches[layer], self.layout(), to_jax(queries), *static))

@@ -1,35 +1,28 @@
 """Taking the fastest of the attention backends that work, on a device that wants them timed."""
 
-import hashlib
-import json
-import logging
-import os
 import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import asdict, replace
-from pathlib import Path
 
-from engine.plugin import AttentionBackend, AttentionSpec, Device, EngineError, cache_folder
+from engine.plugin import AttentionBackend, AttentionSpec, Device, EngineError, TuningFile
 from engine.worker.attention.choice import AttentionChoice, choose_attention, failure, refusal
-from engine.worker.attention.timing import BATCHES, Timing, time_backend
-
-logger = logging.getLogger("engine")
+from engine.worker.attention.timing import BATCHES, AttentionTiming, time_backend
 
 _VERSION = 1  # Of the files, and of the batches that are timed.
 _SECONDS = 30.0  # For a whole start. A backend that has begun its turn finishes it.
 _WORTH_A_CHANGE = 0.97  # A smaller gain over a backend that the device lists earlier is noise.
-_UNTIMED = Timing(0, 0)
+_UNTIMED = AttentionTiming(0, 0)
 _UNUSABLE = 1 << 62
 
 _Backends = Mapping[str, AttentionBackend]
 
 
-class AttentionRace:
+class AttentionSelector:
     """One worker's. It outlives sleep, so that a worker wakes with the same backends.
 
-    `least` is `Meeting.least`. Every worker meets the model's kinds of layer in the same order, and
-    asks it the same questions about each, whatever that worker has installed or stored.
+    `least` is `Rendezvous.least`. Every worker meets the model's kinds of layer in the same
+    order, and asks it the same questions about each, whatever it has installed or stored.
     """
 
     def __init__(
@@ -48,7 +41,7 @@ class AttentionRace:
             return first
         layers = replace(spec, num_heads=0, num_kv_heads=0, block_size=None)  # Alike on all ranks.
         if layers not in self._winners:
-            self._winners[layers] = self._race(backends, first, device)
+            self._winners[layers] = self._fastest(backends, first, device)
         name, measured = self._winners[layers]
         if name == first.backend.name:
             return replace(first, measured=measured)
@@ -56,21 +49,26 @@ class AttentionRace:
             return replace(first, refusals={**first.refusals, name: reason})
         return replace(first, backend=backends[name], measured=measured)
 
-    def _race(self, backends: _Backends, first: AttentionChoice, device: Device) -> tuple[str, str]:
+    def _fastest(
+        self, backends: _Backends, first: AttentionChoice, device: Device
+    ) -> tuple[str, str]:
         """The winner, and what was measured."""
         spec, notes = first.spec, dict[str, str]()
-        keys = _entrants(backends, first, device, notes)
+        keys = _candidates(backends, first, device, notes)
         own, file, stored = {first.backend.name: _UNTIMED}, None, None
         if len(keys) > 1:
-            file = _File({"device": device.timing_key(), "backends": keys, "spec": asdict(spec)})
-            stored = file.read()
+            key = {"device": device.timing_key(), "backends": keys, "spec": asdict(spec)}
+            file = TuningFile("attention", _VERSION, key)
+            stored = _read(file)
             own = self._measure({n: backends[n] for n in keys}, spec, device, stored, notes) or own
 
         # The slowest worker sets the pace, and a backend that any of them cannot use is out.
         names, agreed = sorted(backends), {}
         for name in names:
-            mine = own.get(name, Timing(_UNUSABLE, _UNUSABLE))
-            if _UNUSABLE not in (slowest := Timing(*(-self._least(-each) for each in mine))):
+            mine = own.get(name, AttentionTiming(_UNUSABLE, _UNUSABLE))
+            if _UNUSABLE not in (
+                slowest := AttentionTiming(*(-self._least(-each) for each in mine))
+            ):
                 agreed[name] = slowest
             elif name in own:
                 notes[name] = "another worker cannot use it"
@@ -94,15 +92,15 @@ class AttentionRace:
 
     def _measure(
         self,
-        entrants: _Backends,
+        candidates: _Backends,
         spec: AttentionSpec,
         device: Device,
-        stored: Mapping[str, Timing] | None,
+        stored: Mapping[str, AttentionTiming] | None,
         notes: dict[str, str],
-    ) -> dict[str, Timing]:
+    ) -> dict[str, AttentionTiming]:
         """Nothing, if the first cannot be timed. `notes` gets the reason for each one left out."""
-        timings, start = dict[str, Timing](), self._clock()
-        for place, (name, backend) in enumerate(entrants.items()):
+        timings, start = dict[str, AttentionTiming](), self._clock()
+        for place, (name, backend) in enumerate(candidates.items()):
             if stored and name not in stored:
                 notes[name] = "left out then"
             elif place and not stored and self._clock() - start >= self._left:
@@ -125,7 +123,7 @@ class AttentionRace:
         return timings
 
 
-def _entrants(
+def _candidates(
     backends: _Backends, first: AttentionChoice, device: Device, notes: dict[str, str]
 ) -> dict[str, str]:
     """The timing keys of the first backend that works, and of those behind it that accept."""
@@ -148,37 +146,10 @@ def _listed(notes: Mapping[str, str]) -> str:
     return "; ".join(f"{name}: {note}" for name, note in notes.items())
 
 
-class _File:
-    """The timings for one device, set of backends and spec."""
-
-    def __init__(self, key: Mapping[str, object]) -> None:
-        self._header = {"version": _VERSION, "key": key}
-        name = hashlib.sha256(json.dumps(key).encode()).hexdigest()[:20]
-        self._path = cache_folder("tuning") / f"attention-{name}.json"
-
-    def read(self) -> dict[str, Timing] | None:
-        """None for a file that is missing, damaged or of another version."""
-        with suppress(OSError, ValueError, LookupError, TypeError, AttributeError, OverflowError):
-            found = json.loads(self._path.read_bytes())
-            timings = {name: Timing(*map(int, each)) for name, each in found.pop("timings").items()}
-            if found == self._header and all(
-                0 < n < _UNUSABLE for t in timings.values() for n in t
-            ):
-                return timings
-        return None
-
-    def write(self, timings: Mapping[str, Timing]) -> None:
-        draft = Path(f"{self._path}.{os.getpid()}")
-        try:
-            draft.parent.mkdir(parents=True, exist_ok=True)
-            draft.write_text(json.dumps({**self._header, "timings": timings}, indent=1))
-            draft.replace(self._path)
-        except OSError as error:
-            with suppress(OSError):
-                draft.unlink()
-            logger.warning(
-                "The attention backends' timings cannot be stored in %s (%s), so the next start "
-                "will measure again. Set ENGINE_CACHE_DIR to a writable folder with room.",
-                draft.parent,
-                error.strerror,
-            )
+def _read(file: TuningFile) -> dict[str, AttentionTiming]:
+    """Nothing, if any entry is damaged."""
+    with suppress(ValueError, TypeError, OverflowError):
+        timings = {name: AttentionTiming(*map(int, each)) for name, each in file.read().items()}
+        if all(0 < n < _UNUSABLE for timing in timings.values() for n in timing):
+            return timings
+    return {}

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from engine.plugin import Attention, AttentionBackend, AttentionSpec, Device, Limits, StepPlan
+from engine.worker.attention.trial import allocate_blocks
 from engine.worker.buffers import Addressing, StepBuffers
 
 _PROMPT = 2048  # tokens
@@ -18,7 +19,7 @@ _CACHE_BYTES = 256 << 20  # More than a device keeps close. Beyond it, sequences
 BATCHES = f"a decode of {_DECODING} x {_PROMPT:,} tokens and a prefill of {_PROMPT:,}"
 
 
-class Timing(NamedTuple):
+class AttentionTiming(NamedTuple):
     """In nanoseconds."""
 
     decode: int
@@ -33,22 +34,20 @@ class Timing(NamedTuple):
         return f"{self.decode / 1e3:,.0f} and {self.prefill / 1e3:,.0f} us"
 
 
-def time_backend(backend: AttentionBackend, spec: AttentionSpec, device: Device) -> Timing | None:
+def time_backend(
+    backend: AttentionBackend, spec: AttentionSpec, device: Device
+) -> AttentionTiming | None:
     """None if it cannot be captured: every step would then pay for its launches, unseen here."""
     attention = backend.create(replace(spec, num_layers=1), device)
     if not attention.capturable:
         return None
     width = -(-_PROMPT // attention.block_size)
     blocks = min(_DECODING * width, max(width, _CACHE_BYTES // attention.block_bytes))
-    if spec.shared_pages:
-        stride = -(-attention.block_bytes // 256) * 256
-        attention.share(device.pages(blocks * stride).view(blocks, -1)[:, : attention.block_bytes])
-    else:
-        attention.allocate(blocks)
+    allocate_blocks(attention, device, blocks)
     order = np.random.default_rng(0).permutation(_DECODING * width) % blocks
     tables = order.astype(np.int32).reshape(_DECODING, width)
     steps = [1] * _DECODING, [_PROMPT]
-    return Timing(*(_time_step(attention, device, tables, counts) for counts in steps))
+    return AttentionTiming(*(_time_step(attention, device, tables, counts) for counts in steps))
 
 
 def _time_step(

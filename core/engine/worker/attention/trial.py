@@ -37,11 +37,7 @@ def trial_failure(backend: AttentionBackend, spec: AttentionSpec, device: Device
     if limits_met != spec and not backend.refusal(limits_met, device):
         spec, attention = limits_met, backend.create(limits_met, device)
         block = attention.block_size
-    if spec.shared_pages:
-        stride = (attention.block_bytes // 256 + 2) * 256
-        attention.share(device.pages(4 * stride).view(4, -1)[:, 256 : 256 + attention.block_bytes])
-    else:
-        attention.allocate(4)
+    allocate_blocks(attention, device, 4)
     tables = np.array([[3, 1], [0, 2]], np.int32)
     crossing = block + min(3, block - 2) if block > 2 else 1  # Room is left for two more tokens.
     steps = [[crossing], [1, min(5, 2 * block - 1)], [1, 1]][: 3 if block > 1 else 2]
@@ -69,6 +65,16 @@ def trial_failure(backend: AttentionBackend, spec: AttentionSpec, device: Device
         if not error <= _TOLERANCE[spec.kv_dtype]:
             return f"its trial run differs from the reference by {error:.3g}"
     return None
+
+
+def allocate_blocks(attention: Attention, device: Device, blocks: int) -> None:
+    """A cache for it alone. Shared pages get room on both sides, as if others used them too."""
+    if attention.spec.shared_pages:
+        stride = (attention.block_bytes // 256 + 2) * 256
+        pages = device.pages(blocks * stride).view(blocks, -1)
+        attention.share(pages[:, 256 : 256 + attention.block_bytes])
+    else:
+        attention.allocate(blocks)
 
 
 def _attention(spec: AttentionSpec, device: Device) -> _Case:
@@ -104,15 +110,13 @@ def _attention(spec: AttentionSpec, device: Device) -> _Case:
         attention.write(0, k, v)
         if spec.kind == "indexer":
             return attention.select(0, q, q.new_zeros(q.shape[:2]))
-        if not (spec.sinks or spec.top_k):
-            return attention.forward(0, q)
-        host, selected = attention.batch.host, None
+        host, extras = attention.batch.host, {} if sinks is None else {"sinks": sinks}
         if spec.top_k:
             counts = np.diff(host.query_starts)
             own = np.arange(len(q)) + (host.seq_lens - host.query_starts[1:]).repeat(counts)
             ranks = np.arange(spec.top_k, dtype=np.int32)
-            selected = torch.from_numpy(np.where(ranks <= own[:, None], ranks, -1)).to(q.device)
-        return attention.forward_with(0, q, None if sinks is None else sinks.to(q.device), selected)
+            extras["selected"] = torch.from_numpy(np.where(ranks <= own[:, None], ranks, -1))
+        return attention.forward(0, q, **{name: x.to(q.device) for name, x in extras.items()})
 
     return sum(heads) * spec.head_size, formula, run
 

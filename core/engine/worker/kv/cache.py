@@ -16,7 +16,7 @@ _ALIGNMENT = 256  # bytes
 
 
 @dataclass(frozen=True)
-class Group:
+class LayerGroup:
     """Like layers of one model, behind one block table."""
 
     model: Parts
@@ -66,7 +66,7 @@ class KvCache:
         for model, each in caches:
             if each.local and not each.source:
                 members[model, table_of[each], each.spec].append(each)
-        self.groups: list[Group] = []
+        self.groups: list[LayerGroup] = []
         ends = [0] * len(self.tables)
         for (model, table, spec), layers in members.items():
             group = self._add(model, table, spec, len(layers), ends[table])
@@ -126,7 +126,7 @@ class KvCache:
         layers: int,
         offset: int,
         logit_rows: bool = False,
-    ) -> Group:
+    ) -> LayerGroup:
         size: int | None
         if spec.recurrent:
             size, addressing = self.page_tokens, Addressing(self.page_tokens, table)
@@ -134,7 +134,7 @@ class KvCache:
             size = self._insisted
             addressing = Addressing(self._block_size, table, self._split, self._context, logit_rows)
         choice, attention = self._create(replace(self._typed(spec), block_size=size), layers)
-        self.groups.append(Group(model, choice, attention, addressing, offset))
+        self.groups.append(LayerGroup(model, choice, attention, addressing, offset))
         return self.groups[-1]
 
     def _typed(self, spec: AttentionSpec) -> AttentionSpec:

@@ -10,13 +10,13 @@ from torch import Tensor
 from engine.plugin import Attention, EngineError, StepPlan, host_resources
 from engine.worker.kv.cache import KvCache
 from engine.worker.memory import size
-from engine.worker.peers import Meeting
+from engine.worker.peers import Rendezvous
 
 _MOST_BYTES = 1 << 26  # in one copy, which passes through a buffer of its size
 
 
 class HostBlocks:
-    def __init__(self, cache: KvCache, gibibytes: float, meeting: Meeting) -> None:
+    def __init__(self, cache: KvCache, gibibytes: float, rendezvous: Rendezvous) -> None:
         self._groups = [group for group in cache.groups if not group.addressing.logit_rows]
         self._page_bytes = cache.page_bytes
         self.size = int(min(gibibytes, 2**30) * 2**30) // cache.page_bytes
@@ -26,7 +26,7 @@ class HostBlocks:
                 "bytes. Raise it (it is in GiB), or leave it out."
             )
         # The system supplies pages as they are first written, and kills the process if it has none.
-        workers = max(meeting.sharers, meeting.hosts.count(meeting.hosts[meeting.rank]))
+        workers = max(rendezvous.sharers, rendezvous.hosts.count(rendezvous.hosts[rendezvous.rank]))
         if gibibytes * 2**30 > (free := host_resources().free_bytes // workers):
             raise EngineError(
                 f"--swap-space asks for {gibibytes:g} GiB, but the host has {size(free)} free for "

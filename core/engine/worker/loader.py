@@ -1,0 +1,143 @@
+"""From an opened device to runners: load the weights, allocate the KV cache, capture the steps."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+
+from engine.models.builder.shard import Shard
+from engine.models.checkpoint.checkpoint import Checkpoint
+from engine.models.checkpoint.reader import random_tensors, stored_tensors
+from engine.models.decoder.pooling import PoolingModel
+from engine.models.decoder.vision import VisionModel
+from engine.models.weights.loading import load_weights
+from engine.plugin import AttentionBackend, Capacity, Config, Device, GraphWrapper, Limits, StepPlan
+from engine.worker.attention.selector import AttentionSelector
+from engine.worker.images import ImageEncoder, ImageFeed
+from engine.worker.memory import check_setup, describe_cache, size, size_cache
+from engine.worker.peers import Peers, Rendezvous
+from engine.worker.pooler import EveryRow, Pooler
+from engine.worker.replay import Replays
+from engine.worker.rope_rows import RopeRows
+from engine.worker.runner import Runnable, Runner
+from engine.worker.sampler import kept_edits
+from engine.worker.setup import BuiltModel, Setup, build_setup, formats_of
+
+
+class Loader:
+    """It outlives sleep, so a worker wakes with the same backends, cache size and compiled code."""
+
+    _replays: Replays
+    _limits: Limits
+
+    def __init__(
+        self,
+        config: Config,
+        checkpoints: Sequence[Checkpoint],
+        backends: Mapping[str, AttentionBackend],
+        rank: int,
+        rendezvous: Rendezvous,
+        device: Device,
+    ) -> None:
+        self._config = config
+        self._device = device
+        self._rank = rank
+        self._shard = Shard.of_rank(config, rank)
+        self._peers = Peers(device, self._shard, rendezvous)
+        choose = AttentionSelector(rendezvous.least).choose
+        self._build = partial(
+            build_setup, config, checkpoints, device, backends, self._shard, choose
+        )
+        self._pages = 0  # Until the first `runners`.
+        self._notes: dict[str, str] = {}
+
+    def load(self) -> Setup:
+        """Build the models and read their weights."""
+        config, setup = self._config, self._build()
+        if not self._pages:
+            self._replays = Replays(config, self._device, setup.limits, self._rank)
+        check_setup(config, setup, self._peers.free_memory())
+        dummy, forms = config.load_format == "dummy", []
+        for built in setup.models:
+            formats, parts = formats_of(config, built), built.parts
+            self._peers.connect(parts)
+            files = built.tensors
+            source = (
+                random_tensors(files.checkpoint) if dummy else stored_tensors(files, parts.names)
+            )
+            with source as read:
+                forms.append(load_weights(parts, read, setup.ops, formats))
+            if built.lora:
+                with built.lora.tensors() as read:
+                    load_weights(built.lora.parts, read, setup.ops, formats)
+        self._notes["weights"] = f"{size(setup.loaded_bytes())} of {forms[0]}" + " (random)" * dummy
+        return setup
+
+    def runners(self, setup: Setup) -> list[Runner]:
+        """Allocate the KV cache and capture the steps: one runner for each of the models."""
+        device, cache = self._device, setup.cache
+        runnables = [self._runnable(setup, built) for built in setup.models]
+        served, wrapper = runnables[0]
+        widest = wrapper.constrain(setup.limits)
+
+        def run_eagerly(plan: StepPlan) -> None:
+            runner = Runner(device, setup.ops, served, widest)
+            runner.finish(plan, runner.forward(plan)).result()
+
+        if not self._pages:
+            self._pages, self._limits = size_cache(
+                self._config, self._peers, cache, widest, run_eagerly, device.shares_memory
+            )
+        cache.allocate(self._pages)
+        runners = []
+        for runnable, own in runnables:
+            runners.append(Runner(device, setup.ops, runnable, self._limits))
+            runners[-1].capture(own)
+        self._notes |= {
+            "kernels": f"{device.describe()}; {wrapper.describe()}",
+            "attention": cache.describe(),
+            "KV cache": describe_cache(setup, self._pages, widest, self._limits),
+            **self._replays.notes(),
+        }
+        return runners
+
+    def capacity(self, setup: Setup, host_blocks: int) -> Capacity:
+        return Capacity(
+            limits=self._limits,
+            block_size=setup.cache.page_tokens,
+            num_blocks=self._pages,
+            weight_bytes=setup.loaded_bytes(),
+            block_bytes=setup.cache.page_bytes,
+            steps_in_flight=2 if self._device.asynchronous else 1,
+            notes=self._notes,
+            tables=setup.cache.tables,
+            host_blocks=host_blocks,
+            stages=self._shard.pipeline.size,
+            rope_switch=setup.models[0].parts.rope_switch,
+            kept_edits=kept_edits(self._device),
+        )
+
+    def _runnable(self, setup: Setup, built: BuiltModel) -> tuple[Runnable, GraphWrapper]:
+        """A model with its attentions, feeds and finish, and what captures its steps."""
+        device, ops, tokens = self._device, setup.ops, setup.limits.max_tokens
+        model, parts = built.model, built.parts
+        groups = (group for group in setup.cache.groups if group.model is parts)
+        attentions = {group.attention: group.addressing for group in groups}
+        runnable = Runnable(model, attentions, sorted(parts.inputs))
+        if isinstance(model, PoolingModel) and parts.shard.last:
+            pooler = Pooler(device, ops, model, setup.dtype)
+            runnable = replace(runnable, finish=pooler)
+            if model.spec.causal and model.spec.every_token:
+                runnable = runnable.fed_by(EveryRow(device, tokens))
+            self._notes["task"] = pooler.describe()
+        elif isinstance(model, VisionModel) and (choice := setup.tower):
+            attention = choice.backend.create(choice.spec, device)
+            wrap = partial(self._replays.choose, ops, "encoder")
+            encode = ImageEncoder(device, ops, model, attention, wrap).encode
+            runnable = runnable.fed_by(ImageFeed(device, ops, model.spec, encode, tokens))
+            self._notes["image attention"] = choice.describe()
+        if parts.rope_switch:
+            runnable = runnable.fed_by(RopeRows(device, parts, tokens))
+        runnable = self._peers.in_pipeline(setup, built, runnable)
+        name = "backbone" if built is setup.models[0] else "draft"
+        recordable = built.spec.recordable
+        return self._replays.choose(ops, name, runnable, setup.limits, recordable)
