@@ -151,7 +151,8 @@ def build_setup(
             "and this model is not one. Leave the flag out."
         )
     if adapters := find_adapters(config):
-        models[0] = replace(models[0], lora=Lora(adapters, spec, models[0].parts, whole[0].parts))
+        lora = Lora(adapters, models[0].tensors, models[0].parts, whole[0].parts)
+        models[0] = replace(models[0], lora=lora)
     choose = partial(choose_backend, backends, device=device, forced=config.attention_backend)
     cache = KvCache(config, device, [m.parts for m in models], [m.parts for m in whole], choose)
     estimates = [

@@ -12,9 +12,9 @@ from torch import Tensor
 
 from engine.models.builder.parts import Linear, Matrix, Parts
 from engine.models.builder.rows import Rows
-from engine.models.builder.spec import ModelSpec
 from engine.models.checkpoint.reader import ReadTensor
 from engine.models.checkpoint.stored import Stored
+from engine.models.checkpoint.tensors import NamedTensors
 from engine.models.formats.source import Source, floats
 from engine.models.layers.projection import padded
 from engine.models.lora.peft_files import MERGE, WEIGHTS, Adapter
@@ -40,10 +40,10 @@ class Lora:
     """Changes the model's `Linear`s. Its own weights are in `parts`, loaded like a model's."""
 
     def __init__(
-        self, adapters: Sequence[Adapter], spec: ModelSpec, model: Parts, whole: Parts
+        self, adapters: Sequence[Adapter], stored: NamedTensors, model: Parts, whole: Parts
     ) -> None:
         """`whole` is the same model, undivided."""
-        self._spec = spec
+        self._stored = stored
         self._names = whole.names
         self._adapters = adapters
         self.parts = Parts(model.dtype, model.context)
@@ -80,13 +80,13 @@ class Lora:
         shapes = {name: source.shape for name, source in file.items()}
         for tensor in shapes:
             module = found[1] if (found := _TENSOR.fullmatch(tensor)) else ""
-            name, pair = self._spec.rename(f"{module}.weight"), _Pair(number, module, 0, 0)
+            name, pair = self._stored.rename(f"{module}.weight"), _Pair(number, module, 0, 0)
             target = targets.get(name)
             if target is None or target.viewed_shape not in (None, target.shape[::-1]):
                 # Training on text leaves the B of an image encoder's matrices as it began: zero.
                 known, up = name in self._names, pair.name("B")
                 idle = known and up in shapes and not floats(file[up].read()).any()
-                if idle or (not known and any(fnmatchcase(name, p) for p in self._spec.ignored)):
+                if idle or (not known and any(fnmatchcase(name, p) for p in self._stored.ignored)):
                     continue
                 raise adapter.refuse(
                     f"changes {module}, which engine cannot adapt. {MERGE}"
