@@ -25,6 +25,7 @@ def test_a_smaller_step_leaves_only_padding_of_the_last(context):
     assert shape == Bucket(tokens=4, seqs=2, logit_rows=1, query_len=3, context=6)
     assert sum(sent) < 400
     view = buffers.view(Bucket.largest(limits))
+    assert view.batch.limits == limits
     assert view.inputs["token_ids"].tolist() == [1, 2, 3, 4, 0, 0]
     assert view.inputs["positions"].tolist() == [3, 4, 5, 0, 0, 0]
     assert view.inputs["logit_rows"].tolist() == [3, 0, 0]

@@ -24,7 +24,6 @@ from engine.plugin.family import ModelFamily
 from engine.plugin.graphs import GraphWrapper, Step
 from engine.plugin.hookspecs import hookimpl
 from engine.plugin.host import HostResources, host_resources
-from engine.plugin.peaks import Peaks
 from engine.plugin.plan import (
     Capacity,
     Image,
@@ -37,8 +36,9 @@ from engine.plugin.plan import (
     TokenMasks,
 )
 from engine.plugin.platform import Detection, DeviceInfo, Placement, Platform, Status
+from engine.plugin.profile import Peaks, Span
 from engine.plugin.weights import Blocks, Minifloats, Quantized, Weight
-from engine.plugin.worker import Pending, Span, Worker, WorkerWrapper
+from engine.plugin.worker import Pending, Worker, WorkerWrapper
 
 if TYPE_CHECKING:
     from engine.graph.fuse import Fusion
@@ -62,7 +62,6 @@ _NEEDS_TORCH = {
         "Binary",
         "Ops",
         "Reduction",
-        "TuningFile",
         "Unary",
     ),
     "engine.graph.record": ("record",),

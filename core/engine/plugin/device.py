@@ -15,9 +15,8 @@ from engine.plugin.config import DType, WeightFormat
 from engine.plugin.graphs import GraphWrapper
 from engine.plugin.inductor import Inductor
 from engine.plugin.ops import Ops
-from engine.plugin.peaks import Peaks
-from engine.plugin.profile import TorchProfile
-from engine.plugin.worker import Pending, Ready, Span
+from engine.plugin.profile import Peaks, Span, start_torch_profile
+from engine.plugin.worker import Pending, Ready
 
 
 class Device(ABC):
@@ -77,12 +76,7 @@ class Device(ABC):
     def seconds(self, run: Callable[[], Tensor]) -> float:
         """How long the device takes over `run`, which may be called many times. By default: the
         best of several runs by the host's clock."""
-        times = []
-        for _ in range(5):
-            start = time.perf_counter()
-            self.fetch(run().flatten()[:1].float()).result()
-            times.append(time.perf_counter() - start)
-        return min(times)
+        return _best_seconds(self, run)
 
     def graph_wrapper(self, ops: Ops, attentions: Sequence[Attention]) -> GraphWrapper:
         """How to replay the steps of a model that uses these ops and attentions."""
@@ -101,7 +95,8 @@ class Device(ABC):
         target.copy_(torch.from_numpy(source))
 
     def fetch(self, tensor: Tensor) -> Pending[ndarray]:
-        """Begin a copy to the host. Reading the result is a step's only wait for the device."""
+        """Begin a copy to the host, of a tensor or a `DeviceArray`. Reading the result is a step's
+        only wait for the device. Copies arrive in order."""
         return Ready(tensor.cpu().numpy())
 
     def peaks(self, format: WeightFormat) -> Peaks:
@@ -109,29 +104,29 @@ class Device(ABC):
 
         By default: the best of several sums over 1 GiB, and of large torch matmuls.
         """
-
-        def best_seconds(work: Callable[[], Tensor], repeats: int) -> float:
-            times = []
-            for _ in range(5):
-                start = time.perf_counter()
-                results = [work() for _ in range(repeats)]
-                self.fetch(results[-1].flatten()[:1].float()).result()
-                times.append((time.perf_counter() - start) / repeats)
-            return min(times)
-
         dtype = getattr(torch, format if format in self.dtypes else self.dtypes[0])
         side, repeats = (8192, 10) if self.asynchronous else (1024, 1)
         data = torch.ones(2**28, device=self.torch_device)
         matrix = torch.randn(side, side, device=self.torch_device).to(dtype)
         return Peaks(
-            data.nbytes / best_seconds(data.sum, repeats),
-            2 * side**3 / best_seconds(lambda: matrix @ matrix.T, repeats),
+            data.nbytes / _best_seconds(self, data.sum, repeats),
+            2 * side**3 / _best_seconds(self, lambda: matrix @ matrix.T, repeats),
         )
 
     def profile(self) -> Callable[[], list[Span]]:
         """Begin to note the time of every op. The function returned, called once and on the same
         thread, stops and says what has run. By default: with torch's profiler."""
-        return TorchProfile().stop
+        return start_torch_profile()
 
     def close(self) -> None:  # noqa: B027 - optional
         """Release whatever outlives its tensors, such as threads and memory pools."""
+
+
+def _best_seconds(device: Device, run: Callable[[], Tensor], repeats: int = 1) -> float:
+    times = []
+    for _ in range(5):
+        start = time.perf_counter()
+        results = [run() for _ in range(repeats)]
+        device.fetch(results[-1].flatten()[:1].float()).result()
+        times.append((time.perf_counter() - start) / repeats)
+    return min(times)

@@ -2,10 +2,11 @@
 
 import logging
 from abc import ABC, abstractmethod
-from typing import Generic, NamedTuple, Protocol, TypeVar
+from typing import Generic, Protocol, TypeVar
 
 from engine.plugin.errors import EngineError
 from engine.plugin.plan import Capacity, StepOutput, StepPlan
+from engine.plugin.profile import Span
 
 T_co = TypeVar("T_co", covariant=True)
 
@@ -27,16 +28,6 @@ class Ready(Generic[T_co]):
 
     def result(self) -> T_co:
         return self._value
-
-
-class Span(NamedTuple):
-    """One piece of work in a profile. Times are nanoseconds of `time.monotonic_ns`."""
-
-    name: str
-    track: str
-    """Where it ran: "steps", "ops", a stream."""
-    start: int
-    duration: int
 
 
 class Worker(ABC):
