@@ -10,7 +10,7 @@ import torch
 from engine.plugin import Bucket, Ops, Step, record
 from engine_cpu._native import kernel_sets
 from engine_cpu.arena import Arena, heap_bytes
-from engine_cpu.coverage import KERNEL_OPS
+from engine_cpu.coverage import has_kernel
 from engine_cpu.device import CpuDevice
 from engine_cpu.fusion import rewrite
 from engine_cpu.replay import Replay
@@ -159,7 +159,7 @@ def test_values_of_many_sizes_share_a_few_buffers():
 
     run, sizes = Captured(growing), []
     arena = Arena(lambda size: sizes.append(size) or heap_bytes(size), run.step.counts)
-    recording = rewrite(record(run.step, run.ops, KERNEL_OPS), run.ops)
+    recording = rewrite(record(run.step, run.ops, has_kernel))
     Replay(run.device._kernels, run.ops, recording, run.inputs, arena)
     assert sum(sizes) < 16 * max(sizes)
 

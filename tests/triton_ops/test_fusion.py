@@ -13,11 +13,10 @@ from engine.models.layers.norm import Norm
 from engine.models.layers.router import Router
 from engine.models.weights.formats import Formats
 from engine.models.weights.loading import load_weights
-from engine.plugin import Ops, Step
+from engine.plugin import Ops, Step, split
 from engine_attention.tuning import Tuner
-from engine_triton.fusion import fused
+from engine_triton.graphs import fused
 from engine_triton.ops import TritonOps
-from engine_triton.program import Program
 
 pytestmark = pytest.mark.usefixtures("interpreter")
 CPU, HIDDEN = torch.device("cpu"), 64
@@ -71,13 +70,13 @@ def test_a_block_is_fused_and_unchanged(spec, norm, dtype, expected, rows):
     ops, reference = TritonOps(dtype, CPU, Tuner(invariant=True)), Ops(dtype, CPU)
     x = torch.randn(rows, HIDDEN, generator=torch.Generator().manual_seed(1)).to(dtype)
     step = Step(layer(ops, spec, norm), {"x": x}, {"x": "tokens"}, torch.empty(0))
-    program = Program(fused(step, ops), ops)
-    launched = [call.op for call in program.calls if call.op not in ("reshape", "concat")]
+    recording = fused(step, ops)
+    launched = [call.op for call in recording.calls if call.op not in ("reshape", "concat")]
     assert Counter(launched) == Counter(expected)
 
-    values = program.begin({"x": x})
-    program.run(program.calls, values)
-    assert list(values) == [program.output]  # All else has been freed.
+    values, (everything,) = {recording.inputs["x"]: x}, split(recording)
+    everything.run(values, lambda call, args: getattr(ops, call.op)(**args))
+    assert tuple(values) == recording.outputs  # All else has been freed.
     tolerance = 2e-5 if dtype == torch.float32 else 0.04
     wanted = layer(reference, spec, norm)(reference, x)
-    torch.testing.assert_close(values[program.output], wanted, atol=tolerance, rtol=tolerance)
+    torch.testing.assert_close(values[recording.outputs[0]], wanted, atol=tolerance, rtol=tolerance)

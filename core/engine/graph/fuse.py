@@ -1,99 +1,95 @@
 """Finding a pattern of calls in a recording, and putting one call in its place."""
 
 import inspect
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
-import torch
-
-from engine.plugin.attention import Attention
-from engine.plugin.communicator import Communicator
-from engine.plugin.ops import COMPOSITES, PRIMITIVES, Ops
+from engine.graph.record import parameters_of
+from engine.plugin.fusion import Fusion
+from engine.plugin.ops import Ops
 from engine.plugin.recording import Call, Recording, Value
 
 _RESULTS = {"write_kv": 0} | dict.fromkeys(
     ("top_k", "route", "add_rms_norm", "add_rms_norm_linear", "all_reduce_add_rms_norm"), 2
 )
+_OTHERS = "**"  # In a pattern's call: the arguments that it does not name.
 
 
-@dataclass(frozen=True)
-class Fusion:
-    """A pass that calls `op` wherever the calls of `definition` stand in order, and nothing else
-    reads the values between them. It returns the new recording and how often it fired."""
-
-    op: str
-    definition: Callable[..., Any]
-    """A function of `Ops` and parameters, which it may only pass on, by position. They become the
-    new call's arguments, except for those whose names begin with an underscore."""
-    accepts: Callable[..., bool] | None = None
-    """Given all of the parameters by name, says whether `op` can take them."""
-    expanded: Collection[str] = ()
-    """The composites in `definition` that stand for their own definitions."""
-
-    def __call__(self, recording: Recording) -> tuple[Recording, int]:
-        parameters, pattern, results = self._pattern()
-        calls, readers, count, start = list(recording.calls), readers_of(recording.calls), 0, 0
-        while start < len(calls):
-            matched, bound = _match(pattern, calls, start)
-            if matched:
-                outputs = tuple(bound[result] for result in results)
-                hidden = [v for call in matched for v in call.outputs if v not in outputs]
-                args = {each.name: bound[each] for each in parameters}
-                private = _is_private(hidden, matched, readers, recording)
-                if private and (self.accepts is None or self.accepts(**args)):
-                    passed = {name: arg for name, arg in args.items() if not name.startswith("_")}
-                    calls[calls.index(matched[-1])] = Call(self.op, passed, outputs)
-                    calls, count = [call for call in calls if call not in matched], count + 1
-                    continue
-            start += 1
-        return replace(recording, calls=tuple(calls)), count
-
-    def _pattern(self) -> tuple[list["_Unknown"], list[Call], tuple["_Unknown", ...]]:
-        """The definition's parameters, calls and results."""
-        parameters = [_Unknown(name) for name in _parameters(self.definition)]
-        pattern: list[Call] = []
-
-        def note(op: str, *args: Any) -> Any:
-            made: Any = tuple(_Unknown() for _ in range(_RESULTS.get(op, 1)))
-            pattern.append(
-                Call(op, dict(zip(_parameters(getattr(Ops, op)), args, strict=True)), made)
-            )
-            return made[0] if len(made) == 1 else made
-
-        listener = Ops(torch.float32, torch.device("meta"))
-        for op in set(PRIMITIVES + COMPOSITES).difference(self.expanded):
-            setattr(listener, op, partial(note, op))
-        results = self.definition(listener, *parameters)
-        return parameters, pattern, results if isinstance(results, tuple) else (results,)
+def fuse(
+    recording: Recording, fusions: Iterable[Fusion], accepts: Callable[[Call], bool] | None = None
+) -> Recording:
+    """Apply each fusion in turn, so where two overlap the earlier one wins. A new call is made
+    only if `accepts` allows it."""
+    for fusion in fusions:
+        recording, _ = apply_fusion(fusion, recording, accepts)
+    return recording
 
 
-def is_stateful(call: Call) -> bool:
-    """Such calls keep their order."""
-    return any(isinstance(each, Attention | Communicator) for each in call.args.values())
-
-
-def readers_of(calls: Iterable[Call]) -> Mapping[Value, list[Call]]:
-    readers: dict[Value, list[Call]] = {}
-    for call in calls:
-        for value in call.inputs():
-            readers.setdefault(value, []).append(call)
-    return readers
+def apply_fusion(
+    fusion: Fusion, recording: Recording, accepts: Callable[[Call], bool] | None = None
+) -> tuple[Recording, int]:
+    """Also says in how many places. A new call stands where the last of the old ones stood."""
+    pattern, calls, count = _pattern_of(fusion), list(recording.calls), 0
+    for start in range(len(calls) - len(pattern.calls) + 1):
+        while start < len(calls) and calls[start].op == pattern.calls[0].op:
+            matched, bound = _match(pattern.calls, calls, start)
+            fused = _fused(fusion, pattern, bound) if matched else None
+            if not fused or not _hides_nothing(fused, matched, recording):
+                break
+            if accepts and not accepts(fused):
+                break
+            calls[calls.index(matched[-1])] = fused
+            for call in matched[:-1]:
+                calls.remove(call)
+            count += 1
+            if len(matched) == 1:  # Or else another call has moved up to `start`.
+                break
+    return replace(recording, calls=tuple(calls)) if count else recording, count
 
 
 @dataclass(frozen=True, eq=False)
 class _Unknown:
     """A parameter of a definition, or a result inside it."""
 
-    name: str = ""
-
 
 _Bound = dict[_Unknown, Any]
 
 
-def _parameters(function: Callable[..., Any]) -> list[str]:
-    return list(inspect.signature(function).parameters)[1:]
+@dataclass(frozen=True)
+class _Pattern:
+    parameters: dict[str, _Unknown]
+    calls: list[Call]
+    results: tuple[_Unknown, ...]
+
+
+class _Listener:
+    """Stands for `Ops` while a definition runs."""
+
+    def __init__(self, expanded: Collection[str]) -> None:
+        self.calls: list[Call] = []
+        self._expanded = expanded
+
+    def __getattr__(self, op: str) -> Any:
+        return partial(getattr(Ops, op), self) if op in self._expanded else partial(self._note, op)
+
+    def _note(self, op: str, /, *args: Any, **kwargs: Any) -> Any:
+        defaults = parameters_of(op)
+        named = dict(zip(defaults, args, strict=False)) | kwargs
+        made: Any = tuple(_Unknown() for _ in range(_RESULTS.get(op, 1)))
+        self.calls.append(Call(op, named if _OTHERS in named else defaults | named, made))
+        return made[0] if len(made) == 1 else made
+
+
+@lru_cache(maxsize=256)
+def _pattern_of(fusion: Fusion) -> _Pattern:
+    _ops, *declared = inspect.signature(fusion.definition).parameters.values()
+    parameters = {_OTHERS if p.kind is p.VAR_KEYWORD else p.name: _Unknown() for p in declared}
+    listener = _Listener(fusion.expanded)
+    results = fusion.definition(listener, **parameters)
+    results = () if results is None else results if isinstance(results, tuple) else (results,)
+    return _Pattern(parameters, listener.calls, results)
 
 
 def _match(pattern: Sequence[Call], calls: Sequence[Call], start: int) -> tuple[list[Call], _Bound]:
@@ -101,8 +97,7 @@ def _match(pattern: Sequence[Call], calls: Sequence[Call], start: int) -> tuple[
     matched: list[Call] = []
     bound: _Bound = {}
     made: set[Value] = set()
-    for place in range(start, len(calls)):
-        call = calls[place]
+    for call in calls[start:]:
         if (more := _unify(pattern[len(matched)], call, bound)) is not None:
             matched.append(call)
             made.update(call.outputs)
@@ -112,38 +107,55 @@ def _match(pattern: Sequence[Call], calls: Sequence[Call], start: int) -> tuple[
         elif (
             not matched
             or not made.isdisjoint(call.inputs())
-            or (is_stateful(call) and any(map(is_stateful, matched)))
+            or (call.stateful and any(each.stateful for each in matched))
         ):
             break
     return [], {}
 
 
 def _unify(wanted: Call, call: Call, bound: _Bound) -> _Bound | None:
-    if wanted.op != call.op:
+    if wanted.op != call.op or len(wanted.outputs) != len(call.outputs):
         return None
-
-    def pairs() -> Iterator[tuple[Any, Any]]:
-        yield from ((each, call.args[name]) for name, each in wanted.args.items())
-        yield from zip(wanted.outputs, call.outputs, strict=True)
-
+    args = {name: arg for name, arg in call.args.items() if name in wanted.args}
+    others = {name: arg for name, arg in call.args.items() if name not in wanted.args}
+    if others or _OTHERS in wanted.args:
+        args[_OTHERS] = others
+    if args.keys() != wanted.args.keys():
+        return None
     bound = dict(bound)
-    for expected, found in pairs():
+    for expected, found in _pairs(
+        [*map(wanted.args.get, args), *wanted.outputs], [*args.values(), *call.outputs]
+    ):
         if isinstance(expected, _Unknown):
             expected = bound.setdefault(expected, found)
-        if expected is not found and not (
-            isinstance(found, str | int | float) and expected == found
-        ):
+        plain = isinstance(found, str | int | float | tuple)
+        if expected is not found and not (plain and expected == found):
             return None
     return bound
 
 
-def _is_private(
-    values: Collection[Value],
-    calls: Collection[Call],
-    readers: Mapping[Value, list[Call]],
-    recording: Recording,
-) -> bool:
+def _pairs(expected: Any, found: Any) -> Iterator[tuple[Any, Any]]:
+    if isinstance(expected, list) and isinstance(found, list) and len(expected) == len(found):
+        for pair in zip(expected, found, strict=True):
+            yield from _pairs(*pair)
+    else:
+        yield expected, found
+
+
+def _fused(fusion: Fusion, pattern: _Pattern, bound: _Bound) -> Call | None:
+    args = {name: bound[unknown] for name, unknown in pattern.parameters.items()}
+    others = args.pop(_OTHERS, {})
+    if not args.keys().isdisjoint(others):  # The call has been through this fusion already.
+        return None
+    if fusion.accepts and not fusion.accepts(**others, **args):
+        return None
+    passed = {name: arg for name, arg in args.items() if not name.startswith("_")}
+    return Call(fusion.op, others | passed, tuple(bound[each] for each in pattern.results))
+
+
+def _hides_nothing(fused: Call, matched: Sequence[Call], recording: Recording) -> bool:
+    lost = (value for call in matched for value in call.outputs if value not in fused.outputs)
     return all(
-        value not in recording.outputs and all(each in calls for each in readers.get(value, ()))
-        for value in values
+        value not in recording.outputs and set(recording.readers(value)).issubset(matched)
+        for value in lost
     )

@@ -1,9 +1,10 @@
 """Turning a step into a flat list of op calls, for a plugin to fuse, compile or replay."""
 
 import inspect
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
-from functools import cache, partial
+from functools import cache, partialmethod
+from operator import methodcaller
 from typing import Any
 
 import torch
@@ -12,39 +13,56 @@ from engine.plugin.graphs import Step
 from engine.plugin.ops import COMPOSITES, PRIMITIVES, Ops
 from engine.plugin.recording import Call, Recording, Value
 
+Keep = Collection[str] | Callable[[Call], bool]
 
-def record(step: Step, ops: Ops, keep: Collection[str] = ()) -> Recording:
-    """Record `step` as `ops` would run it. Composites not in `keep` are broken into primitives."""
-    recorder = _Recorder(ops, keep)
+
+def record(step: Step, ops: Ops, keep: Keep = ()) -> Recording:
+    """Record `step` as `ops` would run it. A composite stays one call if `keep` names it, or is a
+    function that holds for the call. The others are broken into primitives."""
     inputs = {n: Value(tuple(t.shape), t.dtype, step.axes[n]) for n, t in step.inputs.items()}
-    try:
-        outputs = _as_tuple(step.function(recorder, **inputs))
-        return Recording(inputs, tuple(recorder.calls), outputs)
-    finally:
-        vars(recorder).clear()  # Its methods refer to it, and its calls to the weights.
+    return record_function(step.function, inputs, ops, keep)
+
+
+def record_function(
+    function: Callable[..., Any], inputs: Mapping[str, Value], ops: Ops, keep: Keep
+) -> Recording:
+    recorder = _Recorder(ops, keep)
+    outputs = _as_tuple(function(recorder, **inputs))
+    return Recording(inputs, tuple(recorder.calls), outputs)
+
+
+def record_call(ops: Ops, keep: Keep, op: str, /, *args: Any, **kwargs: Any) -> Recording:
+    """A recording of one op, on tensors or on another recording's values."""
+    return record_function(methodcaller(op, *args, **kwargs), {}, ops, keep)
+
+
+@cache
+def parameters_of(op: str) -> dict[str, Any]:
+    """In order, with their defaults."""
+    _self, *parameters = inspect.signature(getattr(Ops, op)).parameters.values()
+    return {parameter.name: parameter.default for parameter in parameters}
 
 
 class _Recorder(Ops):
-    def __init__(self, ops: Ops, keep: Collection[str]) -> None:
+    def __init__(self, ops: Ops, keep: Keep) -> None:
         super().__init__(ops.dtype, ops.device)
         self.calls: list[Call] = []
-        for op in PRIMITIVES:
-            setattr(self, op, partial(self._primitive, op))
-        for op in set(COMPOSITES).intersection(keep):
-            setattr(self, op, partial(self._composite, op))
+        self._keeps = keep if callable(keep) else lambda call: call.op in keep
 
-    def _primitive(self, op: str, *args: Any, **kwargs: Any) -> Any:
-        named = _by_name(op, args, kwargs)
-        result = _result_of(op, named, self.dtype)
-        self.calls.append(Call(op, named, _as_tuple(result)))
+    def note(self, op: str, /, *args: Any, **kwargs: Any) -> Any:
+        named, start = _by_name(op, args, kwargs), len(self.calls)
+        if op in PRIMITIVES:
+            result = _result_of(op, named, self.dtype)
+        else:  # Its definition in primitives is its shape function.
+            result = getattr(Ops, op)(self, *args, **kwargs)
+        call = Call(op, named, _as_tuple(result))
+        if op in PRIMITIVES or self._keeps(call):
+            self.calls[start:] = [call]
         return result
 
-    def _composite(self, op: str, *args: Any, **kwargs: Any) -> Any:
-        # Its definition in primitives is its shape function: run that, and keep only the results.
-        start = len(self.calls)
-        result = getattr(Ops, op)(self, *args, **kwargs)
-        self.calls[start:] = [Call(op, _by_name(op, args, kwargs), _as_tuple(result))]
-        return result
+
+for _op in PRIMITIVES + COMPOSITES:
+    setattr(_Recorder, _op, partialmethod(_Recorder.note, _op))
 
 
 def _result_of(op: str, args: Mapping[str, Any], activations: torch.dtype) -> Any:
@@ -96,14 +114,8 @@ def _like(x: Value | torch.Tensor, width: int | None = None) -> Value:
     return Value(shape, x.dtype, x.axis if isinstance(x, Value) else None)
 
 
-@cache
-def _defaults(op: str) -> dict[str, Any]:
-    _self, *parameters = inspect.signature(getattr(Ops, op)).parameters.values()
-    return {parameter.name: parameter.default for parameter in parameters}
-
-
 def _by_name(op: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
-    named = _defaults(op) | dict(zip(_defaults(op), args, strict=False)) | kwargs
+    named = parameters_of(op) | dict(zip(parameters_of(op), args, strict=False)) | kwargs
     if op == "concat":
         named["parts"] = list(named["parts"])
     return named

@@ -21,6 +21,7 @@ from engine.plugin.compiler import Compiler, Pass
 from engine.plugin.config import Config, DType, Quantization, WeightFormat, setting
 from engine.plugin.errors import EngineError
 from engine.plugin.family import ModelFamily
+from engine.plugin.fusion import Fusion
 from engine.plugin.graphs import GraphWrapper, Step
 from engine.plugin.hookspecs import hookimpl
 from engine.plugin.host import HostResources, host_resources
@@ -41,8 +42,10 @@ from engine.plugin.weights import Blocks, Minifloats, Quantized, Weight
 from engine.plugin.worker import Pending, Worker, WorkerWrapper
 
 if TYPE_CHECKING:
-    from engine.graph.fuse import Fusion
+    from engine.graph.fuse import fuse
+    from engine.graph.lowered import LoweredGraphs, LoweredOps
     from engine.graph.record import record
+    from engine.graph.split import Section, split
     from engine.plugin.communicator import Communicator, Group
     from engine.plugin.device import Device
     from engine.plugin.inductor import Inductor
@@ -51,9 +54,12 @@ if TYPE_CHECKING:
     from engine.plugin.toolkit import Layout, SubBatch, page_view
 
 _NEEDS_TORCH = {
+    "engine.graph.fuse": ("fuse",),
+    "engine.graph.lowered": ("LoweredGraphs", "LoweredOps"),
+    "engine.graph.record": ("record",),
+    "engine.graph.split": ("Section", "split"),
     "engine.plugin.communicator": ("Communicator", "Group"),
     "engine.plugin.device": ("Device",),
-    "engine.graph.fuse": ("Fusion",),
     "engine.plugin.inductor": ("Inductor",),
     "engine.plugin.ops": (
         "COMPOSITES",
@@ -64,7 +70,6 @@ _NEEDS_TORCH = {
         "Reduction",
         "Unary",
     ),
-    "engine.graph.record": ("record",),
     "engine.plugin.recording": ("Call", "Recording", "Value"),
     "engine.plugin.toolkit": ("Layout", "SubBatch", "page_view"),
 }
@@ -104,6 +109,8 @@ __all__ = [
     "Layout",
     "Limits",
     "LogitEdits",
+    "LoweredGraphs",
+    "LoweredOps",
     "Minifloats",
     "ModelFamily",
     "Ops",
@@ -117,6 +124,7 @@ __all__ = [
     "Recording",
     "Reduction",
     "Retention",
+    "Section",
     "Span",
     "Status",
     "Step",
@@ -133,11 +141,13 @@ __all__ = [
     "WorkerWrapper",
     "as_tensor",
     "cache_folder",
+    "fuse",
     "hookimpl",
     "host_resources",
     "page_view",
     "record",
     "setting",
+    "split",
 ]
 
 

@@ -23,6 +23,7 @@ from engine.plugin.arrays import as_tensor
 from engine.plugin.attention import Attention
 from engine.plugin.communicator import Communicator
 from engine.plugin.config import DType, Quantization, WeightFormat
+from engine.plugin.fusion import Fusion
 from engine.plugin.sampling import SamplingOps
 from engine.plugin.weights import Blocks, Minifloats, Quantized, Weight
 
@@ -81,6 +82,8 @@ class Ops(SamplingOps):
     """The GGUF types that `pack_blocks` is given an embedding or a head in."""
     stored_kinds: tuple[str, ...] = ()
     """The kinds of `Blocks` and `Minifloats` that `pack_stored` takes, for any matrix."""
+    fusions: Sequence[Fusion] = ()
+    """The runs of calls that it does in one. Where two overlap, the earlier one wins."""
 
     def __init__(self, dtype: torch.dtype, device: torch.device) -> None:
         self.dtype = dtype

@@ -1,12 +1,15 @@
 """A step as a flat list of op calls."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import torch
 
+from engine.plugin.attention import Attention
 from engine.plugin.buckets import Axis
+from engine.plugin.communicator import Communicator
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,12 +33,19 @@ class Call:
     args: Mapping[str, Any]
     outputs: tuple[Value, ...]
 
+    @property
+    def stateful(self) -> bool:
+        """Whether it uses an `Attention` or a `Communicator`. Such calls keep their order."""
+        return any(isinstance(arg, Attention | Communicator) for arg in self.args.values())
+
+    def arguments(self) -> Iterator[Any]:
+        """All of its arguments, with the items of a list one by one."""
+        for arg in self.args.values():
+            yield from arg if isinstance(arg, list) else [arg]
+
     def inputs(self) -> Iterator[Value]:
         """The values that it reads."""
-        for arg in self.args.values():
-            yield from (
-                v for v in (arg if isinstance(arg, list) else [arg]) if isinstance(v, Value)
-            )
+        return (arg for arg in self.arguments() if isinstance(arg, Value))
 
     def bind(self, lookup: Callable[[Value], Any]) -> dict[str, Any]:
         """Its arguments, with `lookup(value)` in place of each `Value`."""
@@ -55,3 +65,15 @@ class Recording:
     inputs: Mapping[str, Value]
     calls: tuple[Call, ...]
     outputs: tuple[Value, ...]
+
+    def readers(self, value: Value) -> Sequence[Call]:
+        """The calls that read a value, in order."""
+        return self._readers.get(value, ())
+
+    @cached_property
+    def _readers(self) -> dict[Value, list[Call]]:
+        readers: dict[Value, list[Call]] = {}
+        for call in self.calls:
+            for value in call.inputs():
+                readers.setdefault(value, []).append(call)
+        return readers

@@ -5,7 +5,6 @@ from collections import defaultdict
 from engine.plugin import Call, Recording, Value
 from engine_cpu._native import PANEL, Encoding
 from engine_cpu.coverage import MATMULS, has_kernel, is_view
-from engine_cpu.fusion import readers_of
 from engine_cpu.kernels import width_of
 from engine_cpu.weights import PanelWeight
 
@@ -13,7 +12,7 @@ from engine_cpu.weights import PanelWeight
 class Dataflow:
     def __init__(self, recording: Recording) -> None:
         self._outputs = set(recording.outputs)
-        self._readers = readers_of(recording.calls)
+        self._readers = recording.readers
         self._owners: dict[Value, Value] = {}
         self._sources: dict[Value, Value] = {}
         last_use: dict[Value, Call] = {}
@@ -42,7 +41,7 @@ class Dataflow:
     def encodings(self, value: Value) -> set[Encoding]:
         """How its readers want it."""
         wanted = {Encoding.float32} if value in self._outputs else set()
-        for reader in self._readers[value]:
+        for reader in self._readers(value):
             if is_view(reader) and _keeps_groups(value, reader):
                 wanted |= self.encodings(reader.outputs[0])
             else:

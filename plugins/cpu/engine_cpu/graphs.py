@@ -6,7 +6,7 @@ from torch import Tensor
 
 from engine.plugin import Bucket, GraphWrapper, Limits, Ops, Step, record
 from engine_cpu.arena import Arena
-from engine_cpu.coverage import KERNEL_OPS
+from engine_cpu.coverage import has_kernel
 from engine_cpu.fusion import rewrite
 from engine_cpu.kernels import Kernels
 from engine_cpu.pages import Slabs
@@ -24,7 +24,7 @@ class NativeReplay(GraphWrapper):
         return [Bucket.largest(limits)]
 
     def capture(self, step: Step, bucket: Bucket) -> Callable[[], Tensor]:
-        recording = rewrite(record(step, self._ops, KERNEL_OPS), self._ops)
+        recording = rewrite(record(step, self._ops, has_kernel))
         arena = Arena(Slabs().take, step.counts)
         replay = Replay(self._kernels, self._ops, recording, step.inputs, arena)
         self._in_python |= replay.in_python

@@ -127,9 +127,10 @@ class Lowering:
         if "up" in args:
             inner = self._operand(program, args["inner"], args["up"].operand, needed=True)
             adapters = Adapters(inner, self._read(args["adapters"]), args["up"].matrix)
-        activation = Unary[args["activation"]] if "activation" in args else None
+        kind = args.get("activation") or args.get("gate")
+        activation = Unary[kind] if kind else None
         base, (out, also) = self._read(args.get("base")), self._encoded_twice(result)
-        epilogue = Epilogue(bias, base, adapters, activation, args.get("gated", False), also)
+        epilogue = Epilogue(bias, base, adapters, activation, "gate" in args, also)
         if dense:
             program.linear(x, weight.matrix, epilogue, out)
             return

@@ -1,17 +1,16 @@
 """The CPU's ops. Activations are float32 whatever the weights are."""
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Sequence
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from engine.plugin import Blocks, Ops, Quantized, Weight, WeightFormat
+from engine.plugin import Blocks, Call, LoweredOps, Ops, Quantized, Recording, Weight, WeightFormat
 from engine_cpu import weights
 from engine_cpu.arena import Arena, heap_bytes
-from engine_cpu.coverage import has_kernel, is_view
-from engine_cpu.fusion import record_call, rewrite
+from engine_cpu.coverage import KERNEL_OPS, has_kernel, is_view
+from engine_cpu.fusion import rewrite
 from engine_cpu.kernels import ABSENT, Kernels, regular, rows_of
 from engine_cpu.pages import Slabs
 from engine_cpu.replay import Replay
@@ -19,23 +18,9 @@ from engine_cpu.replay import Replay
 _NO_COUNTS = torch.empty(0)
 
 
-def _eager(op: str) -> Callable[..., Any]:
-    """Run one op the way a step is run: as a recording, of a single call."""
+class CpuOps(LoweredOps):
+    """An eager op runs the way a step does: as a recording, of that one call."""
 
-    def run(self: "CpuOps", *args: Any, **kwargs: Any) -> Any:
-        recording = record_call(self, op, *args, **kwargs)
-        if not all(is_view(call) or has_kernel(call) for call in recording.calls):
-            return getattr(Ops, op)(self, *args, **kwargs)
-        arena = Arena(heap_bytes, _NO_COUNTS)
-        replay = Replay(self._kernels, self, rewrite(recording, self), {}, arena)
-        replay.run()
-        results = replay.outputs
-        return results if len(results) > 1 else results[0] if results else None
-
-    return run
-
-
-class CpuOps(Ops):
     quantizations = ("int8", "int4")
     block_kinds = tuple(weights.BLOCK_LAYOUTS)
 
@@ -53,34 +38,18 @@ class CpuOps(Ops):
     def pack_blocks(self, matrix: Blocks) -> Weight:
         return weights.pack_blocks(self._kernels, self._slabs, matrix)
 
-    embed = _eager("embed")
-    linear = _eager("linear")
-    unary = _eager("unary")
-    binary = _eager("binary")
-    reduce = _eager("reduce")
-    concat = _eager("concat")
-    take_rows = _eager("take_rows")
-    top_k = _eager("top_k")
-    gather = _eager("gather")
-    segment_linear = _eager("segment_linear")
-    write_kv = _eager("write_kv")
-    attend = _eager("attend")
-    select_keys = _eager("select_keys")
-    convolve = _eager("convolve")
-    scan = _eager("scan")
-    all_reduce = _eager("all_reduce")
-    all_gather = _eager("all_gather")
-    rms_norm = _eager("rms_norm")
-    add_rms_norm = _eager("add_rms_norm")
-    layer_norm = _eager("layer_norm")
-    gated_act = _eager("gated_act")
-    rope = _eager("rope")
-    rope_write_kv = _eager("rope_write_kv")
-    weighted_sum = _eager("weighted_sum")
-    moe = _eager("moe")
-    lora = _eager("lora")
-    add_rms_norm_linear = _eager("add_rms_norm_linear")
-    gated_act_linear = _eager("gated_act_linear")
+    def native(self) -> frozenset[str]:
+        return super().native() | KERNEL_OPS | {"moe", "add_rms_norm_linear", "gated_act_linear"}
+
+    def accepts(self, call: Call) -> bool:
+        return has_kernel(call) or is_view(call)
+
+    def evaluate(self, recording: Recording) -> Sequence[Tensor]:
+        replay = Replay(self._kernels, self, rewrite(recording), {}, Arena(heap_bytes, _NO_COUNTS))
+        replay.run()
+        return replay.outputs
+
+    narrow, reshape, cast = Ops.narrow, Ops.reshape, Ops.cast  # torch's views need no program.
 
     def edit_logits(self, logits: Tensor, index: Tensor, values: Tensor) -> Tensor:
         # NumPy, since a torch op of this size would wake torch's own threads.

@@ -5,26 +5,13 @@ from typing import Any
 
 import torch
 
-from engine.plugin import Fusion, Ops, Recording, Step, Value, record
+from engine.plugin import Fusion, Ops, Value
 from engine_attention.paged import PagedAttention
-from engine_triton.layouts import MixedWeight, QuantizedWeight
-
-
-def fused(step: Step, ops: Ops) -> Recording:
-    """The step's recording, with every fusion that these ops have. It suits any number of rows."""
-    recording = record(step, ops, keep=ops.native() - {"moe"})
-    for fusion in FUSIONS:
-        if fusion.op in ops.native() or (fusion.op not in vars(Ops) and hasattr(ops, fusion.op)):
-            recording, _ = fusion(recording)
-    return recording
+from engine_triton.layouts import is_float
 
 
 def _wide_rms_norm(ops: Ops, x: Any, weight: Any, eps: Any, _dtype: Any) -> Any:
     return ops.cast(ops.rms_norm(ops.cast(x, torch.float32), weight, eps), _dtype)
-
-
-def _add_rms_norm(ops: Ops, x: Any, residual: Any, weight: Any, eps: Any) -> Any:
-    return Ops.add_rms_norm(ops, x, residual, weight, eps)
 
 
 def _norm_rope_write_kv(
@@ -86,17 +73,13 @@ def _has_pages(attention: object, query_gain: Any, key_gain: Any, **_: Any) -> b
     return paged and query_gain.dim() == key_gain.dim() == 1
 
 
-def _is_float(weight: object, **_: Any) -> bool:
-    return not isinstance(weight, QuantizedWeight | MixedWeight)
+def _is_float(weight: Any, **_: Any) -> bool:
+    return is_float(weight)
 
 
 FUSIONS = (
     Fusion("rms_norm", _wide_rms_norm, lambda x, _dtype, **_: x.dtype == _dtype),
-    Fusion(
-        "add_rms_norm",
-        _add_rms_norm,
-        lambda x, residual, **_: _alike(x, residual),
-    ),
+    Fusion("add_rms_norm", Ops.add_rms_norm, lambda x, residual, **_: _alike(x, residual)),
     Fusion("norm_rope_write_kv", _norm_rope_write_kv, _has_pages),
     Fusion("linear_gated_act", _linear_gated_act, _is_float),
     Fusion("linear_float32", _linear_float32, _is_float),

@@ -1,7 +1,7 @@
 """Device graphs for every step: CUDA's, HIP's and XPU's, which torch gives one interface."""
 
 import gc
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -17,13 +17,17 @@ from engine.plugin import (
     GraphWrapper,
     Limits,
     Ops,
+    Recording,
     Step,
     Value,
+    fuse,
+    record,
+    split,
 )
 from engine_attention.paged import PagedAttention
 from engine_attention.tuning import Tuner
 from engine_triton.platform import Runtime
-from engine_triton.program import Program, Values
+from engine_triton.warm_up import warm_up
 
 # Larger batches of decodes take the graphs of other steps.
 _BATCH_SIZES = (1, 2, 4, *range(8, 64, 8), *range(64, 256, 16), *range(256, 513, 32))
@@ -58,7 +62,7 @@ class DeviceGraphs(GraphWrapper):
         self._attentions = attentions
         self._pool = runtime.graph_pool_handle()
         self._stream = runtime.Stream()  # Graphs share a pool's memory only within one stream.
-        self._recorded: tuple[object, Program] | None = None
+        self._recorded: tuple[object, Recording] | None = None
         self._buffers: dict[Hashable, Tensor] = {}
         self._captured: list[Bucket] = []
 
@@ -82,9 +86,9 @@ class DeviceGraphs(GraphWrapper):
                 with self._graph(replays):
                     output.copy_(step.run(self._ops))
             else:
-                program = self._program(step)
-                output = self._warm_up(partial(program.warm_up, step.inputs))
-                self._capture_calls(program, program.begin(step.inputs), bucket, output, replays)
+                recording = self._record(step)
+                output = self._warm_up(partial(warm_up, recording, self._ops, step.inputs))
+                self._capture_calls(recording, step.inputs, bucket, output, replays)
         except RuntimeError as error:
             # Ending a spoilt capture raises too, and says only that something went wrong before.
             first = error.__context__ or error
@@ -111,11 +115,10 @@ class DeviceGraphs(GraphWrapper):
             text += ", with attention outside them except in decoding"
         return f"{text}; {self._tuner.describe()}"
 
-    def _program(self, step: Step) -> Program:
-        from engine_triton.fusion import fused
-
+    def _record(self, step: Step) -> Recording:
+        """It suits any number of rows, so all buckets share one."""
         if self._recorded is None or self._recorded[0] is not step.function:
-            self._recorded = step.function, Program(fused(step, self._ops), self._ops)
+            self._recorded = step.function, fused(step, self._ops)
         return self._recorded[1]
 
     def _warm_up(self, run: Callable[[], Tensor]) -> Tensor:
@@ -135,34 +138,51 @@ class DeviceGraphs(GraphWrapper):
         replays.append(graph.replay)
 
     def _capture_calls(
-        self, program: Program, values: Values, bucket: Bucket, output: Tensor, replays: Replays
+        self,
+        recording: Recording,
+        inputs: Mapping[str, Tensor],
+        bucket: Bucket,
+        output: Tensor,
+        replays: Replays,
     ) -> None:
-        def execute(call: Call, args: dict[str, Any]) -> Any:
-            if call.op == "linear_float32" and call.outputs == (program.output,):
-                args["out"] = output  # Logits are too large to copy.
-            return program.execute(call, args)
+        """A graph for each section. If its last call cannot be captured, the graph leaves that
+        call's inputs in shared buffers, and the next graph takes its result from one."""
+        (result,) = recording.outputs
+        values = {value: inputs[name] for name, value in recording.inputs.items()}
 
-        def held(call: Call, place: int, value: Value) -> Tensor:
+        def shared(call: Call, place: int, value: Value) -> Tensor:
+            if value is result:
+                return output
             shape = getattr(bucket, value.axis) if value.axis else value.shape[0], *value.shape[1:]
             return self._buffer((call.op, place), shape, value.dtype)
 
-        arrived: Values = {}
-        for calls, outside in _stretches(program.calls, bucket):
-            ends = [*outside.inputs(), *outside.outputs] if outside else []
-            buffers = {v: held(outside, i, v) for i, v in enumerate(ends)} if outside else {}
+        outside = {
+            call: {v: shared(call, i, v) for i, v in enumerate([*call.inputs(), *call.outputs])}
+            for call in recording.calls
+            if not _can_capture(call, bucket)
+        }
+
+        def execute(call: Call, args: dict[str, Any]) -> Any:
+            if call in outside:
+                for value in call.inputs():
+                    outside[call][value].copy_(values[value])
+                # An attention's op has one result, or none.
+                return outside[call][call.outputs[0]] if call.outputs else None
+            if call.op == "linear_float32" and call.outputs == (result,):
+                args["out"] = output  # Logits are too large to copy.
+            return getattr(self._ops, call.op)(**args)
+
+        arrived: Sequence[Value] = ()
+        for section in split(recording, lambda call, _: call in outside):
             with self._graph(replays):
-                values |= {value: buffer.clone() for value, buffer in arrived.items()}
-                program.run(calls, values, execute)
-                if outside:
-                    for value in outside.inputs():
-                        buffers[value].copy_(values[value])
-                elif values[program.output] is not output:
-                    output.copy_(values[program.output])
-            if outside:
-                arrived = {value: buffers[value] for value in outside.outputs}
-                program.release(outside, values)
-                args = outside.bind(buffers.__getitem__)
-                replays.append(partial(_run_into, program, outside, args, [*arrived.values()]))
+                values |= {value: values[value].clone() for value in arrived}
+                section.run(values, execute)
+                if result in section.outputs and values[result] is not output:
+                    output.copy_(values[result])
+            if (last := section.calls[-1]) in outside:
+                run = partial(getattr(self._ops, last.op), **last.bind(outside[last].__getitem__))
+                replays.append(partial(_run_into, run, [outside[last][v] for v in last.outputs]))
+                arrived = last.outputs
 
     def _buffer(self, name: Hashable, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
         """Memory that all graphs share, so that the pool keeps nothing alive between replays."""
@@ -171,6 +191,11 @@ class DeviceGraphs(GraphWrapper):
             shared = torch.empty(size, dtype=dtype, device=self._ops.device)
             self._buffers[name, dtype] = shared
         return shared[:size].view(*shape)
+
+
+def fused(step: Step, ops: Ops) -> Recording:
+    """`moe` is taken apart, so that its weighted sum can join the norm after it."""
+    return fuse(record(step, ops, ops.native() - {"moe"}), ops.fusions)
 
 
 def _step_sizes(most: int) -> list[int]:
@@ -182,26 +207,14 @@ def _step_sizes(most: int) -> list[int]:
     return [*sizes, most]
 
 
-def _stretches(calls: Sequence[Call], bucket: Bucket) -> Iterator[tuple[list[Call], Call | None]]:
-    """Runs of calls that a graph can hold, each with the call that ends it."""
-    stretch: list[Call] = []
-    for call in calls:
-        attention = call.args.get("attention")
-        if attention is None or _can_capture(call.op, attention, bucket):
-            stretch.append(call)
-        else:
-            yield stretch, call
-            stretch = []
-    yield stretch, None
-
-
-def _can_capture(op: str, attention: Attention, bucket: Bucket) -> bool:
-    if op in _WRITES and type(attention).write is PagedAttention.write:
+def _can_capture(call: Call, bucket: Bucket) -> bool:
+    attention: Attention | None = call.args.get("attention")
+    if attention is None or (call.op in _WRITES and type(attention).write is PagedAttention.write):
         return True
     return attention.capturable if bucket.query_len == 1 else attention.capturable_mixed
 
 
-def _run_into(program: Program, call: Call, args: dict[str, Any], targets: list[Tensor]) -> None:
-    result = program.execute(call, args)
-    for target in targets:  # An attention's op has one result, or none.
+def _run_into(run: Callable[[], Tensor], targets: list[Tensor]) -> None:
+    result = run()
+    for target in targets:
         target.copy_(result)

@@ -145,6 +145,10 @@ class MixedWeight(Weight):
         return torch.cat([part.unpack() for part in self.parts])
 
 
+def is_float(weight: Weight) -> bool:
+    return not isinstance(weight, QuantizedWeight | MixedWeight)
+
+
 def pack_fields(
     shape: tuple[int, int], layout: Layout, read: Callable[[slice], Fields], device: torch.device
 ) -> QuantizedWeight:

@@ -7,12 +7,13 @@ from torch import Tensor
 
 from engine.plugin import Activation, Attention, Weight, WeightFormat
 from engine_attention.paged import PagedAttention
+from engine_triton.fusion import FUSIONS
 from engine_triton.kernels import activation, dense, norm, rope
 from engine_triton.kernels.choices import Choices, sort_choices
 from engine_triton.kernels.route import route
 from engine_triton.kernels.segments import segment_linear, weighted_sum
 from engine_triton.kernels.tiles import PLAIN, Gate
-from engine_triton.layouts import MixedWeight, QuantizedWeight
+from engine_triton.layouts import is_float
 from engine_triton.quantized_ops import QuantizedOps
 from engine_triton.sampling_ops import TritonSampling
 
@@ -20,14 +21,16 @@ from engine_triton.sampling_ops import TritonSampling
 class TritonOps(TritonSampling, QuantizedOps):
     """Triton kernels, and the vendor's matmul where that is faster. None waits for the device."""
 
+    fusions = FUSIONS
+
     def pack(self, matrix: Tensor, format: WeightFormat) -> Weight:
         weight = super().pack(matrix, format)
-        if isinstance(weight, QuantizedWeight | MixedWeight):
+        if not is_float(weight):
             return weight
         return Weight(weight.shape, format, (weight.tensors[0].contiguous(),))
 
     def linear(self, x: Tensor, weight: Weight, bias: Tensor | None = None) -> Tensor:
-        if isinstance(weight, QuantizedWeight | MixedWeight):
+        if not is_float(weight):
             return super().linear(x, weight, bias)
         return dense.linear(x, weight.tensors[0].to(x.dtype), bias, self.gpu, self.tuner)
 
@@ -105,8 +108,7 @@ class TritonOps(TritonSampling, QuantizedOps):
     ) -> Tensor:
         if not isinstance(attention, PagedAttention) or attention.keys_only:
             return super().rope_write_kv(queries, keys, values, positions, table, attention, layer)
-        places = positions.contiguous(), table, attention.batch.device.slots, attention.pages(layer)
-        return rope.rope_write_pages(queries, keys, values, *places, self.gpu)
+        return self._rope_write((queries, keys, values), positions, table, attention, layer)
 
     # The fused ops, which `engine_triton.fusion` defines.
 
@@ -123,9 +125,8 @@ class TritonOps(TritonSampling, QuantizedOps):
         attention: PagedAttention,
         layer: int,
     ) -> Tensor:
-        places = positions.contiguous(), table, attention.batch.device.slots, attention.pages(layer)
-        gains = query_gain, key_gain
-        return rope.rope_write_pages(queries, keys, values, *places, self.gpu, gains, eps)
+        heads, gains = (queries, keys, values), (query_gain, key_gain)
+        return self._rope_write(heads, positions, table, attention, layer, gains, eps)
 
     def linear_gated_act(
         self, kind: Activation, x: Tensor, weight: Weight, bias: Tensor | None
@@ -167,6 +168,19 @@ class TritonOps(TritonSampling, QuantizedOps):
         extra: Tensor | None = None,
     ) -> tuple[Tensor, Tensor]:
         return norm.normalize(self.gpu, x, weight, eps, residual, shares=shares, extra=extra)
+
+    def _rope_write(
+        self,
+        heads: tuple[Tensor, Tensor, Tensor],
+        positions: Tensor,
+        table: Tensor,
+        attention: PagedAttention,
+        layer: int,
+        gains: tuple[Tensor, Tensor] | None = None,
+        eps: float = 0.0,
+    ) -> Tensor:
+        places = positions.contiguous(), table, attention.batch.device.slots, attention.pages(layer)
+        return rope.rope_write_pages(*heads, *places, self.gpu, gains, eps)
 
     def _chosen(
         self,

@@ -10,10 +10,10 @@ import torch
 from torch import Tensor
 from torch.fx.experimental.proxy_tensor import make_fx
 
+from engine.graph.compile.codegen import Piece, write_program
 from engine.graph.compile.model_part import ModelPart
 from engine.graph.compile.passes import optimise
 from engine.graph.compile.program import Program, define
-from engine.graph.compile.splitting import Piece, split
 from engine.graph.compile.symbols import Symbols
 from engine.graph.compile.tracing import trace
 from engine.plugin import Compiler, Config, Ops
@@ -26,7 +26,7 @@ def build(config: Config, part: ModelPart, compiler: Compiler) -> tuple[Program,
     ops = part.ops
     recording, fired = optimise(trace(part), ops, compiler)
     kept = ops.native() - compiler.inlined
-    program, pieces, count = split(recording, kept, part.contents.operands)
+    program, pieces, count = write_program(recording, kept, part.contents.operands)
 
     jobs: dict[tuple[Piece, range], int] = {}
     for tokens in token_ranges(config, part.limits.max_tokens):

@@ -23,7 +23,7 @@ from engine.plugin.hookspecs import ENTRY_POINT_GROUP
 
 def factors_of(config: Config, part: ModelPart, compiler: Compiler, device: str) -> dict[str, str]:
     ops, limits = part.ops, part.limits
-    code = contents_of((type(ops), type(compiler), tuple(compiler.passes())))
+    code = contents_of((type(ops), type(compiler), tuple(compiler.passes()), tuple(ops.fusions)))
     inputs = {name: (t.dtype, *t.shape[1:]) for name, t in sorted(part.inputs.items())}
     plugins = (entry.dist for entry in entry_points(group=ENTRY_POINT_GROUP) if entry.dist)
     modules = part.contents.modules | code.modules | {"engine.plugin", __name__}

@@ -12,8 +12,16 @@ from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 from torch.utils._sympy.printers import PythonPrinter
 
-from engine.graph.compile.calls import Size
 from engine.graph.compile.program import define
+
+
+class Size(str):
+    """A Python expression in `tokens` and `logit_rows`, where a shape or a call has an integer."""
+
+    __slots__ = ()
+
+    def __repr__(self) -> str:
+        return str(self)
 
 
 class Symbols:

@@ -11,9 +11,9 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map_only
 
-from engine.graph.compile.calls import Size, arguments, record
 from engine.graph.compile.model_part import ModelPart
-from engine.graph.compile.symbols import Symbols
+from engine.graph.compile.symbols import Size, Symbols
+from engine.graph.record import record_call, record_function
 from engine.plugin import COMPOSITES, PRIMITIVES, Call, Ops, Recording, Value
 from engine.plugin.buckets import AXES
 
@@ -31,12 +31,12 @@ def trace(part: ModelPart) -> Recording:
         with _Unread(held.__contains__):  # What is computed from these is fake.
             return _trace_torch(part, inputs)
     with _Unread(lambda tensor: True):
-        found = record(lambda ops: part.model(ops, **inputs), part.ops, COMPOSITES)
-    for call in found.calls:
+        recording = record_function(part.model, inputs, part.ops, COMPOSITES)
+    for call in recording.calls:
         # It may have been computed from weights, whose values must not get into the cache.
-        if any(isinstance(each, Tensor) and each not in held for each in arguments(call)):
+        if any(isinstance(each, Tensor) and each not in held for each in call.arguments()):
             raise ValueError(f"it gives {call.op} a tensor that it makes while it runs")
-    return Recording(inputs, found.calls, found.outputs)
+    return recording
 
 
 class _Unread(TorchFunctionMode):
@@ -83,7 +83,7 @@ class _TracedOps(Ops):
             return value
 
         args, kwargs = tree_map_only(Tensor, stand_in, (args, kwargs))
-        (call,) = record(lambda ops: getattr(ops, op)(*args, **kwargs), self, COMPOSITES).calls
+        (call,) = record_call(self, COMPOSITES, op, *args, **kwargs).calls
         self.calls.append((call, list(tensors)))
         result = partial(_result, list(tensors.values()), len(self.calls) - 1)
         if not call.outputs:

@@ -1,22 +1,21 @@
-"""Cutting a model's calls into pieces to compile, and writing the Python that joins them.
+"""Writing a model as Python: the pieces to compile, and the stages that join them.
 
-A piece is written as Python too. Its text names no weight, so like layers give the same text.
+A piece's text names no weight, so like layers give the same text.
 """
 
 import re
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass
-from itertools import groupby
+from collections.abc import Callable, Collection, Iterable, Mapping
+from dataclasses import dataclass, replace
+from operator import attrgetter
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from engine.graph.compile.calls import Size, arguments, torch_op
 from engine.graph.compile.contents import Operand
 from engine.graph.compile.program import Program, Stage
-from engine.graph.fuse import is_stateful, readers_of
-from engine.plugin import PRIMITIVES, Call, Recording, Value, Weight
+from engine.graph.compile.symbols import Size
+from engine.plugin import PRIMITIVES, Call, Recording, Section, Value, Weight, split
 from engine.plugin.buckets import AXES
 
 _AXIS = re.compile("|".join(AXES))
@@ -33,24 +32,16 @@ class Piece:
         return {axis for shape, _ in self.inputs for axis in _AXIS.findall(str(shape))}
 
 
-@dataclass(frozen=True)
-class _Run:
-    """One call that is made as it is, or several that are compiled together."""
-
-    calls: list[Call]
-    compiled: bool = False
-
-
-def split(
+def write_program(
     recording: Recording, kept: Collection[str], operands: Mapping[str, Operand]
 ) -> tuple[Program, list[Piece], int]:
     """The program without its code, the distinct pieces, and the number of all pieces.
 
     `kept` are the ops that the device runs itself.
     """
-    writer = _Writer(recording)
-    groups = groupby(_runs(recording.calls, kept), key=lambda run: is_stateful(run.calls[0]))
-    stages = [writer.stage(f"stage_{i}", kind, list(runs)) for i, (kind, runs) in enumerate(groups)]
+    recording = replace(recording, calls=tuple(_in_few_pieces(recording.calls, kept)))
+    writer = _Writer(recording, kept)
+    stages = list(map(writer.stage, split(recording, lambda a, b: a.stateful != b.stateful)))
     needed = {output := writer.name(recording.outputs[0])}
     for stage in reversed(stages):
         stage.last_reads.extend(name for name in stage.reads if name not in needed)
@@ -70,45 +61,41 @@ def split(
     return program, list(writer.pieces), writer.piece_count
 
 
-def _runs(calls: Sequence[Call], kept: Collection[str]) -> list[_Run]:
+def _in_few_pieces(calls: Iterable[Call], kept: Collection[str]) -> list[Call]:
     """A direct call waits until its result is needed, so that it splits no piece in vain."""
-    runs: list[_Run] = []
-    piece: list[Call] = []
+    ordered: list[Call] = []
     waiting: list[Call] = []
-
-    def flush() -> None:
-        direct = all(map(_is_view, piece))
-        runs.extend([_Run([call]) for call in piece] if direct else [_Run(piece.copy(), True)])
-        runs.extend(_Run([call]) for call in waiting)
-        piece.clear()
-        waiting.clear()
-
     for call in calls:
         if not _is_traceable(call, kept):
             waiting.append(call)
             continue
         if any(value in other.outputs for value in call.inputs() for other in waiting):
-            flush()
-        piece.append(call)
-    flush()
-    return runs
+            ordered += waiting
+            waiting = []
+        ordered.append(call)
+    return ordered + waiting
 
 
 def _is_traceable(call: Call, kept: Collection[str]) -> bool:
-    packed = any(isinstance(a, Weight) and type(a) is not Weight for a in arguments(call))
-    known = call.op in PRIMITIVES or torch_op(call) is not None
-    return known and not (call.op in kept or packed or is_stateful(call))
+    packed = any(isinstance(a, Weight) and type(a) is not Weight for a in call.arguments())
+    known = call.op in PRIMITIVES or _torch_op(call) is not None
+    return known and not (call.op in kept or packed or call.stateful)
 
 
 def _is_view(call: Call) -> bool:
-    op = torch_op(call)
+    op = _torch_op(call)
     return op.is_view if op else call.op in ("narrow", "reshape")
 
 
+def _torch_op(call: Call) -> Any:
+    """The torch op that it calls, or None if it calls a method of `Ops`."""
+    return attrgetter(call.op)(torch.ops) if "." in call.op else None
+
+
 class _Writer:
-    def __init__(self, recording: Recording) -> None:
-        self._recording = recording
-        self._readers = readers_of(recording.calls)
+    def __init__(self, recording: Recording, kept: Collection[str]) -> None:
+        self._inputs = recording.inputs
+        self._traceable = {call for call in recording.calls if _is_traceable(call, kept)}
         self._names: dict[Value, str] = {}
         self._dense: set[Value] = set()  # Known to be contiguous.
         self._from_torch: set[Value] = set()  # May have any strides, which no op of ours takes.
@@ -122,27 +109,29 @@ class _Writer:
             return self._names.setdefault(item, f"v{len(self._names)}")
         return self.operands.setdefault(item, f"operands[{len(self.operands)}]")
 
-    def stage(self, name: str, stateful: bool, runs: list[_Run]) -> Stage:
-        calls = [call for run in runs for call in run.calls]
-        reads, results, sizes = self._borders(calls)
-        lines = [self._piece(r.calls) if r.compiled else self._direct(r.calls[0]) for r in runs]
+    def stage(self, section: Section) -> Stage:
+        name, (reads, sizes) = f"stage_{len(self.functions)}", self._reads(section)
+        lines = sizes(self.name)
+        for run in split(section, lambda a, b: (a in self._traceable) != (b in self._traceable)):
+            compiled = run.calls[0] in self._traceable and not all(map(_is_view, run.calls))
+            lines += [self._piece(run)] if compiled else map(self._direct, run.calls)
         values = [self.name(each) for each in reads if isinstance(each, Value)]
-        outputs = [self.name(each) for each in results]
+        outputs = [self.name(each) for each in section.outputs]
         parameters = ["ops", "operands", "pieces", *values]
-        self.functions.append(_function(name, parameters, sizes(self.name) + lines, outputs))
-        return Stage(name, stateful, values, outputs, [])
+        self.functions.append(_function(name, parameters, lines, outputs))
+        return Stage(name, section.calls[0].stateful, values, outputs, [])
 
     def _direct(self, call: Call) -> str:
         def name(item: Any) -> str:
-            strided = item in self._from_torch and not torch_op(call)
+            strided = item in self._from_torch and not _torch_op(call)
             return self.name(item) + ".contiguous()" * strided
 
-        if torch_op(call):
+        if _torch_op(call):
             self._from_torch.update(call.outputs)
         return _statement(call, name, self.name)
 
-    def _piece(self, calls: list[Call]) -> str:
-        reads, results, sizes = self._borders(calls)
+    def _piece(self, section: Section) -> str:
+        calls, results, (reads, sizes) = section.calls, section.outputs, self._reads(section)
         made = [value for call in calls for value in call.outputs]
         local = {item: f"x{number}" for number, item in enumerate(reads + made)}
 
@@ -168,33 +157,25 @@ class _Writer:
         self._dense.update(results)
         return f"{_tuple(map(self.name, results))} = pieces[{number}]({', '.join(given)})"
 
-    def _borders(
-        self, calls: list[Call]
-    ) -> tuple[list[Any], list[Value], Callable[[Callable[[Any], str]], list[str]]]:
-        """What the calls read from outside, what is read of them, and lines that find the sizes."""
-        inside, made = set(calls), dict.fromkeys(v for call in calls for v in call.outputs)
-        given = [each for call in calls for each in arguments(call)]
-        reads = list(dict.fromkeys(a for a in given if isinstance(a, Value | Operand)))
-        reads = [each for each in reads if each not in made]
-        results = [
-            value
-            for value in made
-            if value in self._recording.outputs or not inside >= set(self._readers.get(value, ()))
-        ]
+    def _reads(
+        self, section: Section
+    ) -> tuple[list[Any], Callable[[Callable[[Any], str]], list[str]]]:
+        """What it takes from outside, and lines that find the sizes that it mentions."""
+        reads = list(section.reads)
+        given = [each for call in section.calls for each in call.arguments()]
+        given += [item for each in given if isinstance(each, tuple) for item in each]
         # Each axis that is mentioned needs a tensor with exactly that many rows.
         values = [each for each in reads if isinstance(each, Value)]
         mentions = [a for a in (*given, *(n for v in values for n in v.shape)) if type(a) is Size]
         sources = {}
         for axis in sorted(set(_AXIS.findall(" ".join(mentions)))):
-            sources[axis] = next(
-                v for v in (*values, *self._recording.inputs.values()) if axis in v.shape
-            )
+            sources[axis] = next(v for v in (*values, *self._inputs.values()) if axis in v.shape)
         reads += [each for each in dict.fromkeys(sources.values()) if each not in values]
 
         def sizes(name: Callable[[Any], str]) -> list[str]:
             return [f"{a} = {name(v)}.shape[{v.shape.index(a)}]" for a, v in sources.items()]
 
-        return reads, results, sizes
+        return reads, sizes
 
 
 def _statement(call: Call, read: Callable[[Any], str], write: Callable[[Any], str]) -> str:
@@ -205,7 +186,7 @@ def _statement(call: Call, read: Callable[[Any], str], write: Callable[[Any], st
             return "ops.device"
         return read(item) if isinstance(item, Value | Operand) else repr(item)
 
-    op, several = torch_op(call), len(call.outputs) > 1
+    op, several = _torch_op(call), len(call.outputs) > 1
     if op:
         several = several or "List" in str(op._schema.returns[0].type)
     args = ", ".join(f"{name}={show(item)}" for name, item in call.args.items())

@@ -1,0 +1,191 @@
+"""For a device with memory of its own: eager ops and replays, from one table of lowerings."""
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial, wraps
+from types import MappingProxyType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from engine.graph.fuse import fuse
+from engine.graph.record import record, record_call
+from engine.graph.split import Operand, Section, split
+from engine.plugin.buckets import AXES, Bucket
+from engine.plugin.config import WeightFormat
+from engine.plugin.graphs import GraphWrapper, Step
+from engine.plugin.ops import COMPOSITES, PRIMITIVES, Ops
+from engine.plugin.plan import Limits
+from engine.plugin.recording import Call, Recording, Value
+from engine.plugin.weights import Weight
+
+_RECORDED = frozenset(PRIMITIVES + COMPOSITES)
+
+
+@dataclass(frozen=True, eq=False)
+class BufferWeight(Weight):
+    """A matrix that lives in one of the device's buffers alone."""
+
+    buffer: Any
+    to_host: Callable[[Any], Tensor]
+
+    @property
+    def nbytes(self) -> int:
+        itemsize: int = getattr(torch, self.format).itemsize
+        return self.shape[0] * self.shape[1] * itemsize
+
+    def unpack(self) -> Tensor:
+        return self.to_host(self.buffer)
+
+
+class LoweredOps(Ops):
+    """Ops that work on a runtime's own buffers. Give `lowerings`, `to_device` and `to_host`, and
+    return `LoweredGraphs(ops)` from `Device.graph_wrapper`.
+
+    A buffer is any object of yours, and core never looks inside one. Do not override the ops
+    themselves: each copies its host tensors to the device, runs the lowerings, and copies the
+    results back. A composite with no lowering is broken into primitives, and a primitive with none
+    runs as the reference on the host.
+    """
+
+    lowerings: Mapping[str, Callable[..., Any]] = MappingProxyType({})
+    """By the name of an op, or of one of `fusions`. Each gets all of the op's arguments by name,
+    with a buffer in place of each tensor and each matrix that this class packed, and returns a
+    buffer for each result. It changes no input, so a result may be a view of one."""
+
+    def to_device(self, tensor: Tensor) -> Any:
+        """A buffer with a copy of this contiguous host tensor."""
+        raise NotImplementedError
+
+    def to_host(self, buffer: Any) -> Tensor:
+        """A host tensor with the buffer's shape, type and contents. It waits for them."""
+        raise NotImplementedError
+
+    def accepts(self, call: Call) -> bool:
+        """Whether a lowering takes this call. Override it to leave some kinds, types or
+        attentions to the reference."""
+        return call.op in self.lowerings
+
+    def native(self) -> frozenset[str]:
+        return super().native() - _RECORDED | _RECORDED.intersection(self.lowerings)
+
+    def pack(self, matrix: Tensor, format: WeightFormat) -> Weight:
+        outputs, inputs = matrix.shape
+        buffer = self.to_device(matrix.to(getattr(torch, format)).contiguous())
+        return BufferWeight((outputs, inputs), format, (), buffer, self.to_host)
+
+    def evaluate(self, recording: Recording) -> Sequence[Tensor]:
+        """The results of one eager op, recorded as calls on constants that are all accepted."""
+        (section,) = split(recording)
+        results = _interpret(self, section, *(_upload(self, each) for each in section.reads))
+        buffers = dict(zip(section.outputs, results, strict=True))
+        return [self.to_host(buffers[value]) for value in recording.outputs]
+
+
+def _eager(op: str) -> Callable[..., Any]:
+    reference = getattr(Ops, op)
+
+    @wraps(reference)
+    def run(self: LoweredOps, /, *args: Any, **kwargs: Any) -> Any:
+        recording = record_call(self, self.accepts, op, *args, **kwargs)
+        if not all(map(self.accepts, recording.calls)):
+            return reference(self, *args, **kwargs)
+        results = tuple(self.evaluate(recording))
+        return results if len(results) > 1 else results[0] if results else None
+
+    return run
+
+
+for _op in _RECORDED:
+    setattr(LoweredOps, _op, _eager(_op))
+
+
+class LoweredGraphs(GraphWrapper):
+    """Records a step once and fuses it. A replay copies the inputs to the device and the result
+    back. Between them values stay there, except around a call that falls back to the reference."""
+
+    static_shapes = False
+    """False: one bucket holds every step, and lowerings get only the live rows, or one row of
+    padding if there is none. True: they get all of a bucket's rows, so override `buckets`."""
+
+    cut_after: Collection[str] = ()
+    """The ops that end a section. With "attend", like layers give like sections."""
+
+    def __init__(self, ops: LoweredOps) -> None:
+        self._ops = ops
+        self._constants: dict[Operand, Any] = {}  # Copied once, and shared by every bucket.
+        self._on_host: set[str] = set()
+
+    def buckets(self, limits: Limits) -> list[Bucket]:
+        return [Bucket.largest(limits)]
+
+    def compile(self, section: Section, bucket: Bucket) -> Callable[..., Sequence[Any]]:
+        """A function from the buffers of `section.reads` to those of `section.outputs`. By default
+        it calls the lowerings one by one. With `static_shapes` it is first run while capturing."""
+        return partial(_interpret, self._ops, section)
+
+    def capture(self, step: Step, bucket: Bucket) -> Callable[[], Tensor]:
+        ops = self._ops
+        recording = fuse(record(step, ops, ops.accepts), ops.fusions, ops.accepts)
+        parts = [(each, self._part(each, bucket)) for each in split(recording, self._cuts)]
+
+        def replay() -> Tensor:
+            values = self._constants | {
+                value: ops.to_device(self._rows(step, name).contiguous())
+                for name, value in recording.inputs.items()
+            }
+            for section, run in parts:
+                results = run(*(values.get(each, each) for each in section.reads))
+                values.update(zip(section.outputs, results, strict=True))
+                for call in section.calls:
+                    for value in section.last_reads.get(call, ()):
+                        values.pop(value, None)
+            return ops.to_host(values[recording.outputs[0]])
+
+        if self.static_shapes:
+            replay()  # The buffers hold only padding, so this changes nothing.
+        return replay
+
+    def describe(self) -> str:
+        if self._on_host:
+            return f"replayed on the device, with {', '.join(sorted(self._on_host))} on the host"
+        return "replayed on the device"
+
+    def _cuts(self, first: Call, second: Call) -> bool:
+        return first.op in self.cut_after or self._ops.accepts(first) != self._ops.accepts(second)
+
+    def _part(self, section: Section, bucket: Bucket) -> Callable[..., Sequence[Any]]:
+        if not self._ops.accepts(section.calls[0]):
+            self._on_host.update(call.op for call in section.calls)
+            return partial(_fall_back, self._ops, section)
+        for each in section.reads:
+            if not isinstance(each, Value) and each not in self._constants:
+                self._constants[each] = _upload(self._ops, each)
+        return self.compile(section, bucket)
+
+    def _rows(self, step: Step, name: str) -> Tensor:
+        tensor = step.inputs[name]
+        if self.static_shapes:
+            return tensor
+        live = int(step.counts[AXES.index(step.axes[name])])
+        return tensor[:live] if live else torch.zeros_like(tensor[:1])
+
+
+def _upload(ops: LoweredOps, constant: Any) -> Any:
+    if isinstance(constant, Tensor):
+        return ops.to_device(constant.contiguous())
+    return constant.buffer if isinstance(constant, BufferWeight) else constant
+
+
+def _interpret(ops: LoweredOps, section: Section, *buffers: Any) -> list[Any]:
+    values = dict(zip(section.reads, buffers, strict=True))
+    section.run(values, lambda call, args: ops.lowerings[call.op](**args))
+    return [values[value] for value in section.outputs]
+
+
+def _fall_back(ops: LoweredOps, section: Section, *buffers: Any) -> list[Any]:
+    given = zip(section.reads, buffers, strict=True)
+    values = {each: ops.to_host(buffer) for each, buffer in given if isinstance(each, Value)}
+    section.run(values, lambda call, args: getattr(Ops, call.op)(ops, **args))
+    return [ops.to_device(values[value].contiguous()) for value in section.outputs]
