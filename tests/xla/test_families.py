@@ -17,3 +17,10 @@ def test_a_family_with_plain_attention_matches_transformers(family, tmp_path):
 def test_a_family_that_needs_more_is_refused_by_feature(tmp_path):
     with pytest.raises(EngineError, match=r"xla: it lacks the feature .*window"):
         tiny_llm(save_tiny("gemma2", tmp_path), platform="xla")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["gemma2", "mamba2"])
+def test_the_reference_attention_runs_between_compiled_sections(family, tmp_path):
+    settings = {"platform": "xla", "attention_backend": "reference", "max_num_seqs": 3}
+    assert_parity(save_tiny(family, tmp_path), **settings)

@@ -55,7 +55,7 @@ def test_mixed_requests_match_transformers_and_compile_nothing(tmp_path, compila
     ("tokens", "seqs", "context"), [(128, 16, 8192), (1, 1, 2), (8, 100, 50), (2048, 3, 40)]
 )
 def test_a_bucket_holds_every_step_that_the_limits_allow(tokens, seqs, context):
-    graphs = XlaGraphs(None, [])
+    graphs = XlaGraphs(None)
     limits = graphs.constrain(Limits(tokens, seqs, min(tokens, 128), context))
     assert not limits.mixed_batches
     buckets, rows = graphs.buckets(limits), limits.max_logit_rows
@@ -64,13 +64,9 @@ def test_a_bucket_holds_every_step_that_the_limits_allow(tokens, seqs, context):
     assert all(any(bucket.holds(step) for bucket in buckets) for step in decodes + prefills)
 
 
-@pytest.mark.parametrize(
-    ("platform", "backend", "words"),
-    [("xla", "reference", "--enforce-eager"), ("cpu", "xla", "needs --platform xla")],
-)
-def test_attention_of_another_platform_is_refused(tiny_llama, platform, backend, words):
-    with pytest.raises(EngineError, match=words):
-        LLM(str(tiny_llama), platform=platform, attention_backend=backend, skip_tokenizer_init=True)
+def test_its_attention_is_refused_on_another_platform(tiny_llama):
+    with pytest.raises(EngineError, match="needs --platform xla"):
+        LLM(str(tiny_llama), platform="cpu", attention_backend="xla", skip_tokenizer_init=True)
 
 
 def test_it_is_at_most_800_lines():

@@ -1,14 +1,10 @@
 """The border between core's host tensors and JAX's arrays. Both directions copy."""
 
-from dataclasses import dataclass
-
 import jax
 import jax.numpy as jnp
 import numpy as np
 import torch
 from torch import Tensor
-
-from engine.plugin import Weight
 
 
 def dtype_name(dtype: torch.dtype) -> str:
@@ -27,17 +23,3 @@ def to_jax(tensor: Tensor) -> jax.Array:
 def to_torch(array: jax.Array) -> Tensor:
     raw = torch.from_numpy(np.array(array).reshape(-1).view(np.uint8))
     return raw.view(getattr(torch, array.dtype.name)).reshape(array.shape)
-
-
-@dataclass(frozen=True, eq=False)
-class XlaWeight(Weight):
-    """A matrix that lives on JAX's device alone."""
-
-    array: jax.Array
-
-    @property
-    def nbytes(self) -> int:
-        return self.array.nbytes
-
-    def unpack(self) -> Tensor:
-        return to_torch(self.array)

@@ -10,7 +10,7 @@ from jax import Array
 from numpy import ndarray
 from torch import Tensor
 
-from engine.plugin import Attention, AttentionSpec
+from engine.plugin import Attention, AttentionSpec, Batch
 from engine_xla.arrays import to_jax, to_torch
 from engine_xla.eager import eager
 from engine_xla.lowering import contract
@@ -54,9 +54,9 @@ class XlaAttention(Attention):
         for _ in range(self.spec.num_layers):
             self.caches.append(Cache(jnp.zeros(shape, self._bits), jnp.zeros(shape, self._bits)))
 
-    def layout(self) -> Layout:
-        """The current step's layout, on the device."""
-        return Layout(*(to_jax(getattr(self.batch.device, name)) for name in Layout._fields))
+    def prepare(self, batch: Batch) -> None:
+        super().prepare(batch)
+        self.layout = Layout(*(to_jax(getattr(batch.device, name)) for name in Layout._fields))
 
     def read_blocks(self, blocks: ndarray) -> Tensor:
         halves = [np.asarray(pages[blocks]) for cache in self.caches for pages in cache]
@@ -69,9 +69,7 @@ class XlaAttention(Attention):
         self.caches = [compiled(c, blocks, new) for c, new in zip(self.caches, layers, strict=True)]
 
     def write(self, layer: int, keys: Tensor, values: Tensor) -> None:
-        slots = to_jax(self.batch.device.slots)
-        compiled = eager(write, donate="cache")
-        self.caches[layer] = compiled(self.caches[layer], slots, to_jax(keys), to_jax(values))
+        self.store(layer, to_jax(keys), to_jax(values))
 
     def forward(
         self,
@@ -80,9 +78,17 @@ class XlaAttention(Attention):
         sinks: Tensor | None = None,
         selected: Tensor | None = None,
     ) -> Tensor:
+        return to_torch(self.attend(layer, to_jax(queries)))
+
+    def store(self, layer: int, keys: Array, values: Array) -> None:
+        compiled = eager(write, donate="cache")
+        self.caches[layer] = compiled(self.caches[layer], self.layout.slots, keys, values)
+
+    def attend(self, layer: int, queries: Array) -> Array:
         static = self.spec, self.batch.bucket.query_len
         compiled = eager(attend, "spec", "query_len")
-        return to_torch(compiled(self.caches[layer], self.layout(), to_jax(queries), *static))
+        result: Array = compiled(self.caches[layer], self.layout, queries, *static)
+        return result
 
 
 def write(cache: Cache, slots: Array, keys: Array, values: Array) -> Cache:

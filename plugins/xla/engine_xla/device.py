@@ -1,6 +1,7 @@
 """JAX's first device. The runner's buffers stay host tensors, so `torch_device` is the default."""
 
 from collections.abc import Callable, Sequence
+from typing import cast
 
 import jax
 import torch
@@ -41,4 +42,4 @@ class XlaDevice(Device):
         return ["xla"]
 
     def graph_wrapper(self, ops: Ops, attentions: Sequence[Attention]) -> GraphWrapper:
-        return XlaGraphs(ops, attentions)
+        return XlaGraphs(cast(XlaOps, ops))

@@ -7,39 +7,23 @@ from typing import Any
 
 import jax
 from jax import Array
-from torch import Tensor
 
-from engine.plugin import (
-    Attention,
-    Bucket,
-    EngineError,
-    GraphWrapper,
-    Limits,
-    Ops,
-    Step,
-    Value,
-    record,
-)
-from engine_xla.arrays import to_jax, to_torch
-from engine_xla.attention import XlaAttention
-from engine_xla.ops import on_device
-from engine_xla.pieces import Operand, Piece, cut
+from engine.plugin import Bucket, Call, Limits, LoweredGraphs, LoweredOps, Section, Weight
+from engine_xla.attention import Cache, Layout, XlaAttention, attend, write
+from engine_xla.lowering import LOWERINGS
 
 _GROWTH = 4  # From one bucket to the next: a step is padded at most this many times over.
 _SMALLEST_PREFILL = 32
 
 
-class XlaGraphs(GraphWrapper):
-    def __init__(self, ops: Ops, attentions: Sequence[Attention]) -> None:
-        self._ops = ops
-        self._attentions = [each for each in attentions if isinstance(each, XlaAttention)]
-        if len(self._attentions) != len(attentions):
-            raise EngineError(
-                "The xla platform can compile only its own attention. "
-                "Leave out --attention-backend, or add --enforce-eager."
-            )
-        self._constants: dict[Operand, Array] = {}  # Uploaded once, and shared by every bucket.
-        self._buckets = 0
+class XlaGraphs(LoweredGraphs):
+    static_shapes = True
+    # Compiling takes time in proportion to a program's length, so like layers share one.
+    cut_after = ("attend",)
+
+    def __init__(self, ops: LoweredOps) -> None:
+        super().__init__(ops)
+        self._programs: dict[tuple[Bucket, Hashable], Callable[..., Any]] = {}
 
     def constrain(self, limits: Limits) -> Limits:
         logit_rows = min(limits.max_logit_rows, limits.max_seqs)
@@ -53,51 +37,75 @@ class XlaGraphs(GraphWrapper):
             Bucket(n, 1, min(n, rows), n, context) for n in prefills if n > 1
         ]
 
-    def capture(self, step: Step, bucket: Bucket) -> Callable[[], Tensor]:
-        recording = record(step, self._ops)
-        pieces = cut(recording)
-        for operand in (operand for piece in pieces for operand in piece.reads):
-            if not isinstance(operand, Value) and operand not in self._constants:
-                self._constants[operand] = on_device(operand)
+    def compile(self, section: Section, bucket: Bucket) -> Callable[..., Sequence[Array]]:
+        layers = _layers(section)
+        traced = jax.jit(partial(_trace, section, bucket.query_len), donate_argnames="caches")
+        program = self._programs.setdefault((bucket, _signature(section)), traced)
 
-        def run(program_of: Callable[[int, tuple[Any, ...]], Any]) -> Tensor:
-            inputs = {value: to_jax(step.inputs[name]) for name, value in recording.inputs.items()}
-            arrays = self._constants | inputs
-            layouts = {attention: attention.layout() for attention in self._attentions}
-            for index, piece in enumerate(pieces):
-                arguments = (
-                    [arrays[operand] for operand in piece.reads],
-                    [layouts[attention] for attention, _ in piece.layers],
-                    [attention.caches[layer] for attention, layer in piece.layers],
-                )
-                results, caches = program_of(index, arguments)(*arguments)
-                arrays.update(zip(piece.results, results, strict=True))
-                for (attention, layer), cache in zip(piece.layers, caches, strict=True):
-                    attention.caches[layer] = cache
-            return to_torch(arrays[recording.outputs[0]])
+        def run(*operands: Array) -> Sequence[Array]:
+            layouts = [attention.layout for attention, _ in layers]
+            caches = [attention.caches[layer] for attention, layer in layers]
+            results: list[Array]
+            results, caches = program(operands, layouts, caches)
+            for (attention, layer), cache in zip(layers, caches, strict=True):
+                attention.caches[layer] = cache
+            return results
 
-        by_signature: dict[Hashable, Any] = {}
-        programs = []
-
-        def compile_next(index: int, arguments: tuple[Any, ...]) -> Any:
-            signature = pieces[index].signature()
-            if signature not in by_signature:
-                by_signature[signature] = _compile(pieces[index], bucket, arguments)
-            programs.append(by_signature[signature])
-            return programs[-1]
-
-        run(compile_next)  # The buffers hold only padding, so this changes nothing.
-        self._buckets += 1
-        return partial(run, lambda index, _: programs[index])
+        return run
 
     def describe(self) -> str:
-        return f"{self._buckets} buckets, compiled ahead"
+        buckets = {bucket for bucket, _ in self._programs}
+        return f"{len(buckets)} buckets, compiled ahead and {super().describe()}"
 
 
-def _compile(piece: Piece, bucket: Bucket, arguments: tuple[Any, ...]) -> Any:
-    """Compile ahead of time: given other shapes, the result raises and never compiles again."""
-    function = jax.jit(partial(piece.trace, bucket.query_len), donate_argnames="caches")
-    return function.lower(*arguments).compile()
+def _layers(section: Section) -> list[tuple[XlaAttention, int]]:
+    """Whose KV cache it uses."""
+    used = (call.args for call in section.calls if "layer" in call.args)
+    return list(dict.fromkeys((args["attention"], args["layer"]) for args in used))
+
+
+def _signature(section: Section) -> Hashable:
+    """Equal for two sections that differ only in their operands' contents."""
+    made = [value for call in section.calls for value in call.outputs]
+    numbers = {id(operand): number for number, operand in enumerate([*section.reads, *made])}
+    layers = _layers(section)
+
+    def describe(arg: Any) -> Hashable:
+        if id(arg) not in numbers:
+            return repr(arg)
+        kind = arg.format if isinstance(arg, Weight) else arg.dtype
+        return numbers[id(arg)], tuple(arg.shape), kind
+
+    def line(call: Call) -> Hashable:
+        if "layer" in call.args:
+            place = layers.index((call.args["attention"], call.args["layer"]))
+            call = replace(call, args={**call.args, "layer": place})
+        return call.op, *map(describe, call.arguments())
+
+    return tuple(map(line, section.calls)), tuple(map(describe, section.outputs))
+
+
+def _trace(
+    section: Section,
+    query_len: int,
+    operands: Sequence[Array],
+    layouts: list[Layout],
+    caches: list[Cache],
+) -> tuple[list[Array], list[Cache]]:
+    """The section as a pure function: its KV caches go in, and come out with the results."""
+    arrays, layers = dict(zip(section.reads, operands, strict=True)), _layers(section)
+
+    def execute(call: Call, args: dict[str, Any]) -> Any:
+        if call.op in LOWERINGS:
+            return LOWERINGS[call.op](**args)
+        i = layers.index((args["attention"], args["layer"]))
+        if call.op == "attend":
+            return attend(caches[i], layouts[i], args["queries"], args["attention"].spec, query_len)
+        caches[i] = write(caches[i], layouts[i].slots, args["keys"], args["values"])
+        return None
+
+    section.run(arrays, execute)
+    return [arrays[value] for value in section.outputs], caches
 
 
 def _sizes(largest: int, smallest: int) -> list[int]:
