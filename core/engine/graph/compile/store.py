@@ -20,7 +20,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from engine.plugin import host
+from engine.plugin import cache
 
 VERSION = 1
 _FACTS, _CODE, _DUMP = "entry.json", "code.zip", "graph.txt"
@@ -34,7 +34,7 @@ Factors = Mapping[str, str]
 
 
 def cache_folder() -> Path:
-    return host.cache_folder("compile")
+    return cache.cache_folder("compile")
 
 
 class DamagedError(Exception):
