@@ -13,7 +13,7 @@ from engine import (
     SamplingParams,
     StructuredOutputsParams,
 )
-from engine.executor import Executor
+from engine.executor.executor import LocalExecutor
 from engine.grammar.masks import Grammar, _MaskMaker
 from engine.runtime import loop as engine_thread
 
@@ -48,8 +48,8 @@ def llm(tiny_chat_llama):
 
 @pytest.fixture
 def gated(tiny_llama, monkeypatch):
-    gate, submit = Gate(), Executor.submit
-    monkeypatch.setattr(Executor, "submit", lambda *args: gate.pass_through() or submit(*args))
+    gate, submit = Gate(), LocalExecutor.submit
+    monkeypatch.setattr(LocalExecutor, "submit", lambda *args: gate.pass_through() or submit(*args))
     with AsyncLLM(tiny_llama, skip_tokenizer_init=True, max_num_seqs=2) as llm:
         yield llm, gate
         gate.open.set()

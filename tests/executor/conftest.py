@@ -1,61 +1,48 @@
 import gc
+import socket
 import threading
-from queue import Empty, SimpleQueue
+from contextlib import suppress
 
 import pytest
 
-from engine.executor import worker_process
-from engine.executor.processes import ProcessLauncher
+from engine.executor import WorkerLostError, worker_process
+from engine.executor.child_process import Channel, ChildProcess, HungUpError, as_loss
+from engine.executor.remote import ProcessLauncher
 
 
-class Line(worker_process._Parent):
+class ChildThread(ChildProcess):
     def __init__(self):
-        self.down, self.up = SimpleQueue(), SimpleQueue()
-        self.receive, self.send = self.down.get, self.up.put
+        ours, theirs = socket.socketpair()
+        Channel.__init__(self, ours)
+        threading.Thread(target=self.work, args=[theirs], daemon=True).start()
 
-    def least(self, number):
-        self.send(number)
-        if (answer := self.receive()) is None:
-            raise EOFError
-        return answer
-
-    def work(self, failures):
-        job = self.receive()
-        try:
-            worker_process._serve(job, self)
-        except Exception as error:
-            failures.append(error)
-
-
-class Threads:
-    def __init__(self, jobs):
-        self.jobs, self.lines, self.failures = jobs, [Line() for _ in jobs], []
-        for line in self.lines:
-            threading.Thread(target=line.work, args=[self.failures], daemon=True).start()
-
-    def send(self, message, ranks):
-        for rank in ranks:
-            self.lines[rank].down.put(message)
-
-    def receive(self, rank, seconds):
-        while not self.failures:
+    def work(self, end):
+        with end, suppress(HungUpError):
+            parent = Channel(end)
             try:
-                return self.lines[rank].up.get(timeout=0.01)
-            except Empty:
-                if not seconds:
-                    return None
-        raise self.failures[0]
+                worker_process.serve(parent)
+            except HungUpError:
+                raise
+            except Exception as error:
+                parent.send(as_loss(error, "A worker"))
+                while True:
+                    parent.receive()
 
     def close(self, patience):
-        self.send(None, range(len(self.lines)))
+        self._socket.close()
+
+    def _hung_up(self):
+        return WorkerLostError("A worker's thread has ended.")
 
 
 @pytest.fixture
 def in_threads(monkeypatch, tmp_path_factory):
     """Run the ranks as threads, which spares each of them importing torch."""
 
-    def launch(launcher, ranks):
-        return Threads(launcher._jobs(ranks, str(tmp_path_factory.mktemp("store") / "file")))
+    def launch(launcher, ranks, workers):
+        store = str(tmp_path_factory.mktemp("store") / "file")
+        workers += [ChildThread() for _ in ranks]
+        return [launcher._config(rank, len(ranks), store) for rank in ranks]
 
     monkeypatch.setattr(ProcessLauncher, "launch", launch)
     monkeypatch.setattr(gc, "freeze", lambda: None)

@@ -6,9 +6,10 @@ import numpy as np
 import pytest
 
 from engine import LLM, EngineError, SamplingParams, StructuredOutputsParams
-from engine.executor import RemoteWorkers, WorkerLostError
+from engine.executor import WorkerLostError
+from engine.executor.remote import RemoteExecutor
 from engine_cpu.device import CpuDevice
-from tests.executor.workers import PROMPTS, greedy, tiny
+from tests.executor.workers import PROMPTS, around_plans, greedy, tiny
 from tests.support import images, pooling
 from tests.support.adapters import save_adapter
 from tests.support.families import assert_parity, save_tiny
@@ -68,14 +69,13 @@ def test_shares_are_quantised_as_the_whole_is(in_threads, tmp_path):
 
 def lose_workers(monkeypatch, *steps):
     """Lose them as the plans of these numbers are sent."""
-    submit, numbers = RemoteWorkers.submit, itertools.count(1)
+    numbers = itertools.count(1)
 
-    def counted(copy, plan):
+    def counted(plan):
         if next(numbers) in steps:
             raise WorkerLostError("Worker 0 has choked.")
-        return submit(copy, plan)
 
-    monkeypatch.setattr(RemoteWorkers, "submit", counted)
+    around_plans(monkeypatch, before=counted)
 
 
 def scores(positions):
@@ -144,17 +144,17 @@ def test_recovery_keeps_embeddings(in_threads, tmp_path, monkeypatch):
 def test_a_copy_that_is_lost_does_not_part_ways_with_the_other(
     in_threads, tiny_llama, tmp_path, monkeypatch
 ):
-    send, fatal, heard = RemoteWorkers._send, ["start_profile", "sleep"], []
+    send, fatal, heard = RemoteExecutor._send, ["start_profile", "sleep"], []
 
     def flaky(copy, message):
         if isinstance(message, tuple):
-            if copy._first_rank and message[0] in fatal:
+            if copy._ranks[0] and message[0] in fatal:
                 fatal.remove(message[0])
                 raise WorkerLostError("Worker 1 has choked.")
-            heard.append((copy._first_rank, message[0]))
+            heard.append((copy._ranks[0], message[0]))
         send(copy, message)
 
-    monkeypatch.setattr(RemoteWorkers, "_send", flaky)
+    monkeypatch.setattr(RemoteExecutor, "_send", flaky)
     with tiny(tiny_llama, data_parallel_size=2, profile_dir=tmp_path) as llm:
         expected = greedy(llm, tokens=3)
         with pytest.raises(EngineError, match="choked"):

@@ -5,7 +5,8 @@ import itertools
 import pytest
 
 from engine import SamplingParams, StructuredOutputsParams
-from engine.executor import RemoteWorkers, WorkerLostError
+from engine.executor import WorkerLostError
+from engine.executor.remote import RemoteExecutor
 from engine.grammar import masks
 from engine.plugin import WorkerWrapper
 from engine.worker.worker import ModelWorker
@@ -75,14 +76,14 @@ def test_a_wrapper_of_submit_alone_sees_whole_plans(tiny_chat_llama, expected, e
 def test_workers_may_be_lost_at_either_half_of_a_step(
     in_threads, tiny_chat_llama, expected, early, passed_on, monkeypatch, method
 ):
-    send, numbers = getattr(RemoteWorkers, method), itertools.count()
+    send, numbers = getattr(RemoteExecutor, method), itertools.count()
 
     def choke(copy, plan):
         if next(numbers) == 9:
             raise WorkerLostError("Worker 0 has choked.")
         return send(copy, plan)
 
-    monkeypatch.setattr(RemoteWorkers, method, choke)
+    monkeypatch.setattr(RemoteExecutor, method, choke)
     settings = {"skip_tokenizer_init": False, "distributed_executor_backend": "mp"}
     with tiny(tiny_chat_llama, **settings) as llm:
         assert run(llm) == expected

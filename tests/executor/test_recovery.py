@@ -10,10 +10,11 @@ import psutil
 import pytest
 
 from engine import AsyncLLM, EngineError, EngineStoppedError, RequestOutputKind, SamplingParams
-from engine.executor import RemoteWorkers, WorkerLostError
+from engine.executor import WorkerLostError
+from engine.executor.remote import RemoteExecutor
 from engine.runtime import loop as engine_thread
 from engine.worker.loader import Loader
-from tests.executor.workers import PROMPTS, gone, greedy, tiny, workers
+from tests.executor.workers import PROMPTS, around_plans, gone, greedy, tiny, workers
 from tests.support.server import serve, wait_for
 
 IN_A_PROCESS = {"distributed_executor_backend": "mp"}
@@ -54,16 +55,14 @@ def stream_all(llm, requests):
 
 def disturb(monkeypatch, action, every, times):
     """Do something to a worker after every so many steps, with a step on its way to it."""
-    submit, steps = RemoteWorkers.submit, [0]
+    steps = [0]
 
-    def counted(copy, plan):
-        pending = submit(copy, plan)
+    def counted(plan):
         steps[0] += 1
         if steps[0] % every == 0 and steps[0] <= every * times:
             action(steps[0] // every)
-        return pending
 
-    monkeypatch.setattr(RemoteWorkers, "submit", counted)
+    around_plans(monkeypatch, after=counted)
 
 
 def test_kill_9_under_sixteen_streams_changes_no_token(llm, monkeypatch):
@@ -76,15 +75,14 @@ def test_kill_9_under_sixteen_streams_changes_no_token(llm, monkeypatch):
 
 
 def test_a_request_that_loses_workers_again_and_again_fails_alone(llm, monkeypatch):
-    expected, submit = greedy(llm), RemoteWorkers.submit
+    expected = greedy(llm)
 
-    def poisoned(copy, plan):
+    def poisoned(plan):
         if str(POISON)[1:-1] in str(plan.token_ids.tolist()):
             raise WorkerLostError("Worker 0 has choked.")
-        return submit(copy, plan)
 
-    monkeypatch.setattr(RemoteWorkers, "submit", poisoned)
-    monkeypatch.setattr(RemoteWorkers, "restart", lambda copy: None)
+    around_plans(monkeypatch, before=poisoned)
+    monkeypatch.setattr(RemoteExecutor, "restart", lambda copy: None)
     with ThreadPoolExecutor(2) as pool:
         good, bad = pool.submit(greedy, llm), pool.submit(greedy, llm, [POISON])
         with pytest.raises(EngineError, match=r"again and again.*choked"):

@@ -3,6 +3,7 @@
 import psutil
 
 from engine import LLM, SamplingParams
+from engine.executor.remote import RemoteExecutor
 
 PROMPTS = [[3, 4, 5] * 30, [7, 8], [9] * 40, list(range(20, 170))]
 
@@ -26,6 +27,20 @@ def workers(parent=None):
         except psutil.Error:
             pass
     return sorted(found, key=lambda child: child.pid)
+
+
+def around_plans(monkeypatch, before=lambda plan: None, after=lambda plan: None):
+    """Act whenever a whole plan is sent to worker processes."""
+    send = RemoteExecutor._send
+
+    def watched(executor, message):
+        if not (isinstance(message, tuple) and message[0] == "submit"):
+            return send(executor, message)
+        before(message[1])
+        send(executor, message)
+        after(message[1])
+
+    monkeypatch.setattr(RemoteExecutor, "_send", watched)
 
 
 def gone(process):

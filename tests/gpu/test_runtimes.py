@@ -11,7 +11,7 @@ import torch
 
 from engine.discovery import Selection
 from engine.executor import cluster_node
-from engine.executor.transport import Job
+from engine.executor.worker_process import WorkerConfig
 from engine.plugin import Config, DeviceInfo, Placement
 from engine_cuda.platform import CudaPlatform
 from engine_rocm.platform import RocmPlatform
@@ -97,9 +97,9 @@ def actors(lab, monkeypatch):
         nodes, surroundings = [], [SimpleNamespace(environ={variable: mask}) for mask in masks]
         for own in surroundings:
             monkeypatch.setattr(cluster_node, "os", own)
-            nodes.append(cluster_node.Node(None, platform.name))
+            nodes.append(cluster_node.ClusterNode(None, platform.name))
         peers = [device for node in nodes for device in node.devices]
-        job = Job(platform.name, Config(""), Placement(DeviceInfo("")), 0, (), 1, "")
+        job = WorkerConfig(platform.name, Config(""), Placement(DeviceInfo("")), 0, (), 1, "")
         for rank, (node, own) in enumerate(zip(nodes, surroundings, strict=True)):
             monkeypatch.setattr(cluster_node, "os", own)
             placed = node.placed(replace(job, rank=rank), rank, count or len(masks), peers)

@@ -108,7 +108,7 @@ def profile_engine(emit: Emit, executor: Executor, loads: Workloads) -> None:
 
 def _matrices(executor: Executor) -> Sequence[Matrix]:
     """No interface gives each one's size, and a head is often held wider than the layers."""
-    worker: Any = vars(executor.workers)["_worker"]
+    worker: Any = vars(executor)["worker"]
     while isinstance(worker, WorkerWrapper):
         worker = worker.worker
     return list(worker._setup.models[0].parts.matrices)

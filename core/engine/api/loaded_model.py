@@ -4,11 +4,10 @@ import logging
 import threading
 import weakref
 from contextlib import suppress
-from functools import partial
 
 from engine.api.admission import Admission, check_small_files
 from engine.discovery import Plugins
-from engine.executor import start_executors
+from engine.executor import resolve_model, start_executors
 from engine.inputs.chat_prompts import ChatPrompts
 from engine.inputs.chat_template import ChatTemplate, check_variables, load_chat_template
 from engine.inputs.context_limit import ContextLimit
@@ -33,11 +32,14 @@ class LoadedModel:
     def __init__(self, config: Config, plugins: Plugins | None) -> None:
         self.sampling_defaults = defaults = SamplingDefaults.read(config)
         check_variables(config.default_chat_template_kwargs or {}, "default_chat_template_kwargs")
-        executors = start_executors(config, plugins, partial(check_small_files, defaults))
+        model = resolve_model(config, plugins)
+        if model.awaits_download:
+            check_small_files(defaults, model.checkpoints[0])
+        executors = start_executors(model)
         executor, asked = executors[0], config.max_model_len
         try:
             self.config = config = executor.config
-            self.selection = executor.selection
+            self.selection = model.selection
             self.capacity = executor.capacity
             self.notes = executor.notes
             self.adapters = list(adapter_paths(config))
@@ -55,10 +57,9 @@ class LoadedModel:
                 for e in executors
             ]
             self.max_model_len = min(scheduler.max_model_len for scheduler in schedulers)
-            block_bytes = executor.workers.block_bytes
-            limit = ContextLimit(
-                self.max_model_len, executor.longest, asked, self.capacity, block_bytes
-            )
+            block_bytes = executor.block_bytes
+            longest = min(model_spec(each).context for each in model.checkpoints)
+            limit = ContextLimit(self.max_model_len, longest, asked, self.capacity, block_bytes)
             self.admission = Admission(checkpoint, self.tokenizer, limit, config, defaults)
             if defaults.values or not defaults.from_model:
                 values = self.admission.defaults.items()

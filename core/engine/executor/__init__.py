@@ -1,17 +1,18 @@
 """From a config to running workers. Torch is first imported when a device is opened."""
 
-from engine.executor.executor import Executor, start_executor, start_executors
+from engine.executor.child_process import WorkerLostError
+from engine.executor.executor import Executor, ResolvedModel
 from engine.executor.inspection import SetupReport, describe_setup, measure_peaks
-from engine.executor.remote_workers import RemoteWorkers
-from engine.executor.transport import WorkerLostError
+from engine.executor.start import resolve_model, start_executor, start_executors
 
 __all__ = [
     "Executor",
-    "RemoteWorkers",
+    "ResolvedModel",
     "SetupReport",
     "WorkerLostError",
     "describe_setup",
     "measure_peaks",
+    "resolve_model",
     "start_executor",
     "start_executors",
 ]

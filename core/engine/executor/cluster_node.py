@@ -5,12 +5,12 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from engine.discovery import Plugins, select_platform
-from engine.executor.device_choice import place
-from engine.executor.transport import Job, count_sharers
+from engine.executor.device_choice import count_sharers, place
+from engine.executor.worker_process import WorkerConfig
 from engine.plugin import Config, DeviceInfo, Placement
 
 
-class Node:
+class ClusterNode:
     """As the process that will start one worker sees it."""
 
     def __init__(self, plugins: Plugins, platform: str) -> None:
@@ -18,15 +18,17 @@ class Node:
         self._selection = select_platform(plugins, platform)
         self.devices = self._selection.detection.devices
 
-    def placed(self, job: Job, index: int, count: int, peers: Sequence[DeviceInfo]) -> Job:
-        """The job of number `index` of the `count` workers here. `peers` are the `devices` of those
-        that belong to its copy of the model, itself included, in order of rank."""
-        selection, config = self._selection, job.config
+    def placed(
+        self, worker: WorkerConfig, index: int, count: int, peers: Sequence[DeviceInfo]
+    ) -> WorkerConfig:
+        """The config of number `index` of the `count` workers here. `peers` are the `devices` of
+        those that belong to its copy of the model, itself included, in order of rank."""
+        selection, config = self._selection, worker.config
         places = selection.platform.placement(selection.detection, config, count)
         if len(places) < count:
             own = self._among(peers, config) or place(selection, config, 1)[0]
             places, index = [own], 0
-        return replace(job, placement=places[index], sharers=count_sharers(places, index))
+        return replace(worker, placement=places[index], sharers=count_sharers(places, index))
 
     def _among(self, peers: Sequence[DeviceInfo], config: Config) -> Placement | None:
         """Its place once it sees its peers' devices too, as it must to find the links between them

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -53,6 +54,10 @@ def place(selection: Selection, config: Config, ranks: int) -> list[Placement]:
             "--distributed-executor-backend ray."
         )
     return placements
+
+
+def count_sharers(placements: Sequence[Placement], index: int) -> int:
+    return sum(other.device is placements[index].device for other in placements)
 
 
 def choose_device(plugins: Plugins, config: Config) -> DeviceChoice:

@@ -1,55 +1,76 @@
-"""Started copies of a model, wherever their workers run."""
+"""An executor runs plans on the workers of one copy of a model."""
 
-import logging
-import os
-from collections.abc import Callable
+from __future__ import annotations
+
+import threading
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from importlib.util import find_spec
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from engine.discovery import Plugins, Selection, load_plugins
-from engine.executor.checkpoints import find_checkpoints
-from engine.executor.device_choice import place, select
-from engine.executor.in_process import InProcessWorker, create_worker
-from engine.executor.preflight import preflight
-from engine.executor.processes import ProcessLauncher
-from engine.executor.remote_workers import RemoteWorkers
-from engine.executor.revisions import LocalFiles, pinned
-from engine.executor.transport import Launcher
+from engine.discovery import Plugins, Selection
 from engine.models.checkpoint.checkpoint import Checkpoint
-from engine.models.hub.finding import awaits_download, locate_checkpoint
-from engine.models.lora.peft_files import find_adapters
-from engine.models.registry import model_spec
-from engine.plugin import Capacity, Config, EngineError, Pending, StepOutput, StepPlan
+from engine.models.hub.finding import awaits_download
+from engine.models.lora.peft_files import Adapter
+from engine.plugin import (
+    Capacity,
+    Config,
+    EngineError,
+    Pending,
+    Placement,
+    Platform,
+    StepOutput,
+    StepPlan,
+    Worker,
+    hookimpl,
+)
 
-logger = logging.getLogger("engine")
+if TYPE_CHECKING:
+    from engine.worker.peers import Rendezvous
 
 _WAYS = ("tensor", "decode_context", "pipeline", "data")
 
 
 @dataclass(frozen=True)
-class Executor:
-    """One copy of the model."""
+class ResolvedModel:
+    """What is known of a model before a device is opened, or a weight downloaded."""
 
     config: Config
-    checkpoint: Checkpoint
+    """With the platform's defaults filled in, and names on the hub tied to their commits."""
+    plugins: Plugins
     selection: Selection
-    workers: InProcessWorker | RemoteWorkers
-    longest: int
-    """The most that --max-model-len could be."""
+    checkpoints: Sequence[Checkpoint]
+    """The model's, and then its draft model's."""
+    adapters: Sequence[Adapter]
 
     @property
-    def capacity(self) -> Capacity:
-        return self.workers.capacity
+    def awaits_download(self) -> bool:
+        return any(map(awaits_download, self.checkpoints))
+
+
+class Executor(ABC):
+    capacity: Capacity
+    block_bytes: int
+    """The most that a block takes on any one worker."""
+
+    def __init__(self, model: ResolvedModel) -> None:
+        self.model = model
+        self.checkpoint = model.checkpoints[0]
+        self.abandoned = threading.Event()
+        """Any thread may set it, to end a wait for other processes with `WorkerLostError`."""
+
+    @property
+    def config(self) -> Config:
+        return replace(self.model.config, max_model_len=self.capacity.limits.max_model_len)
 
     @property
     def notes(self) -> dict[str, str]:
         """What was chosen, by topic, for the start-up lines."""
-        selection, config = self.selection, self.config
+        selection, config = self.model.selection, self.model.config
         notes = {"platform": f"{selection.platform.name} ({selection.reason})"}
         if hints := selection.detection.hints:
             notes["hint"] = " ".join(hints)
-        if isinstance(self.workers, RemoteWorkers):
+        if not isinstance(self, LocalExecutor):
             where = "on Ray" if config.distributed_executor_backend == "ray" else "on this host"
             notes["workers"] = f"{config.workers} {where}"
             sizes = {way: getattr(config, f"{way}_parallel_size") for way in _WAYS}
@@ -59,76 +80,86 @@ class Executor:
                 notes["workers"] += f" ({', '.join(ways)}); the lines below are the first one's"
         return notes | dict(self.capacity.notes) | self.checkpoint.notes
 
-    def submit(self, plan: StepPlan) -> Pending[StepOutput]:
-        return self.workers.submit(plan)
+    @abstractmethod
+    def submit(self, plan: StepPlan) -> Pending[StepOutput]: ...
 
-    def submit_early(self, plan: StepPlan) -> None:
-        self.workers.submit_early(plan)
+    @abstractmethod
+    def submit_early(self, plan: StepPlan) -> None: ...
 
+    @abstractmethod
     def call(self, method: str, *arguments: object) -> list[Any]:
         """Run a method of every `Worker`, once the steps in flight are done."""
-        return self.workers.call(method, *arguments)
+
+    @abstractmethod
+    def check(self) -> None:
+        """Wait for the steps in flight, and raise if a worker is lost."""
+
+    def restart(self) -> None:
+        """Replace all of the workers. The new ones have the same capacity, and an empty cache."""
+        raise EngineError("A worker in the loop's own process cannot be replaced.")
+
+    @abstractmethod
+    def close(self) -> None: ...
+
+
+class LocalExecutor(Executor):
+    """One worker, in this process."""
+
+    def __init__(self, model: ResolvedModel, placement: Placement) -> None:
+        super().__init__(model)
+        self._last: Pending[StepOutput] | None = None
+        self.worker = create_worker(
+            model.plugins, model.selection.platform, model.config, placement, model.checkpoints
+        )
+        try:
+            self.capacity = self.worker.start()
+        except BaseException:
+            self.worker.close()
+            raise
+        self.block_bytes = self.capacity.block_bytes
+
+    def submit(self, plan: StepPlan) -> Pending[StepOutput]:
+        self._last = self.worker.submit(plan)
+        return self._last
+
+    def submit_early(self, plan: StepPlan) -> None:
+        self.worker.submit_early(plan)
+
+    def call(self, method: str, *arguments: object) -> list[Any]:
+        self.check()
+        return [getattr(self.worker, method)(*arguments)]
+
+    def check(self) -> None:
+        last, self._last = self._last, None
+        if last is not None:
+            last.result()
 
     def close(self) -> None:
-        self.workers.close()
+        self._last = None
+        self.worker.close()
 
 
-def start_executor(config: Config) -> Executor:
-    """One copy, whatever --data-parallel-size is."""
-    return start_executors(replace(config, data_parallel_size=1))[0]
-
-
-def start_executors(
+def create_worker(
+    plugins: Plugins,
+    platform: Platform,
     config: Config,
-    plugins: Plugins | None = None,
-    before_download: Callable[[Checkpoint], None] | None = None,
-) -> list[Executor]:
-    """`before_download` may refuse a model whose weights are not on disk yet."""
-    backend = config.distributed_executor_backend or ("mp" if config.workers > 1 else "uni")
-    if backend == "uni" and config.workers > 1:
-        raise EngineError(
-            f"--distributed-executor-backend uni runs one worker, but the parallel sizes multiply "
-            f"to {config.workers}. Leave the flag out."
-        )
-    if backend == "ray" and not find_spec("ray"):
-        raise EngineError(
-            "Ray is not installed. Run `pip install ray`, or install engine's `ray` extra."
-        )
-    if config.enable_expert_parallel and config.tensor_parallel_size == 1:
-        logger.warning(
-            "--enable-expert-parallel has no effect without --tensor-parallel-size: each copy of "
-            "the model holds every expert."
-        )
-    plugins = plugins or load_plugins()
-    selection, config = select(plugins, config)
-    # What cannot be served is refused before torch is imported.
-    checkpoints, adapters = find_checkpoints(config, locate_checkpoint), find_adapters(config)
-    config, pending = pinned(config, checkpoints, adapters), any(map(awaits_download, checkpoints))
-    if pending and not config.skip_tokenizer_init:
-        checkpoints[0].tokenizer()
-    if pending and before_download:
-        before_download(checkpoints[0])
+    placement: Placement,
+    checkpoints: Sequence[Checkpoint],
+    rank: int = 0,
+    rendezvous: Rendezvous | None = None,
+) -> Worker:
+    """Core's worker, inside whatever the plugins wrap around it."""
 
-    copies: list[InProcessWorker] | list[RemoteWorkers]
-    if backend == "uni":
-        placement = place(selection, config, 1)[0]
-        os.environ.update(placement.environment)
-        if pending:
-            preflight(plugins, selection.platform, config, placement, checkpoints)
-            checkpoints = find_checkpoints(config)
-        worker = create_worker(plugins, selection.platform, config, placement, checkpoints)
-        copies = [InProcessWorker(worker)]
-    else:
-        files = LocalFiles(checkpoints, adapters)
-        copies = RemoteWorkers.start_all(_launcher(backend, selection, config), config, files)
-    longest = min(model_spec(checkpoint).context for checkpoint in checkpoints)
-    served = replace(config, max_model_len=copies[0].capacity.limits.max_model_len)
-    return [Executor(served, checkpoints[0], selection, each, longest) for each in copies]
+    class Core:
+        @hookimpl(trylast=True)
+        def engine_create_worker(self) -> Worker:
+            from engine.worker.worker import ModelWorker
 
+            backends = plugins.attention_backends
+            return ModelWorker(platform, config, placement, checkpoints, backends, rank, rendezvous)
 
-def _launcher(backend: str, selection: Selection, config: Config) -> Launcher:
-    if backend == "mp":
-        return ProcessLauncher(selection, config)
-    from engine.executor.ray_cluster import RayLauncher
-
-    return RayLauncher(selection, config)
+    plugins.register(Core())
+    worker: Worker = plugins.hook.engine_create_worker(
+        platform=platform, config=config, placement=placement, rank=rank
+    )
+    return worker

@@ -12,11 +12,13 @@ import ray
 from ray.exceptions import RayError, RayTaskError
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-from engine.discovery import Selection, load_plugins
-from engine.executor.cluster_node import Node
-from engine.executor.processes import Processes
-from engine.executor.transport import Job, WorkerLostError
-from engine.plugin import Config, DeviceInfo, EngineError, Placement
+from engine.discovery import load_plugins
+from engine.executor.child_process import ChildProcess, WorkerLostError
+from engine.executor.cluster_node import ClusterNode
+from engine.executor.executor import ResolvedModel
+from engine.executor.remote import WorkerHandle
+from engine.executor.worker_process import WorkerConfig, start_worker
+from engine.plugin import DeviceInfo, EngineError, Placement
 
 _UNPLACED = Placement(DeviceInfo(""))  # Only a node knows its own devices.
 _OPTIONS = {"CPU": "num_cpus", "GPU": "num_gpus"}  # Ray takes these by names of their own.
@@ -25,8 +27,8 @@ _OPTIONS = {"CPU": "num_cpus", "GPU": "num_gpus"}  # Ray takes these by names of
 class RayLauncher:
     """A placement group with a bundle for each worker, on a cluster that is running already."""
 
-    def __init__(self, selection: Selection, config: Config) -> None:
-        self._platform, self._config = selection.platform, config
+    def __init__(self, model: ResolvedModel) -> None:
+        self._platform, self._config = model.selection.platform, model.config
         if not ray.is_initialized():
             try:
                 ray.init(address="auto", logging_level=logging.WARNING)
@@ -35,9 +37,9 @@ class RayLauncher:
                     "No Ray cluster could be joined. Start one with `ray start --head`, or set "
                     f"RAY_ADDRESS. Ray says: {error}"
                 ) from error
-        resource, count = self._platform.cluster_resource, config.workers
+        resource, count = self._platform.cluster_resource, model.config.workers
         self._group = ray.util.placement_group([{resource: 1}] * count, "PACK")
-        if not self._group.wait(config.worker_timeout):
+        if not self._group.wait(model.config.worker_timeout):
             self.close()
             free = ray.available_resources().get(resource, 0)
             raise EngineError(
@@ -47,97 +49,73 @@ class RayLauncher:
         nodes = self._nodes()
         self._bundles = sorted(nodes, key=nodes.__getitem__)  # So that neighbours share a host.
 
-    def launch(self, ranks: range) -> "Actors":
-        config, resource = self._config, self._platform.cluster_resource
-        needs = {_OPTIONS[resource]: 1} if resource in _OPTIONS else {"resources": {resource: 1}}
-        actors: list[Any] = [
-            ray.remote(_Relay)
-            .options(
-                **{"num_cpus": 0} | needs,
-                scheduling_strategy=PlacementGroupSchedulingStrategy(self._group, self._bundles[r]),
-            )
-            .remote()
-            for r in ranks
-        ]
-        transport = Actors(actors, config.worker_timeout)
-        try:
-            addresses = transport.gather([actor.address.remote() for actor in actors])
-            nodes = self._nodes()
-            everyone = [nodes[bundle] for bundle in self._bundles]
-            hosts = tuple(everyone[rank] for rank in ranks)
-            if len(set(hosts)) == 1:
-                addresses = [Job.address] * len(actors)
-            (store,) = transport.gather([actors[0].listen.remote(addresses[0])])
-            seen = transport.gather([each.detect.remote(self._platform.name) for each in actors])
-            launches = []
-            for actor, rank, host, address in zip(actors, ranks, hosts, addresses, strict=True):
-                job = Job(
-                    self._platform.name, config, _UNPLACED, rank, hosts, 1, store, None, address
-                )
-                index, count = everyone[:rank].count(host), everyone.count(host)
-                here = (each for each, at in zip(seen, hosts, strict=True) if at == host)
-                peers = [device for each in here for device in each]
-                launches.append(actor.launch.remote(job, index, count, peers))
-            transport.jobs = transport.gather(launches)
-        except BaseException:
-            transport.close(0)
-            raise
-        return transport
+    def launch(self, ranks: range, workers: list[WorkerHandle]) -> list[WorkerConfig]:
+        platform, config, seconds = self._platform.name, self._config, self._config.worker_timeout
+        actors = [self._actor(self._bundles[rank]) for rank in ranks]
+        workers += [_RayHandle(actor, seconds) for actor in actors]
+        addresses = _get([actor.address.remote() for actor in actors], seconds)
+        nodes = self._nodes()
+        everyone = [nodes[bundle] for bundle in self._bundles]
+        hosts = tuple(everyone[rank] for rank in ranks)
+        if len(set(hosts)) == 1:
+            addresses = [WorkerConfig.address] * len(actors)
+        store = _get(actors[0].listen.remote(addresses[0]), seconds)
+        seen = _get([actor.detect.remote(platform) for actor in actors], seconds)
+        launches = []
+        for actor, rank, host, address in zip(actors, ranks, hosts, addresses, strict=True):
+            worker = WorkerConfig(platform, config, _UNPLACED, rank, hosts, 1, store, None, address)
+            index, count = everyone[:rank].count(host), everyone.count(host)
+            here = (each for each, at in zip(seen, hosts, strict=True) if at == host)
+            peers = [device for each in here for device in each]
+            launches.append(actor.launch.remote(worker, index, count, peers))
+        return list(_get(launches, seconds))
 
     def close(self) -> None:
         if ray.is_initialized():
             ray.util.remove_placement_group(self._group)
+
+    def _actor(self, bundle: int) -> Any:
+        resource = self._platform.cluster_resource
+        needs = {_OPTIONS[resource]: 1} if resource in _OPTIONS else {"resources": {resource: 1}}
+        where = PlacementGroupSchedulingStrategy(self._group, bundle)
+        options = {"num_cpus": 0, "scheduling_strategy": where} | needs
+        return ray.remote(_RayActor).options(**options).remote()
 
     def _nodes(self) -> dict[int, str]:
         """Each bundle's node. Ray moves a bundle whose node has died."""
         return dict(ray.util.placement_group_table(self._group)["bundles_to_node_id"])
 
 
-class Actors:
-    """A `Transport`."""
+class _RayHandle:
+    """A `WorkerHandle`. Ray runs an actor's calls one at a time, in order."""
 
-    jobs: Sequence[Job] = ()
-
-    def __init__(self, actors: Sequence[Any], seconds: float) -> None:
-        self._actors = actors
+    def __init__(self, actor: Any, seconds: float) -> None:
+        self._actor = actor
         self._seconds = seconds
 
-    def send(self, message: object, ranks: Sequence[int]) -> None:
-        for rank in ranks:
-            self._actors[rank].send.remote(message)
+    def send(self, message: object) -> None:
+        self._actor.child.remote("send", message)
 
-    def receive(self, rank: int, seconds: float) -> Any:
-        (message,) = self.gather([self._actors[rank].receive.remote(seconds)])
-        if message is None:
-            self.gather([actor.check.remote() for actor in self._actors])
-        return message
+    def receive(self, seconds: float) -> Any:
+        return _get(self._actor.child.remote("receive", seconds), self._seconds)
 
-    def gather(self, calls: list[Any]) -> list[Any]:
-        try:
-            return ray.get(calls, timeout=self._seconds + 1)
-        except RayError as error:
-            if isinstance(error, RayTaskError) and isinstance(error.cause, EngineError):
-                raise error.cause from None
-            cause = str(error).strip().partition("\n")[0]
-            raise WorkerLostError(f"Ray has lost a worker: {cause}") from error
+    def failure(self) -> Any:
+        return _get(self._actor.child.remote("failure"), self._seconds)
+
+    def hang_up(self) -> None:
+        if ray.is_initialized():  # If it has shut down first, it has taken the actors with it.
+            self._actor.child.remote("hang_up")
 
     def close(self, patience: float) -> None:
-        if not ray.is_initialized():  # It has shut down first, and taken the actors with it.
-            return
-        with suppress(RayError):
-            ray.get([actor.close.remote(patience) for actor in self._actors], timeout=patience + 1)
-        for actor in self._actors:
-            ray.kill(actor)
+        if ray.is_initialized():
+            with suppress(WorkerLostError):
+                _get(self._actor.child.remote("close", patience), patience)
+            ray.kill(self._actor)
 
 
-class _Relay:
-    """The actor. Ray runs its calls one at a time, in the order in which they were made."""
-
-    def __init__(self) -> None:
-        self._listener: socket.socket | None = None
-        self._lost: WorkerLostError | None = None
-        self._messages: list[object] = []
-        self._child: Processes | None = None
+class _RayActor:
+    _listener: socket.socket | None = None
+    _child: ChildProcess | None = None
 
     def address(self) -> str:
         return str(ray.util.get_node_ip_address())  # type: ignore[no-untyped-call]
@@ -149,36 +127,27 @@ class _Relay:
 
     def detect(self, platform: str) -> Sequence[DeviceInfo]:
         """Ray hides all accelerators but the one that it gave this actor."""
-        self._node = Node(load_plugins(), platform)
+        self._node = ClusterNode(load_plugins(), platform)
         return self._node.devices
 
-    def launch(self, job: Job, index: int, count: int, peers: Sequence[DeviceInfo]) -> Job:
-        """Start the worker. The arguments are those of `Node.placed`."""
+    def launch(
+        self, worker: WorkerConfig, index: int, count: int, peers: Sequence[DeviceInfo]
+    ) -> WorkerConfig:
+        """Start the worker. The arguments are those of `ClusterNode.placed`."""
         shared = [self._listener.fileno()] if self._listener else []
-        job = self._node.placed(job, index, count, peers)
-        job = replace(job, listener=min(shared, default=None))
-        self._child = Processes([job], shared, os.getcwd(), dict(os.environ))
-        return job
+        worker = self._node.placed(worker, index, count, peers)
+        self._child = start_worker(worker, os.getcwd(), os.environ, shared)
+        return replace(worker, listener=min(shared, default=None))
 
-    def send(self, message: object) -> None:
-        """Nobody reads its result, so a loss is kept for `check`."""
-        try:
-            if self._child and not self._lost:
-                self._child.send(message, [0])
-        except WorkerLostError as error:
-            self._lost = error
+    def child(self, method: str, *arguments: object) -> Any:
+        return getattr(self._child, method)(*arguments) if self._child else None
 
-    def check(self, seconds: float = 0) -> None:
-        if self._lost:
-            raise self._lost
-        if self._child and (message := self._child.receive(0, seconds)) is not None:
-            self._messages.append(message)
 
-    def receive(self, seconds: float) -> Any:
-        if not self._messages:
-            self.check(seconds)
-        return self._messages.pop(0) if self._messages else None
-
-    def close(self, patience: float) -> None:
-        if self._child:
-            self._child.close(patience)
+def _get(calls: Any, seconds: float) -> Any:
+    try:
+        return ray.get(calls, timeout=seconds + 1)
+    except RayError as error:
+        if isinstance(error, RayTaskError) and isinstance(error.cause, EngineError):
+            raise error.cause from None
+        cause = str(error).strip().partition("\n")[0]
+        raise WorkerLostError(f"Ray has lost a worker: {cause}") from error

@@ -1,166 +1,153 @@
-"""The program of a worker process. Its arguments are its socket and its parent's process id."""
+"""A worker in a process of its own.
 
-import ctypes
+It is sent its `WorkerConfig`. It may then send numbers, and each time gets back the least that any
+worker sent, until it sends its `Capacity`. After that it gets tuples of a method and its arguments.
+One rank answers "submit", and "complete", which brings what an early plan lacked. Every rank
+answers the other methods, but for "submit_early", with a list of the one result.
+"""
+
 import gc
 import os
-import pickle
-import signal
-import socket
 import sys
-import traceback
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from typing import Any, NoReturn
+from dataclasses import dataclass, replace
+from typing import Any
 
 from engine.discovery import Plugins, load_plugins
 from engine.executor.checkpoints import find_checkpoints
-from engine.executor.in_process import create_worker
+from engine.executor.child_process import Channel, ChildProcess, HungUpError, as_loss
+from engine.executor.executor import create_worker
 from engine.executor.preflight import preflight
-from engine.executor.transport import (
-    HEADER,
-    Complete,
-    Early,
-    Job,
-    WorkerLostError,
-    answering_rank,
-    frame,
-)
 from engine.models.checkpoint.checkpoint import Checkpoint
 from engine.models.hub.finding import awaits_download, locate_checkpoint
-from engine.plugin import EngineError, Pending, StepOutput, StepPlan, Worker
-
-_PR_SET_PDEATHSIG = 1
+from engine.plugin import Config, EngineError, Pending, Placement, Platform, StepOutput, Worker
 
 
-class _Parent:
-    """The other end of the socket."""
+@dataclass(frozen=True)
+class WorkerConfig:
+    platform: str
+    config: Config
+    placement: Placement
+    rank: int
+    """Over all copies of the model."""
+    hosts: tuple[str, ...]
+    """Of each worker of its copy."""
+    sharers: int
+    """How many workers take their memory from its device, itself included."""
+    store: str | tuple[str, int]
+    """Where they meet: a file, or the first one's address and port."""
+    listener: int | None = None
+    """For the first one, the descriptor of the socket that listens there."""
+    address: str = "127.0.0.1"
+    """Where its peers reach it."""
 
-    def __init__(self, descriptor: int) -> None:
-        self._socket = socket.socket(fileno=descriptor)
-        self._socket.set_inheritable(False)
-        self._reader = self._socket.makefile("rb")
-
-    def receive(self) -> Any:
-        """None once it has hung up."""
-        with suppress(ConnectionError):
-            if size := int.from_bytes(self._reader.read(HEADER)):
-                return pickle.loads(self._reader.read(size))
-        return None
-
-    def send(self, message: object) -> None:
-        with suppress(ConnectionError):
-            self._socket.sendall(frame(message))
-
-    def least(self, number: int) -> int:
-        self.send(int(number))
-        answer: int | None = self.receive()
-        return _exit() if answer is None else answer
-
-    def report(self, error: BaseException, rank: int) -> None:
-        text = str(error)
-        if not isinstance(error, EngineError):
-            traceback.print_exception(error)
-            text = f"Worker {rank} failed ({type(error).__name__}: {error})."
-        self.send(WorkerLostError(text))
+    @property
+    def rank_in_copy(self) -> int:
+        return self.rank % len(self.hosts)
 
 
-def _checkpoints(job: Job, parent: _Parent, plugins: Plugins) -> list[Checkpoint]:
-    """Weights are downloaded once every worker has accepted the model, by one on each host."""
-    config, place = job.config, job.rank % len(job.hosts)
-    checkpoints = find_checkpoints(config, locate_checkpoint)
-    if pending := any(map(awaits_download, checkpoints)):
-        platform = plugins.platforms[job.platform]
-        preflight(plugins, platform, config, job.placement, checkpoints, job.rank, job.sharers)
-    parent.least(0)
-    if pending and place == job.hosts.index(job.hosts[place]):
-        find_checkpoints(config)
-    parent.least(0)
-    return find_checkpoints(config) if pending else checkpoints
+def start_worker(
+    own: WorkerConfig, folder: str, environment: Mapping[str, str], shared: Sequence[int]
+) -> ChildProcess:
+    name, timeout = f"Worker {own.rank}", own.config.worker_timeout
+    environment = {**environment, **own.placement.environment}
+    return ChildProcess(name, __name__, timeout, folder, environment, shared)
 
 
-def _create(job: Job, parent: _Parent) -> Worker:
+def answering_rank(config: Config) -> int:
+    """The rank of a copy that answers plans: the first of the last stage."""
+    stage = config.tensor_parallel_size * config.decode_context_parallel_size
+    return stage * (config.pipeline_parallel_size - 1)
+
+
+def installed_platform(plugins: Plugins, name: str) -> Platform:
+    """In a child process, the platform that its parent selected."""
+    if name not in plugins.platforms:
+        raise EngineError(f"The platform {name} is gone. Install its plugin again.")
+    return plugins.platforms[name]
+
+
+def serve(parent: Channel) -> None:
+    if sys.platform == "linux":
+        # Then a plan's arrival does not push the parent off this core before it has told the rest.
+        with suppress(OSError):
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+    own: WorkerConfig = parent.receive()
+    worker = _create(own, parent)
+    capacity = worker.start()
+    gc.freeze()  # Or each full collection walks all of torch.
+    parent.send(capacity)
+    with suppress(HungUpError):
+        _run_steps(worker, own, parent)
+    worker.close()
+
+
+def _run_steps(worker: Worker, own: WorkerConfig, parent: Channel) -> None:
+    def answer(pending: Pending[StepOutput]) -> None:
+        try:
+            parent.send(pending.result())
+        except Exception as error:
+            parent.send(as_loss(error, f"Worker {own.rank}"))
+
+    # The next plan must be read while a device computes this one, or a long output is on its way.
+    outputs = ThreadPoolExecutor(1, "outputs")
+    pending = early = None
+    while True:
+        match parent.receive():
+            case "submit_early", early:
+                worker.submit_early(early)
+                continue
+            case "submit", plan:
+                pending = worker.submit(plan)
+            case "complete", kept, edits, masks if early:
+                pending = worker.submit(replace(early, kept_edits=kept, edits=edits, masks=masks))
+            case method, *arguments:
+                if pending:
+                    pending.result()
+                pending = None
+                parent.send([getattr(worker, method)(*arguments)])
+        if pending and own.rank_in_copy == answering_rank(own.config):
+            outputs.submit(answer, pending)
+            pending = None
+
+
+def _create(own: WorkerConfig, parent: Channel) -> Worker:
+    def least(number: int) -> int:
+        parent.send(int(number))
+        return int(parent.receive())
+
     plugins = load_plugins()
-    if job.platform not in plugins.platforms:
-        raise EngineError(f"The platform {job.platform} is gone. Install its plugin again.")
-    checkpoints = _checkpoints(job, parent, plugins)
+    platform = installed_platform(plugins, own.platform)
+    checkpoints = _checkpoints(own, plugins, platform, least)
 
     from torch.distributed import FileStore, TCPStore  # type: ignore[attr-defined]
 
     from engine.worker.peers import Rendezvous
 
     store: Any
-    if isinstance(job.store, str):
-        store = FileStore(job.store)
+    if isinstance(own.store, str):
+        store = FileStore(own.store)
     else:
-        serves, listener = job.listener is not None, job.listener
-        store = TCPStore(*job.store, is_master=serves, master_listen_fd=listener)
-    place = job.rank % len(job.hosts)
-    rendezvous = Rendezvous(place, job.hosts, store, job.address, job.sharers, parent.least)
-    platform = plugins.platforms[job.platform]
+        serves = own.listener is not None
+        store = TCPStore(*own.store, is_master=serves, master_listen_fd=own.listener)
+    rendezvous = Rendezvous(own.rank_in_copy, own.hosts, store, own.address, own.sharers, least)
     return create_worker(
-        plugins, platform, job.config, job.placement, checkpoints, job.rank, rendezvous
+        plugins, platform, own.config, own.placement, checkpoints, own.rank, rendezvous
     )
 
 
-def _serve(job: Job, parent: _Parent) -> None:
-    worker = _create(job, parent)
-    capacity = worker.start()
-    gc.freeze()  # Or each full collection walks all of torch.
-    parent.send(capacity)
-    answers = job.rank % len(job.hosts) == answering_rank(job.config)
-
-    def answer(pending: Pending[StepOutput]) -> None:
-        try:
-            parent.send(pending.result())
-        except Exception as error:
-            parent.report(error, job.rank)
-
-    # While a device computes one step, the next must be read and launched.
-    later = ThreadPoolExecutor(1, "outputs") if capacity.steps_in_flight > 1 else None
-    pending = early = None
-    while (message := parent.receive()) is not None:
-        if isinstance(message, Early):
-            worker.submit_early(early := message.plan)
-            continue
-        if isinstance(message, Complete):
-            assert early is not None
-            message = message.of(early)
-        if isinstance(message, StepPlan):
-            pending = worker.submit(message)
-            if answers and later:
-                later.submit(answer, pending)
-            elif answers:
-                answer(pending)
-            continue
-        if pending and not answers:
-            pending.result()
-        pending, (method, *arguments) = None, message
-        parent.send([getattr(worker, method)(*arguments)])
-    worker.close()
-
-
-def _exit() -> NoReturn:
-    sys.stdout.flush()
-    sys.stderr.flush()
-    os._exit(0)  # A library's own exit handlers might wait for peers that have gone.
-
-
-def main(descriptor: int, parent_id: int) -> NoReturn:
-    if sys.platform == "linux":
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-        # Then a plan's arrival does not push the parent off this core before it has told the rest.
-        with suppress(OSError):
-            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
-    parent = _Parent(descriptor)
-    if os.getppid() == parent_id and (job := parent.receive()):
-        try:
-            _serve(job, parent)
-        except BaseException as error:
-            parent.report(error, job.rank)
-            while parent.receive() is not None:  # Leaving now would make its peers complain too.
-                pass
-    _exit()
-
-
-if __name__ == "__main__":
-    main(*map(int, sys.argv[1:]))
+def _checkpoints(
+    own: WorkerConfig, plugins: Plugins, platform: Platform, least: Callable[[int], int]
+) -> list[Checkpoint]:
+    """Weights are downloaded once every worker has accepted the model, by one on each host."""
+    config, rank = own.config, own.rank_in_copy
+    checkpoints = find_checkpoints(config, locate_checkpoint)
+    if pending := any(map(awaits_download, checkpoints)):
+        preflight(plugins, platform, config, own.placement, checkpoints, own.rank, own.sharers)
+    least(0)
+    if pending and rank == own.hosts.index(own.hosts[rank]):
+        find_checkpoints(config)
+    least(0)
+    return find_checkpoints(config) if pending else checkpoints

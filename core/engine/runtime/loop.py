@@ -9,7 +9,8 @@ from concurrent.futures import Future
 from dataclasses import asdict
 from typing import Any, TypeVar
 
-from engine.executor import Executor, RemoteWorkers, WorkerLostError
+from engine.executor import Executor, WorkerLostError
+from engine.executor.remote import RemoteExecutor
 from engine.inputs.errors import EngineStoppedError, RequestError
 from engine.plugin import EngineError
 from engine.runtime.recovery import Recovery
@@ -36,9 +37,9 @@ class EngineThread:
         self.scheduler = scheduler
         self.asleep = False
         self._executor = executor
-        workers = executor.workers
+        workers = executor
         self._recovery = (
-            Recovery(workers, scheduler) if isinstance(workers, RemoteWorkers) else None
+            Recovery(workers, scheduler) if isinstance(workers, RemoteExecutor) else None
         )
         # Shared. The condition's lock is re-entrant, which lets a finaliser abort at any moment.
         self._mail = threading.Condition()

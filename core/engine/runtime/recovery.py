@@ -2,7 +2,7 @@
 
 import logging
 
-from engine.executor import RemoteWorkers, WorkerLostError
+from engine.executor import Executor, WorkerLostError
 from engine.plugin import EngineError
 from engine.scheduler import Scheduler, Sequence
 
@@ -16,7 +16,7 @@ logger = logging.getLogger("engine")
 
 
 class Recovery:
-    def __init__(self, workers: RemoteWorkers, scheduler: Scheduler) -> None:
+    def __init__(self, workers: Executor, scheduler: Scheduler) -> None:
         self.workers = workers
         self.restarts = 0
         self.under_way = False
