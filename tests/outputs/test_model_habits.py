@@ -6,13 +6,14 @@ import time
 import pytest
 
 from engine.api import RequestError
-from engine.api.generation import prompt_for
+from engine.api.conversation_prompt import prompt_for
 from engine.inputs.chat_prompts import ChatPrompts
 from engine.inputs.chat_template import ChatTemplate
 from engine.outputs.formats.choose import Vocabulary, choose_format
 from engine.server.dialects.openai.chat_body import ChatRequest
+from engine.server.dialects.openai.completions import as_conversation
 from tests.support.chat import user
-from tests.support.template_kinds import JSON, KINDS, NAME, each_call, template
+from tests.support.template_kinds import JSON, KINDS, NAME, each_call, template, with_efforts
 from tests.support.templates import STOPS, Bytes, assistant, read
 
 _ROME = '{"city": "Rome"}'
@@ -61,16 +62,11 @@ def test_a_long_run_of_whitespace_is_kept_and_is_cheap(start):
     assert time.thread_time() - began < 2
 
 
-def only(*efforts):
-    check = f"reasoning_effort is defined and reasoning_effort not in {list(efforts)}"
-    return "{% if " + check + " %}{{ raise_exception('No') }}{% endif %}" + KINDS["json"]
-
-
 @pytest.mark.parametrize(
     ("source", "given"),
     [
-        (only("no_think", "low", "high"), "no_think low low high high high high"),
-        (only("low", "medium", "high"), "low low low medium high high high"),
+        (with_efforts("no_think", "low", "high"), "no_think low low high high high high"),
+        (with_efforts("low", "medium", "high"), "low low low medium high high high"),
         (KINDS["harmony"], "low low low medium high high high"),
         ("{{ reasoning_effort }}" + KINDS["json"], "none minimal low medium high xhigh max"),
     ],
@@ -81,18 +77,11 @@ def test_an_effort_becomes_the_nearest_that_the_template_takes(source, given):
     assert list(map(format_of(source).nearest_effort, asked)) == given.split()
 
 
-def test_the_server_gives_the_template_that_effort(in_process, tiny_chat_llama):
-    with in_process(tiny_chat_llama, only("low", "high")) as (client, _):
-        request = {"model": "m", "messages": user("Hi"), "max_tokens": 1}
-        reply = client.chat.completions.create(**request, reasoning_effort="medium")
-    assert reply.usage.completion_tokens == 1
-
-
 def prompt_of(source, parameters, messages=()):
     prompts = ChatPrompts(ChatTemplate(source, {}), Bytes(()).tokenizer, False)
     tools = [{"type": "function", "function": {"name": "get", "parameters": parameters}}]
     request = ChatRequest.parse({"messages": [*user("Hi"), *messages], "tools": tools})
-    return prompt_for(prompts, format_of(source), request, {})["prompt"]
+    return prompt_for(prompts, format_of(source), as_conversation(request), {})["prompt"]
 
 
 _PICKY = (

@@ -7,10 +7,9 @@ from functools import cache
 import pytest
 
 from engine.grammar.patterns import atoms
-from engine.grammar.reply_format import ReplyFormat
+from engine.grammar.reply_format import THINK, ReplyFormat
 from engine.outputs.formats.written import HERMES, LLAMA3, harmony
 from engine.outputs.parser import ReplyParser
-from engine.server.reasoning import THINK
 from tests.support.template_kinds import KINDS
 from tests.support.templates import SCHEMAS, TemplateCheck, read
 

@@ -7,12 +7,13 @@ import pytest
 
 from engine.api import RequestError
 from engine.api import StructuredOutputsParams as Form
-from engine.api.generation import prompt_for
+from engine.api.conversation_prompt import prompt_for
+from engine.grammar.reply_format import THINK, Reasoning
 from engine.inputs.chat_prompts import ChatPrompts
 from engine.inputs.chat_template import ChatTemplate
 from engine.outputs.formats.choose import Vocabulary, choose_format
 from engine.server.dialects.openai.chat_body import ChatRequest
-from engine.server.reasoning import THINK, Reasoning
+from engine.server.dialects.openai.completions import as_conversation
 from tests.support.chat import function, user
 from tests.support.template_kinds import KINDS, each_call, template
 from tests.support.templates import STOPS, TOOLS, Bytes, TemplateCheck, assistant
@@ -88,7 +89,9 @@ def prompt_of(source, messages, special=()):
     tokenizer = Bytes(special).tokenizer
     prompts = ChatPrompts(ChatTemplate(source, {}), tokenizer, False)
     request = ChatRequest.parse({"messages": messages, "tools": TOOLS})
-    ids = tokenizer.encode(prompt_for(prompts, format_of(source), request, {})["prompt"], False)
+    ids = tokenizer.encode(
+        prompt_for(prompts, format_of(source), as_conversation(request), {})["prompt"], False
+    )
     return tokenizer.decode(ids), [tokenizer.added_tokens[i] for i in ids if i > 255]
 
 

@@ -12,13 +12,12 @@ from engine import EngineError
 from engine.cli import main
 from engine.cli.app import find_command, flags_of
 from engine.cli.vllm_flags import translate
-from engine.server.endpoints import ENDPOINTS
+from engine.server.dialects import endpoints_with_bodies
 from engine.server.errors import ApiError
 from engine.server.guards.hosts import Hosts, listed_hosts
 from engine.server.guards.keys import Keys
 from engine.server.listener import is_loopback
 from engine.server.protocol.prompts import CachedRequest
-from engine.server.routes import dialect_at
 from engine.server.settings import ServerSettings
 from tests.support.chat import user
 from tests.support.images import data_url, noise, save_tiny_vlm
@@ -104,7 +103,7 @@ def test_a_foreign_name_reaches_no_route_and_the_advice_works(in_process, tiny_c
             for method, (header, value) in product(methods, foreign):
                 reply = http.request(method, path, json={}, headers={header: value})
                 assert (reply.status_code, "page.example" in reply.text) == (403, True)
-                if dialect_at(path) == "openai":
+                if not path.startswith(("/api/", "/v1/messages")):
                     error = reply.json()["error"]
                     assert error["code"] == f"forbidden_{header}"
     advised = error["message"].partition("--allowed-hosts ")[2]
@@ -134,7 +133,9 @@ def test_only_the_whole_of_a_listed_key_gets_in():
 
 
 def test_every_route_that_runs_the_model_takes_a_salt():
-    unsalted = {p for p, each in ENDPOINTS.items() if not issubclass(each.body, CachedRequest)}
+    unsalted = {
+        p for p, each in endpoints_with_bodies().items() if not issubclass(each.body, CachedRequest)
+    }
     assert unsalted == {"/tokenize", "/detokenize", "/v1/messages/count_tokens", "/api/show"}
 
 

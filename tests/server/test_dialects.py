@@ -13,8 +13,8 @@ from starlette.testclient import TestClient
 
 from engine import EngineError
 from engine.outputs.message_reader import MessageReader
-from engine.server import streams
-from engine.server.app import create_app
+from engine.server import transport
+from engine.server.app import Application
 from engine.server.guards.keys import Keys
 from engine.server.guards.origins import listed_origins
 from engine.server.job import Job
@@ -82,7 +82,7 @@ def test_an_overflow_has_its_status_and_the_words_that_clients_know(stage, path)
 def test_either_header_may_carry_the_key():
     def tenant(keys, **headers):
         given = {k.replace("_", "-").encode(): v.encode() for k, v in headers.items()}
-        return Keys(keys).tenant_in(given)
+        return Keys(keys, ["x-api-key"]).tenant_in(given)
 
     alices = tenant(["alice"], authorization="Bearer alice")
     assert alices == tenant(["alice"], x_api_key="alice") == tenant([], x_api_key="alice")
@@ -96,14 +96,14 @@ def test_either_header_may_carry_the_key():
 @pytest.fixture
 def slow_start(monkeypatch):
     """No output comes until two keep-alives have been sent."""
-    outputs, write_to, sent = Job.outputs, streams.Stream.write_to, []
+    events, write_chunks, sent = Job.events, transport.write_chunks, []
 
     async def held(job):
         async with asyncio.timeout(20):
             while len(sent) < 3:  # One may be the stream's opening.
                 await asyncio.sleep(0.002)
-        async for output in outputs(job):
-            yield output
+        async for event in events(job):
+            yield event
 
     async def watched(stream, write):
         async def noted(data):
@@ -111,11 +111,11 @@ def slow_start(monkeypatch):
             await write(data)
 
         sent.clear()
-        await write_to(stream, noted)
+        await write_chunks(stream, noted)
 
-    monkeypatch.setattr(streams, "KEEP_ALIVE_SECONDS", 0.005)
-    monkeypatch.setattr(streams.Stream, "write_to", watched)
-    monkeypatch.setattr(Job, "outputs", held)
+    monkeypatch.setattr(transport, "KEEP_ALIVE_SECONDS", 0.005)
+    monkeypatch.setattr(transport, "write_chunks", watched)
+    monkeypatch.setattr(Job, "events", held)
     return sent
 
 
@@ -298,7 +298,7 @@ def test_other_pages_get_no_leave(stage, origin):
     ],
 )
 def test_only_allowed_origins_opens_cors(stage, settings, on_loopback, shared):
-    http = TestClient(create_app(stage.service, ServerSettings(**settings), on_loopback))
+    http = TestClient(Application(stage.service, ServerSettings(**settings), on_loopback))
     assert preflight(http, "https://page.example").is_success == shared
     reply = http.get("/v1/models", headers={"origin": "https://page.example"})
     assert (reply.status_code, "access-control-allow-origin" in reply.headers) == (200, shared)

@@ -3,12 +3,11 @@
 import pytest
 
 from engine.server.dialects.openai.chat_body import ChatRequest
-from engine.server.dialects.vllm.body import EmbeddingRequest
+from engine.server.dialects.openai.embeddings import EmbeddingRequest
 from engine.server.errors import ApiError
 from engine.server.protocol.base import Object
 from engine.server.protocol.ignored import IgnoredNames
 from engine.server.protocol.limits import MAX_IGNORED_NAMES
-from engine.server.sampling import answer_form
 from tests.support.chat import user
 
 HINTS = {
@@ -93,7 +92,7 @@ def tool(**function):
 @pytest.mark.parametrize("kind", ["json_object", "json_schema"])
 def test_a_schema_in_llama_servers_place_holds_the_reply(kind):
     body = {"messages": user("Hi"), "response_format": {"type": kind, "schema": SCHEMA}}
-    assert answer_form(ChatRequest.parse(body)).json == SCHEMA
+    assert ChatRequest.parse(body).form().json == SCHEMA
 
 
 @pytest.mark.parametrize(

@@ -4,7 +4,7 @@ import pytest
 from starlette.testclient import TestClient
 
 from engine import AsyncLLM
-from engine.server.app import create_app
+from engine.server.app import Application
 from engine.server.errors import ApiError
 from engine.server.guards.failures import reason_for_log
 from engine.server.service import Service
@@ -32,7 +32,7 @@ def logged(service, caplog):
     caplog.set_level("INFO", "engine")
 
     def logged(path, body, **headers):
-        app = create_app(service, ServerSettings(api_key=("sesame",)))
+        app = Application(service, ServerSettings(api_key=("sesame",)))
         with TestClient(app, headers={"authorization": "Bearer sesame"}) as http:
             reply = http.post(path, json=body, headers=headers)
         [line] = [each.message for each in caplog.records if each.name == "engine.server"]

@@ -6,7 +6,7 @@ import openai
 import pytest
 
 from tests.support.chat import CLOCK, TEMPLATES, THINKER, WEATHER, chat_both_ways, user
-from tests.support.template_kinds import KINDS
+from tests.support.template_kinds import KINDS, with_efforts
 
 
 def prompt_of(client, llm, **request):
@@ -127,3 +127,10 @@ def test_a_template_that_refuses_a_chat_fails_that_request(in_process, tiny_chat
         with pytest.raises(openai.BadRequestError, match="Roles must alternate"):
             client.chat.completions.create(model="m", messages=user("Hi"))
         assert client.completions.create(model="m", prompt="Hi", max_tokens=1).choices
+
+
+def test_the_server_gives_the_template_that_effort(in_process, tiny_chat_llama):
+    with in_process(tiny_chat_llama, with_efforts("low", "high")) as (client, _):
+        request = {"model": "m", "messages": user("Hi"), "max_tokens": 1}
+        reply = client.chat.completions.create(**request, reasoning_effort="medium")
+    assert reply.usage.completion_tokens == 1

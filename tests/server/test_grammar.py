@@ -11,10 +11,9 @@ from engine.api import RequestError
 from engine.api import StructuredOutputsParams as Form
 from engine.grammar.compose import compiling_grammar
 from engine.grammar.reply import Calls, reply_grammar
-from engine.grammar.reply_format import ReplyFormat, ToolFormat
+from engine.grammar.reply_format import THINK, ReplyFormat, ToolFormat
+from engine.inputs.conversation import ToolSpec
 from engine.outputs.formats.written import HERMES, LLAMA3, MISTRAL
-from engine.server.dialects.openai.chat_body import Tool
-from engine.server.reasoning import THINK
 from tests.support.chat import CLOCK, WEATHER, function
 
 END = 2
@@ -49,7 +48,7 @@ def accepts(request):
     written = {}
 
     def accepts(text, format=None, thinking="over", form=None, tools=(WEATHER, CLOCK), **options):
-        functions = [Tool.parse(tool).function for tool in tools]
+        functions = [ToolSpec(**tool["function"]) for tool in tools]
         options = {"required": False, "parallel": True} | options
         calls = format and Calls(functions, **options)
         reply = ReplyFormat(format or HERMES, THINK)

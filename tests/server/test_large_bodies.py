@@ -10,11 +10,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from engine.server import long_replies, transport
+from engine.server import transport
 from engine.server.errors import ApiError
-from engine.server.long_replies import write_reply
-from engine.server.protocol.base import read_json, write_json
-from engine.server.protocol.structure import count_structure
+from engine.server.protocol import json_text
+from engine.server.protocol.json_text import count_structure, read_json, write_json, write_reply
 from tests.support.server import wait_for
 
 TEXT = st.text('"\\[]{}:,a\né', max_size=6)
@@ -115,6 +114,6 @@ def test_the_loop_gets_turns_while_a_long_reply_is_written(reply, monkeypatch):
             await asyncio.sleep(0)
         return writing.result()
 
-    monkeypatch.setattr(long_replies, "write_json", watched)
+    monkeypatch.setattr(json_text, "write_json", watched)
     assert asyncio.run(write_beside_a_bystander()) == write_json(reply)
     assert max(sizes) < 400_000 < sum(sizes)

@@ -8,7 +8,7 @@ import ollama
 import pytest
 
 from engine.server.dialects.ollama.body import OllamaChatRequest
-from engine.server.dialects.ollama.request import as_chat
+from engine.server.dialects.ollama.request import from_chat
 from tests.support.chat import CLOCK, WEATHER, user
 from tests.support.dialects import call, staged
 from tests.support.pooling import save_tiny, write_modules
@@ -64,10 +64,10 @@ def test_results_find_their_calls_by_name_or_in_order():
     calls = [{"function": {"name": name, "arguments": {}}} for name in "abb"]
     results = [{"role": "tool", "tool_name": name} for name in ("b", None, "b")]
     body = {"messages": [{"role": "assistant", "tool_calls": calls}, *results]}
-    asked, *answers = as_chat(OllamaChatRequest.parse(body)).messages
+    asked, *answers = from_chat(OllamaChatRequest.parse(body)).prompt.messages
     ids = [each.id for each in asked.tool_calls]
     assert [ids.index(answer.tool_call_id) for answer in answers] == [1, 0, 2]
-    assert as_chat(OllamaChatRequest.parse(body)).messages[0] == asked
+    assert from_chat(OllamaChatRequest.parse(body)).prompt.messages[0] == asked
 
 
 @pytest.mark.parametrize("stream", [False, True])

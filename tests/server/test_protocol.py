@@ -11,42 +11,42 @@ from openai.types import (
 from openai.types.chat import chat_completion_message_function_tool_call_param as calls
 from openai.types.responses import response_create_params, response_input_item_param
 
+from engine.server.dialects.openai import chat_body as our_chat
 from engine.server.dialects.openai.chat_body import ChatRequest
 from engine.server.dialects.openai.completion_body import CompletionRequest
-from engine.server.dialects.responses import tools_body as response_tools
+from engine.server.dialects.openai.embeddings import EmbeddingRequest
+from engine.server.dialects.responses import body as our_responses
+from engine.server.dialects.responses import tools_body
 from engine.server.dialects.responses.body import ResponsesRequest
-from engine.server.dialects.vllm.body import EmbeddingRequest
 from engine.server.errors import ApiError
-from engine.server.protocol import chat as our_chat
-from engine.server.protocol import limits
-from engine.server.protocol import responses as our_responses
-from engine.server.protocol import sampling as generation
-from engine.server.protocol.base import read_json
+from engine.server.protocol import limits, sampling
+from engine.server.protocol.json_text import read_json
+from engine.server.protocol.tools import Function
 from tests.support.chat import WEATHER, user
 
 PAIRS = [
     (completion_create_params.CompletionCreateParamsStreaming, CompletionRequest),
     (chat.completion_create_params.CompletionCreateParamsStreaming, ChatRequest),
     (response_create_params.ResponseCreateParamsStreaming, ResponsesRequest),
-    (chat.ChatCompletionAssistantMessageParam, our_chat.Message),
-    (chat.ChatCompletionDeveloperMessageParam, our_chat.Message),
-    (chat.ChatCompletionToolMessageParam, our_chat.Message),
-    (chat.ChatCompletionUserMessageParam, our_chat.Message),
+    (chat.ChatCompletionAssistantMessageParam, our_chat.OpenAIMessage),
+    (chat.ChatCompletionDeveloperMessageParam, our_chat.OpenAIMessage),
+    (chat.ChatCompletionToolMessageParam, our_chat.OpenAIMessage),
+    (chat.ChatCompletionUserMessageParam, our_chat.OpenAIMessage),
     (chat.ChatCompletionContentPartTextParam, our_chat.ContentPart),
     (chat.ChatCompletionContentPartImageParam, our_chat.ContentPart),
     (chat.chat_completion_content_part_image_param.ImageURL, our_chat.ImageUrl),
     (responses.ResponseInputImageParam, our_responses.Part),
     (EmbeddingCreateParams, EmbeddingRequest),
-    (chat.ChatCompletionFunctionToolParam, our_chat.Tool),
-    (chat.ChatCompletionStreamOptionsParam, generation.StreamOptions),
-    (calls.ChatCompletionMessageFunctionToolCallParam, our_chat.ToolCall),
-    (shared_params.FunctionDefinition, our_chat.Function),
-    (shared_params.response_format_json_schema.JSONSchema, generation.JsonSchema),
+    (chat.ChatCompletionFunctionToolParam, our_chat.OpenAITool),
+    (chat.ChatCompletionStreamOptionsParam, sampling.StreamOptions),
+    (calls.ChatCompletionMessageFunctionToolCallParam, our_chat.OpenAICall),
+    (shared_params.FunctionDefinition, Function),
+    (shared_params.response_format_json_schema.JSONSchema, sampling.JsonSchema),
     (shared_params.Reasoning, our_responses.ReasoningOptions),
     (responses.EasyInputMessageParam, our_responses.MessageItem),
-    (responses.FunctionToolParam, response_tools.FunctionTool),
-    (responses.CustomToolParam, response_tools.CustomTool),
-    (responses.NamespaceToolParam, response_tools.NamespaceTool),
+    (responses.FunctionToolParam, tools_body.FunctionTool),
+    (responses.CustomToolParam, tools_body.CustomTool),
+    (responses.NamespaceToolParam, tools_body.NamespaceTool),
     (responses.ResponseCustomToolCallParam, our_responses.CustomCallItem),
     (responses.ResponseCustomToolCallOutputParam, our_responses.CustomOutputItem),
     (response_input_item_param.ItemReference, our_responses.ItemReference),

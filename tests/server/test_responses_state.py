@@ -7,7 +7,7 @@ import openai
 import pytest
 from openai.types.responses import Response, ResponseItemList
 
-from engine.server import streams
+from engine.server import transport
 from tests.server.test_responses import EVENT, TOOL, respond_both_ways
 from tests.support.agents import BLOCK, agent_stage, save_agent_model, thought
 from tests.support.chat import user
@@ -167,7 +167,7 @@ def test_a_client_that_leaves_frees_its_work_and_stores_nothing(agent, client):
 
 @pytest.mark.slow
 def test_silence_is_filled_with_events_that_the_client_knows(agent, client, monkeypatch):
-    monkeypatch.setattr(streams, "KEEP_ALIVE_SECONDS", 0.001)
+    monkeypatch.setattr(transport, "KEEP_ALIVE_SECONDS", 0.001)
     agent.says("Hello.")
     with client.responses.stream(model="m", input="word " * 1500) as stream:
         events = list(stream)

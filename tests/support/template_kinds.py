@@ -126,3 +126,9 @@ KINDS = {
     "harmony": _HARMONY,
     "calls not shown": "{# <|tool_call_start|> #}" + template(""),
 }
+
+
+def with_efforts(*efforts):
+    """A template that refuses any other `reasoning_effort`."""
+    check = f"reasoning_effort is defined and reasoning_effort not in {list(efforts)}"
+    return "{% if " + check + " %}{{ raise_exception('No') }}{% endif %}" + KINDS["json"]

@@ -8,15 +8,17 @@ from functools import cached_property
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from engine.api import RequestError
-from engine.api.generation import prompt_for, special_tokens_in
+from engine.api.conversation_prompt import prompt_for
 from engine.grammar.masks import GrammarCompiler
-from engine.grammar.reply import Calls, reply_grammar
+from engine.grammar.reply import Calls, reply_grammar, special_tokens_in
 from engine.inputs.chat_prompts import ChatPrompts
 from engine.inputs.chat_template import ChatTemplate
+from engine.inputs.conversation import ToolSpec
 from engine.inputs.tokenizer import unquoted
 from engine.outputs.formats.choose import Vocabulary, choose_format
 from engine.outputs.parser import ReplyParser
-from engine.server.dialects.openai.chat_body import ChatRequest, Tool
+from engine.server.dialects.openai.chat_body import ChatRequest
+from engine.server.dialects.openai.completions import as_conversation
 from tests.support.vocabularies import loaded
 
 TOKENS = {"bos_token": "<s>", "eos_token": "</s>"}
@@ -116,7 +118,7 @@ class Bytes:
 
     def refused_at(self, text, format, thinking, tools=TOOLS, form=None, **options):
         """The text up to the first token that the masks rule out, or None if there is none."""
-        functions = [Tool.parse(tool).function for tool in tools]
+        functions = [ToolSpec(**tool["function"]) for tool in tools]
         calls = (
             Calls(functions, **{"required": False, "parallel": True} | options) if tools else None
         )
@@ -168,7 +170,8 @@ class TemplateCheck:
             for message in _with_text_arguments(messages)
         ]
         request = {"messages": ours, "tools": TOOLS, "add_generation_prompt": prompt}
-        made = prompt_for(self._prompts, self.format, ChatRequest.parse(request), variables)
+        chat = as_conversation(ChatRequest.parse(request))
+        made = prompt_for(self._prompts, self.format, chat, variables)
         return unquoted(made["prompt"])
 
     @cached_property

@@ -1,183 +1,115 @@
-"""From a chat request to a prompt, and the parameters to continue it with."""
+"""The one request for generated text, which every HTTP dialect translates to."""
 
-from contextlib import suppress
-from dataclasses import dataclass
-from itertools import count
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
 
-from engine.api import ModelTokenizer, Prompt, RequestError, SamplingParams
-from engine.grammar.reply import Calls, reply_grammar
+from engine.api.conversation_prompt import render
+from engine.api.loaded_model import LoadedModel
+from engine.grammar.reply import Calls, reply_grammar, special_tokens_in
 from engine.grammar.reply_format import ReplyFormat
-from engine.inputs.chat_prompts import ChatPrompts
-from engine.inputs.plain_schema import plain_schema
-from engine.server.dialects.openai.chat_body import (
-    ChatRequest,
-    Conversation,
-    Function,
-    Message,
-    ToolCall,
-)
-from engine.server.errors import ApiError
-from engine.server.protocol.base import Json, read_json
-from engine.server.reasoning import Thinking
-from engine.server.sampling import answer_form, sampling_params
-from engine.server.service import Service
-
-
-def render(service: Service, chat: Conversation) -> Json:
-    """The prompt: its text, with every special token that it needs, and its images."""
-    return prompt_for(service.loaded.chat_prompts(), service.format, chat, _effort(service, chat))
-
-
-def prompt_for(prompts: ChatPrompts, format: ReplyFormat, chat: Conversation, effort: Json) -> Json:
-    try:
-        return _prompt(prompts, format, chat, effort, plain=False)
-    except RequestError:
-        if not chat.tools:
-            raise
-    return _prompt(prompts, format, chat, effort, plain=True)
-
-
-def _prompt(
-    prompts: ChatPrompts, format: ReplyFormat, chat: Conversation, effort: Json, *, plain: bool
-) -> Json:
-    """With `plain`, schemas and arguments have the shapes that every template expects."""
-    tools = [
-        {"type": "function", "function": _described(tool.function, plain)}
-        for tool in (chat.tools if chat.tool_choice != "none" else ())
-    ]
-    messages = [_for_template(message, format, plain) for message in chat.messages]
-    if format.calls.named_ids:
-        _name_ids(messages)
-    return prompts.prompt(
-        messages,
-        tools,
-        effort | chat.chat_template_kwargs,
-        add_generation_prompt=chat.add_generation_prompt,
-        continue_final_message=chat.continue_final_message,
-        generic_tools=format.calls.history == "generic",
-        write_calls=format.calls.write if format.calls.history == "content" else None,
-    )
-
-
-def _described(function: Function, plain: bool) -> Json:
-    parameters = function.parameters or {"type": "object", "properties": {}}
-    return {
-        "name": function.name,
-        "description": function.description or "",
-        "parameters": plain_schema(parameters) if plain else parameters,
-    }
-
-
-def _for_template(message: Message, format: ReplyFormat, plain: bool) -> Json:
-    role = "system" if message.role == "developer" else message.role
-    turn: Json = {"role": role, "content": message.plain_content}
-    if message.name:
-        turn["name"] = message.name
-    if reasoning := message.reasoning_content or message.reasoning:
-        turn["reasoning_content"] = turn[format.reasoning_key] = reasoning
-    if message.tool_call_id is not None:
-        turn["tool_call_id"] = message.tool_call_id
-    if message.tool_calls:
-        needs_names = plain or format.calls.pairs is not None
-        turn["tool_calls"] = [_call_for_template(call, needs_names) for call in message.tool_calls]
-    return turn
-
-
-def _call_for_template(call: ToolCall, needs_names: bool) -> Json:
-    arguments = call.function.arguments
-    if isinstance(arguments, str):
-        with suppress(ApiError):  # A call that the token limit cut off must not end the chat.
-            arguments = read_json(arguments.encode().strip() or b"{}")
-    if needs_names and not isinstance(arguments, dict):
-        arguments = {"arguments": arguments}
-    function = {"name": call.function.name, "arguments": arguments}
-    return {"id": call.id, "type": "function", "function": function}
-
-
-def _name_ids(messages: list[Json]) -> None:
-    renamed: dict[str, str] = {}
-    numbers = count()
-    for message in messages:
-        for call in message.get("tool_calls", ()):
-            named = f"functions.{call['function']['name']}:{next(numbers)}"
-            renamed[call["id"]], call["id"] = named, named
-        if message.get("tool_call_id") in renamed:
-            message["tool_call_id"] = renamed[message["tool_call_id"]]
-
-
-def _effort(service: Service, chat: Conversation) -> Json:
-    """The template's settings for it, if it has any."""
-    effort, template = chat.reasoning_effort, service.loaded.chat_template
-    if effort is None or template is None or (effort == "none" and not service.reasons):
-        return {}
-    on = effort != "none"
-    settings = {"reasoning_effort": service.format.nearest_effort(effort), "enable_thinking": on}
-    if "enable_thinking" not in template.variables:
-        settings["thinking"] = on
-    return {name: value for name, value in settings.items() if name in template.variables}
-
-
-def _calls(service: Service, request: ChatRequest) -> Calls | None:
-    """The calls that the model may make, if any."""
-    functions = {tool.function.name: tool.function for tool in request.tools}
-    if len(functions) < len(request.tools):
-        raise ApiError("Two tools have the same name. Rename one.", "tools")
-    choice, parallel, names = request.tool_choice, request.parallel_tool_calls, list(functions)
-    if isinstance(choice, str):
-        mode = choice
-    elif choice.type == "function" and choice.function:
-        mode, parallel, names = "required", False, [choice.function.name]
-    elif allowed := choice.allowed_tools:
-        mode, names = allowed.mode, list({tool.function.name: 0 for tool in allowed.tools})
-    if missing := [name for name in names if name not in functions]:
-        raise ApiError(
-            f"`tool_choice` names {missing[0]!r}, which is not in `tools`.", "tool_choice"
-        )
-    if mode == "required" and not names:
-        raise ApiError("`tool_choice` requires a call, but there are no tools.", "tool_choice")
-    if mode == "none" or not names:
-        return None
-    chosen = [functions[name] for name in names]
-    return Calls(chosen, required=mode == "required", parallel=parallel)
+from engine.inputs.conversation import Conversation
+from engine.inputs.errors import RequestError
+from engine.inputs.params import RequestOutputKind, SamplingParams
+from engine.outputs.message_reader import MessageReader
+from engine.outputs.parser import ReplyParser
 
 
 @dataclass(frozen=True)
-class Turn:
-    """A chat request, ready for the engine."""
+class Gap:
+    """Asks for the text between a prefix and a suffix."""
 
-    prompt: Prompt
+    prefix: str
+    suffix: str
+    files: Sequence[tuple[str, str]] = ()
+    """The names and texts of other files, for context."""
+
+
+@dataclass(frozen=True)
+class GenerationRequest:
+    prompt: Conversation | Gap | list[str | list[int]]
+    """A chat to answer, a gap to fill, or texts and token ids to continue."""
     params: SamplingParams
-    thinking: Thinking
-    calls: Calls | None
-    has_form: bool
-    marked: bool
-    """Whether the reply may have markup. If not, all of it is content."""
+    """In a chat, `structured_outputs` is the form of the answer, not of reasoning or calls."""
+    stream: bool = False
+    """If not, each choice has one event, which holds all of it."""
+    cache_salt: str | None = None
+    add_special_tokens: bool = True
+    """Not for a chat, whose template writes them."""
 
 
-def special_tokens_in(tokenizer: ModelTokenizer, patterns: list[str]) -> dict[str, int]:
-    markup = "\0".join(patterns)
-    texts = ((tokenizer.added_tokens[id], id) for id in sorted(tokenizer.special_ids))
-    return {text: id for text, id in texts if text in markup} if markup else {}
+@dataclass(frozen=True)
+class Submission:
+    """A request as the engine takes it."""
+
+    prompts: list[dict[str, Any]]
+    params: SamplingParams
+    new_reader: Callable[[], MessageReader] | None = None
+    """For each choice of a chat."""
 
 
-def prepare_turn(service: Service, request: ChatRequest) -> Turn:
-    format = service.format
-    calls, form = _calls(service, request), answer_form(request)
-    prompt = render(service, request) | {"cache_salt": request.cache_salt}
-    continued = request.continue_final_message
-    thinking = format.thinking_after(str(prompt["prompt"]), continued=continued)
+def prepare(model: LoadedModel, format: ReplyFormat, request: GenerationRequest) -> Submission:
+    kind = RequestOutputKind.DELTA if request.stream else RequestOutputKind.FINAL_ONLY
+    given, params = request.prompt, replace(request.params, output_kind=kind)
+    if isinstance(given, Conversation):
+        return _next_turn(model, format, given, params, request.cache_salt)
+    if isinstance(given, Gap):
+        infill = model.infill()
+        given = [infill.prompt(given.prefix, given.suffix, given.files)]
+        if not params.ignore_eos:
+            stops = [*(params.stop_token_ids or ()), *infill.stop_token_ids]
+            params = replace(params, stop_token_ids=stops)
+    return Submission(as_prompts(given, request.add_special_tokens, request.cache_salt), params)
+
+
+def as_prompts(
+    inputs: Sequence[str | list[int]], add_special_tokens: bool, cache_salt: str | None
+) -> list[dict[str, Any]]:
+    shared = {"add_special_tokens": add_special_tokens, "cache_salt": cache_salt}
+    return [{"prompt" if isinstance(x, str) else "prompt_token_ids": x, **shared} for x in inputs]
+
+
+def _next_turn(
+    model: LoadedModel,
+    format: ReplyFormat,
+    chat: Conversation,
+    params: SamplingParams,
+    cache_salt: str | None,
+) -> Submission:
+    calls, form = _calls(chat), params.structured_outputs
+    prompt = render(model, format, chat) | {"cache_salt": cache_salt}
+    tokenizer = model.tokenizer
+    assert tokenizer  # Or there would be no prompt.
+    thinking = format.thinking_after(prompt["prompt"], continued=chat.continue_final_message)
     patterns = format.patterns(thinking, calls=calls is not None)
+    if not patterns:  # All of the reply is content.
+        return Submission([prompt], params, partial(MessageReader, tokenizer, format, None))
+
     # The parser must see its markers, even those that are special tokens.
-    hidden = special_tokens_in(service.tokenizer, patterns)
-    held_to = form
-    if calls or (form and patterns):
-        held_to = reply_grammar(format, hidden, thinking, calls, form)
-    limit = request.max_completion_tokens
-    params = sampling_params(
-        request,
-        max_tokens=request.max_tokens if limit is None else limit,
-        logprobs=request.top_logprobs if request.logprobs else None,
-        structured_outputs=held_to,
-        skip_special_tokens=request.skip_special_tokens and not hidden,
-    )
-    return Turn(prompt, params, thinking, calls, form is not None, bool(patterns))
+    hidden = special_tokens_in(tokenizer, patterns)
+    grammar = reply_grammar(format, hidden, thinking, calls, form) if calls or form else None
+    skip = params.skip_special_tokens and not hidden
+    schemas = {tool.name: tool.parameters for tool in calls.functions} if calls else {}
+
+    def new_reader() -> MessageReader:
+        parser = ReplyParser(format, thinking, schemas, only_at_start=form is not None)
+        return MessageReader(tokenizer, format, parser)
+
+    params = replace(params, structured_outputs=grammar, skip_special_tokens=skip)
+    return Submission([prompt], params, new_reader)
+
+
+def _calls(chat: Conversation) -> Calls | None:
+    """The calls that the model may make, if any."""
+    tools = {tool.name: tool for tool in chat.tools}
+    names, required = chat.callable_tools, chat.tool_choice.mode == "required"
+    if len(tools) < len(chat.tools):
+        raise RequestError("Two tools have the same name. Rename one.", "tools")
+    if missing := [name for name in names if name not in tools]:
+        message = f"`tool_choice` names {missing[0]!r}, which is not in `tools`."
+        raise RequestError(message, "tool_choice")
+    if required and not names:
+        raise RequestError("`tool_choice` requires a call, but there are no tools.", "tool_choice")
+    chosen = [tools[name] for name in names]
+    return Calls(chosen, required=required, parallel=chat.tool_choice.parallel) if chosen else None

@@ -3,12 +3,13 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from engine.api import Arguments, ComposedForm, StructuredOutputsParams
+from engine.grammar.forms import Arguments, ComposedForm
 from engine.grammar.patterns import ANY_TEXT, NAME, SLOT, Spelling, quoted
-from engine.grammar.reply_format import ReplyFormat
-from engine.server.dialects.openai.chat_body import Function
-from engine.server.errors import ApiError
-from engine.server.reasoning import Thinking
+from engine.grammar.reply_format import ReplyFormat, Thinking
+from engine.inputs.conversation import ToolSpec
+from engine.inputs.errors import RequestError
+from engine.inputs.params import StructuredOutputsParams
+from engine.inputs.tokenizer import ModelTokenizer
 
 _SPACE = r"/[ \n]{1,2}/"
 _OPEN_KEYWORDS = {"additionalProperties", "patternProperties", "allOf", "anyOf", "oneOf", "$ref"}
@@ -18,9 +19,15 @@ _OPEN_KEYWORDS = {"additionalProperties", "patternProperties", "allOf", "anyOf",
 class Calls:
     """The calls that a reply may have."""
 
-    functions: Sequence[Function]
+    functions: Sequence[ToolSpec]
     required: bool
     parallel: bool
+
+
+def special_tokens_in(tokenizer: ModelTokenizer, patterns: list[str]) -> dict[str, int]:
+    markup = "\0".join(patterns)
+    texts = ((tokenizer.added_tokens[id], id) for id in sorted(tokenizer.special_ids))
+    return {text: id for text, id in texts if text in markup} if markup else {}
 
 
 def reply_grammar(
@@ -32,7 +39,7 @@ def reply_grammar(
 ) -> ComposedForm:
     """`tokens` are the special tokens in the format's patterns."""
     if calls and form and form.json is None and not form.json_object:
-        raise ApiError("Only a JSON form can go with tools.", "structured_outputs")
+        raise RequestError("Only a JSON form can go with tools.", "structured_outputs")
     rules = _Rules(format, Spelling(tokens), thinking, calls, form)
     return ComposedForm(grammar="\n".join(["%llguidance {}", *rules.lines]), parts=rules.parts)
 
@@ -109,9 +116,8 @@ class _Rules:
         format, literal = self._format.calls, self._spelling.literal
         pairs = (format.pairs, self._spelling) if format.pairs else None
         for number, function in enumerate(calls.functions):
-            strict = bool(function.strict)
             self.parts[f"arguments_{number}"] = Arguments(
-                function.name, _schema(function), strict, pairs
+                function.name, _schema(function), function.strict, pairs
             )
         more = ""
         if calls.parallel and format.between:
@@ -173,11 +179,13 @@ class _Rules:
         return _either(ways)
 
 
-def _schema(function: Function) -> dict[str, object]:
+def _schema(function: ToolSpec) -> dict[str, object]:
     given = function.parameters or {"properties": {}}
     schema = {key: value for key, value in given.items() if value is not None}
     if function.strict and schema.get("type", "object") != "object":
-        raise ApiError(f"The `parameters` of {function.name!r} must be of type object.", "tools")
+        raise RequestError(
+            f"The `parameters` of {function.name!r} must be of type object.", "tools"
+        )
     schema["type"] = "object"
     listed, required = schema.get("properties"), schema.get("required", [])
     if (

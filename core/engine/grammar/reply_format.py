@@ -11,10 +11,22 @@ from typing import Any, Literal
 
 from engine.grammar.forms import Pairs
 from engine.grammar.patterns import ID, KEY, NAME, NUMBER
-from engine.server.reasoning import Reasoning, Thinking
 
 # From least to most. The second is some templates' word for the first.
 EFFORTS = ("none", "no_think", "minimal", "low", "medium", "high", "xhigh", "max")
+
+
+# Where a reply starts: it may open with reasoning, is inside it, is past it, or is inside its text.
+Thinking = Literal["possible", "open", "over", "answering"]
+
+
+@dataclass(frozen=True)
+class Reasoning:
+    open: str
+    close: str
+
+
+THINK = Reasoning("<think>", "</think>")
 
 
 @dataclass(frozen=True)

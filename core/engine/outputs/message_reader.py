@@ -1,65 +1,79 @@
-"""From the model's text back to a message: its reasoning, content and calls."""
+"""A reply's events, and how a chat's text is read back into reasoning, content and calls."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from engine.api import CompletionOutput
-from engine.api.generation import Turn
+from engine.grammar.reply_format import ReplyFormat, new_call_id
+from engine.inputs.tokenizer import ModelTokenizer
 from engine.outputs.parser import CallDelta, ReplyParser
-from engine.server.logprobs import chat_logprobs
-from engine.server.protocol.base import Json
-from engine.server.service import Service
+from engine.outputs.results import CompletionOutput, Logprob, RequestOutput
 
 
-@dataclass(slots=True)
-class Piece:
-    """What one output of the engine adds to a message."""
+@dataclass(slots=True, kw_only=True)
+class ReplyEvent:
+    """What is new in one choice. Every HTTP dialect writes its reply from these."""
 
+    index: int
+    """Choice `c` of prompt `p` has the index `p * n + c`."""
+    output: RequestOutput
+    """For its prompt, and in the last event its times."""
     reasoning: str = ""
-    content: str = ""
+    content: str
     calls: Sequence[CallDelta] = ()
-    logprobs: list[Json] | None = None
-    finish_reason: str | None = None
+    token_ids: list[int]
+    logprobs: list[dict[int, Logprob]]
+    """Empty unless they were asked for."""
+    finish_reason: str | None
+    """In a choice's last event: stop, length, tool_calls or abort."""
+    stop_string: str | None
     reasoning_tokens: int = 0
+    """All of a choice's, in its last event."""
+
+    @classmethod
+    def of(cls, index: int, output: RequestOutput, choice: CompletionOutput) -> "ReplyEvent":
+        """With all of the text as content."""
+        return cls(
+            index=index,
+            output=output,
+            content=choice.text,
+            token_ids=choice.token_ids,
+            logprobs=choice.logprobs or [],
+            finish_reason=choice.finish_reason,
+            stop_string=choice.stop_reason if isinstance(choice.stop_reason, str) else None,
+        )
 
 
 class MessageReader:
-    """Reads one choice, whole or in parts, with the same result."""
+    """Reads one choice of a chat, whole or in parts, with the same result."""
 
-    def __init__(self, service: Service, turn: Turn) -> None:
-        self._tokenizer = service.tokenizer
-        self._top = turn.params.logprobs
-        self._format = service.format
-        self._parser = None
-        if turn.marked:
-            functions = turn.calls.functions if turn.calls else ()
-            tools = {function.name: function.parameters for function in functions}
-            self._parser = ReplyParser(
-                service.format, turn.thinking, tools, only_at_start=turn.has_form
-            )
+    def __init__(
+        self, tokenizer: ModelTokenizer, format: ReplyFormat, parser: ReplyParser | None
+    ) -> None:
+        """A reply that can have no markup needs no parser."""
+        self._tokenizer = tokenizer
+        self._format = format
+        self._parser = parser
         self._tokens: list[int] = []
         self._reasoned = False
 
-    def read(self, choice: CompletionOutput) -> Piece:
-        last = choice.finish_reason is not None
-        piece = Piece(content=choice.text, finish_reason=choice.finish_reason)
-        if self._parser:
-            piece.reasoning, piece.content, piece.calls = self._parser.feed(choice.text, last=last)
-            self._tokens += choice.token_ids
-            self._reasoned |= bool(piece.reasoning)
-            if last and self._reasoned:
-                piece.reasoning_tokens = self._count_reasoning()
-            if choice.finish_reason == "stop" and self._parser.made_calls:
-                piece.finish_reason = "tool_calls"
-        if self._top is not None:
-            scores = choice.logprobs or []
-            if choice.finish_reason == "stop" and self._ends_turn(choice):
-                scores = scores[:-1]
-            piece.logprobs = chat_logprobs(scores, self._top)
-        return piece
-
-    def _ends_turn(self, choice: CompletionOutput) -> bool:
-        return bool(choice.token_ids) and choice.token_ids[-1] in self._tokenizer.special_ids
+    def read(self, event: ReplyEvent) -> None:
+        """Move what is not content to its own fields."""
+        last, stopped = event.finish_reason is not None, event.finish_reason == "stop"
+        if stopped and event.token_ids and event.token_ids[-1] in self._tokenizer.special_ids:
+            event.logprobs = event.logprobs[:-1]  # The end of a turn is no part of its message.
+        if self._parser is None:
+            return
+        event.reasoning, event.content, calls = self._parser.feed(event.content, last=last)
+        event.calls = [
+            call if call.name is None else replace(call, id=new_call_id(self._format.calls))
+            for call in calls
+        ]
+        self._tokens += event.token_ids
+        self._reasoned |= bool(event.reasoning)
+        if last and self._reasoned:
+            event.reasoning_tokens = self._count_reasoning()
+        if stopped and self._parser.made_calls:
+            event.finish_reason = "tool_calls"
 
     def _count_reasoning(self) -> int:
         assert self._format.reasoning

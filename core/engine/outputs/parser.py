@@ -6,21 +6,21 @@ from typing import Any
 
 from engine.grammar.forms import Field, Pairs
 from engine.grammar.patterns import KEY
-from engine.grammar.reply_format import ReplyFormat
+from engine.grammar.reply_format import ReplyFormat, Thinking
 from engine.outputs.markers import Cursor, Found, Marker, Reading, marker
 from engine.outputs.values import ValueSchema, as_json, string_json
-from engine.server.reasoning import Thinking
 
 _LONG_SPACE = 256
 
 
 @dataclass(frozen=True)
 class CallDelta:
-    """More of call number `index`. Only a call's first delta has its name."""
+    """More of call number `index`. Only a call's first delta has its name and id."""
 
     index: int
     name: str | None
     arguments: str
+    id: str = ""
 
 
 class ReplyParser:

@@ -1,6 +1,5 @@
-"""The OpenAI-compatible HTTP API. Only the API itself is public: see docs/reference/http.md.
+"""The HTTP APIs. Only the routes are public: see docs/reference/http.md.
 
-A chat request goes: `run` (the socket), `gate` (id and key), `transport` (the body), `endpoints`
-(parsing, by `protocol`), `endpoints.chat`, `conversation` (the prompt), `job` (to `AsyncLLM`).
-Its reply comes back through `endpoints.choices` and `message_reader`.
+A request goes through `app` (its route, and who may send it), `transport` (its body), a handler in
+`dialects` (its translation) and `job` (to the engine). Its reply comes back the same way.
 """

@@ -1,79 +1,117 @@
-"""The ASGI application: every route, behind the gate."""
+"""What every request passes through: its route and id, the guards, the count and the log line."""
 
-import asyncio
 import re
+import secrets
+import time
 from collections import Counter
-from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
-from starlette.applications import Starlette
-from starlette.exceptions import HTTPException
-from starlette.requests import Request
-from starlette.responses import Response
-from starlette.routing import Route
-from starlette.types import ASGIApp
+from starlette.routing import Router
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from engine.server.dialects.responses.store import ResponseStore
-from engine.server.dialects.responses.stored import STORED_RESPONSE_ROUTES
-from engine.server.dialects.vllm.control import PROFILE_ROUTES, SLEEP_ROUTES
-from engine.server.endpoints import ENDPOINTS
+from engine.server import status
+from engine.server.dialects import find_dialects
 from engine.server.errors import ApiError
-from engine.server.gate import Gate
+from engine.server.guards.failures import reason_for_log
 from engine.server.guards.hosts import Hosts
-from engine.server.pages import PAGES
-from engine.server.service import Service
+from engine.server.guards.keys import Keys
+from engine.server.guards.origins import check_page_sends_json, shared_with
+from engine.server.routes import Destination, Routes
+from engine.server.service import Service, logger
 from engine.server.settings import ServerSettings
-from engine.server.transport import ErrorResponse, JsonEndpoint
+from engine.server.transport import Transport, refuse
+
+_REQUEST_ID = re.compile(rb"[\w.:=/+-]{1,128}")
+_CLIENT_LEFT = 499  # nginx's code.
+_POLLED = ("/health", "/metrics")
 
 
-def create_app(service: Service, settings: ServerSettings, on_loopback: bool = True) -> ASGIApp:
-    parser = ThreadPoolExecutor(1, "parser")
-    routes = [
-        Route(path, JsonEndpoint(endpoint, service, settings, parser), methods=["POST"])
-        for path, endpoint in ENDPOINTS.items()
-    ]
-    routes += PAGES
-    routes += STORED_RESPONSE_ROUTES
-    if settings.enable_sleep_mode:
-        routes += SLEEP_ROUTES
-    if service.loaded.config.profile_dir:
-        routes += PROFILE_ROUTES
-    app = Starlette(routes=routes, exception_handlers={HTTPException: _refuse, ApiError: _refuse})
-    app.router.redirect_slashes = False
-    app.state.service = service
-    app.state.settings = settings
-    app.state.responses = ResponseStore(settings.response_store_bytes, settings.max_body_bytes)
-    app.state.replies = Counter()  # By route and status.
-    app.state.command_lock = asyncio.Lock()
-    return Gate(app, service, settings, Hosts(settings, on_loopback), routes, app.state.replies)
+class Application:
+    """The ASGI application. It puts itself, `dialect`, `request_id` and `tenant` in the scope.
+    Whatever fails a request puts its `ApiError` there, as `failure`."""
+
+    def __init__(
+        self, service: Service, settings: ServerSettings, on_loopback: bool = True
+    ) -> None:
+        dialects = [status.DIALECT, *find_dialects()]
+        self.settings = settings
+        self.routes = Routes(dialects, partial(_is_set, settings, service))
+        self.replies: Counter[tuple[str, int]] = Counter()  # By route and status.
+        self._service = service
+        self._hosts = Hosts(settings, on_loopback)
+        self._keys = Keys(settings.api_key or (), [x.key_header for x in dialects if x.key_header])
+        self._transport = Transport(service, settings, dialects)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            return await Router()(scope, receive, send)  # It has no work at start-up.
+        started, headers = time.perf_counter(), dict(scope["headers"])
+        found = self.routes.find(scope["method"], scope["path"], headers)
+        request_id = headers.get(b"x-request-id", b"")
+        if not _REQUEST_ID.fullmatch(request_id):
+            request_id = b"req_" + secrets.token_hex(12).encode()
+        scope.update(app=self, dialect=found.dialect, path_params=found.path_params)
+        scope["request_id"] = request_id.decode()
+        id_headers = [(name.encode(), request_id) for name in _id_headers(found)]
+        code, finished = _CLIENT_LEFT, False
+
+        async def send_with_id(message: Message) -> None:
+            nonlocal code, finished
+            if message["type"] == "http.response.start":
+                code = message["status"]
+                message["headers"] = [*message["headers"], *id_headers]
+            elif not message.get("more_body"):
+                finished = True
+                self.replies[found.label, code] += 1  # Before the client can ask for the count.
+            await send(message)
+
+        try:
+            await self._admit(scope, headers, found)(scope, receive, send_with_id)
+        finally:
+            if not finished:
+                code = _CLIENT_LEFT
+                self.replies[found.label, code] += 1
+            if self.settings.enable_log_requests and not (found.label in _POLLED and code == 200):
+                seconds = time.perf_counter() - started
+                line = (scope["method"], found.label, code, seconds, scope["request_id"])
+                logger.info("%s %s %d %.3fs %s%s", *line, self._why(scope, code))
+
+    def _admit(self, scope: Scope, headers: dict[bytes, bytes], found: Destination) -> ASGIApp:
+        """What answers the request: its endpoint, or a refusal."""
+        try:
+            self._hosts.check(headers, scope["server"][0])
+        except ApiError as error:
+            return partial(refuse, error)
+        if b"origin" in headers:
+            if self._hosts.shares_with(origin := headers[b"origin"].decode("latin-1")):
+                return shared_with(origin, self._for_key(scope, headers, found), _id_headers(found))
+            if scope["method"] == "OPTIONS":
+                advice = "List it in --allowed-origins."
+                message = f"Pages of this origin may not call the server. {advice}"
+                return partial(refuse, ApiError(message, code="forbidden_origin"))
+        return self._for_key(scope, headers, found)
+
+    def _for_key(self, scope: Scope, headers: dict[bytes, bytes], found: Destination) -> ASGIApp:
+        scope["tenant"] = self._keys.tenant_in(headers)
+        if scope["tenant"] is None and scope["path"] != "/health":
+            return partial(refuse, self._keys.refusal(in_browser=scope["path"] == "/"))
+        try:
+            check_page_sends_json(scope["method"], headers)
+        except ApiError as error:
+            return partial(refuse, error)
+        if isinstance(found.target, ApiError):
+            return partial(refuse, found.target)
+        return partial(self._transport.answer, found.target)
+
+    def _why(self, scope: Scope, code: int) -> str:
+        if failure := scope.get("failure"):
+            return f" {reason_for_log(failure, self._service)}"
+        return " The connection closed before the reply's end." if code == _CLIENT_LEFT else ""
 
 
-async def _refuse(request: Request, error: Exception) -> Response:
-    if isinstance(error, ApiError):
-        return ErrorResponse(error)
-    assert isinstance(error, HTTPException)
-    path = request.scope["path"][:200]
-    if allowed := (error.headers or {}).get("Allow"):
-        code, hint = "method_not_allowed", f"Use {'POST' if 'POST' in allowed else 'GET'}."
-    else:
-        code, hint = "unknown_url", _way_from(path, request.app.routes)
-    message = f"There is no route {request.method} {path!r}. {hint}"
-    response = ErrorResponse(ApiError(message, code=code))
-    response.headers.update(error.headers or {})
-    return response
+def _id_headers(found: Destination) -> list[str]:
+    return list(filter(None, ("x-request-id", found.dialect.id_header)))
 
 
-def _way_from(path: str, routes: Sequence[Route]) -> str:
-    """What to do about a path that has no route."""
-    bare = re.sub(r"^(/v1)+", "", path).rstrip("/")
-    if not bare:
-        return "It is the base URL to give a client. The chat page is at /."
-    for route in routes:
-        if route.path in (bare, f"/v1{bare}"):
-            return f"Use {route.path}."
-    if bare in ("/api/pull", "/api/push", "/api/create", "/api/copy", "/api/delete"):
-        return "This server has the model that it was started with. /api/tags lists it."
-    for flag, optional in ("--enable-sleep-mode", SLEEP_ROUTES), ("--profile-dir", PROFILE_ROUTES):
-        if any(route.path == bare for route in optional):
-            return f"Start the server with {flag}."
-    return "See /openapi.json."
+def _is_set(settings: ServerSettings, service: Service, name: str) -> bool:
+    return bool(getattr(settings if hasattr(settings, name) else service.loaded.config, name))

@@ -9,14 +9,15 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from engine.plugin import EngineError
-from engine.server.endpoints import ENDPOINTS
+from engine.server.dialects import endpoints_with_bodies
 from engine.server.errors import ApiError
 from engine.server.job import Job
-from engine.server.protocol.base import Json, Object, read_json, write_json
+from engine.server.protocol.base import Object
+from engine.server.protocol.json_text import Json, read_json, write_json
 from engine.server.service import Service
 
 _VERSION = 1  # Of a result's line: OpenAI's shape, with this and `fingerprint` added.
-_URLS = [url for url, endpoint in ENDPOINTS.items() if endpoint.in_batch]
+_ENDPOINTS = {url: each for url, each in endpoints_with_bodies().items() if each.in_batch}
 
 
 @dataclass(frozen=True)
@@ -98,7 +99,7 @@ async def _answer(service: Service, line: Line) -> tuple[Json, ApiError | None]:
     request, job = _checked(read_json(line.text)), Job(service, f"req_{secrets.token_hex(12)}")
     try:
         status, cause = 200, None
-        body = await ENDPOINTS[request.url].answer(job, request.body)
+        body = await _ENDPOINTS[request.url].answer(job, request.body)
     except Exception as error:
         cause = job.explain(error)
         status, body = cause.status, cause.body()
@@ -113,8 +114,8 @@ def _checked(data: object) -> _Request:
     request.url = request.url.strip().lower()
     if request.method.strip().upper() != "POST":
         raise ApiError("`method` must be POST.", code="invalid_method")
-    if request.url not in _URLS:
-        raise ApiError(f"`url` must be one of {', '.join(_URLS)}.", code="invalid_url")
+    if request.url not in _ENDPOINTS:
+        raise ApiError(f"`url` must be one of {', '.join(_ENDPOINTS)}.", code="invalid_url")
     if request.body.pop("stream", None) not in (None, False):
         raise ApiError("A batch cannot stream. Remove `stream`.", code="unsupported_parameter")
     return request

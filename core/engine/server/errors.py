@@ -1,4 +1,4 @@
-"""Errors, and OpenAI's shape for them. dialects.py has the other shapes."""
+"""Errors, and OpenAI's shape for them. A dialect may declare another."""
 
 from typing import Any
 
@@ -31,6 +31,12 @@ STATUS_OF_CODE = {
     "invalid_method": 400,
     "invalid_url": 400,
 }
+_HEADERS_OF_STATUS = {
+    401: {"www-authenticate": "Bearer"},
+    408: {"connection": "close"},
+    429: {"retry-after": "1"},
+    503: {"retry-after": "5"},
+}
 
 
 class ApiError(Exception):
@@ -44,6 +50,7 @@ class ApiError(Exception):
         self.param = param
         self.code = code
         self.status = STATUS_OF_CODE[code]
+        self.headers = dict(_HEADERS_OF_STATUS.get(self.status, {}))
 
     def copy(self) -> "ApiError":
         """To keep. A traceback would keep the whole request alive with it."""

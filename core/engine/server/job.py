@@ -1,61 +1,93 @@
 """One request's work in the engine, and what to tell the client if it fails."""
 
 import asyncio
+from collections import defaultdict
 from collections.abc import AsyncIterator, Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, replace
 from traceback import format_tb
-from typing import Any, TypeVar
+from typing import Any, Self, TypeVar
 
 from engine.api import (
+    ClassificationOutput,
+    EmbeddingOutput,
     EngineStoppedError,
     OutputStream,
-    Prompt,
+    PoolingParams,
+    PoolingRequestOutput,
     PromptTooLongError,
     RequestError,
     RequestOutput,
     SamplingParams,
+    ScoringOutput,
 )
+from engine.api.conversation_prompt import render
+from engine.api.generation import GenerationRequest, as_prompts, prepare
+from engine.inputs.conversation import Conversation
+from engine.outputs.message_reader import MessageReader, ReplyEvent
 from engine.plugin import EngineError
-from engine.server.dialects.responses.store import StoreAccess
 from engine.server.errors import ApiError
-from engine.server.protocol.base import Json
-from engine.server.protocol.limits import MAX_SCORES
+from engine.server.protocol.limits import MAX_SCORES, MAX_TOKENIZE
 from engine.server.service import Service, logger
 
 T = TypeVar("T")
-Reply = Json | AsyncIterator[bytes]  # A body, or the events of a stream.
 
 _INLINE_BYTES = 16_384  # For a request up to this size, a thread costs more than the work.
 
 
 @dataclass
+class Usage:
+    """Tokens, as of the last event."""
+
+    prompt: int = 0
+    cached: int = 0
+    completion: int = 0
+    reasoning: int = 0
+
+
 class Job:
-    """Whoever makes one must `close` it, which frees what is left of its work."""
+    """A dialect's way to the engine. Leaving its `with` block frees what is left of its work."""
 
-    service: Service
-    id: str
-    size: int = 0  # Of the request, in bytes.
-    renames: dict[str, str] = field(default_factory=dict)  # The engine's arguments to our fields.
-    adapter: str | None = None
-    responses: StoreAccess | None = None  # A batch has no store.
-    _streams: list[OutputStream] = field(default_factory=list)
-    _tasks: list[asyncio.Task[None]] = field(default_factory=list)
+    def __init__(
+        self, service: Service, id: str, size: int = 0, tenant: str | None = "", state: Any = None
+    ) -> None:
+        self.service = service
+        self.id = id
+        self.size = size  # Of the request, in bytes.
+        self.tenant = tenant or ""  # Stands for the API key. Tenants share nothing that is kept.
+        self.state = state  # What the dialect's handlers share. A batch has none.
+        self.renames: dict[str, str] = {}  # In errors: from the engine's arguments to the body's.
+        self.usage = Usage()
+        self.asked_name = service.name  # Of the model, which may have several.
+        self._adapter: str | None = None
+        self._streams: list[OutputStream] = []
+        self._tasks: list[asyncio.Task[None]] = []
+        self._n = 1
+        self._readers: dict[int, MessageReader] | None = None  # For a chat, by choice.
+        service.open_jobs.add(self)
 
-    def __post_init__(self) -> None:
-        self.service.open_jobs.add(id(self))
+    def find_model(self, name: str | None) -> None:
+        """Every request finds its model here, before its handler runs."""
+        if not name:
+            return
+        names = self.service.names
+        if name not in names:  # Ollama's programs give every name a tag.
+            name = name.removesuffix(":latest")
+        if name not in names:
+            advice = f"Use {' or '.join(map(repr, names))}."
+            message = f"The model {name[:200]!r} is not served here. {advice}"
+            raise ApiError(message, "model", code="model_not_found")
+        self.asked_name = name
+        self._adapter = name if name in self.service.loaded.adapters else None
 
     @property
     def model(self) -> str:
-        return self.adapter or self.service.name
+        """The name that replies give."""
+        return self._adapter or self.service.name
 
     @property
     def prompt_token_ids(self) -> list[int]:
         """Of the first prompt that was submitted."""
         return self._streams[0].prompt_token_ids
-
-    def choose_model(self, name: str | None) -> None:
-        name = name and self.service.find_model(name)
-        self.adapter = name if name in self.service.loaded.adapters else None
 
     async def run(self, work: Callable[..., T], *arguments: Any) -> T:
         """Do work that grows with the request, off the loop if the request is large."""
@@ -63,14 +95,26 @@ class Job:
             return await asyncio.to_thread(work, *arguments)
         return work(*arguments)
 
-    async def submit(self, prompts: Sequence[Prompt], params: SamplingParams) -> None:
-        choices, scores, group = len(prompts) * params.n, 0, object()
-        with self.service.room_for(choices):
-            for prompt in prompts:
+    async def submit(self, request: GenerationRequest) -> None:
+        """Start generating. A fault in the request is raised here, before any event."""
+        service, request = self.service, replace(request, cache_salt=self._salt(request.cache_salt))
+        if request.params.structured_outputs is None:  # Only tools can have made a grammar.
+            self.renames["structured_outputs"] = "tools"
+        ready = await self.run(prepare, service.loaded, service.format, request)
+        params, choices, scores, group = (
+            ready.params,
+            len(ready.prompts) * ready.params.n,
+            0,
+            object(),
+        )
+        self._n, self._readers = params.n, ready.new_reader and defaultdict(ready.new_reader)
+        with service.room_for(choices):
+            for prompt in ready.prompts:
                 if self._streams:
                     await asyncio.sleep(0)
-                stream = await self.service.llm._submit(prompt, params, None, self.adapter, group)
+                stream = await service.llm._submit(prompt, params, None, self._adapter, group)
                 self._streams.append(stream)
+                self.usage.prompt += len(stream.prompt_token_ids)
                 scores += self._most_scores(len(stream.prompt_token_ids), params)
                 if scores > MAX_SCORES and choices > 1:
                     raise ApiError(
@@ -78,6 +122,73 @@ class Job:
                         "choices, tokens or alternatives.",
                         "logprobs",
                     )
+
+    async def events(self) -> AsyncIterator[ReplyEvent]:
+        """The reply to what was submitted."""
+        usage, begun = self.usage, set[int]()
+        async for number, output in self._merged() if len(self._streams) > 1 else self._single():
+            if number not in begun:
+                begun.add(number)
+                usage.cached += output.num_cached_tokens
+            for choice in output.outputs:
+                event = ReplyEvent.of(number * self._n + choice.index, output, choice)
+                if self._readers is not None:
+                    self._readers[event.index].read(event)
+                usage.completion += len(event.token_ids)
+                usage.reasoning += event.reasoning_tokens
+                yield event
+
+    async def tokenize(self, given: Conversation | str, special: bool = True) -> list[int]:
+        """A prompt's tokens. `special` adds the model's own to a plain text."""
+        service = self.service
+        if isinstance(given, Conversation):
+            prompt = await self.run(render, service.loaded, service.format, given)
+        else:
+            [prompt] = as_prompts([given], special, None)
+        if (size := len(prompt["prompt"])) > MAX_TOKENIZE:
+            message = f"The text has {size:,} characters and the limit is {MAX_TOKENIZE:,}."
+            raise ApiError(f"{message} Split it.", "prompt")
+        if "multi_modal_data" in prompt:
+            with service.room_for(1):
+                return await service.llm._tokenize(prompt)
+        # It may be longer than the context, which the engine would refuse.
+        return await self.run(
+            service.tokenizer.encode, prompt["prompt"], prompt["add_special_tokens"]
+        )
+
+    async def embed(
+        self, inputs: Sequence[str | list[int]], params: PoolingParams, special: bool = True
+    ) -> list[PoolingRequestOutput[EmbeddingOutput]]:
+        with self.service.room_for(len(inputs)):
+            prompts = as_prompts(inputs, special, self._salt(params.cache_salt))
+            return await self.service.llm.embed(prompts, pooling_params=params)
+
+    async def classify(
+        self, inputs: Sequence[str | list[int]], params: PoolingParams, special: bool = True
+    ) -> list[PoolingRequestOutput[ClassificationOutput]]:
+        with self.service.room_for(len(inputs)):
+            prompts = as_prompts(inputs, special, self._salt(params.cache_salt))
+            return await self.service.llm.classify(prompts, pooling_params=params)
+
+    async def score(
+        self, queries: list[str], documents: list[str], params: PoolingParams, most: tuple[int, int]
+    ) -> list[PoolingRequestOutput[ScoringOutput]]:
+        """`most` is how many tokens to keep of a query, and of a document. 0: all."""
+        with self.service.room_for(len(documents)):
+            params = replace(params, cache_salt=self._salt(params.cache_salt))
+            queries = await self.run(self._starts, queries, most[0])
+            documents = await self.run(self._starts, documents, most[1])
+            return await self.service.llm.score(queries, documents, pooling_params=params)
+
+    def _starts(self, texts: list[str], tokens: int) -> list[str]:
+        # What is longer than the context is still refused, or cut, as such.
+        tokens = min(tokens, 2 * self.service.llm.max_model_len)
+        return (
+            [self.service.tokenizer.start_of(text, tokens) for text in texts] if tokens else texts
+        )
+
+    def _salt(self, given: str | None) -> str:
+        return self.tenant + (given or "")
 
     def _most_scores(self, prompt_tokens: int, params: SamplingParams) -> int:
         if params.logprobs is None:
@@ -89,15 +200,12 @@ class Job:
             tokens += prompt_tokens
         return params.n * tokens * (params.logprobs + 1)
 
-    def outputs(self) -> AsyncIterator[tuple[int, RequestOutput]]:
-        """Each output as it comes, with the number of its prompt."""
-        return self._merged() if len(self._streams) > 1 else self._single()
-
     async def _single(self) -> AsyncIterator[tuple[int, RequestOutput]]:
         async for output in self._streams[0]:
             yield 0, output
 
     async def _merged(self) -> AsyncIterator[tuple[int, RequestOutput]]:
+        """Each output as it comes, with the number of its prompt."""
         queue: asyncio.Queue[tuple[int, RequestOutput] | Exception | None] = asyncio.Queue(1)
 
         async def forward(number: int, stream: OutputStream) -> None:
@@ -115,8 +223,14 @@ class Job:
                     raise item
                 yield item
 
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
     def close(self) -> None:
-        self.service.open_jobs.discard(id(self))
+        self.service.open_jobs.discard(self)
         for task in self._tasks:
             task.cancel()
         for stream in self._streams:

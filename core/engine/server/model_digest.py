@@ -6,7 +6,7 @@ from pathlib import Path
 
 from engine.models.hub.finding import find_checkpoint
 from engine.models.lora.peft_files import CONFIG, WEIGHTS, find_adapters
-from engine.server.protocol.base import write_json
+from engine.server.protocol.json_text import write_json
 from engine.server.service import Service
 
 # The settings that change an answer. The others change its speed, or whether there is room for it.
@@ -35,7 +35,7 @@ def model_digest(service: Service) -> bytes:
     files += [adapter.folder / name for adapter in adapters for name in (CONFIG, WEIGHTS)]
     facts = [
         [getattr(config, name) for name in _SETTINGS],
-        [service.template, service.tool_format.name, service.reasons],
+        [service.template, service.format.calls.name, service.format.reasoning is not None],
         [adapter.name for adapter in adapters],
         list(map(_sampled, files)),
     ]

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 import uvicorn
 import uvloop
 
-from engine.server.app import create_app
+from engine.server.app import Application
 from engine.server.guards.connection import BoundedHeaders
 from engine.server.listener import is_loopback, url_of
 from engine.server.service import Service, logger
@@ -33,7 +33,7 @@ class _Server(uvicorn.Server):
             logs_failures = settings.enable_log_requests
 
         config = uvicorn.Config(
-            create_app(service, settings, is_loopback(listener)),
+            Application(service, settings, is_loopback(listener)),
             http=Protocol,
             ws="none",
             lifespan="off",

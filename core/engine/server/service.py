@@ -26,17 +26,16 @@ class Service:
         self.name = own[0]
         self.names = [*own, *loaded.adapters]
         self.created = int(time.time())
+        self.created_at = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(self.created))
         self._max_queued = max_queued
         self._room_taken = 0
-        self.open_jobs: set[int] = set()
+        self.open_jobs: set[object] = set()
         self.template = loaded.chat_template.source if loaded.chat_template else ""
         tokenizer = loaded.tokenizer
         vocabulary = Vocabulary.of(loaded.checkpoint, tokenizer) if tokenizer else Vocabulary()
         self.format = choose_format(
             loaded.chat_template, vocabulary, settings.tool_call_parser, settings.reasoning_parser
         )
-        self.tool_format = self.format.calls
-        self.reasons = self.format.reasoning is not None
 
     @property
     def tokenizer(self) -> ModelTokenizer:
@@ -46,19 +45,6 @@ class Service:
                 "Send token ids to /v1/completions."
             )
         return self.loaded.tokenizer
-
-    def find_model(self, name: str) -> str:
-        """The one of `names` that a client means."""
-        if name not in self.names:  # Ollama's programs give every name a tag.
-            name = name.removesuffix(":latest")
-        if name not in self.names:
-            raise ApiError(
-                f"The model {name[:200]!r} is not served here. "
-                f"Use {' or '.join(map(repr, self.names))}.",
-                "model",
-                code="model_not_found",
-            )
-        return name
 
     @contextmanager
     def room_for(self, sequences: int) -> Iterator[None]:

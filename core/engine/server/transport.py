@@ -1,92 +1,60 @@
 """Carrying an endpoint over HTTP: a bounded upload, the reply, and a client that leaves."""
 
 import asyncio
-from collections.abc import AsyncIterator
-from concurrent.futures import Executor
+from collections.abc import Awaitable, Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
 
 from starlette.datastructures import Headers
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from engine.server.dialects.responses.store import StoreAccess
-from engine.server.endpoints import Endpoint
+from engine.server.endpoint import Dialect, Endpoint, Stream
 from engine.server.errors import ApiError
 from engine.server.job import Job
-from engine.server.long_replies import write_reply
-from engine.server.protocol.base import Body, read_json, write_json
-from engine.server.routes import dialect_of, error_body
+from engine.server.protocol.base import Body
+from engine.server.protocol.json_text import read_json, write_json, write_reply
 from engine.server.service import Service
 from engine.server.settings import ServerSettings
-from engine.server.streams import Stream
+
+KEEP_ALIVE_SECONDS = 10.0  # Well under the minute after which proxies give up.
 
 _LARGE_BYTES = 1 << 18
 _STREAM_HEADERS = (
     (b"cache-control", b"no-cache"),
     (b"x-accel-buffering", b"no"),  # Or nginx holds the events back.
 )
-_ERROR_HEADERS = {
-    401: {"www-authenticate": "Bearer"},
-    408: {"connection": "close"},
-    429: {"retry-after": "1"},
-    503: {"retry-after": "5"},
-}
 
 
-def service_of(request: Request) -> Service:
-    service: Service = request.app.state.service
-    return service
-
-
-def json_response(body: object) -> Response:
-    return Response(write_json(body), media_type="application/json")
-
-
-class ErrorResponse(Response):
-    """An error, in the shape of the API that was called."""
-
-    media_type = "application/json"
-
-    def __init__(self, error: ApiError) -> None:
-        super().__init__(None, error.status, _ERROR_HEADERS.get(error.status))
-        self._error = error.copy()
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        scope["failure"] = self._error
-        self.body = write_json(error_body(dialect_of(scope), self._error, scope["request_id"]))
-        self.headers["content-length"] = str(len(self.body))
-        await super().__call__(scope, receive, send)
-
-
-class JsonEndpoint:
-    """The ASGI application of one POST route."""
-
+class Transport:
     def __init__(
-        self, endpoint: Endpoint, service: Service, settings: ServerSettings, parser: Executor
+        self, service: Service, settings: ServerSettings, dialects: Iterable[Dialect]
     ) -> None:
-        """Large bodies take turns on `parser`, so that many stall the server no more than one."""
-        self._endpoint = endpoint
         self._service = service
         self._settings = settings
-        self._parser = parser
+        self._states = {id(dialect): dialect.state(settings) for dialect in dialects}
+        # Large bodies take turns, so that many stall the server no more than one.
+        self._parser = ThreadPoolExecutor(1, "parser")
 
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+    async def answer(self, endpoint: Endpoint, scope: Scope, receive: Receive, send: Send) -> None:
         try:
-            body = await self._read_body(scope, receive)
+            body = await self._read_body(scope, receive) if endpoint.body else b""
         except ApiError as error:
-            return await ErrorResponse(error)(scope, receive, send)
+            return await refuse(error, scope, receive, send)
         if body is None:
             return
-        responses = StoreAccess(scope["app"].state.responses, scope["tenant"])
-        job = Job(self._service, scope["request_id"], len(body), responses=responses)
-        answer = asyncio.ensure_future(self._answer(job, body, scope, receive, send))
-        gone = asyncio.ensure_future(receive())  # After the body, only a disconnect can come.
-        try:
-            await asyncio.wait((answer, gone), return_when=asyncio.FIRST_COMPLETED)
-        finally:
-            answer.cancel()
-            gone.cancel()
-            job.close()
+        state = self._states[id(scope["dialect"])]
+        with Job(self._service, scope["request_id"], len(body), scope["tenant"], state) as job:
+            replying = self._reply(endpoint, job, body, scope, receive, send)
+            if not endpoint.body:  # A command runs to its end, whoever waits for it.
+                return await replying
+            # After the body, only a disconnect can come.
+            tasks = asyncio.ensure_future(replying), asyncio.ensure_future(receive())
+            try:
+                await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+            finally:
+                for task in tasks:
+                    task.cancel()
 
     async def _read_body(self, scope: Scope, receive: Receive) -> bytes | None:
         """None if the client left."""
@@ -112,38 +80,74 @@ class JsonEndpoint:
             code="request_too_large",
         )
 
-    async def _answer(
-        self, job: Job, body: bytes, scope: Scope, receive: Receive, send: Send
+    async def _reply(
+        self, endpoint: Endpoint, job: Job, body: bytes, scope: Scope, receive: Receive, send: Send
     ) -> None:
-        def parse() -> Body:
-            return self._endpoint.parse(read_json(body), scope["tenant"])
-
         try:
-            if len(body) > _LARGE_BYTES:
-                request = await asyncio.wrap_future(self._parser.submit(parse))
-            else:
-                request = await job.run(parse)
-            reply = await self._endpoint.serve(job, request)
-            if not isinstance(reply, dict):
-                return await _stream(reply, scope, send)
-            response = Response(await write_reply(reply), media_type="application/json")
+            request = await self._parse(endpoint, job, body) if endpoint.body else Request(scope)
+            reply = await endpoint.serve(job, request)
+            if isinstance(reply, dict):
+                reply = Response(await write_reply(reply), media_type="application/json")
         except Exception as error:
             job.close()
-            response = ErrorResponse(job.explain(error))
-        await response(scope, receive, send)
+            return await refuse(job.explain(error), scope, receive, send)
+        if isinstance(reply, Stream):
+            await _send_stream(reply, job, scope, send)
+        else:
+            await reply(scope, receive, send)
+
+    async def _parse(self, endpoint: Endpoint, job: Job, body: bytes) -> Body:
+        def parse() -> Body:
+            return endpoint.parse(read_json(body))
+
+        if len(body) > _LARGE_BYTES:
+            return await asyncio.wrap_future(self._parser.submit(parse))
+        return await job.run(parse)
 
 
-async def _stream(events: AsyncIterator[bytes], scope: Scope, send: Send) -> None:
-    """Events that end in a failure raise it, once they have told the client."""
-    stream = events if isinstance(events, Stream) else Stream(events)
-    headers = [(b"content-type", f"{stream.media_type}; charset=utf-8".encode()), *_STREAM_HEADERS]
+async def refuse(error: ApiError, scope: Scope, receive: Receive, send: Send) -> None:
+    """Send an error, in the shape of the API that was called."""
+    scope["failure"] = error.copy()
+    body = write_json(scope["dialect"].error_body(error, scope["request_id"]))
+    await Response(body, error.status, error.headers, "application/json")(scope, receive, send)
 
+
+async def _send_stream(stream: Stream, job: Job, scope: Scope, send: Send) -> None:
     async def write(data: bytes) -> None:
         await send({"type": "http.response.body", "body": data, "more_body": True})
 
+    media_type = f"{scope['dialect'].stream_type}; charset=utf-8".encode()
+    headers = [(b"content-type", media_type), *_STREAM_HEADERS]
     await send({"type": "http.response.start", "status": 200, "headers": headers})
     try:
-        await stream.write_to(write)
-    except ApiError as error:
-        scope["failure"] = error.copy()
+        await write_chunks(stream, write)
+    except Exception as error:
+        job.close()
+        scope["failure"] = cause = job.explain(error).copy()
+        await write(stream.failure(cause))
     await send({"type": "http.response.body"})
+
+
+async def write_chunks(stream: Stream, write: Callable[[bytes], Awaitable[None]]) -> None:
+    """With a keep-alive in each long silence."""
+    clock, turn = asyncio.get_running_loop().time, asyncio.Lock()
+    last = clock()
+
+    async def fill_silences() -> None:
+        nonlocal last
+        while True:
+            await asyncio.sleep(last + KEEP_ALIVE_SECONDS - clock())
+            async with turn:
+                if clock() - last >= KEEP_ALIVE_SECONDS:
+                    await write(stream.keep_alive())
+                    last = clock()
+
+    filler = asyncio.create_task(fill_silences())
+    try:
+        async for data in stream.chunks:
+            if data:
+                async with turn:
+                    await write(data)
+                    last = clock()
+    finally:
+        filler.cancel()

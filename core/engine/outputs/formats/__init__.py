@@ -1,1 +1,1 @@
-"""The formats of replies. One `ReplyFormat` gives both a reply's grammar and its parser."""
+"""Finding out how a model writes its reasoning, content and calls."""

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from engine.grammar.patterns import atoms
-from engine.grammar.reply_format import ReplyFormat, ToolFormat
+from engine.grammar.reply_format import THINK, Reasoning, ReplyFormat, ToolFormat
 from engine.inputs.chat_template import ChatTemplate
 from engine.inputs.tokenizer import ModelTokenizer, eos_ids
 from engine.models.checkpoint.checkpoint import Checkpoint
@@ -18,9 +18,8 @@ from engine.outputs.formats.derive import (
     derive_reasoning,
 )
 from engine.outputs.formats.probes import FIRST, WORD, Probes
-from engine.server.reasoning import THINK, Reasoning
 
-logger = logging.getLogger("engine.server")
+logger = logging.getLogger("engine")
 
 _FORCED = ("hermes", "llama3_json", "mistral")  # Other names give way to the template.
 

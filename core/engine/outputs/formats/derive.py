@@ -7,7 +7,7 @@ from typing import Any
 
 from engine.grammar.forms import Field, Pairs
 from engine.grammar.patterns import KEY, NAME, NUMBER, SLOT, TAG, atoms
-from engine.grammar.reply_format import ReplyFormat, ToolFormat
+from engine.grammar.reply_format import Reasoning, ReplyFormat, ToolFormat
 from engine.outputs.formats.probes import (
     FIGURE,
     FIRST,
@@ -24,7 +24,6 @@ from engine.outputs.formats.probes import (
     shared_start,
 )
 from engine.outputs.parser import ReplyParser
-from engine.server.reasoning import Reasoning
 
 _ONE = {FIRST: WORD}
 _JSON = re.compile(rf'\{{\s*"{FIRST}"\s*:\s*"{WORD}"\s*\}}')

@@ -6,9 +6,8 @@ from typing import Any
 
 from engine.grammar.forms import Field, Pairs
 from engine.grammar.patterns import ID, KEY, NAME, NUMBER
-from engine.grammar.reply_format import ReplyFormat, ToolFormat
+from engine.grammar.reply_format import THINK, Reasoning, ReplyFormat, ToolFormat
 from engine.grammar.simplify import TYPES
-from engine.server.reasoning import THINK, Reasoning
 
 _HEAD = f'{{"name": "{NAME}", "arguments": '
 

@@ -65,7 +65,7 @@ class BoundedHeaders(HttpToolsProtocol):
         self.transport.close()
 
     def _log(self, reason: str) -> None:
-        """Of a request that never reaches the gate."""
+        """Of a request that never reaches the application."""
         if self.logs_failures:
             logger.info("A request could not be read. %s", reason)
 

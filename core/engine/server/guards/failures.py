@@ -10,6 +10,7 @@ from collections.abc import Collection, Iterator
 from functools import cache
 from typing import Any, get_args
 
+from engine.server.dialects import find_dialects
 from engine.server.errors import ApiError
 from engine.server.protocol.base import Object
 from engine.server.service import Service
@@ -60,6 +61,7 @@ def _written_in(template: str, text: str) -> str:
 @cache
 def _protocol_words() -> frozenset[str]:
     """The names of all fields, and the fixed values that they take."""
+    find_dialects()  # Their bodies are the subclasses.
     return frozenset(_words_of(Object))
 
 

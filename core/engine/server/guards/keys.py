@@ -3,20 +3,23 @@
 import hashlib
 import hmac
 from base64 import b64decode
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
+
+from engine.server.errors import ApiError
 
 
 class Keys:
-    def __init__(self, keys: Iterable[str]) -> None:
+    def __init__(self, keys: Iterable[str], headers: Sequence[str] = ()) -> None:
+        """`headers` are those that may carry a key besides `Authorization`."""
+        self._headers = headers
         self._tenants = [_tenant(key.encode(errors="surrogateescape")) for key in keys]
 
     def tenant_in(self, headers: Mapping[bytes, bytes]) -> str | None:
-        """As `tenant_of`, for a request that has either header for its key, or both."""
+        """As `tenant_of`, for a request that has its key in any of the headers, or in several."""
         given = [headers[b"authorization"]] if headers.get(b"authorization") else []
-        if key := headers.get(b"x-api-key"):
-            given.append(b"Bearer " + key)
+        given += [b"Bearer " + key for name in self._headers if (key := headers.get(name.encode()))]
         tenants = sorted({tenant for each in given or [b""] if (tenant := self.tenant_of(each))})
-        if len(tenants) > 1:  # Either may be the one that tells this client from the others.
+        if len(tenants) > 1:  # Any may be the one that tells this client from the others.
             return _tenant("\n".join(tenants).encode())
         return tenants[0] if tenants else None
 
@@ -36,6 +39,14 @@ class Keys:
         tenant = _tenant(key.strip())
         matches = [hmac.compare_digest(tenant, known) for known in self._tenants]
         return tenant if any(matches) or not matches else None
+
+    def refusal(self, *, in_browser: bool) -> ApiError:
+        ways = ["`Authorization: Bearer KEY`", *(f"`{name}: KEY`" for name in self._headers)]
+        message = f"The API key is missing or wrong. Send it as {' or '.join(ways)}."
+        error = ApiError(message, code="invalid_api_key")
+        if in_browser:
+            error.headers["www-authenticate"] = 'Basic realm="The API key is the password"'
+        return error
 
 
 def _tenant(key: bytes) -> str:

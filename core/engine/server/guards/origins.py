@@ -7,6 +7,7 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp
 
 from engine.plugin import EngineError
+from engine.server.errors import ApiError
 
 ANY = "*"
 _ORIGIN = re.compile(r"[a-z][a-z0-9+.-]*://([a-z0-9_.-]+|\[[0-9a-f:.]+\])(:[0-9]{1,5})?")
@@ -28,7 +29,15 @@ def listed_origins(values: Iterable[str]) -> set[str]:
     return origins
 
 
-def shared_with(origin: str, app: ASGIApp) -> ASGIApp:
+def check_page_sends_json(method: str, headers: dict[bytes, bytes]) -> None:
+    """A browser sends any site's form or text here unasked, but JSON only with CORS's leave."""
+    media_type = headers.get(b"content-type", b"").partition(b";")[0].strip().lower()
+    if method == "POST" and b"origin" in headers and media_type != b"application/json":
+        message = "A request from a web page needs `Content-Type: application/json`."
+        raise ApiError(message, code="forbidden_origin")
+
+
+def shared_with(origin: str, app: ASGIApp, id_headers: list[str]) -> ASGIApp:
     """`app`, for a page of this origin. A preflight has no key, and is answered without `app`.
     The page must send a key itself: a password that the browser has kept is not for it."""
     return CORSMiddleware(
@@ -37,5 +46,5 @@ def shared_with(origin: str, app: ASGIApp) -> ASGIApp:
         allow_methods=["GET", "HEAD", "POST", "DELETE"],
         allow_headers=["*"],
         allow_private_network=True,
-        expose_headers=["request-id", "retry-after", "x-request-id"],
+        expose_headers=["retry-after", *id_headers],
     )

@@ -1,1 +1,1 @@
-"""The request bodies. Every field of OpenAI's is implemented, or refused by name."""
+"""What the dialects share on the wire: JSON, its parsing into bodies, and common fields."""

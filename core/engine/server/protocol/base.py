@@ -6,15 +6,14 @@ from itertools import chain
 from typing import Annotated, Any, ClassVar, Self, TypeVar, get_args
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
-from pydantic_core import ErrorDetails, PydanticCustomError, from_json, to_json
+from pydantic_core import ErrorDetails, PydanticCustomError
 
 from engine.server.errors import ApiError
 from engine.server.protocol.ignored import IgnoredNames
-from engine.server.protocol.limits import MAX_FIELDS, MAX_STRUCTURE
-from engine.server.protocol.structure import count_structure
+from engine.server.protocol.json_text import Json
+from engine.server.protocol.limits import MAX_FIELDS
 
 T = TypeVar("T")
-Json = dict[str, Any]
 # Stops at the first bad item, so that a million of them cost no more than one.
 Items = Annotated[list[T], Field(fail_fast=True)]
 
@@ -55,23 +54,6 @@ def at_most(count: int) -> BeforeValidator:
         return value
 
     return BeforeValidator(check)
-
-
-def read_json(data: bytes) -> Any:
-    """Parse strict JSON: no NaN, no lone surrogate, at most 200 levels deep."""
-    if len(data) > MAX_STRUCTURE and (count := count_structure(data)) > MAX_STRUCTURE:
-        raise ApiError(
-            f"The request has {count:,} arrays, objects and keys, and the limit is "
-            f"{MAX_STRUCTURE:,}. Split it."
-        )
-    try:
-        return from_json(data.removeprefix(b"\xef\xbb\xbf"), allow_inf_nan=False)
-    except ValueError as error:
-        raise ApiError(f"The request is not valid JSON: {error}.", code="invalid_json") from None
-
-
-def write_json(value: object) -> bytes:
-    return to_json(value, inf_nan_mode="null")  # JSON has neither.
 
 
 class Object(BaseModel):

@@ -1,11 +1,12 @@
-"""The fields that give prompts as text or token ids, to continue or to pool."""
+"""The fields that give prompts to continue or to pool."""
 
-from typing import Annotated, cast
+from typing import Annotated, Literal, cast
 
 from pydantic import Field
 
-from engine.server.protocol.base import Body, Items, Json
+from engine.server.protocol.base import Body, Items
 
+Detail = Literal["auto", "low", "high", "original"]  # Of an image.
 TokenId = Annotated[int, Field(ge=0, lt=2**31)]
 # One prompt, or a list of them.
 Prompts = Annotated[
@@ -23,11 +24,3 @@ def each_prompt(prompts: Prompts) -> list[str | list[int]]:
     if isinstance(prompts, str) or not prompts or isinstance(prompts[0], int):
         return [cast(str | list[int], prompts)]
     return cast(list[str | list[int]], prompts)
-
-
-def engine_prompts(prompts: Prompts, add_special_tokens: bool, salt: str | None) -> list[Json]:
-    shared = {"add_special_tokens": add_special_tokens, "cache_salt": salt}
-    return [
-        {"prompt" if isinstance(prompt, str) else "prompt_token_ids": prompt, **shared}
-        for prompt in each_prompt(prompts)
-    ]

@@ -1,15 +1,20 @@
-"""The fields that the three generating endpoints share."""
+"""OpenAI's sampling fields with vLLM's and llama-server's additions, for several dialects."""
 
 # ruff: noqa: RUF012 (pydantic copies mutable defaults, and the class variables are only read)
 
 import secrets
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, Field, Strict, field_validator, model_validator
+from pydantic import AfterValidator, Field, Strict, model_validator
 
+from engine.api import LenientJson, SamplingParams, StructuredOutputsParams
+from engine.api.generation import Gap, GenerationRequest
 from engine.grammar.lark import MAX_GRAMMAR_CHARS, MAX_REGEX_CHARS
+from engine.inputs.conversation import Conversation
 from engine.inputs.params import MAX_BAD_WORDS, MAX_STOP_TOKEN_IDS
-from engine.server.protocol.base import Items, Json, Object, Refused, at_most, fault
+from engine.server.errors import ApiError
+from engine.server.protocol.base import Items, Object, Refused, at_most, fault
+from engine.server.protocol.json_text import Json
 from engine.server.protocol.limits import (
     MAX_ALLOWED_TOKEN_IDS,
     MAX_FIELDS,
@@ -29,6 +34,24 @@ Penalty = Annotated[float, Field(ge=-2, le=2)]
 Bias = Annotated[float, Field(ge=-100, le=100)]
 Alternatives = Annotated[int, Field(ge=0, le=MAX_LOGPROBS)]
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+Stops = Annotated[
+    Items[str] | str,
+    AfterValidator(lambda stop: list(filter(None, [stop] if isinstance(stop, str) else stop))),
+]
+# The fields that `SamplingParams` has too.
+_SAME_NAME = (
+    *("temperature", "top_p", "top_k", "min_p", "seed", "logit_bias"),
+    *("frequency_penalty", "presence_penalty", "repetition_penalty"),
+    *("stop", "stop_token_ids", "include_stop_str_in_output", "ignore_eos", "min_tokens"),
+    *("allowed_token_ids", "bad_words", "skip_special_tokens"),
+)
+
+
+def json_form(schema: Json | None, *, strict: bool = False) -> StructuredOutputsParams:
+    """Without a schema, any object."""
+    if not schema:
+        return StructuredOutputsParams(json_object=True)
+    return StructuredOutputsParams(json=schema) if strict else LenientJson(json=schema)
 
 
 class StreamOptions(Object):
@@ -45,6 +68,9 @@ class JsonSchema(Object):
     description: str | None = None
     schema_: Json = Field({}, alias="schema")
     strict: bool | None = None
+
+    def form(self) -> StructuredOutputsParams:
+        return json_form(self.schema_, strict=bool(self.strict))
 
 
 class ResponseFormat(Object):
@@ -65,6 +91,11 @@ class ResponseFormat(Object):
             return data | {"type": "json_schema", "json_schema": {"schema": schema}, "schema": None}
         return data
 
+    def form(self) -> StructuredOutputsParams | None:
+        if self.type == "text":
+            return None
+        return self.json_schema.form() if self.json_schema else json_form(None)
+
 
 class StructuredOutputs(Object):
     refused = {
@@ -79,12 +110,21 @@ class StructuredOutputs(Object):
     choice: Annotated[Items[str], Field(min_length=1)] | None = None
     grammar: Annotated[str, Field(max_length=MAX_GRAMMAR_CHARS)] | None = None
 
+    def form(self) -> StructuredOutputsParams:
+        return StructuredOutputsParams(
+            json=self.json_,
+            json_object=self.json_object,
+            regex=self.regex,
+            choice=self.choice,
+            grammar=self.grammar,
+        )
+
 
 def _no_such_sampler(*off: object) -> Refused:
     return Refused("use `temperature`, `top_p`, `top_k`, `min_p` and the penalties", *off)
 
 
-class GenerationRequest(CachedRequest):
+class SampledRequest(CachedRequest):
     """None leaves a sampling field to the model's generation_config.json."""
 
     refused = {
@@ -116,7 +156,7 @@ class GenerationRequest(CachedRequest):
     frequency_penalty: Penalty | None = None
     presence_penalty: Penalty | None = None
     seed: Annotated[int, Field(ge=-(2**63), lt=2**64)] | None = None
-    stop: Items[str] | str = []
+    stop: Stops = []
     # JSON's keys are strings.
     logit_bias: Annotated[
         dict[Annotated[TokenId, Strict(False)], Bias], at_most(MAX_LOGIT_BIAS)
@@ -140,10 +180,27 @@ class GenerationRequest(CachedRequest):
     repeat_penalty: Annotated[float, Field(gt=0)] | None = None
     cache_prompt: bool = True
 
-    @field_validator("stop")
-    @classmethod
-    def _drop_empty_stops(cls, stop: list[str] | str) -> list[str] | str:
-        return (stop or []) if isinstance(stop, str) else list(filter(None, stop))
+    def generation(
+        self,
+        prompt: Conversation | Gap | list[str | list[int]],
+        form: StructuredOutputsParams | None,
+        *,
+        add_special_tokens: bool = True,
+        **more: Any,
+    ) -> GenerationRequest:
+        """`form` is what the dialect's own field asks for, and `more` goes to `SamplingParams`."""
+        if self.structured_outputs:
+            if form:
+                message = "Give a response format or `structured_outputs`, not both."
+                raise ApiError(message, "structured_outputs")
+            form = self.structured_outputs.form()
+        given = {name: x for name in _SAME_NAME if (x := getattr(self, name)) not in (None, {})}
+        params = SamplingParams(**given, **more, structured_outputs=form)
+        return GenerationRequest(prompt, params, self.stream, self.cache_salt, add_special_tokens)
+
+    def form_renames(self, field: str = "response_format") -> dict[str, str]:
+        """Blames the dialect's own field for a form that does not compile, if it gave the form."""
+        return {} if self.structured_outputs else {"structured_outputs": field}
 
     @model_validator(mode="after")
     def _apply_llama_servers_fields(self) -> Self:
@@ -162,7 +219,7 @@ class GenerationRequest(CachedRequest):
             raise fault(name, f"it differs from `{synonym}`. Give one of them.")
 
 
-class ChoicesRequest(GenerationRequest):
+class ChoicesRequest(SampledRequest):
     """A request whose reply is a list of choices."""
 
     n: Annotated[int, Field(ge=1, le=MAX_N)] = 1
@@ -171,13 +228,16 @@ class ChoicesRequest(GenerationRequest):
     max_tokens: TokenLimit = None
     n_predict: TokenLimit = None  # llama-server's.
 
+    def form(self) -> StructuredOutputsParams | None:
+        return self.response_format.form() if self.response_format else None
+
     @model_validator(mode="after")
     def _apply_n_predict(self) -> Self:
         self._take_synonym("max_tokens", "n_predict")
         return self
 
 
-class TurnRequest(GenerationRequest):
+class TurnRequest(SampledRequest):
     """A request for the assistant's next turn: a chat's, or a response's."""
 
     refused = {"moderation": Refused("this server has no moderation model")}

@@ -1,13 +1,12 @@
 """The content blocks of Anthropic's message, and the events that build them."""
 
 import hashlib
-from collections.abc import Callable
 from contextlib import suppress
 
 from pydantic_core import from_json
 
-from engine.outputs.message_reader import Piece
-from engine.server.protocol.base import Json
+from engine.outputs.message_reader import ReplyEvent
+from engine.server.protocol.json_text import Json
 
 # For each type of block: that of its deltas, and their field.
 _DELTAS = {
@@ -17,28 +16,27 @@ _DELTAS = {
 }
 
 
-class ContentBlocks:
+class BlockWriter:
     """One block is open at a time. `blocks` has those that are finished."""
 
-    def __init__(self, new_id: Callable[[], str]) -> None:
+    def __init__(self) -> None:
         self.blocks: list[Json] = []
-        self._new_id = new_id
         self._open: Json = {}
         self._written: list[str] = []
 
-    def add(self, piece: Piece) -> list[Json]:
+    def add(self, event: ReplyEvent) -> list[Json]:
         events = []
-        if piece.reasoning:
+        if event.reasoning:
             if self._open.get("type") != "thinking":
                 events += self._start({"type": "thinking", "thinking": "", "signature": ""})
-            events.append(self._write(piece.reasoning))
-        if piece.content:
+            events.append(self._write(event.reasoning))
+        if event.content:
             if self._open.get("type") != "text":
                 events += self._start({"type": "text", "text": ""})
-            events.append(self._write(piece.content))
-        for call in piece.calls:
+            events.append(self._write(event.content))
+        for call in event.calls:
             if call.name is not None:
-                block = {"type": "tool_use", "id": self._new_id(), "name": call.name, "input": {}}
+                block = {"type": "tool_use", "id": call.id, "name": call.name, "input": {}}
                 events += self._start(block)
             if call.arguments:
                 events.append(self._write(call.arguments))

@@ -6,11 +6,12 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
-from engine.server.dialects.openai.chat_body import FunctionName
-from engine.server.protocol.base import Body, Items, Json, Object, Refused, at_most, fault, missing
+from engine.server.protocol.base import Body, Items, Object, Refused, at_most, fault, missing
+from engine.server.protocol.json_text import Json
 from engine.server.protocol.limits import MAX_FIELDS, MAX_MESSAGES, MAX_PARTS, MAX_TOOLS
 from engine.server.protocol.prompts import CachedRequest
-from engine.server.protocol.sampling import Effort, TokenCount
+from engine.server.protocol.sampling import Effort, Stops, TokenCount
+from engine.server.protocol.tools import FunctionName
 
 # The tools that Anthropic's own servers run. Their types end in a date.
 _HOSTED = ("web_search", "web_fetch", "code_execution", "tool_search", "advisor", "mcp_toolset")
@@ -65,10 +66,10 @@ class BlockSource(Object):
     media_type: str | None = None
     data: str = ""
     url: str = ""
-    content: Annotated["str | Items[Block]", at_most(MAX_PARTS)] = ""
+    content: Annotated["str | Items[ContentBlock]", at_most(MAX_PARTS)] = ""
 
 
-class Block(Object):
+class ContentBlock(Object):
     """One of a message's content blocks. `type` says which fields it has."""
 
     fields_of_type = {
@@ -100,7 +101,7 @@ class Block(Object):
     source: BlockSource | str | None = None
     title: str | None = None
     context: str | None = None
-    content: Annotated["str | Items[Block]", at_most(MAX_PARTS)] = ""
+    content: Annotated["str | Items[ContentBlock]", at_most(MAX_PARTS)] = ""
     thinking: str = ""
     signature: str | None = None  # It is not checked.
     id: str = ""
@@ -128,7 +129,9 @@ class Block(Object):
         return self
 
 
-def _check_types(content: str | list[Block], types: tuple[str, ...], field: str, of: str) -> None:
+def _check_types(
+    content: str | list[ContentBlock], types: tuple[str, ...], field: str, of: str
+) -> None:
     for block in () if isinstance(content, str) else content:
         if block.type not in types:
             raise fault(field, f"{of} cannot hold {block.type!r}. Use {' or '.join(types)}.")
@@ -136,7 +139,7 @@ def _check_types(content: str | list[Block], types: tuple[str, ...], field: str,
 
 class AnthropicMessage(Object):
     role: Literal["user", "assistant", "system"]
-    content: Annotated[str | Items[Block], at_most(MAX_PARTS)]
+    content: Annotated[str | Items[ContentBlock], at_most(MAX_PARTS)]
 
     @model_validator(mode="after")
     def _fits_its_role(self) -> Self:
@@ -175,7 +178,7 @@ class CountTokensRequest(Body):
         "thread": Refused("send the whole conversation"),
     }
     messages: Annotated[Items[AnthropicMessage], Field(min_length=1), at_most(MAX_MESSAGES)]
-    system: Annotated[str | Items[Block], at_most(MAX_PARTS)] = ""
+    system: Annotated[str | Items[ContentBlock], at_most(MAX_PARTS)] = ""
     tools: Annotated[Items[AnthropicTool], at_most(MAX_TOOLS)] = []
     tool_choice: AnthropicToolChoice | None = None
     thinking: ThinkingConfig | None = None
@@ -191,7 +194,7 @@ class CountTokensRequest(Body):
 class MessagesRequest(CountTokensRequest, CachedRequest):
     max_tokens: TokenCount
     stream: bool = False
-    stop_sequences: Items[str] = []
+    stop_sequences: Stops = []
     temperature: Annotated[float, Field(ge=0, le=2)] | None = None
     top_p: Annotated[float, Field(ge=0, le=1)] | None = None
     top_k: TokenCount | None = None

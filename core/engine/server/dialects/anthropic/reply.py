@@ -1,38 +1,47 @@
-"""Anthropic's /v1/messages and /v1/messages/count_tokens: a chat turn in another shape."""
+"""/v1/messages, its count of tokens, and its errors."""
 
 import secrets
 from collections.abc import AsyncIterator
 
-from engine.api import CompletionOutput
-from engine.grammar.reply_format import new_call_id
-from engine.outputs.message_reader import MessageReader, Piece
-from engine.server.dialects.anthropic.blocks import ContentBlocks
+from engine.outputs.message_reader import ReplyEvent
+from engine.server.dialects.anthropic.blocks import BlockWriter
 from engine.server.dialects.anthropic.body import CountTokensRequest, MessagesRequest
-from engine.server.dialects.anthropic.request import as_chat, as_text_to_count
-from engine.server.dialects.openai.tokens import tokenize
-from engine.server.endpoints.chat import start_turn
-from engine.server.endpoints.choices import Usage
-from engine.server.job import Job, Reply
-from engine.server.protocol.base import Json
-from engine.server.routes import error_body
-from engine.server.streams import Stream, named_event
+from engine.server.dialects.anthropic.request import as_conversation, as_generation
+from engine.server.endpoint import Reply, Stream
+from engine.server.errors import ApiError
+from engine.server.job import Job
+from engine.server.protocol.json_text import (
+    Json,
+    named_event,
+)
 
 _RENAMES = {
     "prompt": "messages",
     "stop": "stop_sequences",
-    "response_format": "output_config.format",
+    "structured_outputs": "output_config.format",
     "reasoning_effort": "output_config.effort",
+}
+_ERROR_TYPES = {
+    401: "authentication_error",
+    403: "permission_error",
+    404: "not_found_error",
+    408: "timeout_error",
+    413: "request_too_large",
+    429: "rate_limit_error",
+    500: "api_error",
+    503: "overloaded_error",
 }
 
 
 async def create_message(job: Job, request: MessagesRequest) -> Reply:
     """Answer a chat, in Anthropic's shape."""
     job.renames |= _RENAMES
-    turn = await start_turn(job, await job.run(as_chat, request))
-    message = _Message(job, MessageReader(job.service, turn), request.max_tokens)
+    await job.submit(await job.run(as_generation, request))
+    message = _MessageWriter(job, request.max_tokens)
     if request.stream:
-        return Stream(message.stream(), message.ping)
-    async for _ in message.generate():
+        chunks = (_encoded(events) async for events in message.events())
+        return Stream(chunks, lambda error: named_event(error_body(error, job.id)), message.ping)
+    async for _ in message.events():
         pass
     return message.body()
 
@@ -40,19 +49,27 @@ async def create_message(job: Job, request: MessagesRequest) -> Reply:
 async def count_tokens(job: Job, request: CountTokensRequest) -> Reply:
     """Count the tokens of a chat in Anthropic's shape."""
     job.renames |= _RENAMES
-    counted = await tokenize(job, await job.run(as_text_to_count, request))
-    assert isinstance(counted, dict)
-    return {"input_tokens": counted["count"]}
+    return {"input_tokens": len(await job.tokenize(await job.run(as_conversation, request)))}
 
 
-class _Message:
-    def __init__(self, job: Job, reader: MessageReader, max_tokens: int) -> None:
+def error_body(error: ApiError, request_id: str) -> Json:
+    fault = {
+        "type": _ERROR_TYPES.get(error.status, "invalid_request_error"),
+        "message": error.message,
+    }
+    return {"type": "error", "error": fault, "request_id": request_id}
+
+
+def _encoded(events: list[Json]) -> bytes:
+    return b"".join(map(named_event, events))
+
+
+class _MessageWriter:
+    def __init__(self, job: Job, max_tokens: int) -> None:
         self._job = job
-        self._reader = reader
         self._max_tokens = max_tokens
         self._id = f"msg_{secrets.token_hex(16)}"
-        self._content = ContentBlocks(lambda: new_call_id(job.service.tool_format))
-        self._usage = Usage()
+        self._content = BlockWriter()
         self._ending: Json = {"stop_reason": None, "stop_sequence": None}
         self._started = False
 
@@ -67,58 +84,43 @@ class _Message:
             "usage": self._counts(),
         }
 
-    async def generate(self) -> AsyncIterator[list[Json]]:
-        async for number, output in self._job.outputs():
-            self._usage.add(number, output)
-            events = self._opening()
-            for choice in output.outputs:
-                piece = self._reader.read(choice)
-                self._usage.reasoning += piece.reasoning_tokens
-                events += self._content.add(piece)
-                if piece.finish_reason:
-                    self._ending = self._why(piece, choice)
-            yield events
+    async def events(self) -> AsyncIterator[list[Json]]:
+        async for event in self._job.events():
+            yield self._opening() + self._content.add(event)
+            if event.finish_reason:
+                self._ending = self._why(event)
         ending = {"type": "message_delta", "delta": self._ending, "usage": self._counts()}
         yield [*self._content.finish(), ending, {"type": "message_stop"}]
 
-    async def stream(self) -> AsyncIterator[bytes]:
-        try:
-            async for events in self.generate():
-                yield b"".join(map(named_event, events))
-        except Exception as error:
-            cause = self._job.explain(error)
-            yield named_event(error_body("anthropic", cause, self._job.id))
-            raise cause from None
-
     def ping(self) -> bytes:
-        return b"".join(map(named_event, [*self._opening(), {"type": "ping"}]))
+        return _encoded([*self._opening(), {"type": "ping"}])
 
     def _opening(self) -> list[Json]:
-        """It waits for the first output, which says how much was cached, or for the first ping."""
+        """It waits for the first event, which says how much was cached, or for the first ping."""
         started, self._started = self._started, True
         return [] if started else [{"type": "message_start", "message": self.body()}]
 
     def _counts(self) -> Json:
-        usage = self._usage
+        usage = self._job.usage
         return {
-            "input_tokens": len(self._job.prompt_token_ids) - usage.cached,
+            "input_tokens": usage.prompt - usage.cached,
             "cache_read_input_tokens": usage.cached,
             "cache_creation_input_tokens": 0,
             "output_tokens": usage.completion,
             "output_tokens_details": {"thinking_tokens": usage.reasoning},
         }
 
-    def _why(self, piece: Piece, choice: CompletionOutput) -> Json:
+    def _why(self, event: ReplyEvent) -> Json:
         reason, sequence = "end_turn", None
-        if piece.finish_reason == "tool_calls":
+        if event.finish_reason == "tool_calls":
             reason = "tool_use"
-        elif piece.finish_reason == "length":
-            usage, context = self._usage, self._job.service.llm.max_model_len
+        elif event.finish_reason == "length":
+            usage, context = self._job.usage, self._job.service.llm.max_model_len
             # The server may have a limit of its own, below the request's.
             full = (
                 usage.completion < self._max_tokens and usage.prompt + usage.completion >= context
             )
             reason = "model_context_window_exceeded" if full else "max_tokens"
-        elif isinstance(choice.stop_reason, str):
-            reason, sequence = "stop_sequence", choice.stop_reason
+        elif event.stop_string:
+            reason, sequence = "stop_sequence", event.stop_string
         return {"stop_reason": reason, "stop_sequence": sequence}

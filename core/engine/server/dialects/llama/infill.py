@@ -1,78 +1,84 @@
-"""llama-server's /infill."""
+"""/infill."""
+
+# ruff: noqa: RUF012 (pydantic copies mutable defaults, and the class variables are only read)
 
 from collections.abc import AsyncIterator
+from typing import Annotated, Literal
 
 from engine.api import RequestOutput
-from engine.server.dialects.openai.completions import submit_infill
-from engine.server.job import Job, Reply
-from engine.server.protocol.base import Json, write_json
-from engine.server.protocol.infill import InfillRequest
-from engine.server.sampling import answer_form, form_field, sampling_params
+from engine.api.generation import Gap
+from engine.outputs.message_reader import ReplyEvent
+from engine.server.endpoint import Reply, Stream
+from engine.server.job import Job
+from engine.server.protocol.base import Items, Object, Refused, at_most
+from engine.server.protocol.json_text import (
+    Json,
+    data_event,
+)
+from engine.server.protocol.limits import MAX_INPUTS
+from engine.server.protocol.sampling import ChoicesRequest
 
 
-async def infill(job: Job, request: InfillRequest) -> Reply:
-    """Write the text between a prefix and a suffix."""
-    job.renames |= {
-        "structured_outputs": form_field(request),
-        "prompt": "input_prefix",
-        "suffix": "input_suffix",
+class ExtraFile(Object):
+    text: str
+    filename: str = "untitled"
+
+
+class InfillRequest(ChoicesRequest):
+    refused = {
+        "n_cmpl": Refused("use `n` and `suffix` on /v1/completions", 1),
+        "n_probs": Refused("use `logprobs` and `suffix` on /v1/completions", 0),
     }
-    params = sampling_params(
-        request, max_tokens=request.max_tokens, structured_outputs=answer_form(request)
-    )
-    prefix, shared = request.input_prefix + request.prompt, {"cache_salt": request.cache_salt}
+    input_prefix: str
+    input_suffix: str
+    input_extra: Annotated[Items[ExtraFile], at_most(MAX_INPUTS)] = []
+    prompt: str = ""  # The rest of the prefix.
+    n: Literal[1] = 1
+    return_tokens: bool = False
+
+
+async def fill_in(job: Job, request: InfillRequest) -> Reply:
+    """Write the text between a prefix and a suffix."""
+    job.renames |= {"prompt": "input_prefix", "suffix": "input_suffix"} | request.form_renames()
     files = [(file.filename, file.text) for file in request.input_extra]
-    await submit_infill(job, params, shared, prefix, request.input_suffix, files)
+    gap = Gap(request.input_prefix + request.prompt, request.input_suffix, files)
+    await job.submit(request.generation(gap, request.form(), max_tokens=request.max_tokens))
     if request.stream:
-        return _events(job)
-    [output] = [output async for _, output in job.outputs()]
-    [choice] = output.outputs
-    tokens = choice.token_ids if request.return_tokens or request.return_token_ids else []
-    return _part(output, choice.text, tokens, len(choice.token_ids)) | _ending(job, output)
+        return Stream(_chunks(job))
+    [event] = [event async for event in job.events()]
+    tokens = event.token_ids if request.return_tokens or request.return_token_ids else []
+    return _part(job, event.content, tokens) | _ending(job, event)
 
 
-async def _events(job: Job) -> AsyncIterator[bytes]:
-    count = 0
-    try:
-        async for _, output in job.outputs():
-            [choice] = output.outputs
-            count += len(choice.token_ids)
-            if choice.token_ids:
-                yield _event(_part(output, choice.text, choice.token_ids, count))
-            if output.finished:  # Clients read no text from the event that says so.
-                yield _event(_part(output, "", [], count) | _ending(job, output))
-    except Exception as error:
-        cause = job.explain(error)
-        yield _event(cause.body())
-        raise cause from None
+async def _chunks(job: Job) -> AsyncIterator[bytes]:
+    async for event in job.events():
+        if event.token_ids:
+            yield data_event(_part(job, event.content, event.token_ids))
+        if event.finish_reason:  # Clients read no text from the chunk that says so.
+            yield data_event(_part(job, "", []) | _ending(job, event))
 
 
-def _event(data: Json) -> bytes:
-    return b"data: %b\n\n" % write_json(data)
-
-
-def _part(output: RequestOutput, text: str, tokens: list[int], count: int) -> Json:
+def _part(job: Job, text: str, tokens: list[int]) -> Json:
     return {
         "index": 0,
         "content": text,
         "tokens": tokens,
         "stop": False,
-        "tokens_predicted": count,
-        "tokens_evaluated": len(output.prompt_token_ids),
+        "tokens_predicted": job.usage.completion,
+        "tokens_evaluated": job.usage.prompt,
     }
 
 
-def _ending(job: Job, output: RequestOutput) -> Json:
-    [choice] = output.outputs
-    word = choice.stop_reason if isinstance(choice.stop_reason, str) else ""
+def _ending(job: Job, event: ReplyEvent) -> Json:
+    word = event.stop_string or ""
     return {
         "stop": True,
         "model": job.model,
-        "stop_type": "word" if word else "eos" if choice.finish_reason == "stop" else "limit",
+        "stop_type": "word" if word else "eos" if event.finish_reason == "stop" else "limit",
         "stopping_word": word,
         "truncated": False,
-        "tokens_cached": output.num_cached_tokens,
-        "timings": _timings(output),
+        "tokens_cached": job.usage.cached,
+        "timings": _timings(event.output),
     }
 
 

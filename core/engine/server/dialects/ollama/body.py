@@ -6,11 +6,12 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
-from engine.server.dialects.openai.chat_body import Function
-from engine.server.protocol.base import Body, Items, Json, Object, Refused, at_most, fault
+from engine.server.protocol.base import Body, Items, Object, Refused, at_most, fault
+from engine.server.protocol.json_text import Json
 from engine.server.protocol.limits import MAX_INPUTS, MAX_MESSAGES, MAX_PARTS, MAX_TOOLS
 from engine.server.protocol.prompts import CachedRequest
-from engine.server.protocol.sampling import Alternatives, Effort, Penalty
+from engine.server.protocol.sampling import Alternatives, Effort, Penalty, Stops
+from engine.server.protocol.tools import Function
 
 Images = Annotated[Items[str], at_most(MAX_PARTS - 1)]  # In base64. The text is a part too.
 Number = Annotated[int, Field(ge=-(2**31), lt=2**31)]
@@ -26,7 +27,7 @@ class OllamaOptions(Object):
     top_p: Annotated[float, Field(ge=0, le=1)] | None = None
     min_p: Annotated[float, Field(ge=0, le=1)] | None = None
     seed: Annotated[int, Field(ge=-(2**63), lt=2**64)] = -1
-    stop: Items[str] | str = []
+    stop: Stops = []
     repeat_penalty: Annotated[float, Field(ge=0)] | None = None
     presence_penalty: Penalty | None = None
     frequency_penalty: Penalty | None = None
@@ -73,6 +74,12 @@ class OllamaTurn(CachedRequest):
     logprobs: bool = False
     top_logprobs: Alternatives = 0
 
+    @model_validator(mode="after")
+    def _logprobs_agree(self) -> Self:
+        if self.top_logprobs and not self.logprobs:
+            raise fault("top_logprobs", "set `logprobs` to true as well.")
+        return self
+
 
 class OllamaChatRequest(OllamaTurn):
     messages: Annotated[Items[OllamaMessage], at_most(MAX_MESSAGES)] = []
@@ -115,3 +122,8 @@ class OllamaEmbeddingsRequest(CachedRequest):
 
 class OllamaShowRequest(Body):
     name: str | None = None  # The older spelling of `model`.
+
+    @model_validator(mode="after")
+    def _take_name(self) -> Self:
+        self.model = self.model or self.name
+        return self

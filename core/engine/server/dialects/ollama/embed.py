@@ -1,49 +1,44 @@
-"""Ollama's /api/embed, and the older /api/embeddings."""
+"""/api/embed, and the older /api/embeddings. A request with no input only loads the model."""
 
 import asyncio
 import time
 
 import numpy as np
 
+from engine.api import PoolingParams
 from engine.server.dialects.ollama.body import OllamaEmbeddingsRequest, OllamaEmbedRequest
-from engine.server.dialects.vllm.body import EmbeddingRequest
-from engine.server.dialects.vllm.pooling import embed
-from engine.server.job import Job, Reply
-from engine.server.protocol.base import Json
+from engine.server.endpoint import Reply
+from engine.server.job import Job
 
 
-async def ollama_embed(job: Job, request: OllamaEmbedRequest) -> Reply:
+async def embed_all(job: Job, request: OllamaEmbedRequest) -> Reply:
     """Embed texts, in Ollama's shape. The vectors have length 1."""
+    job.renames["prompt"] = "input"
     began = time.monotonic_ns()
-    vectors, tokens = await _embed(job, request)
+    params = PoolingParams(
+        dimensions=request.dimensions or None,
+        truncate_prompt_tokens=-1 if request.truncate else None,
+        cache_salt=request.cache_salt,
+    )
+    texts = [request.input] if isinstance(request.input, str) else request.input
+    outputs = await job.embed(texts, params) if request.input else []
+    vectors = [output.outputs.embedding for output in outputs]
     return {
         "model": request.model or job.model,
         "embeddings": await asyncio.to_thread(_normalized, vectors),
         "total_duration": time.monotonic_ns() - began,
         "load_duration": 0,
-        "prompt_eval_count": tokens,
+        "prompt_eval_count": sum(len(output.prompt_token_ids) for output in outputs),
     }
 
 
-async def ollama_embeddings(job: Job, request: OllamaEmbeddingsRequest) -> Reply:
+async def embed_one(job: Job, request: OllamaEmbeddingsRequest) -> Reply:
     """Embed one text, in Ollama's older shape."""
-    one = OllamaEmbedRequest(input=request.prompt)
-    one.cache_salt = request.cache_salt
-    vectors, _ = await _embed(job, one)
-    return {"embedding": vectors[0] if vectors else []}
-
-
-async def _embed(job: Job, request: OllamaEmbedRequest) -> tuple[list[list[float]], int]:
-    """The vectors, and the count of tokens. A request with no input only loads the model."""
-    if not request.input:
-        return [], 0
-    fields: Json = {"input": request.input, "dimensions": request.dimensions or None}
-    fields["truncate_prompt_tokens"] = -1 if request.truncate else None
-    asked = EmbeddingRequest.parse(fields)
-    asked.cache_salt = request.cache_salt
-    reply = await embed(job, asked)
-    assert isinstance(reply, dict)
-    return [item["embedding"] for item in reply["data"]], reply["usage"]["prompt_tokens"]
+    if not request.prompt:
+        return {"embedding": []}
+    params = PoolingParams(truncate_prompt_tokens=-1, cache_salt=request.cache_salt)
+    [output] = await job.embed([request.prompt], params)
+    return {"embedding": output.outputs.embedding}
 
 
 def _normalized(vectors: list[list[float]]) -> list[list[float]]:

@@ -1,54 +1,43 @@
-"""The served models, as each API describes them."""
+"""The served models, as Ollama describes them."""
 
 import hashlib
-from datetime import UTC, datetime
 from pathlib import Path
 
+from starlette.requests import Request
+
 from engine.server.dialects.ollama.body import OllamaShowRequest
-from engine.server.job import Job, Reply
-from engine.server.protocol.base import Json
+from engine.server.endpoint import Reply
+from engine.server.job import Job
+from engine.server.protocol.json_text import (
+    Json,
+)
 from engine.server.service import Service
 
 # Programs compare it with the release of Ollama that brought a feature.
-OLLAMA_API_VERSION = "0.14.0"
+_API_VERSION = "0.14.0"
 _NEVER = "2999-01-01T00:00:00Z"
 
 
-def anthropic_card(service: Service, name: str) -> Json:
-    return {
-        "type": "model",
-        "id": name,
-        "display_name": name,
-        "created_at": _started(service),
-        "lifecycle": "active",
-        "max_input_tokens": service.llm.max_model_len,
-    }
+async def version(job: Job, request: Request) -> Reply:
+    """The release of Ollama whose API this follows."""
+    return {"version": _API_VERSION}
 
 
-def ollama_card(service: Service, name: str) -> Json:
-    """For /api/tags. Every name has a tag there."""
-    tagged = name if ":" in name else f"{name}:latest"
-    return {
-        "name": tagged,
-        "model": tagged,
-        "modified_at": _started(service),
-        "size": sum(file.stat().st_size for file in _weight_files(service)),
-        "digest": hashlib.sha256(name.encode()).hexdigest(),
-        "details": _details(service),
-    }
+async def tags(job: Job, request: Request) -> Reply:
+    """List the served model and its adapters, in Ollama's shape."""
+    return {"models": [_card(job.service, name) for name in job.service.names]}
 
 
-def ollama_running(service: Service, name: str) -> Json:
-    """For /api/ps."""
-    return ollama_card(service, name) | {
-        "expires_at": _NEVER,
-        "context_length": service.llm.max_model_len,
-    }
+async def running(job: Job, request: Request) -> Reply:
+    """List the models that are awake, in Ollama's shape."""
+    service = job.service
+    names = [] if await service.llm.is_sleeping() else service.names
+    more = {"expires_at": _NEVER, "context_length": service.llm.max_model_len}
+    return {"models": [_card(service, name) | more for name in names]}
 
 
-async def ollama_show(job: Job, request: OllamaShowRequest) -> Reply:
+async def show(job: Job, request: OllamaShowRequest) -> Reply:
     """Describe the served model, in Ollama's shape."""
-    job.choose_model(request.model or request.name)
     service, details = job.service, _details(job.service)
     family, info = details["family"], {"context_length": service.llm.max_model_len}
     if width := service.loaded.checkpoint.hf_config.get("hidden_size"):
@@ -57,17 +46,30 @@ async def ollama_show(job: Job, request: OllamaShowRequest) -> Reply:
     capabilities = {
         "completion": generates,
         "tools": generates and bool(service.template),
-        "thinking": generates and service.reasons,
+        "thinking": generates and service.format.reasoning is not None,
         "vision": service.loaded.admission.images is not None,
         "embedding": service.llm.task == "embed",
     }
     return {
-        "modified_at": _started(service),
+        "modified_at": service.created_at,
         "template": service.template,
         "details": details,
         "model_info": {"general.architecture": family}
         | {f"{family}.{key}": value for key, value in info.items()},
         "capabilities": [name for name, has in capabilities.items() if has],
+    }
+
+
+def _card(service: Service, name: str) -> Json:
+    """Every name has a tag here."""
+    tagged = name if ":" in name else f"{name}:latest"
+    return {
+        "name": tagged,
+        "model": tagged,
+        "modified_at": service.created_at,
+        "size": sum(file.stat().st_size for file in _weight_files(service)),
+        "digest": hashlib.sha256(name.encode()).hexdigest(),
+        "details": _details(service),
     }
 
 
@@ -89,7 +91,3 @@ def _details(service: Service) -> Json:
 
 def _weight_files(service: Service) -> list[Path]:
     return [file for file in service.loaded.checkpoint.weight_files() if file.exists()]
-
-
-def _started(service: Service) -> str:
-    return datetime.fromtimestamp(service.created, UTC).strftime("%Y-%m-%dT%H:%M:%SZ")

@@ -1,56 +1,49 @@
-"""Ollama's /api/chat and /api/generate: a turn, or a completion, in another shape."""
+"""/api/chat and /api/generate, and Ollama's errors."""
 
 import time
-from collections.abc import AsyncIterator, Callable, Iterable
+from collections.abc import AsyncIterator, Sequence
 from datetime import UTC, datetime
-from functools import partial
 
-from engine.api import CompletionOutput
-from engine.grammar.reply_format import new_call_id
-from engine.outputs.message_reader import MessageReader, Piece
+from engine.outputs.message_reader import ReplyEvent
 from engine.server.dialects.ollama.body import OllamaChatRequest, OllamaGenerateRequest, OllamaTurn
-from engine.server.dialects.ollama.request import as_chat, as_completion
-from engine.server.dialects.openai.completions import start_completion
-from engine.server.endpoints.chat import start_turn
-from engine.server.endpoints.choices import Usage
+from engine.server.dialects.ollama.request import from_chat, from_generate
+from engine.server.endpoint import Reply, Stream
 from engine.server.errors import ApiError
-from engine.server.job import Job, Reply
-from engine.server.logprobs import chat_logprobs
-from engine.server.protocol.base import Json, read_json, write_json
-from engine.server.routes import error_body
-from engine.server.streams import JSON_LINES, Stream
+from engine.server.job import Job
+from engine.server.protocol.json_text import (
+    Json,
+    write_json,
+)
+from engine.server.protocol.logprobs import Scores, chat_logprobs
+from engine.server.protocol.tools import read_arguments
 
-Read = Callable[[CompletionOutput], Piece]
+_RENAMES = {"structured_outputs": "format", "reasoning_effort": "think", "stop": "options.stop"}
+# A request with no prompt asks for the model to be loaded, as it always is.
+_LOADED = {"done": True, "done_reason": "load"}
 
-_RENAMES = {"response_format": "format", "reasoning_effort": "think", "stop": "options.stop"}
 
-
-async def ollama_chat(job: Job, request: OllamaChatRequest) -> Reply:
+async def chat(job: Job, request: OllamaChatRequest) -> Reply:
     """Answer a chat, in Ollama's shape."""
     job.renames |= _RENAMES | {"prompt": "messages"}
     lines = _Lines(job, request)
     if not request.messages:
-        return lines.loaded()
-    turn = await start_turn(job, await job.run(as_chat, request))
-    return await lines.reply(MessageReader(job.service, turn).read)
+        return lines.line() | _LOADED
+    await job.submit(await job.run(from_chat, request))
+    return await lines.reply()
 
 
-async def ollama_generate(job: Job, request: OllamaGenerateRequest) -> Reply:
+async def generate(job: Job, request: OllamaGenerateRequest) -> Reply:
     """Answer or continue a prompt, in Ollama's shape."""
     job.renames |= _RENAMES | {"messages": "prompt"}
     lines = _Lines(job, request)
     if not (request.prompt or request.suffix or request.images):
-        return lines.loaded()
-    if request.is_chat:
-        turn = await start_turn(job, await job.run(as_chat, request))
-        return await lines.reply(MessageReader(job.service, turn).read)
-    await start_completion(job, await job.run(as_completion, request))
-    return await lines.reply(partial(_as_written, request))
+        return lines.line() | _LOADED
+    await job.submit(await job.run(from_generate, request))
+    return await lines.reply()
 
 
-def _as_written(request: OllamaTurn, choice: CompletionOutput) -> Piece:
-    scores = chat_logprobs(choice.logprobs or [], request.top_logprobs)
-    return Piece(content=choice.text, logprobs=scores, finish_reason=choice.finish_reason)
+def error_body(error: ApiError, request_id: str = "") -> Json:
+    return {"error": error.message}
 
 
 class _Lines:
@@ -60,77 +53,30 @@ class _Lines:
         self._job = job
         self._request = request
         self._began = time.monotonic_ns()
-        self._calls: list[Json] = []  # Ollama's API has no part of a call, so they wait.
         self._ending: Json = {}
 
-    def loaded(self) -> Json:
-        """A request with no prompt asks for the model to be loaded, as it always is."""
-        return self._line([], {"done": True, "done_reason": "load"})
-
-    async def reply(self, read: Read) -> Reply:
+    async def reply(self) -> Reply:
         if self._request.stream:
-            return Stream(self._stream(read), lambda: _encoded(self._line([])), JSON_LINES)
-        pieces = [piece async for piece in self._pieces(read)]
-        return self._line(pieces, self._ending, self._calls)
+            return Stream(
+                self._chunks(),
+                lambda error: _encoded(error_body(error)),
+                lambda: _encoded(self.line()),
+            )
+        events = [event async for event in self._events()]
+        cut_off, calls = _whole_calls(events)
+        content = "".join(event.content for event in events) + cut_off
+        thinking = "".join(event.reasoning for event in events)
+        scores = [each for event in events for each in event.logprobs]
+        return self.line(content, thinking, scores, calls) | self._ending
 
-    async def _stream(self, read: Read) -> AsyncIterator[bytes]:
-        try:
-            async for piece in self._pieces(read):
-                if piece.content or piece.reasoning or piece.logprobs:
-                    yield _encoded(self._line([piece]))
-            if self._calls:
-                yield _encoded(self._line([], calls=self._calls))
-        except Exception as error:
-            cause = self._job.explain(error)
-            yield _encoded(error_body("ollama", cause, self._job.id))
-            raise cause from None
-        yield _encoded(self._line([], self._ending))
-
-    async def _pieces(self, read: Read) -> AsyncIterator[Piece]:
-        usage, piece, submitted, first = Usage(), Piece(), time.monotonic_ns(), 0
-        calls: list[tuple[str, list[str]]] = []
-        async for number, output in self._job.outputs():
-            first = first or time.monotonic_ns()
-            usage.add(number, output)
-            for choice in output.outputs:
-                piece = read(choice)
-                for delta in piece.calls:
-                    if delta.name is not None:
-                        calls.append((delta.name, []))
-                    calls[-1][1].append(delta.arguments)
-                yield piece
-        for name, parts in calls:
-            if unfinished := self._keep_call(name, "".join(parts)):
-                yield Piece(content=unfinished)
-        now = time.monotonic_ns()
-        self._ending = {
-            "done": True,
-            "done_reason": "length" if piece.finish_reason == "length" else "stop",
-            "total_duration": now - self._began,
-            "load_duration": 0,
-            "prompt_eval_count": usage.prompt,
-            "prompt_eval_duration": first - submitted,
-            "eval_count": usage.completion,
-            "eval_duration": now - first,
-        }
-
-    def _keep_call(self, name: str, text: str) -> str:
-        """A call that was cut off must not be run, so it is returned, to be sent as text."""
-        try:
-            arguments = read_json(text.encode())
-        except ApiError:
-            arguments = None
-        if not isinstance(arguments, dict):
-            return f'{{"name": "{name}", "arguments": {text}'
-        function = {"index": len(self._calls), "name": name, "arguments": arguments}
-        self._calls.append({"id": new_call_id(self._job.service.tool_format), "function": function})
-        return ""
-
-    def _line(
-        self, pieces: list[Piece], ending: Json | None = None, calls: Iterable[Json] = ()
+    def line(
+        self,
+        content: str = "",
+        thinking: str = "",
+        scores: Sequence[Scores] = (),
+        calls: Sequence[Json] = (),
     ) -> Json:
-        content = "".join(piece.content for piece in pieces)
-        said = _given(thinking="".join(piece.reasoning for piece in pieces), tool_calls=list(calls))
+        said = _given(thinking=thinking, tool_calls=calls)
         if isinstance(self._request, OllamaChatRequest):
             said = {"message": {"role": "assistant", "content": content, **said}}
         else:
@@ -139,9 +85,55 @@ class _Lines:
             "model": self._request.model or self._job.model,
             "created_at": datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%S.%fZ"),
             **said,
-            **_given(logprobs=[score for piece in pieces for score in piece.logprobs or ()]),
-            **(ending or {"done": False}),
+            **_given(logprobs=chat_logprobs(scores, self._request.top_logprobs)),
+            "done": False,
         }
+
+    async def _chunks(self) -> AsyncIterator[bytes]:
+        calling = []  # Ollama's API has no part of a call, so they wait.
+        async for event in self._events():
+            if event.calls:
+                calling.append(event)
+            if event.content or event.reasoning or event.logprobs:
+                yield _encoded(self.line(event.content, event.reasoning, event.logprobs))
+        if calling:
+            cut_off, calls = _whole_calls(calling)
+            yield _encoded(self.line(cut_off, calls=calls))
+        yield _encoded(self.line() | self._ending)
+
+    async def _events(self) -> AsyncIterator[ReplyEvent]:
+        submitted, first, reason = time.monotonic_ns(), 0, None
+        async for event in self._job.events():
+            first, reason = first or time.monotonic_ns(), event.finish_reason
+            yield event
+        now = time.monotonic_ns()
+        self._ending = {
+            "done": True,
+            "done_reason": "length" if reason == "length" else "stop",
+            "total_duration": now - self._began,
+            "load_duration": 0,
+            "prompt_eval_count": self._job.usage.prompt,
+            "prompt_eval_duration": first - submitted,
+            "eval_count": self._job.usage.completion,
+            "eval_duration": now - first,
+        }
+
+
+def _whole_calls(events: list[ReplyEvent]) -> tuple[str, list[Json]]:
+    """A call that was cut off must not be run, so it is returned as text. Then the others."""
+    begun: list[tuple[str, str, list[str]]] = []
+    for delta in (delta for event in events for delta in event.calls):
+        if delta.name is not None:
+            begun.append((delta.id, delta.name, []))
+        begun[-1][2].append(delta.arguments)
+    cut_off, calls = "", list[Json]()
+    for id, name, parts in begun:
+        if (text := "".join(parts)).strip() and isinstance(arguments := read_arguments(text), dict):
+            function = {"index": len(calls), "name": name, "arguments": arguments}
+            calls.append({"id": id, "function": function})
+        else:
+            cut_off += f'{{"name": "{name}", "arguments": {text}'
+    return cut_off, calls
 
 
 def _given(**fields: object) -> Json:

@@ -1,102 +1,105 @@
-"""From the bodies of /api/chat and /api/generate to a chat's, or a completion's."""
+"""From the bodies of /api/chat and /api/generate to a generation request."""
 
 from collections.abc import Iterator
 
+from engine.api import SamplingParams
+from engine.api.generation import Gap, GenerationRequest
+from engine.inputs.conversation import (
+    ChatMessage,
+    Conversation,
+    ImagePart,
+    ToolCall,
+    ToolSpec,
+)
 from engine.server.dialects.ollama.body import (
     OllamaChatRequest,
     OllamaGenerateRequest,
     OllamaMessage,
     OllamaTurn,
 )
-from engine.server.dialects.openai.chat_body import ChatRequest
-from engine.server.dialects.openai.completion_body import CompletionRequest
-from engine.server.protocol.base import Json
+from engine.server.protocol.sampling import json_form
+from engine.server.protocol.tools import read_arguments
 
-_SAME_NAME = {"temperature", "top_p", "min_p", "stop", "presence_penalty", "frequency_penalty"}
+_SAME_NAME = {
+    "temperature",
+    "top_p",
+    "min_p",
+    "seed",
+    "stop",
+    "presence_penalty",
+    "frequency_penalty",
+}
 
 
-def as_chat(request: OllamaChatRequest | OllamaGenerateRequest) -> ChatRequest:
-    if isinstance(request, OllamaChatRequest):
-        messages, tools = request.messages, [tool.model_dump() for tool in request.tools]
-    else:
-        messages = [OllamaMessage(role="system", content=request.system)] if request.system else []
-        messages.append(OllamaMessage(role="user", content=request.prompt, images=request.images))
-        tools = []
+def from_chat(request: OllamaChatRequest) -> GenerationRequest:
+    tools = [tool.function.spec() for tool in request.tools]
+    return _generation(request, _conversation(request, request.messages, tools))
+
+
+def from_generate(request: OllamaGenerateRequest) -> GenerationRequest:
+    if request.suffix:
+        return _generation(request, Gap(request.prompt, request.suffix))
+    if request.raw:
+        return _generation(request, [request.prompt])
+    messages = [OllamaMessage(role="system", content=request.system)] if request.system else []
+    messages.append(OllamaMessage(role="user", content=request.prompt, images=request.images))
+    return _generation(request, _conversation(request, messages, []))
+
+
+def _generation(
+    request: OllamaTurn, prompt: Conversation | Gap | list[str | list[int]]
+) -> GenerationRequest:
+    options, format = request.options, request.format
+    params = SamplingParams(
+        **options.model_dump(include=_SAME_NAME, exclude_none=True),
+        max_tokens=options.num_predict if options.num_predict > 0 else None,
+        top_k=options.top_k and max(options.top_k, 0),
+        repetition_penalty=1 if options.repeat_penalty == 0 else options.repeat_penalty,
+        logprobs=request.top_logprobs if request.logprobs else None,
+        structured_outputs=None
+        if format == ""
+        else json_form(None if format == "json" else format),
+    )
+    # A whole reply, too, says when its first token came.
+    return GenerationRequest(prompt, params, stream=True, cache_salt=request.cache_salt)
+
+
+def _conversation(
+    request: OllamaTurn, messages: list[OllamaMessage], tools: list[ToolSpec]
+) -> Conversation:
     last, think = messages[-1], request.think
+    effort = {True: "medium", False: "none"}[think] if isinstance(think, bool) else think
     # A last message of the assistant's is the start of its reply.
     prefilled = last.role == "assistant" and bool(last.content) and not last.tool_calls
-    fields = {
-        "messages": list(_turns(messages)),
-        "tools": tools,
-        "continue_final_message": prefilled,
-        "add_generation_prompt": not prefilled,
-        "reasoning_effort": {True: "medium", False: "none"}[think]
-        if isinstance(think, bool)
-        else think,
-        "logprobs": request.logprobs,
-        "top_logprobs": request.top_logprobs,
-    }
-    chat = ChatRequest.parse(_sampling(request) | fields)
-    chat.cache_salt = request.cache_salt
-    return chat
+    turns = list(_turns(messages))
+    return Conversation(turns, tools, reasoning_effort=effort, continue_final_message=prefilled)
 
 
-def as_completion(request: OllamaGenerateRequest) -> CompletionRequest:
-    fields = {
-        "prompt": request.prompt,
-        "suffix": request.suffix or None,
-        "logprobs": request.top_logprobs if request.logprobs else None,
-    }
-    completion = CompletionRequest.parse(_sampling(request) | fields)
-    completion.cache_salt = request.cache_salt
-    return completion
-
-
-def _sampling(request: OllamaTurn) -> Json:
-    options = request.options
-    fields = options.model_dump(include=_SAME_NAME) | {
-        "stream": True,  # A whole reply, too, says when its first token came.
-        "max_tokens": options.num_predict if options.num_predict > 0 else -1,
-        "top_k": options.top_k and max(options.top_k, 0),
-        "seed": options.seed,
-        "repetition_penalty": 1 if options.repeat_penalty == 0 else options.repeat_penalty,
-    }
-    if isinstance(request.format, dict):
-        schema = {"schema": request.format}
-        fields["response_format"] = {"type": "json_schema", "json_schema": schema}
-    elif request.format:
-        fields["response_format"] = {"type": "json_object"}
-    return fields
-
-
-def _turns(messages: list[OllamaMessage]) -> Iterator[Json]:
+def _turns(messages: list[OllamaMessage]) -> Iterator[ChatMessage]:
     """Calls and results need no ids here. Those that are made up depend on the place alone, so
     that the next turn's prompt begins as this one's does."""
     unanswered: dict[str, str] = {}  # The names of the last calls, by id.
     images: list[str] = []  # Of results. Templates take images from the user alone.
     for number, message in enumerate(messages):
-        turn: Json = {"role": message.role, "content": message.content}
+        turn = ChatMessage(message.role, message.content)
         if message.role == "tool":
             named = (id for id, name in unanswered.items() if message.tool_name in (name, None))
-            answered = message.tool_call_id or next(named, f"r{number:08}")
-            name = unanswered.pop(answered, message.tool_name)
-            turn |= {"tool_call_id": answered, "name": name}
+            turn.tool_call_id = message.tool_call_id or next(named, f"r{number:08}")
+            turn.name = unanswered.pop(turn.tool_call_id, message.tool_name)
             images += message.images
         elif message.images:
-            turn["content"] = _parts(message.images, message.content)
+            turn.content = _parts(message.images, message.content)
         elif message.role == "assistant":
-            calls = [
-                {"id": call.id or f"c{number:05}{index:03}", "function": call.function.model_dump()}
-                for index, call in enumerate(message.tool_calls)
-            ]
-            turn |= {"reasoning_content": message.thinking, "tool_calls": calls}
-            unanswered = {each["id"]: each["function"]["name"] for each in turn["tool_calls"]}
+            turn.reasoning = message.thinking
+            for index, call in enumerate(message.tool_calls):
+                id, arguments = call.id or f"c{number:05}{index:03}", call.function.arguments
+                turn.tool_calls.append(ToolCall(id, call.function.name, read_arguments(arguments)))
+            unanswered = {call.id: call.name for call in turn.tool_calls}
         yield turn
         if images and all(after.role != "tool" for after in messages[number + 1 : number + 2]):
-            yield {"role": "user", "content": _parts(images, "")}
+            yield ChatMessage("user", _parts(images, ""))
             images = []
 
 
-def _parts(images: list[str], text: str) -> list[Json]:
-    parts: list[Json] = [{"type": "image_url", "image_url": f"data:;base64,{x}"} for x in images]
-    return [*parts, {"type": "text", "text": text}] if text else parts
+def _parts(images: list[str], text: str) -> list[str | ImagePart]:
+    return [*(ImagePart(f"data:;base64,{image}") for image in images), *filter(None, [text])]

@@ -6,13 +6,12 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
-from engine.server.protocol.base import Body, Items, Json, Object, Refused, at_most, fault, missing
+from engine.server.protocol.base import Body, Items, Object, Refused, at_most, fault, missing
+from engine.server.protocol.json_text import Json
 from engine.server.protocol.limits import MAX_FIELDS, MAX_MESSAGES, MAX_PARTS, MAX_TOOLS
+from engine.server.protocol.prompts import Detail
 from engine.server.protocol.sampling import ChoicesRequest, Effort, TokenLimit, TurnRequest
-
-FunctionName = Annotated[str, Field(pattern=r"^[A-Za-z0-9_.:/-]{1,128}$")]
-Detail = Literal["auto", "low", "high", "original"]
-ToolMode = Literal["none", "auto", "required"]
+from engine.server.protocol.tools import Function, ToolMode
 
 
 class ImageUrl(Object):
@@ -34,14 +33,14 @@ class CalledFunction(Object):
     parsed_arguments: object = None  # The `openai` client's own copy of `arguments`.
 
 
-class ToolCall(Object):
+class OpenAICall(Object):
     type: Literal["function"] = "function"
     id: str
     function: CalledFunction
     index: int | None = None  # Left over in a message that was gathered from a stream.
 
 
-class Message(Object):
+class OpenAIMessage(Object):
     refused = {
         "audio": Refused("the model cannot hear"),
         "function_call": Refused("use `tool_calls`"),
@@ -53,26 +52,13 @@ class Message(Object):
     refusal: str | None = None
     reasoning: str | None = None
     reasoning_content: str | None = None
-    tool_calls: Annotated[Items[ToolCall], at_most(MAX_PARTS)] = []
+    tool_calls: Annotated[Items[OpenAICall], at_most(MAX_PARTS)] = []
     tool_call_id: str | None = None
     parsed: object = None  # The `openai` client's own copy of `content`.
 
     @property
     def has_images(self) -> bool:
         return isinstance(self.content, list) and any(p.type == "image_url" for p in self.content)
-
-    @property
-    def plain_content(self) -> str | list[Json]:
-        """Its text, unless it has images."""
-        if isinstance(self.content, list):
-            parts = self.content
-        else:
-            parts = [ContentPart(type="text", text=self.content)] if self.content else []
-        if self.refusal:
-            parts = [*parts, ContentPart(type="text", text=self.refusal)]
-        if self.has_images:
-            return [part.model_dump() for part in parts]
-        return "\n".join(getattr(part, part.type) for part in parts)
 
     @model_validator(mode="after")
     def _fits_its_role(self) -> Self:
@@ -87,41 +73,33 @@ class Message(Object):
         return self
 
 
-class Function(Object):
-    mistaken_for = dict.fromkeys(("input_schema", "inputSchema", "properties"), "parameters")
-    name: FunctionName
-    description: str | None = None
-    parameters: Json | None = None
-    strict: bool | None = None
-
-
-class Tool(Object):
+class OpenAITool(Object):
     type: Literal["function"]
     function: Function
 
 
 class AllowedTools(Object):
     mode: Literal["auto", "required"]
-    tools: Annotated[Items[Tool], at_most(MAX_TOOLS)]
+    tools: Annotated[Items[OpenAITool], at_most(MAX_TOOLS)]
 
 
-class ToolChoice(Object):
+class OpenAIToolChoice(Object):
     fields_of_type = {"function": ("function",), "allowed_tools": ("allowed_tools",)}
     type: Literal["function", "allowed_tools"]
     function: Function | None = None
     allowed_tools: AllowedTools | None = None
 
 
-class Conversation(Body):
+class ChatFields(Body):
     """The fields that decide a chat's prompt."""
 
     refused = {
         "add_special_tokens": Refused("the chat template writes them", False),
         "system": Refused("send it as a message of the role `system`", "", []),
     }
-    messages: Annotated[Items[Message], Field(min_length=1), at_most(MAX_MESSAGES)]
-    tools: Annotated[Items[Tool], at_most(MAX_TOOLS)] = []
-    tool_choice: ToolChoice | ToolMode = "auto"
+    messages: Annotated[Items[OpenAIMessage], Field(min_length=1), at_most(MAX_MESSAGES)]
+    tools: Annotated[Items[OpenAITool], at_most(MAX_TOOLS)] = []
+    tool_choice: OpenAIToolChoice | ToolMode = "auto"
     reasoning_effort: Effort | None = None
 
     # vLLM's.
@@ -130,7 +108,7 @@ class Conversation(Body):
     chat_template_kwargs: Annotated[Json, at_most(MAX_FIELDS)] = {}
 
 
-class ChatRequest(Conversation, TurnRequest, ChoicesRequest):
+class ChatRequest(ChatFields, TurnRequest, ChoicesRequest):
     refused = {
         "audio": Refused("the model writes text only"),
         "chat_template": Refused("start the server with --chat-template"),

@@ -1,35 +1,46 @@
-"""/tokenize and /detokenize."""
+"""/tokenize and /detokenize. They are vLLM's, and take OpenAI's chats."""
 
-from engine.api.generation import render
+from typing import Annotated
+
+from engine.server.dialects.openai.chat_body import ChatFields
+from engine.server.dialects.openai.completions import as_conversation
+from engine.server.endpoint import Reply
 from engine.server.errors import ApiError
-from engine.server.job import Job, Reply
-from engine.server.logprobs import token_text
-from engine.server.protocol.base import Json
+from engine.server.job import Job
+from engine.server.protocol.base import Body, Items, at_most
+from engine.server.protocol.json_text import (
+    Json,
+)
 from engine.server.protocol.limits import MAX_TOKENIZE
-from engine.server.protocol.tokens import DetokenizeRequest, TokenizeChat, TokenizeText
+from engine.server.protocol.logprobs import token_text
+from engine.server.protocol.prompts import TokenId
 from engine.server.service import Service
+
+
+class TokenizeText(Body):
+    prompt: str
+    add_special_tokens: bool = True
+    return_token_strs: bool = False
+
+
+class TokenizeChat(ChatFields):
+    return_token_strs: bool = False
+
+
+class DetokenizeRequest(Body):
+    tokens: Annotated[Items[TokenId], at_most(MAX_TOKENIZE)]
 
 
 async def tokenize(job: Job, request: TokenizeText | TokenizeChat) -> Reply:
     """Turn text, or a chat, into token ids."""
-    service = job.service
     if isinstance(request, TokenizeChat):
         job.renames["prompt"] = "messages"
-        prompt = await job.run(render, service, request)
+        tokens = await job.tokenize(await job.run(as_conversation, request))
     else:
-        prompt = {"prompt": request.prompt, "add_special_tokens": request.add_special_tokens}
-    if (size := len(prompt["prompt"])) > MAX_TOKENIZE:
-        message = f"The text has {size:,} characters and the limit is {MAX_TOKENIZE:,}. Split it."
-        raise ApiError(message, "prompt")
-    if "multi_modal_data" in prompt:
-        with service.room_for(1):
-            tokens = await service.llm._tokenize(prompt)
-    else:  # It may be longer than the context, which the engine would refuse.
-        special = prompt["add_special_tokens"]
-        tokens = await job.run(service.tokenizer.encode, prompt["prompt"], special)
-    reply: Json = {"count": len(tokens), "max_model_len": service.llm.max_model_len}
+        tokens = await job.tokenize(request.prompt, request.add_special_tokens)
+    reply: Json = {"count": len(tokens), "max_model_len": job.service.llm.max_model_len}
     if request.return_token_strs:
-        reply["token_strs"] = await job.run(_spell, service, tokens)
+        reply["token_strs"] = await job.run(_spell, job.service, tokens)
     return reply | {"tokens": tokens}
 
 

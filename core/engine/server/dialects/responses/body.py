@@ -6,11 +6,13 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Discriminator, Field, Tag, model_validator
 
-from engine.server.dialects.openai.chat_body import Detail, ToolMode
 from engine.server.dialects.responses.tools_body import AnyTool, FunctionChoice
-from engine.server.protocol.base import Items, Json, Object, Refused, at_most, fault, missing
+from engine.server.protocol.base import Items, Object, Refused, at_most, fault, missing
+from engine.server.protocol.json_text import Json
 from engine.server.protocol.limits import MAX_FIELDS, MAX_MESSAGES, MAX_PARTS, MAX_TOOLS
+from engine.server.protocol.prompts import Detail
 from engine.server.protocol.sampling import Effort, JsonSchema, TokenLimit, TurnRequest
+from engine.server.protocol.tools import ToolMode
 
 
 class Part(Object):

@@ -16,7 +16,7 @@ from engine.server.dialects.responses.body import (
 from engine.server.dialects.responses.store import Item
 from engine.server.errors import ApiError
 from engine.server.job import Job
-from engine.server.protocol.base import Json, read_json, write_json
+from engine.server.protocol.json_text import Json, read_json, write_json
 from engine.server.protocol.limits import MAX_MESSAGES
 
 ID_PREFIXES = {
@@ -75,9 +75,9 @@ async def gather_history(job: Job, request: ResponsesRequest, *, to_store: bool)
         message = f"The conversation has {len(entries):,} items and the limit is {MAX_MESSAGES:,}."
         raise ApiError(f"{message} Start a new one.", "input")
     # A few references can stand for any amount of text, so it counts as if it had been sent.
-    if job.responses and (size := sum(len(e.json) for e in entries if isinstance(e, Item))):
+    if job.state and (size := sum(len(e.json) for e in entries if isinstance(e, Item))):
         job.size += size
-        if job.size > (limit := job.responses.store.max_conversation_bytes):
+        if job.size > (limit := job.state.max_conversation_bytes):
             raise ApiError(
                 f"With its stored items, the request is larger than {limit:,} bytes. Start a new "
                 "conversation, or raise --max-body-bytes.",
@@ -90,14 +90,14 @@ async def gather_history(job: Job, request: ResponsesRequest, *, to_store: bool)
 def _previous(job: Job, request: ResponsesRequest) -> tuple[Item, ...]:
     if not (id := request.previous_response_id):
         return ()
-    if job.responses and (record := job.responses.store.record(job.responses.tenant, id)):
+    if job.state and (record := job.state.record(job.tenant, id)):
         return record.items
     raise not_stored("response", id, "previous_response_id", "previous_response_not_found")
 
 
 def _resolved(job: Job, given: list[InputItem]) -> list[InputItem | Item]:
     ids = [item.id for item in given if isinstance(item, ItemReference)]
-    found = job.responses.store.items(job.responses.tenant, ids) if job.responses else {}
+    found = job.state.items(job.tenant, ids) if job.state else {}
     for number, item in enumerate(given):
         if isinstance(item, ItemReference) and item.id not in found:
             raise not_stored("item", item.id, f"input[{number}].id")

@@ -2,11 +2,11 @@
 
 from collections.abc import Mapping
 
-from engine.grammar.reply_format import ToolFormat, new_call_id
-from engine.outputs.message_reader import Piece
+from engine.outputs.message_reader import ReplyEvent
 from engine.server.dialects.responses.history import new_item_id, pack_reasoning
-from engine.server.dialects.responses.tools import CustomInput, Target
-from engine.server.protocol.base import Json
+from engine.server.dialects.responses.tools import CalledTool, CustomInput
+from engine.server.protocol.json_text import Json
+from engine.server.protocol.logprobs import chat_logprobs
 
 Event = tuple[str, Json]  # Its type after "response.", and its fields.
 
@@ -22,10 +22,10 @@ class OutputItems:
     """One item is open at a time. `items` are those that are done."""
 
     def __init__(
-        self, format: ToolFormat, targets: Mapping[str, Target], *, packs_reasoning: bool
+        self, targets: Mapping[str, CalledTool], top_logprobs: int, *, packs_reasoning: bool
     ) -> None:
         self.items: list[Json] = []
-        self._format = format
+        self._top_logprobs = top_logprobs
         self._targets = targets
         self._packs_reasoning = packs_reasoning
         self._open: Json = {}
@@ -35,19 +35,19 @@ class OutputItems:
         self._logprobs_sent = 0
         self._events: list[Event] = []
 
-    def add(self, piece: Piece) -> list[Event]:
-        self._logprobs += piece.logprobs or []
-        if piece.reasoning:
+    def add(self, event: ReplyEvent) -> list[Event]:
+        self._logprobs += chat_logprobs(event.logprobs, self._top_logprobs)
+        if event.reasoning:
             if self._open.get("type") != "reasoning":
                 self._start("reasoning", summary=[], content=[])
-            self._extend(piece.reasoning)
-        if piece.content:
+            self._extend(event.reasoning)
+        if event.content:
             if self._open.get("type") != "message":
                 self._start_message()
-            self._extend(piece.content)
-        for call in piece.calls:
+            self._extend(event.content)
+        for call in event.calls:
             if call.name is not None:
-                self._start_call(call.name)
+                self._start_call(call.id, call.name)
             if delta := self._custom.feed(call.arguments) if self._custom else call.arguments:
                 self._extend(delta)
         return self._take_events()
@@ -65,9 +65,9 @@ class OutputItems:
     def _start_message(self) -> None:
         self._start("message", role="assistant", content=[])
 
-    def _start_call(self, name: str) -> None:
-        target = self._targets.get(name) or Target(name, None, is_custom=False)
-        fields = {"call_id": new_call_id(self._format), "name": target.name}
+    def _start_call(self, id: str, name: str) -> None:
+        target = self._targets.get(name) or CalledTool(name, None, is_custom=False)
+        fields = {"call_id": id, "name": target.name}
         if target.namespace:
             fields["namespace"] = target.namespace
         if target.is_custom:

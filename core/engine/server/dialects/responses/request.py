@@ -1,14 +1,13 @@
-"""A request to /v1/responses as the chat request that means the same."""
+"""From the body of /v1/responses, and its history, to a generation request."""
 
 from collections.abc import Iterable, Iterator
 from itertools import groupby
 
-from engine.server.dialects.openai.chat_body import (
-    CalledFunction,
-    ChatRequest,
-    ContentPart,
-    ImageUrl,
-    Message,
+from engine.api.generation import GenerationRequest
+from engine.inputs.conversation import (
+    ChatMessage,
+    Conversation,
+    ImagePart,
     ToolCall,
 )
 from engine.server.dialects.responses.body import (
@@ -24,23 +23,26 @@ from engine.server.dialects.responses.body import (
 from engine.server.dialects.responses.history import unpack_reasoning
 from engine.server.dialects.responses.tools import Toolset, flat_name
 from engine.server.errors import ApiError
-from engine.server.protocol.base import write_json
-from engine.server.protocol.sampling import ResponseFormat, TurnRequest
+from engine.server.protocol.tools import read_arguments
 
 
-def as_chat(request: ResponsesRequest, items: list[InputItem], tools: Toolset) -> ChatRequest:
-    format = request.text.format
-    return ChatRequest.model_construct(
-        **{name: getattr(request, name) for name in TurnRequest.model_fields},
-        messages=_messages(request.instructions, items),
-        tools=tools.functions,
-        tool_choice=tools.choice(request.tool_choice),
-        max_completion_tokens=request.max_output_tokens,
-        logprobs="message.output_text.logprobs" in request.include or request.top_logprobs > 0,
-        reasoning_effort=request.reasoning.effort or request.reasoning_effort,
+def as_generation(
+    request: ResponsesRequest, items: list[InputItem], tools: Toolset
+) -> GenerationRequest:
+    chat = Conversation(
+        _messages(request.instructions, items),
+        tools.functions,
+        tools.choice(request.tool_choice, request.parallel_tool_calls),
+        request.reasoning.effort or request.reasoning_effort,
         chat_template_kwargs=request.chat_template_kwargs,
-        response_format=format
-        and ResponseFormat.model_construct(type=format.type, json_schema=format),
+    )
+    format = request.text.format
+    scored = "message.output_text.logprobs" in request.include or request.top_logprobs > 0
+    return request.generation(
+        chat,
+        format.form() if format and format.type != "text" else None,
+        max_tokens=request.max_output_tokens,
+        logprobs=request.top_logprobs if scored else None,
     )
 
 
@@ -52,15 +54,14 @@ def _text(content: str | list[Part]) -> str:
     return "\n".join(part.text or "" for part in content)
 
 
-def _part(part: Part) -> ContentPart:
-    if part.type != "input_image":
-        return ContentPart(type="text", text=part.text)
-    image = ImageUrl(url=part.image_url or "", detail=part.detail)
-    return ContentPart(type="image_url", image_url=image)
+def _part(part: Part) -> str | ImagePart:
+    if part.type == "input_image":
+        return ImagePart(part.image_url or "", part.detail)
+    return part.text or ""
 
 
-def _messages(instructions: str | None, items: list[InputItem]) -> list[Message]:
-    messages = [Message(role="system", content=instructions)] if instructions else []
+def _messages(instructions: str | None, items: list[InputItem]) -> list[ChatMessage]:
+    messages = [ChatMessage(role="system", content=instructions)] if instructions else []
     for are_results, run in groupby(items, lambda item: isinstance(item, ResultItem)):
         if are_results:
             messages += _results([item for item in run if isinstance(item, ResultItem)])
@@ -69,10 +70,10 @@ def _messages(instructions: str | None, items: list[InputItem]) -> list[Message]
     return messages
 
 
-def _turns(items: Iterable[InputItem]) -> list[Message]:
-    messages: list[Message] = []
+def _turns(items: Iterable[InputItem]) -> list[ChatMessage]:
+    messages: list[ChatMessage] = []
 
-    def assistant_turn(*, takes_text: bool) -> Message:
+    def assistant_turn(*, takes_text: bool) -> ChatMessage:
         """Reasoning, text and calls are items of their own here, but one message in a chat."""
         last = messages[-1] if messages else None
         if (
@@ -80,7 +81,7 @@ def _turns(items: Iterable[InputItem]) -> list[Message]:
             or last.role != "assistant"
             or (takes_text and (last.content or last.tool_calls))
         ):
-            messages.append(Message(role="assistant"))
+            messages.append(ChatMessage(role="assistant"))
         return messages[-1]
 
     for item in items:
@@ -91,9 +92,9 @@ def _turns(items: Iterable[InputItem]) -> list[Message]:
             case MessageItem(role="assistant"):
                 assistant_turn(takes_text=True).content = _text(item.content)
             case MessageItem(role="user", content=list(parts)):
-                messages.append(Message(role="user", content=list(map(_part, parts))))
+                messages.append(ChatMessage(role="user", content=list(map(_part, parts))))
             case MessageItem():
-                messages.append(Message(role=item.role, content=_text(item.content)))
+                messages.append(ChatMessage(role=item.role, content=_text(item.content)))
             case FunctionCallItem() | CustomCallItem():
                 assistant_turn(takes_text=False).tool_calls.append(_call(item))
     return messages
@@ -109,28 +110,26 @@ def _reasoning(item: ReasoningItem) -> str:
 
 
 def _call(item: FunctionCallItem | CustomCallItem) -> ToolCall:
-    if isinstance(item, CustomCallItem):
-        arguments = write_json({"input": item.input}).decode()
-    else:
-        arguments = item.arguments
-    function = CalledFunction(name=flat_name(item.namespace, item.name), arguments=arguments)
-    return ToolCall(id=item.call_id, function=function)
+    arguments = {"input": item.input} if isinstance(item, CustomCallItem) else item.arguments
+    return ToolCall(item.call_id, flat_name(item.namespace, item.name), read_arguments(arguments))
 
 
-def _results(items: list[ResultItem]) -> Iterator[Message]:
+def _results(items: list[ResultItem]) -> Iterator[ChatMessage]:
     """Templates take images only from a user, so those follow the last result, as a user's."""
-    shown: list[ContentPart] = []
+    shown: list[str | ImagePart] = []
     for item in items:
         parts = item.output if isinstance(item.output, list) else []
         texts = [item.output] if isinstance(item.output, str) else []
         for part in parts:
             if part.type == "input_image":
                 label = f"[Image {len(shown) // 2 + 1} of the tool results]"
-                shown += [ContentPart(type="text", text=label), _part(part)]
+                shown += [label, _part(part)]
                 texts.append(label)
             else:
                 texts.append(part.text or "")
         name = item.name and flat_name(item.namespace, item.name)
-        yield Message(role="tool", tool_call_id=item.call_id, name=name, content="\n".join(texts))
+        yield ChatMessage(
+            role="tool", tool_call_id=item.call_id, name=name, content="\n".join(texts)
+        )
     if shown:
-        yield Message.model_construct(role="user", content=shown)
+        yield ChatMessage(role="user", content=shown)

@@ -118,11 +118,3 @@ class ResponseStore:
         self.size += shelf.size
         if not shelf.records:
             del self._shelves[tenant]
-
-
-@dataclass(frozen=True)
-class StoreAccess:
-    """The store, and whose part of it a request may use."""
-
-    store: ResponseStore
-    tenant: str

@@ -1,50 +1,52 @@
-"""The routes that read and delete stored responses. /openapi.json shows their docstrings."""
+"""The routes that read and delete stored responses."""
 
 from starlette.requests import Request
 from starlette.responses import Response
-from starlette.routing import Route
 
 from engine.server.dialects.responses.history import not_stored
 from engine.server.dialects.responses.store import Record
+from engine.server.endpoint import Reply
 from engine.server.errors import ApiError
-from engine.server.protocol.base import write_json
-from engine.server.transport import json_response
+from engine.server.job import Job
+from engine.server.protocol.json_text import (
+    write_json,
+)
 
 _LIMITS = {str(number): number for number in range(1, 101)}
 
 
-def _record(request: Request) -> Record:
+def _record(job: Job, request: Request) -> Record:
     id = request.path_params["response_id"]
-    record: Record | None = request.app.state.responses.record(request.scope["tenant"], id)
+    record: Record | None = job.state.record(job.tenant, id)
     if record is None:
         raise not_stored("response", id, "response_id")
     return record
 
 
-async def retrieve(request: Request) -> Response:
+async def retrieve(job: Job, request: Request) -> Reply:
     """Get a stored response."""
     if request.query_params.get("stream", "false").lower() != "false":
         message = "A stored response cannot be streamed again. Leave `stream` out."
         raise ApiError(message, "stream", code="unsupported_parameter")
-    return Response(_record(request).body, media_type="application/json")
+    return Response(_record(job, request).body, media_type="application/json")
 
 
-async def delete(request: Request) -> Response:
+async def delete(job: Job, request: Request) -> Reply:
     """Delete a stored response."""
-    _record(request)
+    _record(job, request)
     id = request.path_params["response_id"]
-    request.app.state.responses.remove(request.scope["tenant"], id)
-    return json_response({"id": id, "object": "response", "deleted": True})
+    job.state.remove(job.tenant, id)
+    return {"id": id, "object": "response", "deleted": True}
 
 
-async def input_items(request: Request) -> Response:
+async def input_items(job: Job, request: Request) -> Reply:
     """List the conversation that a stored response answered, a page at a time."""
     query = request.query_params
     if (order := query.get("order", "desc")) not in ("asc", "desc"):
         raise ApiError("`order` must be asc or desc.", "order")
     if not (limit := _LIMITS.get(query.get("limit", "20"))):
         raise ApiError("`limit` must be a whole number from 1 to 100.", "limit")
-    record = _record(request)
+    record = _record(job, request)
     items = record.items[: record.inputs][:: 1 if order == "asc" else -1]
     if after := query.get("after"):
         # The last of several with one id, so that paging always ends.
@@ -58,10 +60,3 @@ async def input_items(request: Request) -> Response:
     data = b",".join(item.json for item in page)
     body = b'%b,"data":[%b]}' % (write_json(head).removesuffix(b"}"), data)
     return Response(body, media_type="application/json")
-
-
-STORED_RESPONSE_ROUTES = [
-    Route("/v1/responses/{response_id}", retrieve),
-    Route("/v1/responses/{response_id}", delete, methods=["DELETE"]),
-    Route("/v1/responses/{response_id}/input_items", input_items),
-]

@@ -5,13 +5,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from engine.server.dialects.openai.chat_body import (
-    AllowedTools,
-    Function,
-    Tool,
-    ToolChoice,
-    ToolMode,
-)
+from engine.inputs.conversation import ToolChoice, ToolSpec
 from engine.server.dialects.responses.tools_body import (
     AnyTool,
     CustomTool,
@@ -21,8 +15,9 @@ from engine.server.dialects.responses.tools_body import (
     NamespaceTool,
 )
 from engine.server.errors import ApiError
-from engine.server.protocol.base import Json
+from engine.server.protocol.json_text import Json
 from engine.server.protocol.limits import MAX_TOOLS
+from engine.server.protocol.tools import ToolMode
 
 _INPUT_START = re.compile(r'\s*\{\s*"input"\s*:\s*"')
 # Of a JSON string, up to its end or to an escape that is not whole. A surrogate pair is one escape.
@@ -38,7 +33,7 @@ def flat_name(namespace: str | None, name: str) -> str:
 
 
 @dataclass(frozen=True)
-class Target:
+class CalledTool:
     """The tool that a function stands for."""
 
     name: str
@@ -48,8 +43,8 @@ class Target:
 
 class Toolset:
     def __init__(self, tools: Sequence[AnyTool]) -> None:
-        self.functions: list[Tool] = []
-        self.targets: dict[str, Target] = {}  # By flat name.
+        self.functions: list[ToolSpec] = []
+        self.targets: dict[str, CalledTool] = {}  # By flat name.
         for tool in tools:
             if isinstance(tool, HostedTool):
                 tool.ignored_names.note("hosted tool", tool.type)
@@ -67,24 +62,24 @@ class Toolset:
             message = f"With those in namespaces, there are over {MAX_TOOLS} tools. Send fewer."
             raise ApiError(message, "tools")
         name, is_custom = flat_name(namespace, tool.name), isinstance(tool, CustomTool)
-        function = Function.model_construct(
+        function = ToolSpec(
             name=name,
             description="\n\n".join(filter(None, (tool.description, note))),
             parameters=_input_schema(tool) if isinstance(tool, CustomTool) else tool.parameters,
-            strict=isinstance(tool, FunctionTool) and tool.strict,
+            strict=isinstance(tool, FunctionTool) and bool(tool.strict),
         )
-        self.functions.append(Tool.model_construct(type="function", function=function))
-        self.targets[name] = Target(tool.name, namespace, is_custom)
+        self.functions.append(function)
+        self.targets[name] = CalledTool(tool.name, namespace, is_custom)
 
-    def choice(self, choice: FunctionChoice | ToolMode) -> ToolChoice | ToolMode:
+    def choice(self, choice: FunctionChoice | ToolMode, parallel: bool) -> ToolChoice:
         if isinstance(choice, str):
-            return choice
+            return ToolChoice(choice, parallel=parallel)
         if choice.name is not None:
-            return ToolChoice.model_construct(type="function", function=self._named(choice.name))
-        names = [name for tool in choice.tools or () for name in self._allowed_by(tool)]
-        tools = [Tool.model_construct(function=self._named(name)) for name in dict.fromkeys(names)]
-        allowed = AllowedTools.model_construct(mode=choice.mode or "auto", tools=tools)
-        return ToolChoice.model_construct(type="allowed_tools", allowed_tools=allowed)
+            return ToolChoice("required", [self._named(choice.name)], parallel=False)
+        names = dict.fromkeys(
+            name for tool in choice.tools or () for name in self._allowed_by(tool)
+        )
+        return ToolChoice(choice.mode or "auto", list(map(self._named, names)), parallel)
 
     def _allowed_by(self, tool: AnyTool) -> list[str]:
         if not isinstance(tool, NamespaceTool):
@@ -93,7 +88,7 @@ class Toolset:
         whole = [name for name, target in self.targets.items() if target.namespace == tool.name]
         return listed or whole or [tool.name]
 
-    def _named(self, name: str) -> Function:
+    def _named(self, name: str) -> str:
         """A choice has no namespace, so its name may be that of one namespace's tool."""
         if name not in self.targets:
             found = [flat for flat, target in self.targets.items() if target.name == name]
@@ -101,7 +96,7 @@ class Toolset:
                 why = "several namespaces have" if found else "is not in `tools`"
                 raise ApiError(f"`tool_choice` names {name[:200]!r}, which {why}.", "tool_choice")
             [name] = found
-        return Function.model_construct(name=name)
+        return name
 
 
 def _input_schema(tool: CustomTool) -> Json:

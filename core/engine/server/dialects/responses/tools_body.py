@@ -6,9 +6,9 @@ from typing import Annotated, Literal
 
 from pydantic import Discriminator, Tag, model_validator
 
-from engine.server.dialects.openai.chat_body import Function, FunctionName
 from engine.server.protocol.base import Items, Object, Refused, at_most
 from engine.server.protocol.limits import MAX_TOOLS
+from engine.server.protocol.tools import Function, FunctionName
 
 _CALLERS = {
     "allowed_callers": Refused(

@@ -1,54 +1,14 @@
-"""The bodies of /v1/embeddings, /classify, /v1/rerank and /v1/score."""
+"""The bodies of /v1/rerank and /v1/score."""
 
-# ruff: noqa: RUF012 (pydantic copies mutable defaults, and the class variables are only read)
-
-from typing import Annotated, Literal, Self
+from typing import Annotated, Self
 
 from pydantic import Field, model_validator
 
-from engine.server.protocol.base import Items, Object, Refused, at_most, fault, missing
+from engine.server.protocol.base import Items, Object, at_most, fault, missing
 from engine.server.protocol.limits import MAX_INPUTS, MAX_QUERY_CHARACTERS
-from engine.server.protocol.prompts import CachedRequest, Prompts, each_prompt
+from engine.server.protocol.pooling import PoolingRequest
 
-Count = Annotated[int, Field(ge=1, lt=2**31)]
 Texts = str | Annotated[Items[str], Field(min_length=1), at_most(MAX_INPUTS)]
-
-
-class PoolingRequest(CachedRequest):
-    refused = {
-        "messages": Refused("send the text itself"),
-        "rank_fields": Refused("send each document as one text"),
-        # vLLM's.
-        "activation": Refused("use `use_activation`", True),
-        "embed_dtype": Refused("vectors are float32", "float32"),
-        "endianness": Refused("base64 is little-endian", "little", "native"),
-        "instruction": Refused("put it in the text, or use `prompt_name`", ""),
-        "normalize": Refused("use `use_activation`", True),
-        "truncation_side": Refused("a text loses its end", "right"),
-    }
-    user: str | None = None  # A label: it does not change the reply.
-    prompt_name: str | None = None  # sentence-transformers'.
-
-    # vLLM's.
-    truncate_prompt_tokens: Count | Literal[-1] | None = None
-    use_activation: bool = True
-
-
-class ClassifyRequest(PoolingRequest):
-    input: Prompts
-    add_special_tokens: bool = True
-
-    @model_validator(mode="after")
-    def _bound_inputs(self) -> Self:
-        if (count := len(each_prompt(self.input))) > MAX_INPUTS:
-            message = f"it has {count:,} items and the limit is {MAX_INPUTS:,}. Split the request."
-            raise fault("input", message)
-        return self
-
-
-class EmbeddingRequest(ClassifyRequest):
-    encoding_format: Literal["float", "base64"] = "float"
-    dimensions: Count | None = None
 
 
 class Document(Object):
@@ -62,6 +22,10 @@ class PairsRequest(PoolingRequest):
     # 0: no limit of its own.
     max_tokens_per_query: Annotated[int, Field(ge=0, lt=2**31)] = 0
     max_tokens_per_doc: Annotated[int, Field(ge=0, lt=2**31)] = 0
+
+    @property
+    def most_tokens(self) -> tuple[int, int]:
+        return self.max_tokens_per_query, self.max_tokens_per_doc
 
 
 class RerankRequest(PairsRequest):

@@ -4,52 +4,51 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
 from starlette.requests import Request
-from starlette.responses import Response
-from starlette.routing import Route
 
 from engine.api import AsyncLLM, EngineStoppedError
 from engine.plugin import EngineError
+from engine.server.endpoint import Reply
 from engine.server.errors import ApiError
-from engine.server.transport import json_response, service_of
+from engine.server.job import Job
 
 
-async def is_sleeping(request: Request) -> Response:
+async def is_sleeping(job: Job, request: Request) -> Reply:
     """Whether the engine is asleep."""
-    return json_response({"is_sleeping": await service_of(request).llm.is_sleeping()})
+    return {"is_sleeping": await job.service.llm.is_sleeping()}
 
 
-async def sleep(request: Request) -> Response:
+async def sleep(job: Job, request: Request) -> Reply:
     """Free the KV cache, and at level 2 the weights too."""
     if (level := request.query_params.get("level", "1").strip()) not in ("1", "2"):
         raise ApiError("`level` must be 1 (free the KV cache) or 2 (the weights too).", "level")
-    async with _command(request, takes="level") as llm:
+    async with _command(job, request, takes="level") as llm:
         await llm.sleep(int(level))
-    return await is_sleeping(request)
+    return await is_sleeping(job, request)
 
 
-async def wake_up(request: Request) -> Response:
+async def wake_up(job: Job, request: Request) -> Reply:
     """Take the memory back, and serve again."""
-    async with _command(request) as llm:
+    async with _command(job, request) as llm:
         await llm.wake_up()
-    return await is_sleeping(request)
+    return await is_sleeping(job, request)
 
 
-async def start_profile(request: Request) -> Response:
+async def start_profile(job: Job, request: Request) -> Reply:
     """Start a profile."""
-    async with _command(request) as llm:
+    async with _command(job, request) as llm:
         await llm.start_profile()
-    return json_response({"is_profiling": True})
+    return {"is_profiling": True}
 
 
-async def stop_profile(request: Request) -> Response:
+async def stop_profile(job: Job, request: Request) -> Reply:
     """Write the profile, and return its table of time by op."""
-    async with _command(request) as llm:
+    async with _command(job, request) as llm:
         summary = await llm.stop_profile()
-    return json_response({"is_profiling": False, "summary": summary})
+    return {"is_profiling": False, "summary": summary}
 
 
 @asynccontextmanager
-async def _command(request: Request, takes: str | None = None) -> AsyncIterator[AsyncLLM]:
+async def _command(job: Job, request: Request, takes: str | None = None) -> AsyncIterator[AsyncLLM]:
     """`takes` is the query parameter that the route has, if any."""
     if "origin" in request.headers:  # Not even the pages that a proxy lets use the model.
         message = "This route does not serve browsers. Use curl, say."
@@ -59,20 +58,9 @@ async def _command(request: Request, takes: str | None = None) -> AsyncIterator[
         raise ApiError(message, unknown[0], code="unknown_parameter")
     try:
         # In turn, or those that wait would hold the threads that requests need.
-        async with request.app.state.command_lock:
-            yield service_of(request).llm
+        async with job.state:
+            yield job.service.llm
     except EngineStoppedError as error:
         raise ApiError(str(error), code="engine_stopped") from error
     except EngineError as error:
         raise ApiError(str(error), code="command_failed") from error
-
-
-SLEEP_ROUTES = [
-    Route("/sleep", sleep, methods=["POST"]),
-    Route("/wake_up", wake_up, methods=["POST"]),
-    Route("/is_sleeping", is_sleeping),
-]
-PROFILE_ROUTES = [
-    Route("/start_profile", start_profile, methods=["POST"]),
-    Route("/stop_profile", stop_profile, methods=["POST"]),
-]

@@ -1,44 +1,10 @@
-"""Log-probabilities in each endpoint's own shape."""
+"""Log-probabilities as /v1/completions gives them."""
 
 import codecs
 from collections.abc import Sequence, Set
 
-from engine.api import Logprob
-from engine.server.protocol.base import Json
-
-Scores = dict[int, Logprob]  # The token itself first, then the likeliest.
-
-_IMPOSSIBLE = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks.
-
-
-def _value(score: Logprob) -> float:
-    return max(score.logprob, _IMPOSSIBLE)
-
-
-def token_text(token: int, raw: bytes | None) -> str:
-    if raw is None:
-        return f"token_id:{token}"
-    try:
-        return raw.decode()
-    except UnicodeDecodeError:  # Part of a character, spelt as OpenAI spells it.
-        return "bytes:" + "".join(f"\\x{byte:02x}" for byte in raw)
-
-
-def _likeliest(scores: Scores) -> list[tuple[int, Logprob]]:
-    return sorted(scores.items(), key=lambda item: item[1].rank or len(scores) + 1)
-
-
-def _entry(token: int, score: Logprob) -> Json:
-    raw = score.bytes
-    return {"token": token_text(token, raw), "logprob": _value(score), "bytes": list(raw or b"")}
-
-
-def chat_logprobs(positions: Sequence[Scores], top: int) -> list[Json]:
-    return [
-        _entry(*next(iter(scores.items())))
-        | {"top_logprobs": [_entry(*item) for item in _likeliest(scores)[:top]]}
-        for scores in positions
-    ]
+from engine.server.protocol.json_text import Json
+from engine.server.protocol.logprobs import Scores, finite, likeliest, token_text
 
 
 class CompletionLogprobs:
@@ -93,8 +59,8 @@ class CompletionLogprobs:
     def _add(self, token: int, raw: bytes | None, scores: Scores | None) -> None:
         self._offsets.append(self._offset)
         self._tokens.append(token_text(token, raw))
-        self._values.append(_value(scores[token]) if scores else None)
+        self._values.append(finite(scores[token]) if scores else None)
         top: dict[str, float] = {}
-        for other, score in _likeliest(scores or {}):
-            top.setdefault(token_text(other, score.bytes), _value(score))
+        for other, score in likeliest(scores or {}):
+            top.setdefault(token_text(other, score.bytes), finite(score))
         self._tops.append(top or None)
