@@ -17,14 +17,8 @@ from engine.plugin.hookspecs import ENTRY_POINT_GROUP
 
 _NAME = re.compile(r"[a-z][a-z0-9]*(_[a-z0-9]+)*")
 _MAX_NAME = 40
-# Each comes from the template in scaffold/ that has its file's name.
-_FILES = (
-    "pyproject.toml",
-    "README.md",
-    "{package}/__init__.py",
-    "{package}/device.py",
-    "tests/test_platform.py",
-)
+# The files that both variants have. Each comes from the template in scaffold/ that has its name.
+_SHARED = ("pyproject.toml", "README.md", "tests/test_platform.py")
 
 
 def plugin_new(
@@ -33,10 +27,14 @@ def plugin_new(
         Path | None,
         typer.Option("--dir", metavar="DIR", help="The folder to make. Default: engine-NAME."),
     ] = None,
+    own_memory: Annotated[
+        bool,
+        typer.Option("--own-memory", help="For a device whose memory torch cannot see."),
+    ] = False,
     *,
     plugins: Plugins,
 ) -> None:
-    """Write the package engine-NAME, whose platform NAME already serves on reference ops."""
+    """Write the package engine-NAME, whose platform NAME already serves models."""
     name = _checked(name, plugins)
     package, distribution = f"engine_{name}", f"engine-{name}".replace("_", "-")
     try:
@@ -54,7 +52,7 @@ def plugin_new(
         if folder.is_dir() and any(entry.name != ".git" for entry in folder.iterdir()):
             raise EngineError(f"{folder} is not empty. Give --dir a new or empty folder.")
         with uninterrupted():
-            _write(folder, words)
+            _write(folder, "own_memory" if own_memory else "torch", words)
     except OSError as error:
         raise EngineError(f"Cannot write to {folder}: {error.strerror}. Change --dir.") from None
     print(
@@ -65,10 +63,12 @@ def plugin_new(
     )
 
 
-def _write(folder: Path, words: dict[str, str]) -> None:
-    for file in _FILES:
-        path = folder / file.format_map(words)
-        template = files("engine.cli") / "scaffold" / f"{path.name}.tmpl"
+def _write(folder: Path, variant: str, words: dict[str, str]) -> None:
+    scaffold = files("engine.cli") / "scaffold"
+    templates = {folder / file: scaffold / f"{Path(file).name}.tmpl" for file in _SHARED}
+    for template in (scaffold / variant).iterdir():
+        templates[folder / words["package"] / template.name.removesuffix(".tmpl")] = template
+    for path, template in templates.items():
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text(Template(template.read_text("utf-8")).substitute(words), "utf-8")
 
