@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial, wraps
 from types import MappingProxyType
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -12,10 +12,11 @@ from torch import Tensor
 from engine.graph.fuse import fuse
 from engine.graph.record import record, record_call
 from engine.graph.split import Operand, Section, split
+from engine.plugin.arrays import DeviceArray
 from engine.plugin.buckets import AXES, Bucket
 from engine.plugin.config import WeightFormat
 from engine.plugin.graphs import GraphWrapper, Step
-from engine.plugin.ops import COMPOSITES, PRIMITIVES, Ops
+from engine.plugin.ops import COMPOSITES, PRIMITIVES, SAMPLING_OPS, Ops
 from engine.plugin.plan import Limits
 from engine.plugin.recording import Call, Recording, Value
 from engine.plugin.weights import Weight
@@ -39,6 +40,25 @@ class BufferWeight(Weight):
         return self.to_host(self.buffer)
 
 
+@dataclass(frozen=True, eq=False)
+class BufferArray(DeviceArray):
+    """Logits or tokens in one of the device's buffers. An asynchronous `Device.fetch` reads
+    `buffer`."""
+
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    buffer: Any
+    _ops: "LoweredOps"
+
+    def __getitem__(self, rows: slice) -> Any:
+        if rows.stop >= self.shape[0]:
+            return self
+        return self._ops.take_rows(cast(Tensor, self), torch.arange(rows.stop, dtype=torch.int32))
+
+    def cpu(self) -> Tensor:
+        return self._ops.to_host(self.buffer)
+
+
 class LoweredOps(Ops):
     """Ops that work on a runtime's own buffers. Give `lowerings`, `to_device` and `to_host`, and
     return `LoweredGraphs(ops)` from `Device.graph_wrapper`.
@@ -46,7 +66,8 @@ class LoweredOps(Ops):
     A buffer is any object of yours, and core never looks inside one. Do not override the ops
     themselves: each copies its host tensors to the device, runs the lowerings, and copies the
     results back. A composite with no lowering is broken into primitives, and a primitive with none
-    runs as the reference on the host.
+    runs as the reference on the host. The sampling ops may have lowerings too. Their results stay
+    on the device, and with one for `sample`, so do a replay's.
     """
 
     lowerings: Mapping[str, Callable[..., Any]] = MappingProxyType({})
@@ -68,7 +89,7 @@ class LoweredOps(Ops):
         return call.op in self.lowerings
 
     def native(self) -> frozenset[str]:
-        return super().native() - _RECORDED | _RECORDED.intersection(self.lowerings)
+        return _RECORDED.union(SAMPLING_OPS).intersection(self.lowerings)
 
     def pack(self, matrix: Tensor, format: WeightFormat) -> Weight:
         outputs, inputs = matrix.shape
@@ -81,6 +102,44 @@ class LoweredOps(Ops):
         results = _interpret(self, section, *(_upload(self, each) for each in section.reads))
         buffers = dict(zip(section.outputs, results, strict=True))
         return [self.to_host(buffers[value]) for value in recording.outputs]
+
+    def take_rows(self, x: Tensor, rows: Tensor) -> Any:
+        if isinstance(x, BufferArray):
+            return self._keep("take_rows", [((len(rows), *x.shape[1:]), x.dtype)], x=x, rows=rows)
+        return _eager("take_rows")(self, x, rows)
+
+    def edit_logits(self, logits: Tensor, index: Tensor, values: Tensor) -> Any:
+        result = logits.shape, torch.float32
+        return self._keep("edit_logits", [result], logits=logits, index=index, values=values)
+
+    def mask_logits(self, logits: Tensor, rows: Tensor, bits: Tensor) -> Any:
+        result = logits.shape, torch.float32
+        return self._keep("mask_logits", [result], logits=logits, rows=rows, bits=bits)
+
+    def sample(self, logits: Tensor, settings: Tensor | None) -> Any:
+        result = logits.shape[:1], torch.int32
+        return self._keep("sample", [result], logits=logits, settings=settings)
+
+    def feed_tokens(self, ids: Tensor, sampled: Tensor) -> Any:
+        return self._keep("feed_tokens", [(ids.shape, torch.int32)], ids=ids, sampled=sampled)
+
+    def logprobs(self, logits: Tensor, tokens: Tensor, top: int) -> Any:
+        rows, wide = logits.shape[0], torch.float32
+        results = [((rows,), wide), ((rows, top), torch.int32), ((rows, top), wide)]
+        return self._keep("logprobs", results, logits=logits, tokens=tokens, top=top)
+
+    def _keep(
+        self, op: str, results: Sequence[tuple[Sequence[int], torch.dtype]], **args: Any
+    ) -> Any:
+        """Run a lowering, and leave its results, of these shapes and types, on the device."""
+        if op not in self.lowerings:
+            return getattr(Ops, op)(self, **args)
+        buffers = self.lowerings[op](**{name: _upload(self, arg) for name, arg in args.items()})
+        pairs = zip(results, buffers if len(results) > 1 else [buffers], strict=True)
+        arrays = [
+            BufferArray(tuple(shape), dtype, buffer, self) for (shape, dtype), buffer in pairs
+        ]
+        return tuple(arrays) if len(arrays) > 1 else arrays[0]
 
 
 def _eager(op: str) -> Callable[..., Any]:
@@ -97,13 +156,13 @@ def _eager(op: str) -> Callable[..., Any]:
     return run
 
 
-for _op in _RECORDED:
+for _op in _RECORDED - {"take_rows"}:
     setattr(LoweredOps, _op, _eager(_op))
 
 
 class LoweredGraphs(GraphWrapper):
-    """Records a step once and fuses it. A replay copies the inputs to the device and the result
-    back. Between them values stay there, except around a call that falls back to the reference."""
+    """Records a step once and fuses it. A replay copies the inputs to the device. Values then
+    stay there, except around a call that falls back to the reference."""
 
     static_shapes = False
     """False: one bucket holds every step, and lowerings get only the live rows, or one row of
@@ -132,7 +191,7 @@ class LoweredGraphs(GraphWrapper):
 
         def replay() -> Tensor:
             values = self._constants | {
-                value: ops.to_device(self._rows(step, name).contiguous())
+                value: _upload(ops, self._rows(step, name))
                 for name, value in recording.inputs.items()
             }
             for section, run in parts:
@@ -141,7 +200,7 @@ class LoweredGraphs(GraphWrapper):
                 for call in section.calls:
                     for value in section.last_reads.get(call, ()):
                         values.pop(value, None)
-            return ops.to_host(values[recording.outputs[0]])
+            return self._result(step, recording.outputs[0], values[recording.outputs[0]])
 
         if self.static_shapes:
             replay()  # The buffers hold only padding, so this changes nothing.
@@ -169,13 +228,21 @@ class LoweredGraphs(GraphWrapper):
         if self.static_shapes:
             return tensor
         live = int(step.counts[AXES.index(step.axes[name])])
-        return tensor[:live] if live else torch.zeros_like(tensor[:1])
+        return tensor[:live] if live else torch.zeros((1, *tensor.shape[1:]), dtype=tensor.dtype)
+
+    def _result(self, step: Step, value: Value, buffer: Any) -> Tensor:
+        if "sample" not in self._ops.lowerings:
+            return self._ops.to_host(buffer)
+        rows, *row_shape = value.shape
+        if value.axis and not self.static_shapes:
+            rows = max(int(step.counts[AXES.index(value.axis)]), 1)
+        return cast(Tensor, BufferArray((rows, *row_shape), value.dtype, buffer, self._ops))
 
 
 def _upload(ops: LoweredOps, constant: Any) -> Any:
     if isinstance(constant, Tensor):
         return ops.to_device(constant.contiguous())
-    return constant.buffer if isinstance(constant, BufferWeight) else constant
+    return constant.buffer if isinstance(constant, BufferWeight | BufferArray) else constant
 
 
 def _interpret(ops: LoweredOps, section: Section, *buffers: Any) -> list[Any]:

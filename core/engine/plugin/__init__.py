@@ -43,7 +43,7 @@ from engine.plugin.worker import Pending, Worker, WorkerWrapper
 
 if TYPE_CHECKING:
     from engine.graph.fuse import fuse
-    from engine.graph.lowered import LoweredGraphs, LoweredOps
+    from engine.graph.lowered import BufferArray, LoweredGraphs, LoweredOps
     from engine.graph.record import record
     from engine.graph.split import Section, split
     from engine.plugin.communicator import Communicator, Group
@@ -55,7 +55,7 @@ if TYPE_CHECKING:
 
 _NEEDS_TORCH = {
     "engine.graph.fuse": ("fuse",),
-    "engine.graph.lowered": ("LoweredGraphs", "LoweredOps"),
+    "engine.graph.lowered": ("BufferArray", "LoweredGraphs", "LoweredOps"),
     "engine.graph.record": ("record",),
     "engine.graph.split": ("Section", "split"),
     "engine.plugin.communicator": ("Communicator", "Group"),
@@ -88,6 +88,7 @@ __all__ = [
     "Binary",
     "Blocks",
     "Bucket",
+    "BufferArray",
     "Call",
     "Capacity",
     "Communicator",
