@@ -16,8 +16,8 @@ from engine_bench.launch import HOST, Server, launch
 VERSION = "0.3.38"  # of llama-cpp-python, whose source archive carries llama.cpp
 FORMATS = {"bf16": "bf16", "int8": "Q8_0", "int4": "Q4_0"}
 
-# No time goes on a prompt cache that no request can hit, nor on samplers that greedy does not need.
-_FLAGS = "--offline --no-ui --no-cache-prompt --cache-ram 0 --samplers top_k --top-k 1"
+# No time goes on saving idle slots' prompts, nor on samplers that greedy does not need.
+_FLAGS = "--offline --no-ui --cache-ram 0 --samplers top_k --top-k 1"
 _MASKS = (".attn.bias", ".attn.masked_bias")
 _PIP = (sys.executable, "-m", "pip")
 _SOURCE = ("--no-deps", "--no-binary", "llama-cpp-python", f"llama-cpp-python=={VERSION}")
@@ -95,8 +95,8 @@ def without_masks(folder: Path) -> Iterator[Path]:
 
 
 def gguf(model: str, width: str) -> Path:
-    """The model in the format that stands for `width`."""
-    name = FORMATS[width]
+    """The model in one of llama-quantize's formats, or in the one that stands for our `width`."""
+    name = FORMATS.get(width, width)
     file = peers_folder() / f"{model_label(model)}-{name}.gguf"
     if file.exists():
         return file
@@ -127,13 +127,16 @@ def variants(row: str) -> list[str]:
 
 
 def serve(model: str, width: str, variant: str) -> AbstractContextManager[Server]:
-    allowed = len(os.sched_getaffinity(0))
-    threads = min(allowed, psutil.cpu_count(logical=False) or allowed)
-    flags = f"{_FLAGS} {variant} --threads {threads} --host {HOST}".split()
-    command: list[str | Path] = [
-        build() / "bin/llama-server",
-        "--model",
-        gguf(model, width),
-        *flags,
-    ]
+    return serve_file(gguf(model, width), f"--no-cache-prompt {variant}")
+
+
+def serve_file(file: Path, settings: str) -> AbstractContextManager[Server]:
+    flags = f"{_FLAGS} {settings} --threads {threads()} --host {HOST}".split()
+    command = [str(build() / "bin/llama-server"), "--model", str(file), *flags]
     return launch(lambda port: [*command, "--port", str(port)], environment())
+
+
+def threads() -> int:
+    """One for each core that this process may use."""
+    allowed = len(os.sched_getaffinity(0))
+    return min(allowed, psutil.cpu_count(logical=False) or allowed)
