@@ -31,7 +31,7 @@ _EDIT = (
 )
 _EXPLAIN = "Question: How does a bicycle stay upright while it moves?\n\nAnswer:"
 _GREEDY = SamplingParams(temperature=0, max_tokens=128, ignore_eos=True)
-_NOISE = SamplingParams(temperature=2, seed=0, max_tokens=128, ignore_eos=True)
+_SAMPLED = SamplingParams(temperature=1, seed=0, max_tokens=128, ignore_eos=True)
 
 
 def _compare(
@@ -61,16 +61,20 @@ def _compare(
 
 def measure(args: Namespace, settings: dict[str, Any]) -> Iterator[Check]:
     settings = {"max_model_len": 1024, "kv_cache_memory_bytes": 2**27} | settings
-    with LLM(**settings) as plain, LLM(**settings, speculative_config={"method": "ngram"}) as fast:
-        pair, rounds = (plain, fast), args.rounds
-        yield _compare("N-gram lookup, copying and editing code", pair, _EDIT, _GREEDY, rounds, 1.8)
-        yield _compare("N-gram lookup that never hits", pair, _EXPLAIN, _NOISE, rounds, 0.95)
+    with LLM(**settings) as plain, LLM(**settings | {"speculative_config": None}) as default:
+        for what, prompt, params, least in (
+            ("editing code", _EDIT, _GREEDY, 3),
+            ("prose", _EXPLAIN, _GREEDY, 0.98),
+            ("sampled prose", _EXPLAIN, _SAMPLED, 0.98),
+        ):
+            pair = plain, default
+            yield _compare(f"N-gram lookup, {what}", pair, prompt, params, args.rounds, least)
     if args.model != options.MODEL:
         return
     settings["model"] = options.LARGER_MODEL
     with (
         LLM(**settings) as plain,
-        LLM(**settings, speculative_config={"model": args.model}) as fast,
+        LLM(**settings | {"speculative_config": {"model": args.model}}) as fast,
     ):
         for text, prompt in ("copying and editing code", _EDIT), ("prose", _EXPLAIN):
             what = f"As the draft model of SmolLM2-360M, {text}"

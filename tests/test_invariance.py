@@ -86,7 +86,8 @@ def test_with_any_prefill_chunk_and_on_one_thread(case):
     for chunk, threads in [(1, 2), (7, 2), (100, 2), (512, 1)] if case.tiny else [(23, 1)]:
         with case.start(max_num_batched_tokens=chunk, cpu_threads=threads) as llm:
             assert llm.generate(case.prompt, PARAMS)[0].outputs == case.alone, (chunk, threads)
-            assert llm.stats().steps >= PROMPT_TOKENS // chunk + PARAMS.max_tokens - 1
+            decoded = PARAMS.max_tokens - 1 - llm.stats().accepted_tokens
+            assert llm.stats().steps >= PROMPT_TOKENS // chunk + decoded
 
 
 def test_after_preemption(case):

@@ -17,6 +17,8 @@ MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LARGER_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 ROOT = Path(__file__).parents[2]
 RESULTS = ROOT / "benchmarks/results"
+PLAIN: Mapping[str, object] = {"platform": "cpu", "speculative_config": {"method": "none"}}
+"""On the CPU, as the peers are. Speculation would flatter replies that repeat themselves."""
 WIDTHS: Mapping[str, Mapping[str, object]] = {
     "fp32": {"dtype": "float32"},
     "bf16": {"dtype": "bfloat16"},
@@ -94,8 +96,7 @@ def _folder(text: str) -> Path:
 
 
 def settings(args: argparse.Namespace, width: str) -> dict[str, Any]:
-    """Our engine's settings, on the CPU as the peers are."""
-    return {"model": args.model, "platform": "cpu", **WIDTHS[width], **dict(args.set)}
+    return {"model": args.model, **PLAIN, **WIDTHS[width], **dict(args.set)}
 
 
 def save(args: argparse.Namespace, name: str, body: Mapping[str, object]) -> Path:

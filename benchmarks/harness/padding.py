@@ -3,7 +3,6 @@
 import json
 import math
 import shutil
-from itertools import count
 from pathlib import Path
 
 from safetensors.torch import load_file, save_file
@@ -24,38 +23,34 @@ def padded_copy(model: str) -> Path:
 
 
 def write_padded(source: Path, target: Path) -> None:
-    """The copy computes the same function."""
+    """The copy computes the same function. Each of its heads has its own keys and values, since
+    the padded number of heads may not divide into groups."""
     config = json.loads((source / "config.json").read_text(encoding="utf-8"))
     if config["model_type"] != "llama" or not (source / "model.safetensors").exists():
         raise EngineError("Only a Llama in one model.safetensors can be padded. Use another model.")
     heads, kv_heads = config["num_attention_heads"], config["num_key_value_heads"]
     head_size = config.get("head_dim") or config["hidden_size"] // heads
-    group = heads // kv_heads * head_size
-    kv_heads = next(n for n in count(kv_heads) if n * group % _BLOCK == 0)
-    hidden, mlp = (
-        -(-config[key] // _BLOCK) * _BLOCK for key in ("hidden_size", "intermediate_size")
-    )
-    queries, keys = kv_heads * group, kv_heads * head_size
-    rows = {"q_proj": queries, "k_proj": keys, "v_proj": keys, "o_proj": hidden}
-    rows |= {"gate_proj": mlp, "up_proj": mlp, "down_proj": hidden}
-    columns = {"o_proj": queries, "down_proj": mlp}
+    hidden = _round_up(config["hidden_size"])
     filled = config["hidden_size"] / hidden  # The zeros lower a norm's mean square by this factor.
 
     weights = load_file(source / "model.safetensors")
     for name, weight in weights.items():
         kind = name.split(".")[-2]
-        extra_columns = columns.get(kind, hidden) - weight.shape[-1]
-        if weight.ndim == 1:
-            weights[name] = pad(weight.float() * math.sqrt(filled), (0, extra_columns))
-        else:
-            extra_rows = rows.get(kind, len(weight)) - len(weight)
-            weights[name] = pad(weight, (0, extra_columns, 0, extra_rows))
+        if kind in ("k_proj", "v_proj"):
+            weight = weight.unflatten(0, (kv_heads, -1))
+            weight = weight.repeat_interleave(heads // kv_heads, 0).flatten(0, 1)
+        elif kind.endswith("norm"):
+            weight = weight.float() * math.sqrt(filled)
+        extra = [_round_up(size) - size for size in weight.shape]
+        rows = (0, extra[0]) if kind.endswith("proj") else ()
+        weights[name] = pad(weight, (0, extra[-1], *rows))
+    heads = _round_up(heads * head_size) // head_size
     config |= {
         "hidden_size": hidden,
-        "intermediate_size": mlp,
+        "intermediate_size": _round_up(config["intermediate_size"]),
         "head_dim": head_size,
-        "num_attention_heads": queries // head_size,
-        "num_key_value_heads": kv_heads,
+        "num_attention_heads": heads,
+        "num_key_value_heads": heads,
         "rms_norm_eps": config["rms_norm_eps"] * filled,
     }
     target.mkdir()
@@ -63,3 +58,7 @@ def write_padded(source: Path, target: Path) -> None:
         shutil.copyfile(file, target / file.name)
     (target / "config.json").write_text(json.dumps(config), encoding="utf-8")
     save_file(weights, target / "model.safetensors", {"format": "pt"})
+
+
+def _round_up(size: int) -> int:
+    return -(-size // _BLOCK) * _BLOCK

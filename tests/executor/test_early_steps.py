@@ -100,7 +100,7 @@ def test_sleep_may_come_between_the_halves(
         step, naps = engine.scheduler.step, []
 
         def nap_once():
-            if engine.scheduler.steps == 5 and not naps:
+            if engine.scheduler.counts.steps == 5 and not naps:
                 naps.append(engine.scheduler._steps[0].partial_plan)
                 engine.sleep(1)
                 engine.wake_up()

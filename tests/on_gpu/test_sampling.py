@@ -110,7 +110,7 @@ def test_penalties_and_grammars_get_a_token_every_step(platform, tmp_path):
             scheduler.add(seq)
         while scheduler.busy:
             scheduler.step()
-        return scheduler.steps, [seq.output_ids for seq in seqs]
+        return scheduler.counts.steps, [seq.output_ids for seq in seqs]
 
     with closing(start_executor(build_config(load_plugins(), settings))) as executor:
         steps, tokens = serve(executor.capacity)

@@ -82,6 +82,7 @@ def make_scheduler(
         submit_early=worker.submit_early,
         state_caching=state_caching,
         speculation=speculation,
+        clock=lambda: worker.seconds,
     )
     return worker.scheduler, worker
 
@@ -106,6 +107,7 @@ class FakeWorker:
         self.scheduler = None
         self.plans = []
         self.most_in_flight = 0
+        self.seconds, self.token_seconds = 0.0, 0.08  # A step takes 1, and this for each token.
         self.early_plans = self.reads = self.idle_reads = 0  # Idle: with no step behind it.
         self.poisoned = None  # Sequences that start with this token get NaN logits.
         self.dies = lambda plan: False  # Asked when a plan is submitted, and when it is read.
@@ -158,6 +160,7 @@ class FakeWorker:
         if self.dies(plan):
             raise WorkerDiedError
         self.reads += 1
+        self.seconds += (1 + self.token_seconds * len(plan.token_ids)) * (0.3 if plan.draft else 1)
         self.idle_reads += not (self._queue or self._early)
         self._check_limits(plan)
         self._copy(plan)

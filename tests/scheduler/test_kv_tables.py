@@ -93,5 +93,5 @@ def test_making_room_for_restored_blocks_does_not_push_them_out_of_the_host():
 def test_a_preempted_sequence_recomputes_less_than_a_block(prefix_caching):
     scheduler, worker = make_scheduler(num_blocks=16, host_blocks=99, prefix_caching=prefix_caching)
     run(scheduler, [[token] * 5 for token in range(5)], max_tokens=40)
-    assert min(scheduler.preemptions, scheduler.counts.restored_blocks) > 0
-    assert worker.computed_tokens - 5 * 44 < 4 * scheduler.preemptions
+    assert min(scheduler.counts.preemptions, scheduler.counts.restored_blocks) > 0
+    assert worker.computed_tokens - 5 * 44 < 4 * scheduler.counts.preemptions

@@ -237,8 +237,8 @@ def test_no_sequence_is_harmed_or_starved_and_no_block_leaks(tables, seeds):
         except Exception as error:
             error.add_note(f"seed {seed}: {machine}")
             raise
-        seen.update(asdict(scheduler.counts), hits=scheduler.cached_tokens)
-        seen.update(preemptions=scheduler.preemptions, early_plans=worker.early_plans)
+        seen.update(asdict(scheduler.counts), hits=scheduler.counts.cached_tokens)
+        seen.update(preemptions=scheduler.counts.preemptions, early_plans=worker.early_plans)
         seen.update(kept_edits=sum(plan.kept_edits is not None for plan in worker.plans))
     rare = {name for name, count in seen.items() if count < 10}
     excused = (

@@ -69,7 +69,7 @@ def test_preempted_request_resumes_with_identical_tokens(in_flight):
     sampling = {"max_tokens": 40, "temperature": 1.0, "seed": 3, "logprobs": 1}
     tight, _ = make_scheduler(num_blocks=16, in_flight=in_flight)
     squeezed, free = run(tight, prompts, **sampling), run(make_scheduler()[0], prompts, **sampling)
-    assert tight.preemptions > 0
+    assert tight.counts.preemptions > 0
     assert [seq.logprobs for seq in squeezed] == [seq.logprobs for seq in free]
 
 
@@ -199,7 +199,7 @@ def test_the_sequence_that_kills_workers_is_found_by_running_suspects_alone(in_f
             worker.restart()
             scheduler.reset(alone=suspects)
     assert (deaths[0], deaths[-1]) == (seqs[:3], [seqs[1]])
-    assert scheduler.prompt_tokens == sum(map(len, prompts))
+    assert scheduler.counts.prompt_tokens == sum(map(len, prompts))
     calm = serve(make_scheduler()[0], *(Sequence(prompt, sampling) for prompt in prompts))
     assert [seqs[i].logprobs for i in (0, 2, 3)] == [calm[i].logprobs for i in (0, 2, 3)]
 

@@ -45,12 +45,12 @@ def steps_for(scheduler, seqs, behind=(), after=5):
         scheduler.add(seq)
     for _ in range(after):
         scheduler.step()
-    start = scheduler.steps
+    start = scheduler.counts.steps
     for seq in seqs:
         scheduler.add(seq)
     while not all(seq.finish_reason for seq in seqs):
         scheduler.step()
-    return scheduler.steps - start
+    return scheduler.counts.steps - start
 
 
 @pytest.mark.parametrize("in_flight", [1, 2])
@@ -101,7 +101,7 @@ def test_when_blocks_run_out_the_request_that_has_most_gives_way():
     while not youngest.finish_reason:
         assert youngest in scheduler.running or not youngest.output_ids
         scheduler.step()
-    assert scheduler.preemptions
+    assert scheduler.counts.preemptions
 
 
 def test_two_large_requests_end_up_with_half_of_the_batch_each():
@@ -114,7 +114,7 @@ def test_two_large_requests_end_up_with_half_of_the_batch_each():
             scheduler.add(seq)
         scheduler.step()
     assert [sum(seq in each for seq in scheduler.running) for each in (first, second)] == [8, 8]
-    assert scheduler.preemptions == 8
+    assert scheduler.counts.preemptions == 8
 
 
 def test_a_bystander_gets_in_behind_more_large_requests_than_the_batch_has_shares():
@@ -173,7 +173,7 @@ def test_small_requests_are_served_whole_and_in_order_of_arrival(n):
         scheduler.add(seq)
     while scheduler.busy:
         finished += [seq for seq in scheduler.step() if seq.finish_reason]
-    assert (finished, scheduler.preemptions) == (seqs, 0)
+    assert (finished, scheduler.counts.preemptions) == (seqs, 0)
 
 
 @pytest.mark.parametrize("size", [1, 4, 10**6], ids=["singles", "fours", "one request"])
@@ -210,7 +210,7 @@ def test_no_room_is_made_for_a_prompt_until_the_long_one_before_it_is_done(cachi
     scheduler, _ = make_scheduler(prefix_caching=caching, **ROOMY)
     first, second = prompts(1, 600, new=30), [bystander(600, new=1)]
     steps_for(scheduler, [*first, *second], choices(15, new=400))
-    assert scheduler.preemptions == 1
+    assert scheduler.counts.preemptions == 1
 
 
 def test_room_is_made_for_a_short_prompt_behind_two_long_ones():

@@ -23,6 +23,7 @@ from tests.support.models import GPT2, load_reference, reference_logprobs, save_
 from tests.support.server import serve
 
 NGRAM = {"method": "ngram", "prompt_lookup_min": 1}
+OFF = {"method": "none"}
 REPEATS = {"logit_bias": {2: 99.0}, "max_tokens": 50}
 
 
@@ -76,6 +77,52 @@ def test_proposals_shrink_under_load_and_then_steps_overlap_again():
     assert worker.plans[1].token_ids.max() < 0
 
 
+def test_guesses_follow_what_they_are_measured_to_cost():
+    def timed(speculation, token_seconds):
+        scheduler, worker = make_scheduler(speculation=speculation)
+        worker.token_seconds = token_seconds
+        for seed in range(12):  # Lookup always finds something, and is mostly wrong.
+            run(scheduler, [range(6)], temperature=1.0, seed=seed, max_tokens=56)
+        return worker.seconds, scheduler.counts.draft_tokens
+
+    (cheap, many), (dear, few) = timed(NGRAM, 0.01), timed(NGRAM, 4.0)
+    assert few < many / 10
+    assert cheap < 0.9 * timed(None, 0.01)[0]
+    assert dear < 1.05 * timed(None, 4.0)[0]
+
+
+def test_guessing_resumes_after_a_slow_spell():
+    scheduler, worker = make_scheduler(speculation=NGRAM)
+    worker.token_seconds = 50.0
+    run(scheduler, [range(6)], temperature=1.0, max_tokens=56)
+    worker.token_seconds = 0.01
+    run(scheduler, [[2, 2]], **REPEATS)
+    assert max(len(plan.token_ids) for plan in worker.plans[-3:]) == 9
+
+
+def test_steps_overlap_while_lookup_finds_nothing():
+    scheduler, worker = make_scheduler(speculation=NGRAM | {"prompt_lookup_min": 12}, in_flight=2)
+    run(scheduler, [range(6)], temperature=1.0, max_tokens=40)
+    assert (worker.reads, worker.idle_reads) == (40, 1)
+
+
+@pytest.mark.parametrize(
+    ("family", "settings", "note"),
+    [
+        ("mistral", {}, "n-gram lookup"),
+        ("mistral", {"speculative_config": OFF}, "off"),
+        ("mistral", {"attention_backend": "reference"}, "off (these kernels are not batch-inv"),
+        ("lfm2", {}, "off (a recurrent state"),
+        ("lfm2", {"speculative_config": OFF}, "off"),
+    ],
+)
+def test_lookup_is_the_default_where_it_changes_no_token(tmp_path, family, settings, note):
+    with tiny_llm(save_tiny(family, tmp_path), **settings) as llm:
+        llm.generate([3] * 4, SamplingParams(max_tokens=12, seed=0, logit_bias={3: 99.0}))
+        assert llm.notes["speculation"].startswith(note)
+        assert (llm.stats().accepted_tokens > 0) == (note == "n-gram lookup")
+
+
 @pytest.mark.parametrize("limit", ["max_tokens", "max_logit_rows"])
 def test_guesses_leave_room_for_a_new_prompt(limit):
     scheduler, _ = make_scheduler(speculation=NGRAM, **{limit: 8})
@@ -108,7 +155,7 @@ def test_guesses_cross_windows_and_chunks(tmp_path, family):
     bias = {3: 9.0, 4: 9.0}
     params = SamplingParams(max_tokens=90, seed=0, ignore_eos=True, logprobs=2, logit_bias=bias)
     results = []
-    for config in (None, NGRAM):
+    for config in (OFF, NGRAM):
         with tiny_llm(tmp_path, speculative_config=config, block_size=32) as llm:
             results.append(llm.generate([5, 6, 7], params)[0].outputs[0])
             stats = llm.stats()
@@ -123,6 +170,7 @@ def test_guesses_cross_windows_and_chunks(tmp_path, family):
         ({"method": "eagle", "model": "x"}, "method is 'eagle', but must be one of ngram"),
         ({"method": "draft_model"}, "a draft model"),
         ({"method": "ngram", "model": "x"}, "does not go with"),
+        (OFF | {"model": "x"}, "does not go with"),
         ({"model": "x", "prompt_lookup_max": 3}, "prompt_lookup_max does not apply"),
         (NGRAM | {"num_speculative_token": 3}, "Did you mean 'num_speculative_tokens'"),
         (NGRAM | {"tree": 3}, "no key 'tree'"),
@@ -175,7 +223,7 @@ def test_a_vision_model_may_have_a_draft_but_not_be_one(tmp_path):
     params = SamplingParams(max_tokens=20, seed=0, logprobs=2, logit_bias=bias)
     settings = {"skip_tokenizer_init": False, "max_model_len": 128, "max_num_batched_tokens": 21}
     results = []
-    for config in (None, draft):
+    for config in (OFF, draft):
         with tiny_llm(model, speculative_config=config, **settings) as llm:
             results.append([output.outputs[0] for output in llm.chat(chats, params)])
             stats = llm.stats()
@@ -190,7 +238,7 @@ def test_a_windowed_draft_serves_adapters_over_quantised_weights(tiny_llama, tmp
     params = SamplingParams(max_tokens=60, seed=0, logprobs=2, logit_bias={3: 30.0, 4: 30.0})
     settings = {"lora_modules": [f"a={tmp_path / 'adapter'}"], "quantization": "int8"}
     results = []
-    for config in (None, draft):
+    for config in (OFF, draft):
         with tiny_llm(tiny_llama, speculative_config=config, max_model_len=128, **settings) as llm:
             outputs = llm.generate([list(range(50))] * 3, params, lora_request=["a", None, "a"])
             results.append([output.outputs[0] for output in outputs])
@@ -225,7 +273,7 @@ def test_output_is_identical_with_and_without(tiny_llama, speculation, platform)
     engine = {"platform": platform, "skip_tokenizer_init": True, "max_num_seqs": 3}
     engine["max_num_batched_tokens"] = 16
     results = []
-    for config in (None, speculation):
+    for config in (OFF, speculation):
         with LLM(tiny_llama, speculative_config=config, max_model_len=128, **engine) as llm:
             together = llm.generate(prompts, params)
             alone = [llm.generate(*each)[0] for each in zip(prompts, params, strict=True)]

@@ -38,7 +38,7 @@ def test_a_bystander_does_not_wait_for_a_large_request(route, tiny_llama, tmp_pa
     def held_back(scheduler):
         assert begin.wait(60)
         changed = step(scheduler)
-        ended.update((seq, scheduler.steps) for seq in changed if seq.finish_reason)
+        ended.update((seq, scheduler.counts.steps) for seq in changed if seq.finish_reason)
         return changed
 
     async def main(llm):

@@ -227,7 +227,7 @@ def _blocks_running_out():
 
     def pressed(scheduler):
         pool = scheduler.pool
-        if scheduler.preemptions:
+        if scheduler.counts.preemptions:
             pool.release(taken)
             taken.clear()
         elif len(scheduler.running) == 3 and all(

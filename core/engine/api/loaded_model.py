@@ -23,7 +23,7 @@ from engine.runtime.loop import EngineThread
 from engine.runtime.router import Router
 from engine.runtime.stats import Latencies
 from engine.runtime.trace import write_traces
-from engine.scheduler import Scheduler
+from engine.scheduler import Scheduler, choose_speculation
 
 
 class LoadedModel:
@@ -56,6 +56,8 @@ class LoadedModel:
                 Scheduler.from_config(config, e.capacity, e.submit, e.submit_early)
                 for e in executors
             ]
+            if checkpoint.spec.task == "generate":
+                self.notes["speculation"] = choose_speculation(config, self.capacity)[1]
             self.max_model_len = min(scheduler.max_model_len for scheduler in schedulers)
             block_bytes = executor.block_bytes
             longest = min(model_spec(each).context for each in model.checkpoints)

@@ -5,14 +5,14 @@ from dataclasses import dataclass
 from typing import Literal, Self
 
 from engine.discovery.settings import settings_of, suggestion
-from engine.plugin import EngineError, setting
+from engine.plugin import Config, EngineError, setting
 
 _LOOKUP_SIZES = 3, 6
 
 
 @dataclass(frozen=True)
 class SpeculativeConfig:
-    method: Literal["ngram", "draft_model"] | None = setting(None, help="How to guess.")
+    method: Literal["ngram", "draft_model", "none"] | None = setting(None, help="How to guess.")
     model: str | None = setting(None, help="The draft model.")
     revision: str | None = setting(None, help="The draft model's branch, tag or commit.")
     num_speculative_tokens: int = setting(8, help="The most guesses in a step.", ge=1, le=127)
@@ -33,9 +33,20 @@ class SpeculativeConfig:
                 raise _refusal(str(error).replace(f" ({known[key].flag})", "")) from None
         return cls(**values)
 
+    @classmethod
+    def requested(cls, config: Config) -> Self | None:
+        """None if the flag is left out, or turns speculation off."""
+        given = config.speculative_config
+        parsed = None if given is None else cls.parse(given)
+        return parsed if parsed and parsed.method != "none" else None
+
     def __post_init__(self) -> None:
+        if self.method == "none":
+            if self.model:
+                raise _refusal(f"the method none does not go with the model {self.model!r}.")
+            return
         if self.draft_model is None and "ngram" not in (self.method, self.model):
-            raise _refusal('give "method": "ngram", or a draft model as "model".')
+            raise _refusal('give "method": "ngram" or "none", or a draft model as "model".')
         if self.method and (self.method == "ngram") == bool(self.draft_model):
             raise _refusal(f"the method {self.method} does not go with the model {self.model!r}.")
         others = ("prompt_lookup_min", "prompt_lookup_max") if self.draft_model else ("revision",)

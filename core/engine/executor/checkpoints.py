@@ -15,8 +15,7 @@ def find_checkpoints(
     config: Config, find: Callable[[Config], Checkpoint] = find_checkpoint
 ) -> list[Checkpoint]:
     """It refuses what their files show to be impossible, and imports no torch to do so."""
-    given = config.speculative_config
-    speculation = None if given is None else SpeculativeConfig.parse(given)
+    speculation = SpeculativeConfig.requested(config)
     checkpoints = [model := find(config)]
     if config.lora_modules and model_spec(model).task != "generate":
         raise EngineError(

@@ -97,7 +97,9 @@ class Config:
         False, help="Try transformers' code for an architecture that docs/models.md does not list."
     )
     speculative_config: dict[str, Any] | None = setting(
-        None, help="Guess tokens ahead, by n-gram lookup or a draft model (docs/tuning.md)."
+        None,
+        help="How to guess tokens ahead (docs/tuning.md). By default: n-gram lookup, wherever "
+        "it changes no token.",
     )
     mamba_cache_mode: Literal["none", "align", "all"] = setting(
         "align",

@@ -31,6 +31,10 @@ class Device(ABC):
     asynchronous: bool = False
     """True if ops return before they have run, so the host should plan one step ahead."""
 
+    batch_invariant: bool = False
+    """True if its ops and its preferred attention give a token the same bits in any step.
+    Speculation then changes no output, and is on by default."""
+
     shares_memory: bool = False
     """True if its memory is the machine's own, which other programs need too. By default the KV
     cache is then sized for requests of a usual length, and not for the longest."""

@@ -73,6 +73,8 @@ class Capacity:
     One that grows past it is computed again from its start."""
     kept_edits: int = 0
     """How many entries each list of `KeptEdits` holds. 0: the worker keeps none."""
+    batch_invariant: bool = False
+    """True if a token's logits are the same bits in any step."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -3,5 +3,15 @@
 from engine.scheduler.sampling import Sampling
 from engine.scheduler.scheduler import Scheduler
 from engine.scheduler.sequence import Constraint, FinishReason, ImageSpan, Scored, Sequence
+from engine.scheduler.speculation import choose_speculation
 
-__all__ = ["Constraint", "FinishReason", "ImageSpan", "Sampling", "Scheduler", "Scored", "Sequence"]
+__all__ = [
+    "Constraint",
+    "FinishReason",
+    "ImageSpan",
+    "Sampling",
+    "Scheduler",
+    "Scored",
+    "Sequence",
+    "choose_speculation",
+]

@@ -1,30 +1,34 @@
 """Which sequences run and which wait: admission and preemption."""
 
 import time
-from collections.abc import Collection, Container, Iterator
+from collections.abc import Collection, Iterator
 
+from engine.scheduler.counts import Counts
 from engine.scheduler.kv_manager import KvManager
 from engine.scheduler.queue import WaitingQueue
-from engine.scheduler.sequence import Sequence
+from engine.scheduler.sequence import FinishReason, Sequence
 
 
 class RunningBatch:
     """The youngest sequence is preempted first, unless one request has more than its share of the
     batch: then that request's youngest is. So the oldest is never preempted."""
 
-    def __init__(self, kv: KvManager, max_tokens: int, masking: Container[Sequence]) -> None:
-        """Sequences in `masking` are not admitted."""
+    def __init__(self, kv: KvManager, max_tokens: int, counts: Counts) -> None:
         self._kv = kv
         self._max_tokens = max_tokens
-        self._masking = masking
+        self._counts = counts
+        self.awaiting_masks: set[Sequence] = set()  # They sit out steps, and are not admitted.
         self.waiting = WaitingQueue(max_tokens, kv.max_running)
         self.running: list[Sequence] = []  # Oldest first.
         self.prefilling: list[Sequence] = []  # Those part-way through a prompt, longest first.
         self.alone: list[Sequence] = []  # While there are any, only the last of them runs.
         self._refused: tuple[Sequence, int] | None = None  # And the free blocks that did not do.
-        self.preemptions = self.prompt_tokens = self.cached_tokens = 0
 
-    def remove(self, seq: Sequence) -> None:
+    def finish(self, seq: Sequence, reason: FinishReason) -> None:
+        if seq.finish_reason is not None:
+            return
+        seq.finish_reason = reason
+        self.awaiting_masks.discard(seq)
         if seq in self.alone:
             self.alone.remove(seq)
         if seq in self.waiting:
@@ -46,9 +50,9 @@ class RunningBatch:
     def admit_next(self) -> Sequence | None:
         """The sequence whose turn it is, if there is room for it."""
         if self.alone:
-            seq = None if self.running or self.alone[-1] in self._masking else self.alone[-1]
+            seq = None if self.running or self.alone[-1] in self.awaiting_masks else self.alone[-1]
         else:
-            seq = next(self.waiting.heads(self._masking), None)
+            seq = next(self.waiting.heads(self.awaiting_masks), None)
         return seq if seq and self._admit(seq) else None
 
     def admit_shorter(self) -> Sequence | None:
@@ -58,13 +62,13 @@ class RunningBatch:
         seq = next(self._shorter(), None)
         return seq if seq and self._admit(seq) else None
 
-    def share_out(self) -> None:
+    def preempt_for_fairness(self) -> None:
         """Make room for a request that waits while another has more than its share. Call it before
         a step is begun: a sequence that is in the step cannot be preempted."""
         waiting = self.waiting
         # Room for one that cannot begin yet would go back to the sequence that gave it up.
-        heads = self._shorter() if self._long_prompt() else waiting.heads(self._masking)
-        if self.alone or (seq := waiting.neediest(heads)) is None:
+        heads = self._shorter() if self._long_prompt() else waiting.heads(self.awaiting_masks)
+        if self.alone or (seq := waiting.least_served(heads)) is None:
             return
         while (group := waiting.over_share(seq)) is not None:
             waiting.begin_turn(seq.group)
@@ -82,7 +86,7 @@ class RunningBatch:
 
     def preempt(self, seq: Sequence) -> None:
         self.requeue(seq)
-        self.preemptions += 1
+        self._counts.preemptions += 1
 
     def requeue(self, seq: Sequence) -> None:
         self._free(seq)
@@ -97,7 +101,7 @@ class RunningBatch:
         """Other requests' prompts that are less than half of that. Prompts of like length go one
         by one, which ends all but the last of them sooner."""
         kv, left = self._kv, self._long_prompt()
-        for seq in self.waiting.heads(self._masking):
+        for seq in self.waiting.heads(self.awaiting_masks):
             if any(seq.group is other.group for other in self.prefilling):
                 continue
             cached = kv.cached_length(seq)
@@ -109,7 +113,7 @@ class RunningBatch:
         return next(seq for seq in reversed(self.running) if seq.group is group)
 
     def _fits(self, seq: Sequence) -> bool:
-        return len(self.running) < self._kv.max_running and self._kv.fits(seq, self.prefilling)
+        return len(self.running) < self._kv.max_running and self._kv.can_admit(seq, self.prefilling)
 
     def _admit(self, seq: Sequence) -> bool:
         kv, refused = self._kv, self._refused
@@ -122,8 +126,8 @@ class RunningBatch:
             return False
         if seq.cached_tokens is None:
             seq.cached_tokens, seq.admitted_at = seq.computed, time.monotonic()
-            self.cached_tokens += seq.computed
-            self.prompt_tokens += seq.prompt_len
+            self._counts.cached_tokens += seq.computed
+            self._counts.prompt_tokens += seq.prompt_len
         if seq.editor is not None:
             seq.editor.forget_copy()  # Its list went with its row of the tables.
         self.waiting.admit(seq)

@@ -35,7 +35,7 @@ class KvManager:
         self._size = capacity.block_size
         self._kinds = capacity.tables
         self._recurrent = any(kind.recurrent for kind in self._kinds)
-        self._sheds = any(kind != Retention() for kind in self._kinds)
+        self._releases_early = any(kind != Retention() for kind in self._kinds)
         unusable = limits.whole_prompts or (self._recurrent and state_caching == "none")
         self._sharing = prefix_caching and not unusable
         # With the prefix cache off, the host's tier still serves those that were preempted.
@@ -93,7 +93,7 @@ class KvManager:
             return False
         return ahead.hash_of(cached // size, size) == seq.hash_of(cached // size, size)
 
-    def fits(self, seq: Sequence, prefilling: Iterable[Sequence]) -> bool:
+    def can_admit(self, seq: Sequence, prefilling: Iterable[Sequence]) -> bool:
         """Whether `admit` would succeed."""
         found = (self.pool.find(key) for _, key in self._keys(seq, self.cached_length(seq)))
         return self._fits(seq, [block for block in found if block is not None], prefilling)
@@ -122,11 +122,11 @@ class KvManager:
         seq.cached_blocks, seq.draft_lag = cached // self._size, 0
         return True
 
-    def fit(self, seq: Sequence, stop: int) -> int:
+    def allocatable(self, seq: Sequence, stop: int) -> int:
         """How far towards `stop` the free blocks would take a sequence in one step."""
         if stop <= seq.room:
             return stop
-        self._settle(seq)
+        self._cache_and_release(seq)
         if (stop - seq.room) * len(self._kinds) <= self.pool.free:  # Even at a block a token.
             return stop
         if self._needs(seq, stop) <= self.pool.free:
@@ -134,10 +134,10 @@ class KvManager:
         edges = range(seq.room, stop, self._size)
         return edges[bisect_right(edges, self.pool.free, key=lambda e: self._needs(seq, e)) - 1]
 
-    def extend(self, seq: Sequence, stop: int) -> None:
+    def allocate(self, seq: Sequence, stop: int) -> None:
         """Take the blocks for a step that ends at `stop`, which must fit."""
         have, last = seq.room // self._size, (stop - 1) // self._size
-        if self._sheds:
+        if self._releases_early:
             self._grown.append(seq)
         if last < have:
             return
@@ -169,7 +169,7 @@ class KvManager:
     def close_step(self) -> None:
         """Call it when a step has been planned in full."""
         while self._grown:
-            self._settle(self._grown.pop())
+            self._cache_and_release(self._grown.pop())
 
     def tables(self, seqs: list[Sequence], longest: int) -> tuple[np.ndarray, ...]:
         width = -(-longest // self._size)
@@ -191,11 +191,11 @@ class KvManager:
         needed = self.most_blocks(seq.prefill_end) - self.pool.count_held(hits)
         return needed + reserve <= self.pool.free
 
-    def _settle(self, seq: Sequence) -> None:
+    def _cache_and_release(self, seq: Sequence) -> None:
         """Cache what earlier steps have filled, and let go of what no later one will read."""
         if self._sharing:
             self._cache_full(seq)
-        if self._sheds:
+        if self._releases_early:
             position = seq.computed - len(seq.proposal) - seq.draft_lag
             if seq.constraint is not None:  # If a mask is late, its position is computed again.
                 position = min(position, len(seq.tokens))

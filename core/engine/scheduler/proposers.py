@@ -10,7 +10,7 @@ from engine.plugin.plan import SHORT_ROPE
 from engine.scheduler.edits import PlanEdits
 from engine.scheduler.kv_manager import KvManager
 from engine.scheduler.sequence import Sequence
-from engine.scheduler.step import Step, Submit
+from engine.scheduler.step import ScheduledStep, Submit
 
 _Part = tuple[Sequence, list[int], int]  # A sequence, its next tokens, and its length with them.
 
@@ -19,8 +19,10 @@ def look_up(seq: Sequence, shortest: int, longest: int, count: int) -> list[int]
     """What followed the latest earlier occurrence of the longest ending that has one."""
     tokens = seq.tokens
     # With a character for each token, the search runs in C.
-    seq.spelt += "".join([chr(token % sys.maxunicode) for token in tokens[len(seq.spelt) :]])
-    text, found, stop = seq.spelt, 0, len(tokens) - 1
+    seq.lookup_text += "".join(
+        [chr(token % sys.maxunicode) for token in tokens[len(seq.lookup_text) :]]
+    )
+    text, found, stop = seq.lookup_text, 0, len(tokens) - 1
     for size in range(shortest, min(longest, stop) + 1):
         if (at := text.rfind(text[-size:], 0, stop)) < 0:
             break
@@ -55,7 +57,7 @@ class DraftModel:
                     going_on.append((seq, seq.proposal[-1:], length + 1))
             parts = going_on
 
-    def follow(self, step: Step) -> None:
+    def follow(self, step: ScheduledStep) -> None:
         """Keep up with the sequences of a step that proposed nothing."""
         parts = []
         for index, seq in enumerate(step.seqs):

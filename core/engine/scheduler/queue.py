@@ -97,7 +97,7 @@ class WaitingQueue:
         if not self._running[seq.group]:
             del self._running[seq.group]
 
-    def neediest(self, heads: Iterable[Sequence]) -> Sequence | None:
+    def least_served(self, heads: Iterable[Sequence]) -> Sequence | None:
         """Of `heads`, the one whose group has the fewest running, if any group has several."""
         if len(self._running) == self._total_running:
             return None

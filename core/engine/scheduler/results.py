@@ -1,29 +1,22 @@
 """A step's output, handed to its sequences."""
 
-from collections.abc import Callable, Container
-
 from engine.plugin import EngineError, StepOutput
+from engine.scheduler.batch import RunningBatch
 from engine.scheduler.sequence import FinishReason, Scored, Sequence
-from engine.scheduler.step import Step
+from engine.scheduler.step import ScheduledStep
 
 _NOT_FINITE = "The model's logits were not finite. Try another --dtype, or check the weights."
 
 
-def record(
-    step: Step,
-    output: StepOutput,
-    drawn: list[int],
-    void: Container[int],
-    finish: Callable[[Sequence, FinishReason], None],
-    masking: set[Sequence],
+def update_sequences(
+    batch: RunningBatch, step: ScheduledStep, output: StepOutput, drawn: list[int]
 ) -> list[Sequence]:
-    """Returns the sequences that have changed. Rows in `void` followed a wrong guess, or had no
-    mask. Sequences whose masks are out of date join `masking`."""
+    """Returns the sequences that have changed."""
     changed, owners, targets = [], step.owners, step.targets
     for row, token in enumerate(drawn):
         seq = owners[row]
         seq.rows_in_flight -= 1
-        if seq.finish_reason is not None or row in void:
+        if seq.finish_reason is not None or row in step.discarded:
             continue
         reason: FinishReason | None
         if token < 0:
@@ -42,9 +35,9 @@ def record(
                 seq.logprobs.append(_scored(output, row, token, seq.sampling.logprobs))
             reason = seq.append(token)
             if seq.constraint is not None:
-                masking.add(seq)
+                batch.awaiting_masks.add(seq)
         if reason is not None:
-            finish(seq, reason)
+            batch.finish(seq, reason)
         changed.append(seq)
     return list(dict.fromkeys(changed)) if step.proposals else changed
 

@@ -2,20 +2,20 @@
 
 import time
 from collections import deque
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from typing import Self
 
 from engine.discovery.speculative import SpeculativeConfig
-from engine.plugin import Capacity, Config, EngineError
+from engine.plugin import Capacity, Config, EngineError, StepOutput
 from engine.scheduler.batch import RunningBatch
 from engine.scheduler.block_pool import BlockPool
 from engine.scheduler.counts import Counts
 from engine.scheduler.kv_manager import KvManager, StateCaching
 from engine.scheduler.refusal import refusal
-from engine.scheduler.results import record
+from engine.scheduler.results import update_sequences
 from engine.scheduler.sequence import FinishReason, Sequence
-from engine.scheduler.speculation import Speculator
-from engine.scheduler.step import Step, Submit, SubmitEarly
+from engine.scheduler.speculation import Speculator, choose_speculation
+from engine.scheduler.step import ScheduledStep, Submit, SubmitEarly
 
 _MASK_POLL_SECONDS = 0.001
 
@@ -33,6 +33,7 @@ class Scheduler:
         submit_early: SubmitEarly = lambda plan: None,
         state_caching: StateCaching = "align",
         speculation: SpeculativeConfig | None = None,
+        clock: Callable[[], float] = time.perf_counter,
     ) -> None:
         self._limits = limits = capacity.limits
         self._submit, self._submit_early = submit, submit_early
@@ -42,7 +43,7 @@ class Scheduler:
         self._kv = kv = KvManager(capacity, prefix_caching, state_caching, self.counts)
         self._speculator: Speculator | None = None
         if speculation is not None:
-            self._speculator = Speculator(speculation, capacity, kv, submit, self.counts)
+            self._speculator = Speculator(speculation, capacity, kv, submit, self.counts, clock)
         self._draft_model = self._speculator and self._speculator.draft_model
         self._stages = 1 if self._draft_model else capacity.stages
         # A plan can refer back one plan only. A draft model's plans are read one at a time.
@@ -51,27 +52,22 @@ class Scheduler:
         self.max_model_len = kv.max_length
         if limits.whole_prompts:
             self.max_model_len = min(kv.max_length, limits.max_tokens)
-        self._masking: set[Sequence] = set()  # They sit out steps until their masks are ready.
-        self._batch = RunningBatch(kv, limits.max_tokens, self._masking)
+        self._batch = RunningBatch(kv, limits.max_tokens, self.counts)
         self._prefill_turn = True
         self._shorter_turn = False
-        self._steps: deque[Step] = deque()  # In flight.
-        self.steps = 0
+        self._steps: deque[ScheduledStep] = deque()  # In flight.
 
     @classmethod
     def from_config(
         cls, config: Config, capacity: Capacity, submit: Submit, submit_early: SubmitEarly
     ) -> Self:
-        given = config.speculative_config
-        speculation = None if given is None else SpeculativeConfig.parse(given)
-        caching, states = config.enable_prefix_caching, config.mamba_cache_mode
         return cls(
             capacity,
             submit,
-            caching,
+            config.enable_prefix_caching,
             submit_early=submit_early,
-            state_caching=states,
-            speculation=speculation,
+            state_caching=config.mamba_cache_mode,
+            speculation=choose_speculation(config, capacity)[0],
         )
 
     @property
@@ -81,18 +77,6 @@ class Scheduler:
     @property
     def running(self) -> list[Sequence]:
         return self._batch.running
-
-    @property
-    def preemptions(self) -> int:
-        return self._batch.preemptions
-
-    @property
-    def prompt_tokens(self) -> int:
-        return self._batch.prompt_tokens
-
-    @property
-    def cached_tokens(self) -> int:
-        return self._batch.cached_tokens
 
     @property
     def busy(self) -> bool:
@@ -124,11 +108,7 @@ class Scheduler:
 
     def finish(self, seq: Sequence, reason: FinishReason = "abort") -> None:
         """End a sequence now. What steps in flight produce for it is dropped."""
-        if seq.finish_reason is not None:
-            return
-        seq.finish_reason = reason
-        self._masking.discard(seq)
-        self._batch.remove(seq)
+        self._batch.finish(seq, reason)
 
     def reset(self, alone: Collection[Sequence] = ()) -> None:
         """The workers' KV and the steps in flight are lost: every sequence starts again from its
@@ -140,41 +120,46 @@ class Scheduler:
     def step(self) -> list[Sequence]:
         """Keep the worker fed and wait for one step. Returns the sequences that gained tokens,
         finished, or both."""
-        if self._masking and (failed := self._collect_masks()):
+        batch, steps = self._batch, self._steps
+        if batch.awaiting_masks and (failed := self._collect_masks()):
             return failed
-        steps, alone = self._steps, self._batch.alone
         if steps and steps[0].partial_plan:
             self._complete(steps[0])
-        depth = 1 if alone else self._depth
-        while len(steps) < depth and (step := self._next_step()).seqs:
-            steps.append(step)
-            if self._draft_model:
-                self._draft_model.follow(step)
-            if step.early:
-                step.partial_plan = step.plan(self._kv)
-                self._submit_early(step.partial_plan)
-            else:
-                step.pending = self._submit(step.plan(self._kv))
-            self._kv.close_step()
-        if not steps:
-            if self._masking:
-                time.sleep(_MASK_POLL_SECONDS)
-            return []
-        output = steps[0].pending.result()
-        self.steps += 1
-        step, drawn = steps.popleft(), output.token_ids.tolist()
-        if step.proposals and self._speculator:
-            step.void |= self._speculator.verify(step, drawn)
-        changed = record(step, output, drawn, step.void, self.finish, self._masking)
-        if alone and changed == alone[-1:]:
-            self._batch.requeue(alone.pop())
+        while len(steps) < (1 if batch.alone else self._depth) and (step := self._schedule()).seqs:
+            self._submit_step(step)
+        if steps:
+            return self._update(steps[0].pending.result())
+        if batch.awaiting_masks:
+            time.sleep(_MASK_POLL_SECONDS)
+        return []
+
+    def _submit_step(self, step: ScheduledStep) -> None:
+        self._steps.append(step)
+        if self._draft_model:
+            self._draft_model.follow(step)
+        if step.early:
+            step.partial_plan = step.plan(self._kv)
+            self._submit_early(step.partial_plan)
+        else:
+            step.pending = self._submit(step.plan(self._kv))
+        self._kv.close_step()
+
+    def _update(self, output: StepOutput) -> list[Sequence]:
+        """Hand the oldest step's output to its sequences."""
+        batch, step, drawn = self._batch, self._steps.popleft(), output.token_ids.tolist()
+        self.counts.steps += 1
+        if self._speculator:
+            self._speculator.verify(step, drawn)
+        changed = update_sequences(batch, step, output, drawn)
+        if batch.alone and changed == batch.alone[-1:]:
+            batch.requeue(batch.alone.pop())
         return changed
 
-    def _complete(self, step: Step) -> None:
+    def _complete(self, step: ScheduledStep) -> None:
         """Submit a step that the device is already working on. A sequence whose mask is late gets
         no token from it, and computes the same position again later."""
-        step.pending = self._submit(step.complete(self._masking))
-        for row in sorted(step.void):
+        step.pending = self._submit(step.complete(self._batch.awaiting_masks))
+        for row in sorted(step.discarded):
             seq = step.owners[row]
             if self._recurrent:  # A state cannot be taken back, so this must not happen again.
                 self._batch.requeue(seq)
@@ -184,21 +169,21 @@ class Scheduler:
     def _collect_masks(self) -> list[Sequence]:
         """Returns the sequences whose constraints have failed."""
         failed = []
-        for seq in list(self._masking):
+        for seq in list(self._batch.awaiting_masks):
             assert seq.constraint is not None
             try:
                 if seq.constraint.ready():
-                    self._masking.remove(seq)
+                    self._batch.awaiting_masks.remove(seq)
             except EngineError as error:
                 seq.error = error
                 self.finish(seq, "error")
                 failed.append(seq)
         return failed
 
-    def _next_step(self) -> Step:
-        step, batch = Step(self._kept_edits), self._batch
+    def _schedule(self) -> ScheduledStep:
+        step, batch = ScheduledStep(self._kept_edits), self._batch
         if batch.waiting:
-            batch.share_out()
+            batch.preempt_for_fairness()
         if self._limits.mixed_batches:
             self._decode(step)
             self._prefill(step)
@@ -214,47 +199,46 @@ class Scheduler:
             batch.preempt(batch.running[-1])  # Each prompt waits for the others' blocks.
         return step
 
-    def _decode(self, step: Step) -> None:
+    def _decode(self, step: ScheduledStep) -> None:
         """Add the next token of every sequence that is past its prompt and can go on."""
         batch, speculator = self._batch, self._speculator
-        running, prefilling, masking = batch.running, batch.prefilling, self._masking
-        speculates = speculator is not None and speculator.waits(len(running))
-        waits = speculates or self._stages > 1
+        running, prefilling, awaiting_masks = batch.running, batch.prefilling, batch.awaiting_masks
+        waits = self._stages > 1 or (self._steps and speculator and speculator.waits(running))
         share = -(-len(running) // self._stages)
         ready: list[Sequence] = []
         for seq in running.copy():
             position = seq.computed
-            if position >= seq.end or seq in prefilling or seq in masking or not seq.blocks:
+            if position >= seq.end or seq in prefilling or seq in awaiting_masks or not seq.blocks:
                 continue  # One that has no blocks has just been preempted.
             if position >= len(seq.tokens):
-                if waits or seq.proposal or not seq.runs_ahead:
+                if waits or not seq.runs_ahead:
                     continue
                 step.early |= seq.needs_last_token
             if position == seq.switch:
                 batch.requeue(seq)
-            elif position < seq.room or self._grow(seq, ready):
+            elif position < seq.room or self._allocate_or_preempt(seq, ready):
                 ready.append(seq)
                 if not (share := share - 1):
                     break
-        if speculates and speculator:
+        if speculator:
             speculator.decode(step, ready, prompts=bool(prefilling or batch.waiting))
         else:
             step.decode(ready)
 
-    def _grow(self, seq: Sequence, ready: list[Sequence]) -> bool:
+    def _allocate_or_preempt(self, seq: Sequence, ready: list[Sequence]) -> bool:
         """Make room for one more token. False if the sequence had to be preempted itself. Others
         that are preempted leave `ready`."""
         stop = seq.computed + 1
-        while self._kv.fit(seq, stop) < stop:
+        while self._kv.allocatable(seq, stop) < stop:
             self._batch.preempt(victim := self._batch.victim())
             if victim is seq:
                 return False
             if victim in ready:
                 ready.remove(victim)
-        self._kv.extend(seq, stop)
+        self._kv.allocate(seq, stop)
         return True
 
-    def _prefill(self, step: Step) -> None:
+    def _prefill(self, step: ScheduledStep) -> None:
         """Add chunks of prompts. The oldest prompt and much shorter ones go first by turns."""
         batch, prefilling, before = self._batch, self._batch.prefilling, len(step.seqs)
         if not (prefilling or batch.waiting):
@@ -269,23 +253,24 @@ class Scheduler:
                 break
         self._shorter_turn = not shorter and len(step.seqs) > before
 
-    def _has_room(self, step: Step) -> bool:
+    def _has_room(self, step: ScheduledStep) -> bool:
         limits = self._limits
         if step.seqs and not limits.mixed_batches:
             return False
         return len(step.token_ids) < limits.max_tokens and len(step.owners) < limits.max_logit_rows
 
-    def _add_chunk(self, step: Step, seq: Sequence) -> bool:
+    def _add_chunk(self, step: ScheduledStep, seq: Sequence) -> bool:
         """Add as much of a prompt as the step and the free blocks take. True if that was all."""
         tokens = self._limits.max_tokens - len(step.token_ids)
         rows = self._limits.max_logit_rows - len(step.owners)
         end = seq.prefill_end
-        stop = self._kv.fit(seq, min(end, seq.computed + tokens, seq.first_row + rows))
+        stop = self._kv.allocatable(seq, min(end, seq.computed + tokens, seq.first_row + rows))
         if stop < end:
             stop = 0 if self._limits.whole_prompts else seq.cut(stop)
         if stop > seq.computed:
-            self._kv.extend(seq, stop)
+            self._kv.allocate(seq, stop)
             step.add(seq, seq.tokens[seq.computed : stop])
+            step.prefills = True
             self._kv.cache_planned(seq)
         if stop == end:
             self._batch.prefilling.remove(seq)

@@ -110,7 +110,7 @@ class Sequence:
         self.proposal: list[int] = []  # Guesses that a step in flight is checking.
         self.acceptance: float | None = None  # An estimate of a guess's chance.
         self.draft_lag = 0  # Computed positions that lack the draft model's KV.
-        self.spelt = ""  # Its tokens as characters, for n-gram lookup.
+        self.lookup_text = ""  # Its tokens as characters, for n-gram lookup.
 
     @property
     def output_ids(self) -> list[int]:

@@ -1,4 +1,4 @@
-"""Speculative decoding: how many tokens to propose, and which of them to keep.
+"""Speculative decoding: whether to use it, how many tokens to propose, and which of them to keep.
 
 A draw is a pure function of the logits, the seed and the position. So a step draws at every
 proposed position just as it would have, and a proposed token is kept exactly when it equals that
@@ -6,21 +6,75 @@ draw. This is rejection sampling, and the output is what it would be with no spe
 """
 
 import math
+from collections.abc import Callable
 
 from engine.discovery.speculative import SpeculativeConfig
-from engine.plugin import Capacity
+from engine.plugin import Capacity, Config
 from engine.scheduler.counts import Counts
 from engine.scheduler.kv_manager import KvManager
 from engine.scheduler.proposers import DraftModel, look_up
 from engine.scheduler.sequence import Sequence
-from engine.scheduler.step import Step, Submit
+from engine.scheduler.step import ScheduledStep, Submit
 
-# Rough costs, where a step of the model with one token costs 1.
+# Costs until they have been measured, where a step of the model with one token costs 1.
 _TOKEN_COST = 0.08  # One more token in a step.
 _DRAFT_COST = 0.3  # A step of the draft model.
-_HOPE = 0.6  # The chance of acceptance that a sequence starts with, and drifts back to.
-_DRIFT = 0.02  # For each step in which that chance is too low to try.
-_LEARNING = 0.2  # For each token that is checked.
+_INITIAL_ACCEPTANCE = 0.6
+_LEAST_THRESHOLD = 0.02
+# How far a running estimate moves: to each observation, and back to its first value whenever it
+# has ruled out a guess, so that guessing is tried again.
+_LEARNING, _DRIFT = 0.2, 0.02
+
+
+def choose_speculation(config: Config, capacity: Capacity) -> tuple[SpeculativeConfig | None, str]:
+    """What was asked for, or else lookup wherever it changes no token. With a line for the log."""
+    if config.speculative_config is not None:
+        if (asked := SpeculativeConfig.requested(config)) is None:
+            return None, "off"
+        return asked, f"draft model {asked.draft_model}" if asked.draft_model else "n-gram lookup"
+    if any(kind.recurrent for kind in capacity.tables):
+        return None, "off (a recurrent state cannot be taken back)"
+    if not capacity.batch_invariant:
+        return None, "off (these kernels are not batch-invariant, so it could change tokens)"
+    return SpeculativeConfig("ngram"), "n-gram lookup"
+
+
+class BreakEven:
+    """The chance of being kept at which a guess pays for itself, by the size of the batch.
+
+    It compares the times of decoding steps with and without guesses. Each runs from the end of
+    the step before, so it includes drafting, and the overlap that a step with guesses gives up.
+    """
+
+    def __init__(self, draft_cost: float, clock: Callable[[], float]) -> None:
+        self._draft_cost, self._clock = draft_cost, clock
+        self._last_end = clock()
+        self._plain_seconds: dict[int, float] = {}
+        self._measured: dict[int, float] = {}
+
+    def chance(self, seqs: int) -> float:
+        return max(self._measured.get(seqs, self._assumed(seqs)), _LEAST_THRESHOLD)
+
+    def observe(self, step: ScheduledStep) -> None:
+        """Call it as each step ends."""
+        began, self._last_end = self._last_end, self._clock()
+        if step.prefills:
+            return
+        seconds, seqs = self._last_end - began, len(step.seqs)
+        plain, chance = self._plain_seconds.get(seqs), self.chance(seqs)
+        if not (guesses := len(step.token_ids) - seqs):
+            plain = plain or seconds
+            self._plain_seconds[seqs] = plain + (min(seconds, 2 * plain) - plain) * _LEARNING
+            if chance >= _INITIAL_ACCEPTANCE:
+                self._measured[seqs] = chance + (self._assumed(seqs) - chance) * _DRIFT
+        elif plain:
+            # What one guess cost, in the tokens that plain steps would have made in that time.
+            cost = min((seconds / plain - 1) * seqs / guesses, 1)
+            self._measured[seqs] = chance + (cost - chance) * _LEARNING
+
+    def _assumed(self, seqs: int) -> float:
+        load = _TOKEN_COST * seqs
+        return load / (1 + load) + self._draft_cost
 
 
 class Speculator:
@@ -31,6 +85,7 @@ class Speculator:
         kv: KvManager,
         submit: Submit,
         counts: Counts,
+        clock: Callable[[], float],
     ) -> None:
         assert not any(kind.recurrent for kind in capacity.tables)  # A worker refuses that.
         self._config = config
@@ -38,30 +93,34 @@ class Speculator:
         self._kv = kv
         self._counts = counts
         self.draft_model = DraftModel(kv, submit) if config.draft_model else None
+        self._break_even = BreakEven(_DRAFT_COST if self.draft_model else 0, clock)
 
-    def waits(self, running: int) -> bool:
-        """Whether it needs each sequence's last token, with this many in the batch."""
-        return self.draft_model is not None or self._threshold(running) < _HOPE
+    def waits(self, running: list[Sequence]) -> bool:
+        """Whether the next step should wait for the tokens in flight. It does only if guesses are
+        being checked or are likely to follow, so steps of free text still overlap."""
+        if any(seq.proposal for seq in running):
+            return True
+        threshold = self._threshold(len(running))
+        return threshold < _INITIAL_ACCEPTANCE and any(
+            seq.computed >= len(seq.tokens) and self._guess(seq, threshold, 1)[0] for seq in running
+        )
 
-    def decode(self, step: Step, seqs: list[Sequence], prompts: bool) -> None:
+    def decode(self, step: ScheduledStep, seqs: list[Sequence], prompts: bool) -> None:
         """Begin a step with these sequences' last tokens, and with proposals in the room left.
         If `prompts` are waiting, half of that room is theirs."""
         limits, kv, threshold = self._limits, self._kv, self._threshold(len(seqs))
         spare = (min(limits.max_tokens, limits.max_logit_rows) - len(seqs)) // (1 + prompts)
         counts: dict[Sequence, int] = {}
-        for seq in seqs if threshold < _HOPE else ():
-            left = min(seq.end, seq.switch) - seq.computed - 1
-            count = min(self._worth(seq, threshold), spare, left)
-            if count <= 0 or seq.constraint is not None:  # A grammar's masks come one at a time.
-                continue
-            guesses = [] if self.draft_model else look_up(seq, *self._config.lookup_sizes, count)
-            if not (self.draft_model or guesses):
-                continue
-            stop = kv.fit(seq, seq.computed + 1 + count)  # Nobody is preempted for a guess.
-            if count := stop - seq.computed - 1:
-                kv.extend(seq, stop)
-                seq.proposal, counts[seq] = guesses[:count], count
-                spare -= count
+        if threshold < _INITIAL_ACCEPTANCE and all(seq.computed < len(seq.tokens) for seq in seqs):
+            for seq in seqs:
+                count, guesses = self._guess(seq, threshold, spare)
+                if not count:
+                    continue
+                stop = kv.allocatable(seq, seq.computed + 1 + count)  # A guess preempts nobody.
+                if count := stop - seq.computed - 1:
+                    kv.allocate(seq, stop)
+                    seq.proposal, counts[seq] = guesses[:count], count
+                    spare -= count
         if not counts:
             step.decode(seqs)
             return
@@ -72,34 +131,36 @@ class Speculator:
                 step.proposals.append((seq, len(step.owners)))
             step.add(seq, [seq.tokens[-1], *seq.proposal])
 
-    def verify(self, step: Step, drawn: list[int]) -> set[int]:
-        """Take back the positions that follow a wrong guess, and return their logit rows."""
-        void: set[int] = set()
+    def verify(self, step: ScheduledStep, drawn: list[int]) -> None:
+        """Take back the positions that follow a wrong guess, and discard their logit rows."""
+        self._break_even.observe(step)
         for seq, row in step.proposals:
             proposal, seq.proposal = seq.proposal, []
             count = len(proposal)
             kept = next((i for i, guess in enumerate(proposal) if guess != drawn[row + i]), count)
-            void.update(range(row + kept + 1, row + count + 1))
+            step.discarded.update(range(row + kept + 1, row + count + 1))
             seq.computed = seq.first_row = seq.first_row - (count - kept)
             seq.draft_lag = int(self.draft_model is not None and kept == count)
-            chance = 1 - (1 - (seq.acceptance or _HOPE)) * (1 - _LEARNING) ** kept
+            chance = 1 - (1 - (seq.acceptance or _INITIAL_ACCEPTANCE)) * (1 - _LEARNING) ** kept
             seq.acceptance = chance if kept == count else chance * (1 - _LEARNING)
             self._counts.drafts += 1
             self._counts.draft_tokens += count
             self._counts.accepted_tokens += kept
-        return void
 
-    def _threshold(self, running: int) -> float:
-        """The chance of being kept at which a proposed token just pays for itself."""
+    def _threshold(self, seqs: int) -> float:
         most = self._config.disable_by_batch_size if self._limits.mixed_batches else 1
-        if most is not None and running > most:
-            return 1.0
-        load = _TOKEN_COST * max(running, 1)
-        return load / (1 + load) + (_DRAFT_COST if self.draft_model else 0)
+        return 1.0 if most is not None and seqs > most else self._break_even.chance(seqs)
 
-    def _worth(self, seq: Sequence, threshold: float) -> int:
-        """The most tokens whose last has that chance."""
-        chance, most = seq.acceptance or _HOPE, self._config.num_speculative_tokens
+    def _guess(self, seq: Sequence, threshold: float, most: int) -> tuple[int, list[int]]:
+        """How many guesses are likely to pay for themselves, and what lookup has found."""
+        left = min(seq.end, seq.switch) - seq.computed - 1
+        most = min(most, left, self._config.num_speculative_tokens)
+        if most <= 0 or seq.constraint is not None:  # A grammar's masks come one at a time.
+            return 0, []
+        guesses = [] if self.draft_model else look_up(seq, *self._config.lookup_sizes, most)
+        if not (self.draft_model or guesses):
+            return 0, []
+        chance = seq.acceptance or _INITIAL_ACCEPTANCE
         if chance < threshold:
-            seq.acceptance = chance + (_HOPE - chance) * _DRIFT
-        return most if chance**most >= threshold else int(math.log(threshold, chance))
+            seq.acceptance = chance + (_INITIAL_ACCEPTANCE - chance) * _DRIFT
+        return most if chance**most >= threshold else int(math.log(threshold, chance)), guesses

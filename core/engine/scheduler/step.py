@@ -23,7 +23,7 @@ _MANY_DRAWS = 32  # From about here on, NumPy makes the random numbers sooner th
 _IS_PLAIN = attrgetter("plain")
 
 
-class Step:
+class ScheduledStep:
     """The sequences of one step. `owners` and `targets` say what its logit rows mean."""
 
     pending: Pending[StepOutput]
@@ -39,9 +39,10 @@ class Step:
         self.owners: list[Sequence] = []
         self.targets: dict[int, int] = {}  # Logit row: the prompt token that it scores.
         self.proposals: list[tuple[Sequence, int]] = []  # With the first of their logit rows.
+        self.prefills = False  # It has a chunk of a prompt.
         self.early = False  # Its edits or masks depend on tokens of the step before it.
         self.partial_plan: StepPlan | None = None  # Its plan without them, until it is submitted.
-        self.void: set[int] = set()  # Logit rows whose draws do not count.
+        self.discarded: set[int] = set()  # Logit rows after a wrong guess, or with no mask.
         self._changed: list[int] = []  # Logit rows that have edits or a mask.
 
     def add(self, seq: Sequence, tokens: list[int]) -> None:
@@ -83,17 +84,17 @@ class Step:
             starts = np.array(self.query_starts, np.int32)
             rows = np.array(self.logit_rows, np.int32)
         ids, lens = np.array(self.token_ids, np.int32), np.array(self.seq_lens, np.int32)
-        more = {} if all(map(_IS_PLAIN, self.seqs)) else self._particulars()
+        more = {} if all(map(_IS_PLAIN, self.seqs)) else self._optional_fields()
         more["saves"], more["loads"] = kv.take_copies()
         return StepPlan(ids, starts, lens, kv.tables(self.seqs, max(self.seq_lens)), rows, **more)
 
-    def complete(self, masking: Container[Sequence]) -> StepPlan:
+    def complete(self, awaiting_masks: Container[Sequence]) -> StepPlan:
         """The partial plan with its edits and masks, once the step before it is recorded. The
-        rows of sequences in `masking` become void."""
+        rows of sequences in `awaiting_masks` are discarded."""
         plan, self.partial_plan, owners = self.partial_plan, None, self.owners
         assert plan is not None
-        self.void = {row for row in self._changed if owners[row] in masking}
-        rows = [r for r in self._changed if r not in self.void and not owners[r].finish_reason]
+        self.discarded = {row for row in self._changed if owners[row] in awaiting_masks}
+        rows = [r for r in self._changed if r not in self.discarded and not owners[r].finish_reason]
         return replace(plan, **self._logit_changes(rows))
 
     def span(self, index: int) -> tuple[int, int]:
@@ -101,7 +102,7 @@ class Step:
         stop = self.seq_lens[index]
         return stop - self.query_starts[index + 1] + self.query_starts[index], stop
 
-    def _particulars(self) -> dict[str, Any]:
+    def _optional_fields(self) -> dict[str, Any]:
         """The fields of a plan that plain sequences leave at their defaults."""
         drawn, changed, top = [], self._changed, -1
         for row, seq in enumerate(self.owners):

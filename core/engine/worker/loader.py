@@ -101,6 +101,9 @@ class Loader:
         return runners
 
     def capacity(self, setup: Setup, host_blocks: int) -> Capacity:
+        # Compiled code, transformers' models and other attentions bring kernels of their own.
+        foreign = self._config.compile or self._config.attention_backend
+        native = all(built.spec.recordable for built in setup.models)
         return Capacity(
             limits=self._limits,
             block_size=setup.cache.page_tokens,
@@ -114,6 +117,7 @@ class Loader:
             stages=self._shard.pipeline.size,
             rope_switch=setup.models[0].parts.rope_switch,
             kept_edits=kept_edits(self._device),
+            batch_invariant=self._device.batch_invariant and native and not foreign,
         )
 
     def _runnable(self, setup: Setup, built: BuiltModel) -> tuple[Runnable, GraphWrapper]:

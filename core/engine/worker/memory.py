@@ -7,6 +7,7 @@ from functools import partial
 
 import numpy as np
 
+from engine.discovery.speculative import SpeculativeConfig
 from engine.models.weights.estimate import estimate
 from engine.plugin import Config, EngineError, Limits, Quantization, StepPlan
 from engine.plugin.plan import most_blocks
@@ -29,7 +30,7 @@ def size(count: float) -> str:
 
 def check_setup(config: Config, setup: Setup, free: int) -> None:
     """Refuse what cannot be served in `free` bytes, or at all. It reads no weights."""
-    if config.speculative_config is not None and any(t.recurrent for t in setup.cache.tables):
+    if SpeculativeConfig.requested(config) and any(t.recurrent for t in setup.cache.tables):
         raise EngineError(
             "Speculative decoding cannot serve a model with recurrent state, which cannot be "
             "taken back after a wrong guess. Leave out --speculative-config."

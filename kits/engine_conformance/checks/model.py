@@ -56,13 +56,15 @@ def _preemption(capacity: Capacity, quick: bool) -> _Scenario:
     length = max(1, capacity.block_size - 2)
     blocks = 2 * -(-(length + _NEW_TOKENS - 1) // capacity.block_size) - 1
     scarce = replace(capacity, num_blocks=blocks)
-    return _Scenario(scarce, _prompts(length, length), lambda scheduler: scheduler.preemptions)
+    return _Scenario(
+        scarce, _prompts(length, length), lambda scheduler: scheduler.counts.preemptions
+    )
 
 
 def _prefix_reuse(capacity: Capacity, quick: bool) -> _Scenario:
     prefix, *endings = _prompts((1 if quick else 2) * capacity.block_size, 3, 1, 8)
     prompts = [prefix + ending for ending in endings]
-    return _Scenario(capacity, prompts, lambda scheduler: scheduler.cached_tokens)
+    return _Scenario(capacity, prompts, lambda scheduler: scheduler.counts.cached_tokens)
 
 
 _SCENARIOS = {

@@ -32,6 +32,7 @@ from engine_cpu.platform import ATTENTION
 class CpuDevice(Device):
     dtypes = ("bfloat16", "float16", "float32")
     shares_memory = True
+    batch_invariant = True
 
     def __init__(self, isa: str, threads: int) -> None:
         self._kernels = Kernels(isa, threads)

@@ -67,6 +67,7 @@ class GpuDevice(Device):
         self._reserved_at_start: int = self._runtime.memory_reserved()
         self._timing_key: str | None = None
         self.tuner = self._make_tuner()
+        self.batch_invariant = self.tuner.invariant
 
     def _make_tuner(self) -> Tuner:
         given = self._config.platform_options
