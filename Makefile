@@ -29,8 +29,12 @@ test: lint ## Lint, then run the quick tests
 test-all: lint ## Lint, then run every test
 	$(PYTEST) $(ARGS)
 
-bench: setup ## Measure MODEL against llama-server and OpenVINO; ARGS=--help lists options
+bench: setup ## Measure real layer widths, or a given MODEL, against peers; ARGS=--help lists options
+ifeq ($(origin MODEL),file)
+	$(BIN)/python -m benchmarks.real_sizes $(ARGS)
+else
 	$(BIN)/python -m benchmarks.compare --model "$(MODEL)" $(ARGS)
+endif
 
 bench-all: setup ## Rerun and save every benchmark, then rewrite the figures in the docs
 	$(BIN)/python -m benchmarks $(ARGS)

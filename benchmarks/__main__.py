@@ -19,12 +19,13 @@ from engine import EngineError
 
 _CHECKS = (
     *("sampling", "serving_costs", "busy_neighbour", "shared_prefix", "startup", "footprint"),
-    *("host_time", "long_queue", "gguf_files", "speculation", "lora", "parallel", "pooling"),
-    *("images", "compile"),
+    *("host_time", "long_queue", "gguf_quality", "speculation", "lora", "parallel", "pooling"),
+    *("images", "compile", "large_model"),
 )
 _LARGER = ("--model", options.LARGER_MODEL)
 # Each run's module and flags. Those that matter most come first.
 RUNS: dict[str, tuple[str, ...]] = {
+    "real_sizes": ("real_sizes", "--rounds", "3"),
     **{name: (name,) for name in ("compare", "quality", *_CHECKS)},
     "compare-larger": ("compare", *_LARGER, "--rounds", "1"),
     "quality-larger": ("quality", *_LARGER),

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks import quality
-from benchmarks.harness import checks, comparison, options
+from benchmarks.harness import checks, comparison, options, real_size_tables
 from engine.plugin import EngineError
 from engine_bench.results import FORMAT_VERSION
 
@@ -32,34 +32,44 @@ def blocks(found: Sequence[Results], docs: Path) -> dict[str, list[str]]:
     """The paragraphs for each marker. The plot is written into `docs`."""
     texts: dict[str, list[str]] = defaultdict(list)
     checks_by_model: dict[str, list[Results]] = defaultdict(list)
+    real_sizes: list[Results] = []
     for results in found:
         if results["benchmark"] == "compare":
             if results["model"] == options.MODEL:
                 comparison.plot(results, docs / _PLOT)
-                picture = "![Tokens a second, beside llama-server and OpenVINO GenAI]({})"
-                headline = comparison.headline(results).markdown()
-                texts["headline"] += [picture.format(f"docs/{_PLOT}"), headline]
-                texts["compare"].append(picture.format(_PLOT))
-            texts["compare"] += [comparison.table(results).markdown(), _machine(results)]
+                alternative = "Tokens a second, beside llama-server and OpenVINO GenAI"
+                texts["compare"].append(f"![{alternative}]({_PLOT})")
+            widths = results["widths"]
+            peaks = ", ".join(f"{_peaks(each)} with {width}" for width, each in widths.items())
+            kernels = next(iter(widths.values()))["notes"]["kernels"]
+            machine = _machine(results, f"{peaks}. Our kernels: {kernels}")
+            texts["compare"] += [comparison.table(results).markdown(), machine]
         elif results["benchmark"] == "quality":
             texts["quality"].append(quality.table(results).markdown())
+        elif results["benchmark"] == "real_sizes":
+            real_sizes.append(results)
         else:
             checks_by_model[results["model"]] += results["checks"]
     texts["checks"] = [checks.table(*each).markdown() for each in checks_by_model.items()]
+    if real_sizes:
+        tables = real_size_tables.speed_table, real_size_tables.footprint_table
+        texts["real_sizes"] = [table(real_sizes).markdown() for table in tables]
+        latest = max(real_sizes, key=lambda results: results["date"])
+        texts["real_sizes"].append(_machine(latest, f"{_peaks(latest)} in integers"))
+        texts["headline"] = [real_size_tables.headline(real_sizes).markdown()]
     return texts
 
 
-def _machine(results: Results) -> str:
-    host, widths = results["host"], results["widths"]
-    peaks = (
-        f"{each['peaks']['read_bytes_per_second'] / 1e9:,.0f} GB/s and "
-        f"{each['peaks']['ops_per_second'] / 1e9:,.0f} GOP/s with {width}"
-        for width, each in widths.items()
-    )
+def _peaks(results: Results) -> str:
+    read, ops = (results["peaks"][key] for key in ("read_bytes_per_second", "ops_per_second"))
+    return f"{read / 1e9:,.0f} GB/s and {ops / 1e9:,.0f} GOP/s"
+
+
+def _machine(results: Results, peaks: str) -> str:
+    host = results["host"]
     return textwrap.fill(
         f"Measured on {results['date'][:10]}, on {host['logical_cores']} logical cores of an "
-        f"{host['processor']} ({host['system']}). Its peaks were {', '.join(peaks)}. "
-        f"Our kernels: {next(iter(widths.values()))['notes']['kernels']}.",
+        f"{host['processor']} ({host['system']}). Its peaks were {peaks}.",
         100,
     )
 

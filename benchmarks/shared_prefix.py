@@ -12,7 +12,7 @@ from benchmarks.harness.checks import Check, run_checks
 from benchmarks.harness.corpus import Prompts
 from benchmarks.harness.driver import ask, serve_ours
 from engine_bench.metrics import duration
-from engine_bench.workloads import Request
+from engine_bench.workloads import BenchRequest
 
 _COUNT, _PREFIX, _OWN = 16, 1024, 16
 _DISTINCT = _PREFIX + _COUNT * _OWN
@@ -25,7 +25,7 @@ def measure(args: Namespace, settings: dict[str, Any]) -> Iterator[Check]:
         ask(server, prompts.requests(1, 256, 1))
         for _ in range(args.rounds):
             prefix = prompts.tokens(_PREFIX)
-            requests = [Request(prefix + prompts.tokens(_OWN), 1) for _ in range(_COUNT)]
+            requests = [BenchRequest(prefix + prompts.tokens(_OWN), 1) for _ in range(_COUNT)]
             timings = ask(server, requests, may_share=True)
             computed.append(sum(each.prompt_tokens - each.cached_tokens for each in timings))
             ratios.append(

@@ -24,8 +24,8 @@ def table(results: Mapping[str, Any]) -> Table:
                 continue
             ours = found["engine"]["median"]
             share, target = ours / found["limit"], scale * row.over_llama[width]
-            llama = _against(ours, found.get("llama"), target, excused=share >= row.share)
-            openvino = _against(ours, found.get("openvino"), OVER_OPENVINO)
+            llama = against(ours, found.get("llama"), target, excused=share >= row.share)
+            openvino = against(ours, found.get("openvino"), OVER_OPENVINO)
             limit = f"{share:.0%} of {found['limit']:,.0f}"
             lines.append([row.title, width, f"{ours:,.0f}", limit, *llama, *openvino])
     head = ["", "Weights", "engine", "Share of the limit"]
@@ -34,7 +34,7 @@ def table(results: Mapping[str, Any]) -> Table:
     return Table(f"{model_label(results['model'])}, tokens a second, {rounds}", head, lines)
 
 
-def _against(
+def against(
     ours: float, theirs: Mapping[str, float] | None, target: float, *, excused: bool = False
 ) -> list[str]:
     if theirs is None:
@@ -42,25 +42,6 @@ def _against(
     ratio = ours / theirs["median"]
     outcome = "met by the share" if excused and ratio < target else verdict(ratio >= target)
     return [f"{theirs['median']:,.0f}", f"{ratio:.2f}x ({target:g}x: {outcome})"]
-
-
-def headline(results: Mapping[str, Any]) -> Table:
-    """Only our speed and its ratio to llama-server's, for the README."""
-
-    def cell(found: Mapping[str, Any]) -> str:
-        ours = found["engine"]["median"]
-        ratio = f" ({ours / found['llama']['median']:.1f}x)" if "llama" in found else ""
-        return f"{ours:,.0f}{ratio}"
-
-    widths = results["widths"]
-    lines = [
-        [ROWS[key].title, *(cell(measured["rows"][key]) for measured in widths.values())]
-        for key in next(iter(widths.values()))["rows"]
-    ]
-    kernels = next(iter(widths.values()))["notes"]["kernels"].partition(";")[0]
-    model = model_label(results["model"])
-    title = f"{model} ({kernels}), tokens a second, and times llama-server's speed"
-    return Table(title, ["", *widths], lines)
 
 
 def plot(results: Mapping[str, Any], file: Path) -> None:

@@ -9,18 +9,21 @@ from pydoc_data.topics import topics
 from tokenizers import Tokenizer
 
 from benchmarks.harness.cache import model_folder
-from engine_bench.workloads import Request
+from engine_bench.workloads import BenchRequest
 
 _MODULES = ("argparse", "difflib", "fractions", "ipaddress", "shutil", "statistics", "tarfile")
 
 
-def corpus_tokens(model: str) -> dict[str, list[int]]:
-    """The token ids of each kind of text."""
+def corpus_texts() -> dict[str, list[str]]:
     library = Path(sysconfig.get_path("stdlib"))
-    texts = {
+    return {
         "english": [topics[name] for name in sorted(topics)],
         "code": [(library / f"{name}.py").read_text(encoding="utf-8") for name in _MODULES],
     }
+
+
+def corpus_tokens(model: str) -> dict[str, list[int]]:
+    """The token ids of each kind of text."""
     tokenizer = Tokenizer.from_file(str(model_folder(model) / "tokenizer.json"))
     return {
         kind: [
@@ -28,7 +31,7 @@ def corpus_tokens(model: str) -> dict[str, list[int]]:
             for encoding in tokenizer.encode_batch_fast(parts, add_special_tokens=False)
             for token in encoding.ids
         ]
-        for kind, parts in texts.items()
+        for kind, parts in corpus_texts().items()
     }
 
 
@@ -44,5 +47,5 @@ class Prompts:
         start = self._random.randrange(len(self._tokens) - length)
         return [next(self._firsts), *self._tokens[start : start + length - 1]]
 
-    def requests(self, number: int, length: int, reply: int) -> list[Request]:
-        return [Request(self.tokens(length), reply) for _ in range(number)]
+    def requests(self, number: int, length: int, reply: int) -> list[BenchRequest]:
+        return [BenchRequest(self.tokens(length), reply) for _ in range(number)]

@@ -9,9 +9,9 @@ from engine_bench.client import RUNNING_COUNTS, Client
 from engine_bench.launch import Server, launch_engine
 from engine_bench.options import Load
 from engine_bench.timing import Timing, run_load
-from engine_bench.workloads import Request
+from engine_bench.workloads import BenchRequest
 
-_NAME = "model"
+NAME = "model"
 
 
 def keep_to_two_cores() -> list[int]:
@@ -24,18 +24,18 @@ def keep_to_two_cores() -> list[int]:
 
 
 def serve_ours(settings: Mapping[str, object]) -> AbstractContextManager[Server]:
-    return launch_engine({**settings, "served_model_name": _NAME})
+    return launch_engine({**settings, "served_model_name": NAME})
 
 
 def ask(
     server: Server,
-    requests: Sequence[Request],
+    requests: Sequence[BenchRequest],
     *,
     stream: bool = False,
     concurrency: int | None = None,
     may_share: bool = False,
 ) -> list[Timing]:
-    client = Client(server.address, _NAME, stream=stream, extra=RUNNING_COUNTS if stream else {})
+    client = Client(server.address, NAME, stream=stream, extra=RUNNING_COUNTS if stream else {})
     timings = run_load(client.send, requests, Load(max_concurrency=concurrency))
     for request, timing in zip(requests, timings, strict=True):
         if timing.error:

@@ -28,12 +28,18 @@ WIDTHS: Mapping[str, Mapping[str, object]] = {
 
 
 def parser(description: str | None, widths: str, rounds: int = 0) -> argparse.ArgumentParser:
-    flags = argparse.ArgumentParser(
-        description=description, formatter_class=argparse.ArgumentDefaultsHelpFormatter
-    )
+    """For a benchmark of any model, at the widths of our `--quantization`."""
+    flags = common_parser(description, rounds)
     flags.add_argument("--model", default=MODEL, help="a hub name or a folder")
     known = [name for name in WIDTHS if name != "fp32" or name in widths]  # Few peers have it.
     flags.add_argument("--widths", type=some_of(known), default=widths, help="of weights")
+    return flags
+
+
+def common_parser(description: str | None, rounds: int = 0) -> argparse.ArgumentParser:
+    flags = argparse.ArgumentParser(
+        description=description, formatter_class=argparse.ArgumentDefaultsHelpFormatter
+    )
     if rounds:
         flags.add_argument("--rounds", type=positive, default=rounds, help="of each measurement")
     flags.add_argument(
@@ -71,9 +77,10 @@ def some_of(known: Sequence[str], *, may_be_empty: bool = False) -> Callable[[st
         names = [name.strip().lower() for name in text.split(",")]
         if may_be_empty and names in ([""], ["none"]):
             return []
-        if unknown := [name for name in names if name not in known]:
+        spellings = {name.lower(): name for name in known}
+        if unknown := [name for name in names if name not in spellings]:
             raise argparse.ArgumentTypeError(f"{unknown[0]!r} is not one of {', '.join(known)}")
-        return list(dict.fromkeys(names))
+        return [spellings[name] for name in dict.fromkeys(names)]
 
     return parse
 
@@ -99,11 +106,14 @@ def settings(args: argparse.Namespace, width: str) -> dict[str, Any]:
     return {"model": args.model, **PLAIN, **WIDTHS[width], **dict(args.set)}
 
 
-def save(args: argparse.Namespace, name: str, body: Mapping[str, object]) -> Path:
+def save(
+    args: argparse.Namespace, name: str, body: Mapping[str, object], model: str | None = None
+) -> Path:
+    model = model or args.model
     folder: Path = args.output_dir
     folder.mkdir(parents=True, exist_ok=True)
-    file = folder / f"{name}-{model_label(args.model)}.json"
-    write_results(file, name, {"model": args.model, "settings": dict(args.set), **body})
+    file = folder / f"{name}-{model_label(model)}.json"
+    write_results(file, name, {"model": model, "settings": dict(args.set), **body})
     print(f"Wrote {file}", file=sys.stderr)
     return file
 

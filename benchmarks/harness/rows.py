@@ -11,7 +11,7 @@ from engine_bench.launch import Server
 from engine_bench.limit import Limit
 from engine_bench.metrics import duration
 from engine_bench.timing import Timing
-from engine_bench.workloads import Request
+from engine_bench.workloads import BenchRequest
 
 OVER_OPENVINO = 1.25
 OTHER_MODELS = 0.8
@@ -29,11 +29,13 @@ class Row:
     share: float
     """This share of the limit also meets the target, for where the ratio would be past it."""
 
-    def speed(self, server: Server, requests: Sequence[Request]) -> float:
+    def speed(
+        self, server: Server, requests: Sequence[BenchRequest], *, may_share: bool = False
+    ) -> float:
         """Tokens a second."""
         match self.kind:
             case "decode":
-                [timing] = ask(server, requests, stream=True)
+                [timing] = ask(server, requests, stream=True, may_share=may_share)
                 return self._tokens / decode_seconds(timing)
             case "prefill":
                 timings = ask(server, requests, concurrency=1)

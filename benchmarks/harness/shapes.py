@@ -6,8 +6,10 @@ Gaussian weights, from which the tensors are drawn. So a file takes as long to m
 
 import ctypes
 import json
+import math
 import os
 import re
+import tempfile
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cache
@@ -21,6 +23,7 @@ from tokenizers import Tokenizer
 
 from benchmarks.harness.cache import making, model_folder, peers_folder
 from benchmarks.peers import llama_cpp
+from engine_bench.limit import Costs
 
 FORMATS = ("Q4_K_M", "Q4_0", "Q8_0", "MXFP4")
 TOKENIZER = "openai-community/gpt2"
@@ -64,13 +67,13 @@ def cached_file(shape: str, format: str, layers: int | None = None) -> Path:
 
 
 def write_file(file: Path, shape: Shape, format: str, layers: int) -> None:
-    types, random = choose_types(file, shape, format, layers), np.random.default_rng(0)
+    types, random = choose_types(shape, format, layers), np.random.default_rng(0)
     writer = _write_header(file, shape, layers, types)
     for name, size in tensor_sizes(shape, layers).items():
         if types[name] == Type.F32:
             writer.write_tensor_data(_float_tensor(name, size, random))
             continue
-        drawn = random.integers(_POOL, size=np.prod(size) // _RUN)
+        drawn = random.integers(_POOL, size=math.prod(size) // _RUN)
         rows = _pool(types[name]).take(drawn, axis=0).reshape(size[0], -1)
         if name == _EMBEDDING:
             rows[_unprintable_tokens()] = 0
@@ -100,17 +103,19 @@ def tensor_sizes(shape: Shape, layers: int) -> dict[str, tuple[int, ...]]:
     return {_EMBEDDING: (VOCABULARY, hidden), "output_norm.weight": (hidden,), **sizes}
 
 
-def choose_types(scratch: Path, shape: Shape, format: str, layers: int) -> dict[str, Type]:
+@cache
+def choose_types(shape: Shape, format: str, layers: int) -> dict[str, Type]:
     """What llama-quantize would make of each tensor, asked of a bf16 file with a hole for data."""
     sizes = tensor_sizes(shape, layers)
     types = {
         name: Type.F32 if len(size) == 1 or "gate_inp" in name else Type.BF16
         for name, size in sizes.items()
     }
-    _write_header(scratch, shape, layers, types).close()
-    os.truncate(scratch, scratch.stat().st_size + tensor_bytes(sizes, types) + 32)  # and padding
-    plan = llama_cpp.tool("quantize", "--dry-run", scratch, format.replace("MXFP4", "MXFP4_MOE"))
-    scratch.unlink()
+    with tempfile.TemporaryDirectory() as folder:
+        _write_header(file := Path(folder, "hollow.gguf"), shape, layers, types).close()
+        data = sum(_bytes(size, types[name]) for name, size in sizes.items())
+        os.truncate(file, file.stat().st_size + data + 32)  # With the header's padding.
+        plan = llama_cpp.tool("quantize", "--dry-run", file, format.replace("MXFP4", "MXFP4_MOE"))
     for name, chosen in re.findall(r"\] (\S+) .*-> .*\((\w+)\)", plan):
         # llama-quantize keeps MXFP4 for experts, and would make a dense model all Q8_0.
         forced = format == "MXFP4" and not shape.experts and name != _EMBEDDING
@@ -118,8 +123,34 @@ def choose_types(scratch: Path, shape: Shape, format: str, layers: int) -> dict[
     return types
 
 
-def tensor_bytes(sizes: Mapping[str, tuple[int, ...]], types: Mapping[str, Type]) -> int:
-    return sum(int(np.prod(quant_shape_to_byte_shape(sizes[name], types[name]))) for name in sizes)
+def file_bytes(shape: Shape, format: str, layers: int) -> int:
+    """Without the header."""
+    types = choose_types(shape, format, layers)
+    return sum(_bytes(size, types[name]) for name, size in tensor_sizes(shape, layers).items())
+
+
+def costs(shape: Shape, format: str, layers: int, batch: int = 1) -> Costs:
+    """A step of `batch` tokens reads the experts that they are expected to choose between them."""
+    types, chosen = choose_types(shape, format, layers), shape.chosen_experts / (shape.experts or 1)
+    read, layer_weights = 0.0, 0.0
+    for name, size in tensor_sizes(shape, layers).items():
+        used = chosen if "_exps" in name else 1
+        read += _bytes(size, types[name]) * (1 - (1 - used) ** batch)
+        if name.startswith("blk.0.") and len(size) > 1:
+            layer_weights += math.prod(size) * used
+    keys_and_values = 2 * shape.kv_heads * _HEAD_SIZE
+    return Costs(
+        step_bytes=int(read),
+        kv_bytes=2 * keys_and_values * layers,
+        prompt_ops=2 * int((layers - 1) * layer_weights + keys_and_values * shape.hidden),
+        output_ops=2 * int(layers * layer_weights + VOCABULARY * shape.hidden),
+        attention_ops=4 * _HEADS * _HEAD_SIZE,
+        layers=layers,
+    )
+
+
+def _bytes(size: tuple[int, ...], type: Type) -> int:
+    return math.prod(quant_shape_to_byte_shape(size, type))
 
 
 def _write_header(file: Path, shape: Shape, layers: int, types: Mapping[str, Type]) -> GGUFWriter:
@@ -141,7 +172,7 @@ def _write_header(file: Path, shape: Shape, layers: int, types: Mapping[str, Typ
     _add_vocabulary(writer)
     for name, size in tensor_sizes(shape, layers).items():
         stored = quant_shape_to_byte_shape(size, types[name])
-        writer.add_tensor_info(name, stored, np.dtype(np.uint8), int(np.prod(stored)), types[name])
+        writer.add_tensor_info(name, stored, np.dtype(np.uint8), math.prod(stored), types[name])
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_ti_data_to_file()

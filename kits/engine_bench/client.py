@@ -13,7 +13,7 @@ import uvloop
 from engine.plugin import EngineError
 from engine_bench.connection import Address, Reply
 from engine_bench.timing import Timing, failure
-from engine_bench.workloads import Request
+from engine_bench.workloads import BenchRequest
 
 RUNNING_COUNTS = {"stream_options": {"include_usage": True, "continuous_usage_stats": True}}
 """Asks for `usage` in every chunk. Not every server allows it."""
@@ -32,7 +32,7 @@ class Client:
     extra: Mapping[str, object] = field(default_factory=dict)
     """More fields for every request."""
 
-    async def send(self, request: Request) -> Timing:
+    async def send(self, request: BenchRequest) -> Timing:
         path, body = self._encode(request)
         start = time.perf_counter()
         try:
@@ -49,7 +49,7 @@ class Client:
         except _UNEXPECTED:
             return failure(start, "the reply is not in the OpenAI API's form")
 
-    def _encode(self, request: Request) -> tuple[str, bytes]:
+    def _encode(self, request: BenchRequest) -> tuple[str, bytes]:
         messages = request.messages
         if messages is None and self.chat:
             messages = [{"role": "user", "content": request.prompt}]

@@ -15,7 +15,7 @@ from engine_bench.metrics import completed, duration, summarise
 from engine_bench.options import Batches
 from engine_bench.runs import Run
 from engine_bench.timing import Timing, failure, run_load
-from engine_bench.workloads import Request, Requests
+from engine_bench.workloads import BenchRequest, Requests
 
 
 def measure_latency(config: Config, plugins: Plugins, requests: Requests, batches: Batches) -> Run:
@@ -49,14 +49,14 @@ def measure_throughput(config: Config, plugins: Plugins, requests: Requests, cou
 
 def run_batch(
     llm: AsyncLLM,
-    requests: Sequence[Request],
+    requests: Sequence[BenchRequest],
     kind: RequestOutputKind = RequestOutputKind.FINAL_ONLY,
 ) -> list[Timing]:
     """Its own cache salt keeps a batch from using the KV that an earlier one left."""
     return run_load(partial(_send, llm, kind, uuid.uuid4().hex), requests)
 
 
-async def _send(llm: AsyncLLM, kind: RequestOutputKind, salt: str, request: Request) -> Timing:
+async def _send(llm: AsyncLLM, kind: RequestOutputKind, salt: str, request: BenchRequest) -> Timing:
     start = time.perf_counter()
     chunks = []
     try:

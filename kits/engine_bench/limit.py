@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 from engine.executor import measure_peaks, start_executor
@@ -104,4 +104,7 @@ def measure_limit(config: Config, capacity: Capacity | None = None) -> Limit:
     capacity = capacity or find_capacity(config)
     spec = model_spec(find_checkpoint(config))
     costs = model_costs(spec, capacity.weight_bytes, capacity.block_bytes // capacity.block_size)
+    bits = 16 * costs.step_bytes / costs.output_ops  # For each weight that is multiplied.
+    if config.quantization is None and bits < 12:  # It is stored quantised.
+        config = replace(config, quantization="int4" if bits < 7 else "int8")
     return Limit(measure_peaks(config), costs)

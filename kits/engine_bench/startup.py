@@ -17,7 +17,7 @@ from engine_bench.launch import launch_engine
 from engine_bench.metrics import completed
 from engine_bench.options import Launches
 from engine_bench.timing import run_load
-from engine_bench.workloads import Request
+from engine_bench.workloads import BenchRequest
 
 
 @dataclass(frozen=True)
@@ -57,7 +57,7 @@ def time_launch(
     with launch_engine({**settings, "served_model_name": "model"}, environment) as server:
         ready = time.perf_counter() - server.launched
         client = Client(server.address, "model", stream=False)
-        [timing] = completed(run_load(client.send, [Request([1], max_tokens=1)]))
+        [timing] = completed(run_load(client.send, [BenchRequest([1], max_tokens=1)]))
         return Launch(kind, ready, timing.end - server.launched, floor, server.peak_memory())
 
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import uvloop
 
 from engine_bench.options import Load
-from engine_bench.workloads import Request
+from engine_bench.workloads import BenchRequest
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,7 @@ class Timing:
         return (self.chunks[-1][0] - self.chunks[0][0]) / later if later else None
 
 
-Send = Callable[[Request], Awaitable[Timing]]
+Send = Callable[[BenchRequest], Awaitable[Timing]]
 
 
 def failure(start: float, reason: str) -> Timing:
@@ -56,7 +56,7 @@ def arrival_times(count: int, rate: float | None, seed: int) -> list[float]:
 
 
 def run_load(
-    send: Send, requests: Sequence[Request], load: Load | None = None, seed: int = 0
+    send: Send, requests: Sequence[BenchRequest], load: Load | None = None, seed: int = 0
 ) -> list[Timing]:
     """Arrivals keep to their schedule however slow the replies are, up to the concurrency."""
     load = load or Load()

@@ -23,7 +23,7 @@ _WORDS = (
 
 
 @dataclass(frozen=True)
-class Request:
+class BenchRequest:
     """Has a prompt or messages."""
 
     prompt: str | list[int] | None
@@ -52,7 +52,7 @@ class Requests:
     def default_count(self, concurrency: int | None) -> int:
         return len(self._file) or (4 * concurrency if concurrency else 64)
 
-    def draw(self, count: int, vocab_size: int | None) -> list[Request]:
+    def draw(self, count: int, vocab_size: int | None) -> list[BenchRequest]:
         """Random prompts are token ids, or words where the vocabulary is not known."""
         if self._file:
             return list(islice(cycle(self._file), count))
@@ -67,7 +67,7 @@ class Requests:
             for _ in range(count)
         ]
 
-    def warm_up(self, vocab_size: int | None) -> Request:
+    def warm_up(self, vocab_size: int | None) -> BenchRequest:
         """A short request that has nothing in common with those that are measured."""
         return self._request(self._tokens(min(self.workload.input_len, 16), vocab_size), 4)
 
@@ -85,13 +85,13 @@ class Requests:
         margin = vocab_size // 50  # Special tokens lie at either end.
         return self._random.choices(range(margin, vocab_size - margin), k=count)
 
-    def _request(self, prompt: Any, max_tokens: int, messages: Any = None) -> Request:
+    def _request(self, prompt: Any, max_tokens: int, messages: Any = None) -> BenchRequest:
         asked = self.workload
-        return Request(
+        return BenchRequest(
             prompt, max_tokens, messages, asked.temperature, asked.top_p, asked.ignore_eos
         )
 
-    def _read(self, file: Path) -> list[Request]:
+    def _read(self, file: Path) -> list[BenchRequest]:
         try:
             with file.open("rb") as stream:
                 content = stream.read(MAX_FILE_BYTES + 1)
@@ -114,7 +114,7 @@ class Requests:
             raise EngineError(f'{file} is empty. Give it lines such as {{"prompt": "Hello"}}.')
         return requests
 
-    def _parse(self, line: str) -> Request:
+    def _parse(self, line: str) -> BenchRequest:
         try:
             entry = json.loads(line)
         except (ValueError, RecursionError):

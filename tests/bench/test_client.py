@@ -11,7 +11,7 @@ from engine.plugin import EngineError
 from engine_bench.client import Client, first_model
 from engine_bench.connection import Address
 from engine_bench.timing import run_load
-from engine_bench.workloads import Request
+from engine_bench.workloads import BenchRequest
 
 USAGE = {"prompt_tokens": 7, "completion_tokens": 9}
 
@@ -50,7 +50,7 @@ def event(text=None, finish=None, **more):
 
 
 def time_one(url, **settings):
-    return run_load(Client(Address(url), "m", **settings).send, [Request("hi", 9)])[0]
+    return run_load(Client(Address(url), "m", **settings).send, [BenchRequest("hi", 9)])[0]
 
 
 def tokens_by_chunk(parts, **settings):
@@ -90,7 +90,7 @@ def test_a_chats_opening_chunk_is_not_its_first_token():
 def test_the_request_has_the_path_key_and_fields_of_the_api(suffix):
     with replying([event("a", "length", usage=USAGE)]) as (url, seen):
         client = Client(Address(f"{url}/proxy{suffix}", "secret"), "m", chat=True)
-        run_load(client.send, [Request("hi", 9, ignore_eos=False)])
+        run_load(client.send, [BenchRequest("hi", 9, ignore_eos=False)])
     [(path, headers, body)] = seen
     assert (path, headers["Authorization"]) == ("/proxy/v1/chat/completions", "Bearer secret")
     assert body == {

@@ -5,7 +5,7 @@ import pytest
 
 from engine_bench.options import Load
 from engine_bench.timing import Timing, arrival_times, run_load
-from engine_bench.workloads import Request
+from engine_bench.workloads import BenchRequest
 
 
 def test_poisson_gaps_are_exponential_at_the_rate():
@@ -25,7 +25,7 @@ def test_as_many_requests_are_in_flight_as_are_allowed(load, most):
         flying.remove(request)
         return Timing(0, 1, output_tokens=request.max_tokens)
 
-    timings = run_load(send, [Request("a", length) for length in range(10)], load)
+    timings = run_load(send, [BenchRequest("a", length) for length in range(10)], load)
     assert max(counts) == most
     assert [timing.output_tokens for timing in timings] == list(range(10))
 
@@ -40,4 +40,4 @@ def test_arrivals_do_not_wait_for_replies():
         await asyncio.wait_for(everyone.wait(), 10)
         return Timing(0, 1)
 
-    assert len(run_load(send, [Request("a", 1)] * 5, Load(request_rate=500))) == 5
+    assert len(run_load(send, [BenchRequest("a", 1)] * 5, Load(request_rate=500))) == 5
