@@ -56,7 +56,7 @@ class LoadedModel:
                 Scheduler.from_config(config, e.capacity, e.submit, e.submit_early)
                 for e in executors
             ]
-            if checkpoint.spec.task == "generate":
+            if model_spec(checkpoint).task == "generate":
                 self.notes["speculation"] = choose_speculation(config, self.capacity)[1]
             self.max_model_len = min(scheduler.max_model_len for scheduler in schedulers)
             block_bytes = executor.block_bytes
