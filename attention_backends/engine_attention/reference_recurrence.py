@@ -10,11 +10,10 @@ from engine.plugin import Attention, AttentionSpec
 
 class ReferenceRecurrence(Attention):
     def __init__(self, spec: AttentionSpec, device: torch.device) -> None:
-        assert spec.state_size is not None
         self.spec = spec
         self._device = device
         self.block_size = spec.block_size or 16
-        self._block = spec.num_layers, spec.num_heads, spec.head_size, spec.state_size
+        self._block = spec.num_layers, *spec.state_shape
         self.block_bytes = 4 * torch.Size(self._block).numel()
 
     def allocate(self, num_blocks: int) -> None:

@@ -13,7 +13,7 @@ from engine.models.builder.shard import Shard, Share
 from engine.models.checkpoint.checkpoint import Checkpoint
 from engine.models.checkpoint.reader import Reader, stored_tensors
 from engine.models.layers.experts import Experts
-from engine.models.layers.router import Router
+from engine.models.layers.router import ExpertRouter
 from engine.models.registry import model_spec
 from engine.models.weights.formats import Formats
 from engine.models.weights.loading import load_weights
@@ -129,7 +129,7 @@ def test_a_rank_reads_and_holds_only_its_part_of_a_stack(tmp_path, monkeypatch):
 def test_the_triton_kernels_leave_out_other_ranks_experts(interpreter, bias):
     from engine_triton.ops import TritonOps
 
-    router, cpu = Router("router", 5, 2), torch.device("cpu")
+    router, cpu = ExpertRouter("router", 5, 2), torch.device("cpu")
     experts = Experts("experts", router, 32, "silu", None, bias, None, False, STACKS, "transposed")
 
     def read(name, shape):

@@ -124,7 +124,7 @@ def test_stages_give_the_same_logits_or_are_refused(folder, whole):
             next(stages)
     else:
         first, second = stages
-        torch.testing.assert_close(second(hidden=first()), whole, rtol=0, atol=1e-5)
+        torch.testing.assert_close(second(residual=first()), whole, rtol=0, atol=1e-5)
 
 
 def test_it_runs_with_16_bit_activations(folder, whole):

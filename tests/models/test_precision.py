@@ -13,7 +13,7 @@ from engine.models.builder.rows import Rows
 from engine.models.builder.shard import Shard
 from engine.models.checkpoint.reader import stored_tensors
 from engine.models.hub.finding import find_checkpoint
-from engine.models.layers.router import Router
+from engine.models.layers.router import ExpertRouter
 from engine.models.weights.loading import load_weights
 from engine.plugin import Config, Device
 from engine.worker.setup import build_setup, formats_of
@@ -115,8 +115,10 @@ def test_a_k_quant_head_takes_a_byte_a_weight_unless_asked_or_without_a_kernel(
 def test_deepseek_chooses_the_experts_that_transformers_does(tmp_path, monkeypatch, family, device):
     from transformers import AutoModelForCausalLM
 
-    routes, build = [], Router.build
-    monkeypatch.setattr(Router, "build", lambda *given: routes.append(build(*given)) or routes[0])
+    routes, build = [], ExpertRouter.build
+    monkeypatch.setattr(
+        ExpertRouter, "build", lambda *given: routes.append(build(*given)) or routes[0]
+    )
     setup, _ = loaded(save_tiny(family, tmp_path), device, dtype="bfloat16")
     reference = AutoModelForCausalLM.from_pretrained(tmp_path, dtype="bfloat16")
     x = torch.randn(4000, 64, generator=torch.Generator().manual_seed(0)).bfloat16()

@@ -12,10 +12,11 @@ def start(model, **settings):
     return start_executor(build_config(load_plugins(), defaults | settings))
 
 
-def score(executor, sequences, chunk, top=0):
+def score(executor, sequences, chunk, top=0, token_inputs=None):
     """Feed the sequences side by side, `chunk` tokens of each a step.
 
-    Returns, for each, the logprob of every token after its first.
+    Returns, for each, the logprob of every token after its first. `token_inputs` has, by name, an
+    array for each sequence.
     """
     width = -(-max(map(len, sequences)) // executor.capacity.block_size)
     tables = np.random.default_rng(0).permutation(len(sequences) * width).astype(np.int32)
@@ -35,6 +36,10 @@ def score(executor, sequences, chunk, top=0):
             logit_rows=np.arange(starts[-1], dtype=np.int32),
             targets=np.concatenate(targets, dtype=np.int32),
             num_logprobs=top,
+            token_inputs={
+                name: np.concatenate([arrays[i][:-1][begin : begin + chunk] for i in live])
+                for name, arrays in (token_inputs or {}).items()
+            },
         )
         logprobs = executor.submit(plan).result().logprobs
         for i, piece in zip(live, np.split(logprobs, starts[1:-1]), strict=True):

@@ -10,7 +10,7 @@ from engine.models.builder.rows import Rows
 from engine.models.layers.experts import Experts
 from engine.models.layers.mlp import GatedMlp
 from engine.models.layers.norm import Norm
-from engine.models.layers.router import Router
+from engine.models.layers.router import ExpertRouter
 from engine.models.weights.formats import Formats
 from engine.models.weights.loading import load_weights
 from engine.plugin import Ops, Step, split
@@ -20,7 +20,11 @@ from engine_triton.ops import TritonOps
 
 pytestmark = pytest.mark.usefixtures("interpreter")
 CPU, HIDDEN = torch.device("cpu"), 64
-ROUTER, MLP, NORM = Router("router", 4, 2), GatedMlp("mlp", 40, "gelu_tanh", True), Norm("n", 1e-6)
+ROUTER, MLP, NORM = (
+    ExpertRouter("router", 4, 2),
+    GatedMlp("mlp", 40, "gelu_tanh", True),
+    Norm("n", 1e-6),
+)
 STACKED = {"matrices": ("up", "down"), "layout": "interleaved"}
 
 
@@ -48,7 +52,7 @@ def layer(ops, spec, norm):
         (MLP, NORM, torch.float32, ["linear_gated_act", "linear", "add_rms_norm"]),
         (
             MLP,
-            Norm("n", 1e-6, from_one=True),
+            Norm("n", 1e-6, unit_offset=True),
             torch.bfloat16,
             ["linear_gated_act", "linear", "add_rms_norm"],
         ),

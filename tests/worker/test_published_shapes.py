@@ -85,6 +85,6 @@ def test_scaled_rope_has_transformers_angles_far_into_the_context(name, size):
     theirs = AutoConfig.for_model(**values | {"rope_scaling": dict(values["rope_scaling"])})
     frequencies, magnitude = ROPE_INIT_FUNCTIONS[theirs.rope_parameters["rope_type"]](theirs, "cpu")
     angles = torch.outer(torch.arange(20_000.0), frequencies)
-    table = read_rope(HfConfig(values), size).build(Parts("float32", 20_000), size).make(None)
+    table = read_rope(HfConfig(values), size).build(Parts("float32", 20_000), size).table.make(None)
     right = torch.cat([angles.cos(), angles.sin()], 1) * magnitude
     torch.testing.assert_close(table, right, rtol=0, atol=1e-3)

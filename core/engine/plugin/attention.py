@@ -83,6 +83,13 @@ class AttentionSpec:
         return self.kind in ("conv", "ssm")
 
     @property
+    def state_shape(self) -> tuple[int, ...]:
+        """What one layer stores: for each sequence if it is recurrent, and else for each token."""
+        if self.recurrent:
+            return self.num_heads, self.head_size, self.state_size or 0
+        return 1 if self.kind in ("mla", "indexer") else 2, self.num_kv_heads, self.head_size
+
+    @property
     def features(self) -> frozenset[str]:
         """What a backend must list in order to be asked: the kind, unless it is "standard"; the
         name of each of `window`, `chunk`, `soft_cap`, `sinks`, `lookahead`, `partial`,

@@ -11,6 +11,8 @@ if TYPE_CHECKING:
 
 SHORT_ROPE = "short_rope"
 """The token input that is 1 in a sequence that is no longer than `Capacity.rope_switch`."""
+POSITION_OFFSETS = ("time_offsets", "height_offsets", "width_offsets")
+"""The token inputs that are added to a token's place, where positions have three axes."""
 
 
 @dataclass(frozen=True)

@@ -36,7 +36,7 @@ class ImageEncoder:
         model.tower_cache.place = attention, 0
         self._patches = _Patches(device, ops, model.spec)
         attentions = {attention: Addressing(attention.block_size)}
-        runnable = Runnable(model.tower, attentions, feeds=[self._patches])
+        runnable = Runnable(model.tower, attentions, feeds=[self._patches], outputs=("hidden",))
         limits = Limits(count, 1, 1, count, whole_prompts=True)
         runnable, wrapper = wrap(runnable, limits)
         self._runner = Runner(device, ops, runnable, limits)
@@ -49,7 +49,7 @@ class ImageEncoder:
     def encode(self, pixels: ndarray) -> Tensor:
         """[tokens, the decoder's hidden size]"""
         tower, self._patches.pixels = self._model.spec.tower, pixels
-        states = as_tensor(self._runner.forward(self._plan)[: tower.side**2])
+        states = as_tensor(self._runner.forward(self._plan)["hidden"][: tower.side**2])
         return self._model.connect(self._ops, states.reshape(tower.tokens, tower.merged**2, -1))
 
 

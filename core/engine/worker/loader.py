@@ -15,9 +15,9 @@ from engine.worker.attention.selector import AttentionSelector
 from engine.worker.images import ImageEncoder, ImageFeed
 from engine.worker.memory import check_setup, describe_cache, size, size_cache
 from engine.worker.peers import Peers, Rendezvous
-from engine.worker.pooler import EveryRow, Pooler
+from engine.worker.pooler import Pooler
 from engine.worker.replay import Replays
-from engine.worker.rope_rows import RopeRows
+from engine.worker.rope_rows import AxisPositions, RopeRows
 from engine.worker.runner import Runnable, Runner
 from engine.worker.sampler import kept_edits
 from engine.worker.setup import BuiltModel, Setup, build_setup, formats_of
@@ -126,12 +126,10 @@ class Loader:
         model, parts = built.model, built.parts
         groups = (group for group in setup.cache.groups if group.model is parts)
         attentions = {group.attention: group.addressing for group in groups}
-        runnable = Runnable(model, attentions, sorted(parts.inputs))
+        runnable = Runnable(model, attentions, sorted(parts.inputs), outputs=parts.outputs)
         if isinstance(model, PoolingModel) and parts.shard.last:
             pooler = Pooler(device, ops, model, setup.dtype)
             runnable = replace(runnable, finish=pooler)
-            if model.spec.causal and model.spec.every_token:
-                runnable = runnable.fed_by(EveryRow(device, tokens))
             self._notes["task"] = pooler.describe()
         elif isinstance(model, VisionModel) and (choice := setup.tower):
             attention = choice.backend.create(choice.spec, device)
@@ -141,6 +139,8 @@ class Loader:
             self._notes["image attention"] = choice.describe()
         if parts.rope_switch:
             runnable = runnable.fed_by(RopeRows(device, parts, tokens))
+        if parts.position_axes > 1:
+            runnable = runnable.fed_by(AxisPositions(device, tokens))
         runnable = self._peers.in_pipeline(setup, built, runnable)
         name = "backbone" if built is setup.models[0] else "draft"
         recordable = built.spec.recordable

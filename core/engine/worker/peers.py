@@ -8,12 +8,11 @@ import torch
 from torch import Tensor
 from torch.distributed import PrefixStore  # type: ignore[attr-defined]
 
-from engine.models.builder.parts import Parts
+from engine.models.builder.parts import Output, Parts
 from engine.models.builder.shard import Shard, Share
 from engine.plugin import (
     Communicator,
     Device,
-    EngineError,
     Group,
     Pending,
     StepOutput,
@@ -81,21 +80,15 @@ class Peers:
         if self._pipeline is None:
             return runnable
         if not self._shard.first:
-            if "hidden" not in runnable.token_inputs:
-                raise EngineError(
-                    "This model cannot be cut into stages. Leave out --pipeline-parallel-size, "
-                    "and use --data-parallel-size for more workers."
-                )
             shape = setup.limits.max_tokens, built.spec.hidden_size
             rows = torch.zeros(shape, dtype=setup.ops.dtype, device=self._device.torch_device)
-            runnable = runnable.fed_by(_PreviousStage(self._pipeline, {"hidden": rows}))
-            others = [name for name in runnable.token_inputs if name != "hidden"]
-            runnable = replace(runnable, token_inputs=others)
+            runnable = runnable.fed_by(_PreviousStage(self._pipeline, {"residual": rows}))
         return runnable if self._shard.last else replace(runnable, finish=self._hand_on)
 
-    def _hand_on(self, plan: StepPlan, hidden: Tensor) -> Pending[StepOutput]:
+    def _hand_on(self, plan: StepPlan, outputs: Mapping[Output, Tensor]) -> Pending[StepOutput]:
         assert self._pipeline is not None
-        self._pipeline.send(as_tensor(hidden[: len(plan.token_ids)]), self._shard.pipeline.rank + 1)
+        residual = as_tensor(outputs["residual"][: len(plan.token_ids)])
+        self._pipeline.send(residual, self._shard.pipeline.rank + 1)
         return NO_TOKENS
 
     def _join(self, name: str, share: Share, stride: int) -> Communicator | None:
@@ -119,5 +112,5 @@ class _PreviousStage:
     inputs: Mapping[str, Tensor]
 
     def fill(self, plan: StepPlan) -> None:
-        rows = self.inputs["hidden"][: len(plan.token_ids)]
+        rows = self.inputs["residual"][: len(plan.token_ids)]
         self.pipeline.receive(rows, self.pipeline.group.rank - 1)

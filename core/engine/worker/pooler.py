@@ -9,21 +9,11 @@ import torch
 from numpy import ndarray
 from torch import Tensor
 
+from engine.models.builder.parts import Output
 from engine.models.decoder.pooling import Mode, PoolingModel
 from engine.plugin import Device, DType, Ops, Pending, StepOutput, StepPlan, as_tensor
 from engine.worker.buffers import uploaded
 from engine.worker.sampler import NO_TOKENS
-
-
-class EveryRow:
-    """A `Feed` that has a decoder finish all of its tokens."""
-
-    def __init__(self, device: Device, tokens: int) -> None:
-        rows = torch.arange(tokens, dtype=torch.int32, device=device.torch_device)
-        self.inputs: Mapping[str, Tensor] = {"every_row": rows}
-
-    def fill(self, plan: StepPlan) -> None:
-        pass
 
 
 @dataclass(frozen=True, slots=True)
@@ -53,14 +43,14 @@ class Pooler:
         spec = self._spec
         return f"{spec.task}, by {' and '.join(spec.pooling.modes)} pooling, to size {spec.size}"
 
-    def __call__(self, plan: StepPlan, states: Tensor) -> Pending[StepOutput]:
+    def __call__(self, plan: StepPlan, outputs: Mapping[Output, Tensor]) -> Pending[StepOutput]:
         if not (rows := len(plan.logit_rows)):
             return NO_TOKENS
         if self._spec.every_token:
-            states = as_tensor(states[: len(plan.token_ids)]).float()
+            states = as_tensor(outputs["hidden"][: len(plan.token_ids)]).float()
             x = torch.cat([self._pool(mode, plan, states) for mode in self._spec.pooling.modes], 1)
         else:
-            x = as_tensor(states[:rows]).clone()
+            x = as_tensor(outputs["last_hidden"][:rows]).clone()
         for weight, bias, activation in self._dense:
             x = self._ops.linear(x.to(self._ops.dtype), weight, bias)
             x = self._ops.unary(activation, x) if activation else x

@@ -2,10 +2,12 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import astuple, dataclass, replace
-from typing import Protocol
+from functools import partial
+from typing import Any, Protocol
 
 from torch import Tensor
 
+from engine.models.builder.parts import Output
 from engine.models.builder.spec import Model
 from engine.plugin import (
     Attention,
@@ -35,8 +37,8 @@ class Feed(Protocol):
     def fill(self, plan: StepPlan) -> None: ...
 
 
-Finish = Callable[[StepPlan, Tensor], Pending[StepOutput]]
-"""Makes a step's output of the model's, which is valid only until the next step."""
+Finish = Callable[[StepPlan, Mapping[Output, Tensor]], Pending[StepOutput]]
+"""Makes a step's output of the model's, which are valid only until the next step."""
 
 
 @dataclass(frozen=True)
@@ -48,7 +50,8 @@ class Runnable:
     token_inputs: Sequence[str] = ()
     feeds: Sequence[Feed] = ()
     finish: Finish | None = None
-    """None: its output is logits, to be sampled."""
+    """None: its logits are sampled."""
+    outputs: Sequence[Output] = ("logits",)
 
     def fed_by(self, feed: Feed) -> "Runnable":
         return replace(self, feeds=[*self.feeds, feed])
@@ -60,19 +63,20 @@ class Runner:
     def __init__(self, device: Device, ops: Ops, runnable: Runnable, limits: Limits) -> None:
         self._ops = ops
         self._model = runnable.model
+        self._outputs = runnable.outputs
         self._feeds = runnable.feeds
         self._limits = limits
         layouts = list(dict.fromkeys(runnable.attentions.values()))
         self._attentions = [(each, layouts.index(at)) for each, at in runnable.attentions.items()]
         self._buffers = StepBuffers(device, limits, layouts, runnable.token_inputs)
         # Each with its own view of the token ids. Smallest first.
-        self._replays: list[tuple[BucketView, Tensor, Callable[[], Tensor]]] = []
+        self._replays: list[tuple[BucketView, Tensor, Callable[[], Any]]] = []
         sampled = 0 if runnable.finish else limits.max_seqs
         self._sampler = Sampler(device, ops, self._buffers.sampling, sampled)
-        self.finish: Finish = runnable.finish or self._sampler.sample
+        self.finish: Finish = runnable.finish or partial(_sample, self._sampler)
 
-    def forward(self, plan: StepPlan) -> Tensor:
-        """The model's own output. Rows past the live ones are padding."""
+    def forward(self, plan: StepPlan) -> Mapping[Output, Tensor]:
+        """The model's own outputs. Rows past the live ones are padding."""
         for feed in self._feeds:
             feed.fill(plan)
         shape = self._buffers.fill(plan)
@@ -80,11 +84,11 @@ class Runner:
             if view.batch.bucket.holds(shape):
                 view.inputs["token_ids"] = self._with_sampled(plan, ids)
                 self._prepare(view)
-                return replay()
+                return self._named(replay())
         view = self._view(shape)
         view.inputs["token_ids"] = as_tensor(self._with_sampled(plan, view.inputs["token_ids"]))
         self._prepare(view)
-        return self._model(self._ops, **view.inputs)
+        return self._named(self._model(self._ops, **view.inputs))
 
     def capture(self, wrapper: GraphWrapper, buckets: Sequence[Bucket] | None = None) -> None:
         """Capture these buckets, or else the wrapper's own. No plan may have run yet."""
@@ -101,6 +105,11 @@ class Runner:
         """What the model is called with in the largest step."""
         return self._view(Bucket.largest(self._limits)).inputs
 
+    def _named(self, result: Any) -> dict[Output, Tensor]:
+        return dict(
+            zip(self._outputs, result if isinstance(result, tuple) else [result], strict=True)
+        )
+
     def _with_sampled(self, plan: StepPlan, ids: Tensor) -> Tensor:
         """The token ids, with those that the last step sampled put in their places."""
         if min(plan.token_ids.tolist()) < 0:
@@ -116,3 +125,9 @@ class Runner:
     def _prepare(self, view: BucketView) -> None:
         for attention, layout in self._attentions:
             attention.prepare(view.batches[layout])
+
+
+def _sample(
+    sampler: Sampler, plan: StepPlan, outputs: Mapping[Output, Tensor]
+) -> Pending[StepOutput]:
+    return sampler.sample(plan, outputs["logits"])

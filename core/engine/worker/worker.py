@@ -9,6 +9,7 @@ from functools import partial
 
 import torch
 
+from engine.models.builder.parts import Output
 from engine.models.checkpoint.checkpoint import Checkpoint
 from engine.plugin import (
     AttentionBackend,
@@ -54,7 +55,9 @@ class ModelWorker(Worker):
         self._runners: list[Runner] = []  # The model's, and then its draft model's.
         self._host: HostBlocks | None = None
         self._restore_weights: Callable[[], None] | None = None  # While they are on the host.
-        self._early: tuple[StepPlan, torch.Tensor] | None = None  # With the model's output.
+        self._early: tuple[StepPlan, Mapping[Output, torch.Tensor]] | None = (
+            None  # With the model's output.
+        )
         self._steps: list[Span] | None = None  # While it profiles.
         self._stop_profile: Callable[[], list[Span]] = list
 
@@ -123,7 +126,7 @@ class ModelWorker(Worker):
         if device is not None:
             device.close()
 
-    def _forward(self, plan: StepPlan) -> torch.Tensor:
+    def _forward(self, plan: StepPlan) -> Mapping[Output, torch.Tensor]:
         if not self._runners:
             raise RuntimeError("The worker is not running.")
         if self._host is not None:

@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
 from engine.models.builder.shard import Shard
 from engine.models.builder.slot import Slot
-from engine.models.builder.state import Cache
+from engine.models.builder.state import LayerCache
 from engine.models.checkpoint.stored import Stored, read_floats
-from engine.plugin import AttentionSpec, DType, EngineError, Weight
+from engine.plugin import AttentionKind, AttentionSpec, DType, EngineError, Weight
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -21,6 +22,14 @@ if TYPE_CHECKING:
     from engine.plugin import Communicator
 
 T = TypeVar("T")
+
+Output = Literal["logits", "hidden", "last_hidden", "residual"]
+"""
+- logits: float32 [logit rows, vocabulary].
+- hidden: [tokens, hidden], after the final norm.
+- last_hidden: the same at the logit rows alone, which spares the other rows the last MLP.
+- residual: [tokens, hidden], the stream that a pipeline stage hands to the next.
+"""
 
 _TABLE_ROWS = 1 << 14  # made at a time, since making them takes several times their own memory
 
@@ -87,6 +96,8 @@ class Parts:
     """The device's activations are float32, whatever `dtype` is."""
     kv_scales: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
     """The shapes of the stored tensors that may scale the KV cache, if that is fp8."""
+    outputs: tuple[Output, ...] = ("logits",)
+    """What a step is to give. Building changes it, if the model pools or is an earlier stage."""
 
     layer: int | None = None
     """The layer being built."""
@@ -97,12 +108,14 @@ class Parts:
     constants: list[Constant] = field(default_factory=list)
     linears: list[Linear] = field(default_factory=list)
     """Those that an adapter may change."""
-    caches: list[Cache] = field(default_factory=list)
+    caches: list[LayerCache] = field(default_factory=list)
     """Those of other workers too."""
     names: set[str] = field(default_factory=set)
     """The stored tensors that any worker reads."""
     inputs: set[str] = field(default_factory=set)
-    """What the model takes besides token ids, positions and logit rows."""
+    """The arrays of `StepPlan.token_inputs` that the model takes."""
+    position_axes: int = 1
+    """With 3, the model also takes `AXIS_POSITIONS` and `ROPE_ROWS`."""
     rope_switch: int | None = None
     """As in `Capacity`. With one, the model also takes `ROPE_ROWS`."""
     tensor_peers: Slot[Communicator] = field(default_factory=Slot)
@@ -164,9 +177,11 @@ class Parts:
         result: T = self._shared[key, self.local]
         return result
 
-    def linear(self, role: str, *pieces: Stored, bias: bool = False, sum: bool = False) -> Linear:
-        """With `sum`, the pieces are this worker's columns, and all workers' results are added."""
-        peers = self.tensor_peers if sum and self.shard.tensor.size > 1 else None
+    def linear(
+        self, role: str, *pieces: Stored, bias: bool = False, row_parallel: bool = False
+    ) -> Linear:
+        """If `row_parallel`, the pieces are this worker's inputs, and all results are added."""
+        peers = self.tensor_peers if row_parallel and self.shard.tensor.size > 1 else None
         biases = [piece.bias() for piece in pieces] if bias else []
         self.names.update(piece.name for piece in biases)
         added = biases and not (peers and self.shard.tensor.rank)  # By one worker only.
@@ -177,16 +192,32 @@ class Parts:
             self.linears.append(linear)
         return linear
 
-    def cache(self, heads: int, kv_heads: int, size: int, scale: float, **more: Any) -> Cache:
-        """One layer's state. `more` are the further fields of `AttentionSpec`."""
-        spec = AttentionSpec(1, heads, kv_heads, size, scale, self.dtype, self.dtype, **more)
+    def kv_cache(
+        self, heads: int, kv_heads: int, head_size: int, scale: float, **more: Any
+    ) -> LayerCache:
+        """Paged state, which grows with each token. `more` are other fields of `AttentionSpec`."""
+        spec = AttentionSpec(1, heads, kv_heads, head_size, scale, self.dtype, self.dtype, **more)
         divided = self.shard.context.size > 1 and spec.kind in ("standard", "mla")
-        cache = Cache(replace(spec, partial=divided), self.local, self.context_peers)
-        self.caches.append(cache)
-        return cache
+        return self._add(LayerCache(replace(spec, partial=divided), self.local, self.context_peers))
 
-    def reader(self, source: Cache) -> Cache:
-        """For attending to another layer's KV from the logit rows alone."""
-        cache = replace(source, source=source)
+    def recurrent_state(
+        self, kind: AttentionKind, shape: tuple[int, ...], groups: int = 1
+    ) -> LayerCache:
+        """One float32 state for each sequence. Axes before the last two count as heads."""
+        *heads, width, depth = shape
+        spec = AttentionSpec(1, math.prod(heads), groups, width, 1.0, self.dtype, self.dtype)
+        spec = replace(spec, kind=kind, state_size=depth)
+        return self._add(LayerCache(spec, self.local, self.context_peers))
+
+    def shared_kv_cache(self, source: LayerCache) -> LayerCache:
+        """For attending to an earlier layer's keys and values."""
+        return self._add(replace(source, source=source))
+
+    @property
+    def every_row(self) -> bool:
+        """Whether an output has a row for each token, so that no row may be dropped early."""
+        return "hidden" in self.outputs or "residual" in self.outputs
+
+    def _add(self, cache: LayerCache) -> LayerCache:
         self.caches.append(cache)
         return cache

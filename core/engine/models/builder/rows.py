@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Hashable, Mapping
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -12,29 +12,33 @@ if TYPE_CHECKING:
 
 
 class Rows:
-    """A step's ops and inputs: for all of its tokens, or for those at `taken`."""
+    """A step's ops and named inputs: for all of its tokens, or only for its logit rows."""
 
-    def __init__(self, ops: Ops, inputs: Mapping[str, Tensor], taken: Tensor | None = None) -> None:
+    def __init__(self, ops: Ops, inputs: Mapping[str, Tensor], whole: Rows | None = None) -> None:
         self.ops = ops
         self._inputs = inputs
-        self._taken = taken
-        self._cut: dict[str, Tensor] = {}
-        self._looked_up: dict[str, Tensor] = {}
+        self._whole = whole
+        self._made: dict[Hashable, Tensor] = {}
 
     def __getitem__(self, name: str) -> Tensor:
-        if self._taken is None:
+        if self._whole is None:
             return self._inputs[name]
-        if name not in self._cut:
-            self._cut[name] = self.ops.take_rows(self._inputs[name], self._taken)
-        return self._cut[name]
+        return self.once(name, lambda: self._at_logit_rows(self._inputs[name]))
 
-    def look_up(self, table: Tensor, name: str) -> Tensor:
-        """The table's rows at an input's values. An input has one table, which is read once."""
-        if name not in self._looked_up:
-            self._looked_up[name] = self.ops.take_rows(table, self[name])
-        return self._looked_up[name]
+    @property
+    def whole(self) -> Rows:
+        """All of the step's tokens."""
+        return self._whole or self
+
+    def once(self, key: Hashable, make: Callable[[], Tensor]) -> Tensor:
+        """One result for all the layers that ask for it by this key."""
+        if key not in self._made:
+            self._made[key] = make()
+        return self._made[key]
 
     def for_logits(self, *values: Tensor) -> tuple[Rows, list[Tensor]]:
-        """Only the rows that need logits, and these values' part in them."""
-        taken = self._inputs["logit_rows"]
-        return Rows(self.ops, self._inputs, taken), [self.ops.take_rows(x, taken) for x in values]
+        """Only the logit rows, and these values' part in them."""
+        return Rows(self.ops, self._inputs, self), [self._at_logit_rows(x) for x in values]
+
+    def _at_logit_rows(self, x: Tensor) -> Tensor:
+        return self.ops.take_rows(x, self._inputs["logit_rows"])

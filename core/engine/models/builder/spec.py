@@ -11,13 +11,12 @@ from engine.models.checkpoint.checkpoint import Checkpoint
 from engine.models.checkpoint.tensors import NamedTensors
 
 if TYPE_CHECKING:
-    from torch import Tensor
-
     from engine.models.builder.parts import Parts
     from engine.plugin import Limits
 
-Model = Callable[..., "Tensor"]
-"""Called as `model(ops, token_ids=, positions=, logit_rows=, ...)`, with `Parts.inputs` last."""
+Model = Callable[..., Any]
+"""Called as `model(ops, token_ids=, positions=, logit_rows=, ...)`, with `Parts.inputs` last. It
+returns its `Parts.outputs`: one tensor, or a tuple of several."""
 
 
 @dataclass(frozen=True, kw_only=True)

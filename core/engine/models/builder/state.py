@@ -1,4 +1,4 @@
-"""One layer's place in the KV cache."""
+"""One layer's state: keys and values in pages, or a recurrent state for each sequence."""
 
 from __future__ import annotations
 
@@ -26,15 +26,15 @@ class Scales(NamedTuple):
 
 
 @dataclass(eq=False)
-class Cache:
+class LayerCache:
     """The worker groups like layers into one `Attention`, and then sets `place`."""
 
     spec: AttentionSpec
     local: bool
     peers: Slot[Communicator]
     """The workers that hold the rest of a partial cache."""
-    source: Cache | None = None
-    """The layer whose KV it reads from the logit rows, if it stores none."""
+    source: LayerCache | None = None
+    """The layer whose keys and values it reads, if it stores none."""
     scales: Scales | None = None
     """What brings keys and values into the range of an fp8 cache."""
     place: tuple[Attention, int] = field(init=False, repr=False, default=None)  # type: ignore[assignment]

@@ -4,14 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from operator import itemgetter
+from typing import TYPE_CHECKING, Any
 
 from engine.models.builder.parts import Parts
 from engine.models.builder.rows import Rows
 from engine.models.builder.spec import Model, ModelSpec
-from engine.models.layers.block import Block, BlockSpec, Function
-from engine.models.layers.norm import LayerNorm, Norm, RmsNorm
-from engine.models.layers.vocabulary import EmbeddingSpec, HeadSpec
+from engine.models.layers.block import Block, BlockSpec
+from engine.models.layers.norm import Norm, NormLayer
+from engine.models.layers.vocabulary import EmbeddingSpec, Head
 from engine.plugin import EngineError
 
 if TYPE_CHECKING:
@@ -28,7 +29,8 @@ class DecoderSpec(ModelSpec):
     embedding: EmbeddingSpec
     layers: tuple[LayerSpec, ...]
     final_norm: Norm
-    head: HeadSpec
+    head: Head | None
+    """None: it has no logits to give."""
     fits_float16: bool = True
     """Whether the published models' activations stay below float16's 65,504."""
 
@@ -39,6 +41,8 @@ class DecoderSpec(ModelSpec):
                 "float32 on a device that lacks it."
             )
         shard, hidden = parts.shard, self.hidden_size
+        if not shard.last:
+            parts.outputs = ("residual",)
         own = shard.pipeline.of(self.num_layers)
         parts.local = shard.first
         embed = self.embedding.build(parts, hidden)
@@ -52,12 +56,32 @@ class DecoderSpec(ModelSpec):
                     blocks.append(built[1])
         parts.layer, parts.local = None, shard.last
         norms.append(self.final_norm.build(parts, hidden))
-        head = self.head.build(parts, hidden)
+        outputs = self.build_outputs(parts)
         parts.local = True
-        if not shard.first:
-            parts.inputs.add("hidden")
-            embed = lambda rows: rows["hidden"]  # noqa: E731
-        return Decoder(embed, tuple(norms), tuple(blocks), head if shard.last else None)
+        last_mix = max((i for i, block in enumerate(blocks) if block.mix), default=0)
+        return Decoder(
+            embed if shard.first else lambda rows: rows["residual"],
+            tuple(norms),
+            tuple(blocks),
+            outputs if shard.last else None,
+            None if parts.every_row else last_mix,
+        )
+
+    def build_outputs(self, parts: Parts) -> Callable[[Rows, Tensor], Any]:
+        """From the final norm's result to `parts.outputs`."""
+        names, every_row = parts.outputs, parts.every_row
+        head = self.head.build(parts, self.hidden_size) if self.head else None
+
+        def outputs(rows: Rows, x: Tensor) -> Any:
+            found = {"hidden": x}
+            if every_row and names != ("hidden",):
+                rows, (x,) = rows.for_logits(x)
+            found["last_hidden"] = x
+            if head and "logits" in names:
+                found["logits"] = head(rows, x)
+            return itemgetter(*names)(found)
+
+        return outputs
 
 
 @dataclass(frozen=True)
@@ -65,28 +89,28 @@ class Decoder:
     """One pipeline stage of it."""
 
     embed: Callable[[Rows], Tensor]
-    norms: tuple[RmsNorm | LayerNorm, ...]
+    norms: tuple[NormLayer, ...]
     """The one before each block, and the final one."""
     blocks: tuple[Block, ...]
-    head: Function | None
+    outputs: Callable[[Rows, Tensor], Any] | None
+    """None: another stage follows, and takes the residual stream."""
+    narrow_after: int | None
+    """The last block that writes state. Once it has, only the logit rows go on."""
 
-    def __call__(self, ops: Ops, **inputs: Tensor) -> Tensor:
-        """Float32 logits, [logit_rows, vocabulary]; or the stream, for the next stage."""
+    def __call__(self, ops: Ops, **inputs: Tensor) -> Any:
         rows = Rows(ops, inputs)
-        last_mix = max((i for i, block in enumerate(self.blocks) if block.mix), default=0)
         residual = self.embed(rows)  # [tokens, hidden]
         x = self.norms[0](rows, residual)
         for index, block in enumerate(self.blocks):
             if block.mix:
                 x = block.mix(rows, x)
-            if index == last_mix and self.head:
-                # All state is written by now, so the rows that need no logits are done.
+            if index == self.narrow_after:
                 rows, (x, residual) = rows.for_logits(x, residual)
             x = block.finish(rows, x)
-            if index + 1 == len(self.blocks) and not self.head:
-                break
-            x, residual = self.norms[index + 1].add(rows, x, residual)
-        if self.head:
-            return self.head(rows, x)
-        narrow = residual if residual.dtype == x.dtype else ops.cast(residual, x.dtype)
-        return ops.binary("add", x, narrow)
+            if self.outputs or index + 1 < len(self.blocks):
+                x, residual = self.norms[index + 1].add(rows, x, residual)
+        if self.outputs:
+            return self.outputs(rows, x)
+        if residual.dtype != x.dtype:
+            residual = ops.cast(residual, x.dtype)
+        return ops.binary("add", x, residual)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from engine.models.builder.parts import Constant, Parts
 from engine.models.builder.spec import Model, ModelSpec
@@ -66,7 +66,6 @@ class Pooling:
 @dataclass(frozen=True, kw_only=True)
 class PoolingSpec(ModelSpec):
     body: ModelSpec
-    """Its model gives final states: a decoder's at the logit rows, an encoder's at every token."""
     causal: bool
     pooling: Pooling
 
@@ -87,6 +86,7 @@ class PoolingSpec(ModelSpec):
         return replace(limits, max_tokens=tokens, whole_prompts=True)
 
     def build(self, parts: Parts) -> Model:
+        parts.outputs = ("hidden",) if self.every_token else ("last_hidden",)
         body = self.body.build(parts)
         parts.local = parts.shard.last
         dense = tuple(layer.build(parts) for layer in self.pooling.dense)
@@ -100,10 +100,7 @@ class PoolingModel:
     body: Model
     dense: tuple[tuple[Constant, Constant | None], ...]
 
-    def __call__(self, ops: Ops, every_row: Tensor | None = None, **inputs: Tensor) -> Tensor:
-        """`every_row` counts the step's tokens, for a decoder that must finish them all."""
-        if every_row is not None:
-            inputs["logit_rows"] = every_row
+    def __call__(self, ops: Ops, **inputs: Tensor) -> Any:
         return self.body(ops, **inputs)
 
 

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from engine.models.builder.parts import Parts
 from engine.models.builder.rows import Rows
 from engine.models.builder.shard import Shard
 from engine.models.builder.spec import Model, ModelSpec
-from engine.models.builder.state import Cache
+from engine.models.builder.state import LayerCache
 from engine.models.decoder.decoder import DecoderSpec
 from engine.models.layers.siglip import Connector, Siglip
 from engine.models.layers.vocabulary import EmbeddingSpec
@@ -77,11 +77,11 @@ class VisionModel:
     spec: VisionSpec
     decoder: Model
     tower: Model
-    tower_cache: Cache
+    tower_cache: LayerCache
     """It is no part of the KV cache."""
     connect: Connector
 
-    def __call__(self, ops: Ops, **inputs: Tensor) -> Tensor:
+    def __call__(self, ops: Ops, **inputs: Tensor) -> Any:
         return self.decoder(ops, **inputs)
 
 

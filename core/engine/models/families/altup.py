@@ -6,7 +6,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial, reduce
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from engine.models.builder.parts import Linear, Parts
 from engine.models.builder.rows import Rows
@@ -32,13 +32,13 @@ class AltUpSpec(DecoderSpec):
     """Each of its `layers` is an attention and an MLP."""
 
     streams: int
-    own_size: int
+    per_layer_size: int
     """The width of a layer's own input."""
-    own_vocab_size: int
+    per_layer_vocab_size: int
     """Later tokens take the first token's row of those inputs."""
     laurel_rank: int
     scales_output: bool
-    last_writer: int
+    last_kv_layer: int
     """The last layer that stores keys. From its attention on, only the logit rows are needed."""
     activation: Activation
     eps: float
@@ -50,41 +50,41 @@ class AltUpSpec(DecoderSpec):
                 "into stages. Leave out --pipeline-parallel-size, and use --tensor-parallel-size."
             )
         hidden = self.hidden_size
-        embed, own_inputs = self.embedding.build(parts, hidden), self._own_inputs(parts)
+        embed, per_layer_inputs = self.embedding.build(parts, hidden), self._per_layer_inputs(parts)
         spread, merge = (
             [_linear(parts, f"model.{name}.{i}", hidden, hidden) for i in range(self.streams - 1)]
             for name in ("altup_projections", "altup_unembed_projections")
         )
         layers = [self._layer(parts, index) for index in range(self.num_layers)]
         parts.layer = None
-        norm, head = self.final_norm.build(parts, hidden), self.head.build(parts, hidden)
+        norm, outputs = self.final_norm.build(parts, hidden), self.build_outputs(parts)
 
-        def model(ops: Ops, **inputs: Tensor) -> Tensor:
+        def model(ops: Ops, **inputs: Tensor) -> Any:
             rows = Rows(ops, inputs)
             x = embed(rows)
-            own = own_inputs(rows, x)
+            own = per_layer_inputs(rows, x)
             streams = [x, *(_as_long_as(ops, x, project(rows, x)) for project in spread)]
             for layer in layers:
                 rows, streams, own = layer(rows, streams, own)
             x, *others = streams
             others = [_as_long_as(ops, x, f(rows, y)) for f, y in zip(merge, others, strict=True)]
             total = reduce(partial(ops.binary, "add"), others, x)
-            return head(rows, norm(rows, ops.binary("mul", total, 1 / self.streams)))
+            return outputs(rows, norm(rows, ops.binary("mul", total, 1 / self.streams)))
 
         return model
 
-    def _own_inputs(self, parts: Parts) -> Function:
-        """From the embedding to [tokens, layers * own_size]."""
+    def _per_layer_inputs(self, parts: Parts) -> Function:
+        """From the embedding to [tokens, layers * per_layer_size]."""
         import torch
 
-        size, width = self.own_size, self.num_layers * self.own_size
-        table = Embedding("model.embed_tokens_per_layer", self.own_vocab_size, size**0.5)
+        size, width = self.per_layer_size, self.num_layers * self.per_layer_size
+        table = Embedding("model.embed_tokens_per_layer", self.per_layer_vocab_size, size**0.5)
         look_up, ids = table.build(parts, width), torch.arange(self.vocab_size, dtype=torch.int32)
         places = parts.constant("embedding", lambda _: ids * (ids < table.vocab_size), wide=True)
         project = _linear(parts, "model.per_layer_model_projection", width, self.hidden_size)
         norm = Norm("model.per_layer_projection_norm", self.eps).build(parts, size)
 
-        def own_inputs(rows: Rows, x: Tensor) -> Tensor:
+        def per_layer_inputs(rows: Rows, x: Tensor) -> Tensor:
             ops = rows.ops
             x = ops.binary("mul", project(rows, x), self.hidden_size**-0.5)
             x = ops.reshape(norm(rows, ops.reshape(x, (self.num_layers, size))), (width,))
@@ -93,7 +93,7 @@ class AltUpSpec(DecoderSpec):
             )
             return ops.binary("mul", ops.binary("add", x, found), 0.5**0.5)
 
-        return own_inputs
+        return per_layer_inputs
 
     def _layer(self, parts: Parts, index: int) -> Layer:
         parts.layer = index
@@ -113,9 +113,10 @@ class AltUpSpec(DecoderSpec):
             small.matrix.quantize = False
         left = _linear(parts, f"{name}.laurel.linear_left", self.laurel_rank, hidden)
         right = _linear(parts, f"{name}.laurel.linear_right", hidden, self.laurel_rank)
-        gate = _linear(parts, f"{name}.per_layer_input_gate", self.own_size, hidden)
-        back = _linear(parts, f"{name}.per_layer_projection", hidden, self.own_size)
+        gate = _linear(parts, f"{name}.per_layer_input_gate", self.per_layer_size, hidden)
+        back = _linear(parts, f"{name}.per_layer_projection", hidden, self.per_layer_size)
         scale = parts.vector("altup", Stored(f"{name}.altup.correct_output_scale", (hidden,)))
+        narrows = index == self.last_kv_layer and not parts.every_row
 
         def layer(
             rows: Rows, streams: list[Tensor], own: Tensor
@@ -133,7 +134,7 @@ class AltUpSpec(DecoderSpec):
             ]
             normed = norm(rows, streams[0])
             x = attention.mix(rows, normed) if attention.mix else normed
-            if index == self.last_writer:
+            if narrows:
                 rows, (x, normed, own, *streams) = rows.for_logits(x, normed, own, *streams)
             laurel = add(normed, laurel_norm(rows, right(rows, left(rows, normed))))
             x = mul(add(add(streams[0], attention.finish(rows, x)), laurel), 0.5**0.5)
@@ -143,7 +144,7 @@ class AltUpSpec(DecoderSpec):
             gains = split(ops, add(corrector(rows, route(x)), 1), *[1] * count)
             first, *others = (add(mul(news, g), s) for g, s in zip(gains, streams, strict=True))
             x = gate(rows, mul(first, scale.value) if self.scales_output else first)
-            mine = ops.narrow(own, index * self.own_size, (index + 1) * self.own_size)
+            mine = ops.narrow(own, index * self.per_layer_size, (index + 1) * self.per_layer_size)
             x = own_norm(rows, back(rows, mul(ops.unary(self.activation, x), mine)))
             return rows, [first, *(add(other, x) for other in others)], own
 

@@ -37,12 +37,12 @@ def deepseek_v32(config: HfConfig) -> DecoderSpec:
 
 def _attention(config: HfConfig, i: int, indexed: bool) -> LatentAttention:
     name = f"model.layers.{i}.self_attn"
-    still, turned = config.count("qk_nope_head_dim"), config.count("qk_rope_head_dim")
-    rope = read_rope(config, turned)
+    nope_dim, rope_dim = config.count("qk_nope_head_dim"), config.count("qk_rope_head_dim")
+    rope = read_rope(config, rope_dim)
     gain = yarn_gain(rope.factor, rope_settings(config).amount("mscale_all_dim", 0))
     indexer = None
     if indexed:
-        size = config.count("index_head_dim", least=turned + 1)
+        size = config.count("index_head_dim", least=rope_dim + 1)
         heads, top_k = config.count("index_n_heads"), config.count("index_topk")
         indexer = Indexer(f"{name}.indexer", heads, size, top_k)
     return LatentAttention(
@@ -50,11 +50,11 @@ def _attention(config: HfConfig, i: int, indexed: bool) -> LatentAttention:
         config.count("num_attention_heads"),
         config.count_or_none("q_lora_rank"),
         config.count("kv_lora_rank"),
-        still,
-        turned,
+        nope_dim,
+        rope_dim,
         config.count("v_head_dim"),
         replace(rope, interleaved=config.flag("rope_interleave", True)),
-        scale=(still + turned) ** -0.5 * gain**2,
+        scale=(nope_dim + rope_dim) ** -0.5 * gain**2,
         bias=config.flag("attention_bias", False),
         indexer=indexer,
     )
@@ -78,8 +78,8 @@ def _experts(config: HfConfig, i: int) -> Experts:
         config.refuse(
             "n_group", f"the {router.experts} experts must make equal groups of 2 or more"
         )
-    if kept > groups or kept * each < router.chosen:
-        config.refuse("topk_group", f"it must pick {router.chosen} experts from {groups} groups")
+    if kept > groups or kept * each < router.top_k:
+        config.refuse("topk_group", f"it must pick {router.top_k} experts from {groups} groups")
     shared = None
     if count := config.count("n_shared_experts", 1, least=0):
         shared = read.mlp(config, i, name=f"{name}.shared_experts", size=count * size)

@@ -8,11 +8,10 @@ from engine.models.families import reading as read
 from engine.models.families.altup import AltUpSpec
 from engine.models.families.rope import read_rope
 from engine.models.hf_config import HfConfig
-from engine.models.layers.block import BlockSpec
+from engine.models.layers.block import BlockSpec, Normed
 from engine.models.layers.mlp import ACTIVATIONS
 from engine.models.layers.norm import Norm
 from engine.models.layers.rope import Rope
-from engine.models.layers.wrappers import Normed
 
 _DEFAULTS = {
     "hidden_size": 2304,
@@ -39,7 +38,7 @@ def gemma2(config: HfConfig) -> DecoderSpec:
         attention = read.attention(config, i, scale=scale, window=windows[i], soft_cap=cap)
         return attention, read.mlp(config, i)
 
-    return _decoder(config, blocks, from_one=True)
+    return _decoder(config, blocks, unit_offset=True)
 
 
 def gemma3(config: HfConfig) -> DecoderSpec:
@@ -54,13 +53,13 @@ def gemma3(config: HfConfig) -> DecoderSpec:
             config,
             i,
             rope=_rope(config, local[i]),
-            norms=(replace(q, from_one=True), replace(k, from_one=True), None),
+            norms=(replace(q, unit_offset=True), replace(k, unit_offset=True), None),
             scale=scale,
             window=window if local[i] else None,
         )
         return attention, read.mlp(config, i)
 
-    return _decoder(config, blocks, from_one=True)
+    return _decoder(config, blocks, unit_offset=True)
 
 
 def gemma3n(config: HfConfig) -> DecoderSpec:
@@ -98,7 +97,7 @@ def gemma3n(config: HfConfig) -> DecoderSpec:
             i,
             rope=_rope(config, local[i]),
             norms=(q, k, read.norm(config, None)) if i < writers else (q, None, None),
-            reads=None if i < writers else last_of_kind[local[i]],
+            shares_kv_of=None if i < writers else last_of_kind[local[i]],
             scale=1.0,
             window=config.count("sliding_window") if local[i] else None,
         )
@@ -106,15 +105,15 @@ def gemma3n(config: HfConfig) -> DecoderSpec:
 
     # The published weights have keys and values for the layers that share another's, too.
     unused = tuple(f"model.layers.{i}.self_attn.[kv]_*" for i in range(writers, count))
-    spec = replace(_decoder(config, blocks, from_one=False), ignored=unused)
+    spec = replace(_decoder(config, blocks, unit_offset=False), ignored=unused)
     return AltUpSpec(
         **{field.name: getattr(spec, field.name) for field in fields(spec)},
         streams=config.count("altup_num_inputs", 4),
-        own_size=config.count("hidden_size_per_layer_input", 256),
-        own_vocab_size=config.count("vocab_size_per_layer_input", 262_144),
+        per_layer_size=config.count("hidden_size_per_layer_input", 256),
+        per_layer_vocab_size=config.count("vocab_size_per_layer_input", 262_144),
         laurel_rank=config.count("laurel_rank", 64),
         scales_output=config.flag("altup_correct_scale", True),
-        last_writer=writers - 1,
+        last_kv_layer=writers - 1,
         activation=read.activation(config),
         eps=spec.final_norm.eps,
     )
@@ -149,12 +148,12 @@ def _rope(config: HfConfig, local: bool) -> Rope:
 
 
 def _decoder(
-    config: HfConfig, blocks: Callable[[int], tuple[BlockSpec, BlockSpec]], from_one: bool
+    config: HfConfig, blocks: Callable[[int], tuple[BlockSpec, BlockSpec]], unit_offset: bool
 ) -> DecoderSpec:
     """Each block has a norm before it and another after."""
 
     def norm(name: str) -> Norm:
-        return replace(read.norm(config, f"model.{name}"), from_one=from_one)
+        return replace(read.norm(config, f"model.{name}"), unit_offset=unit_offset)
 
     def layer(i: int) -> LayerSpec:
         attention, mlp = blocks(i)
@@ -168,5 +167,5 @@ def _decoder(
         embedding_scale=config.count("hidden_size") ** 0.5,
         soft_cap=config.number_or_none("final_logit_softcapping"),
         final_norm=norm("norm"),
-        fits_float16=not from_one,  # Gemma 2 and 3
+        fits_float16=not unit_offset,  # Gemma 2 and 3
     )

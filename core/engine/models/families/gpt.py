@@ -42,7 +42,7 @@ def gpt2(config: HfConfig) -> DecoderSpec:
             transposed=True,
         )
         mlp = Mlp(f"{name}.mlp.c_fc", f"{name}.mlp.c_proj", inner, kind, transposed=True)
-        first, second = (Norm(f"{name}.ln_{n}", eps, centred=True) for n in (1, 2))
+        first, second = (Norm(f"{name}.ln_{n}", eps, layer_norm=True) for n in (1, 2))
         return (first, attention), (second, mlp)
 
     table, positions = "transformer.wte", ("transformer.wpe", context)
@@ -51,7 +51,7 @@ def gpt2(config: HfConfig) -> DecoderSpec:
         layer,
         table,
         embedding=Embedding(table, config.count("vocab_size"), positions=positions),
-        final_norm=Norm("transformer.ln_f", eps, centred=True),
+        final_norm=Norm("transformer.ln_f", eps, layer_norm=True),
         renames=((r"^(?=wte|wpe|h\.|ln_f)", "transformer."),),
         ignored=("*.attn.bias", "*.attn.masked_bias"),  # causal masks
     )

@@ -7,11 +7,10 @@ from engine.models.decoder.decoder import DecoderSpec, LayerSpec
 from engine.models.families import reading as read
 from engine.models.families.rope import read_rope
 from engine.models.hf_config import HfConfig
-from engine.models.layers.block import BlockSpec
+from engine.models.layers.block import BlockSpec, Scaled
 from engine.models.layers.experts import Experts
 from engine.models.layers.norm import Norm
 from engine.models.layers.recurrent import Mamba2, ShortConvolution
-from engine.models.layers.wrappers import Scaled
 
 
 def mamba2(config: HfConfig) -> DecoderSpec:
@@ -33,7 +32,7 @@ def mamba2(config: HfConfig) -> DecoderSpec:
     )
 
     def norm(name: str) -> Norm:
-        return replace(read.norm(config, name), wide_stream=config.flag("residual_in_fp32", True))
+        return replace(read.norm(config, name), fp32_residual=config.flag("residual_in_fp32", True))
 
     def layer(i: int) -> LayerSpec:
         name = f"backbone.layers.{i}"

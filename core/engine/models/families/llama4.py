@@ -33,7 +33,7 @@ def llama4(config: HfConfig) -> DecoderSpec:
     rope = replace(read_rope(config, read.head_size(config)), interleaved=True)
     # The model normalises after rotating. Before is the same, so long as rotating keeps lengths.
     unit = read.norm(config, None) if config.flag("use_qk_norm", True) else None
-    rope = replace(rope, magnitude=1) if unit else rope
+    rope = replace(rope, attention_factor=1) if unit else rope
     temperature = config.count("floor_scale", 8192), config.amount("attn_scale", 0.1)
     tuned = config.values.get("attn_temperature_tuning", True)  # The first files have a 4 here.
 

@@ -10,14 +10,22 @@ _RENAMES = (
     (r"^(model\.)?language_model\.lm_head\.", "lm_head."),
     (r"^(model\.)?language_model\.(model\.)?", "model."),
 )
-_OTHER_TOWERS = ("vision_*", "audio_tower", "multi_modal_projector", "embed_vision", "embed_audio")
+_OTHER_TOWERS = (
+    "vision_*",
+    "visual",
+    "audio_tower",
+    "multi_modal_projector",
+    "embed_vision",
+    "embed_audio",
+)
 
 
 def text_of(family: Callable[[HfConfig], DecoderSpec]) -> Callable[[HfConfig], DecoderSpec]:
     def text_only(config: HfConfig) -> DecoderSpec:
         outer = ("dtype", "torch_dtype", "tie_word_embeddings")
         inherited = {key: config.values[key] for key in outer if config.has(key)}
-        spec = family(HfConfig(config.section("text_config") | inherited))
+        text = config.section("text_config") or config.values  # Qwen2-VL's files have one level.
+        spec = family(HfConfig({**text, **inherited}))
         others = (f"{prefix}{tower}.*" for prefix in ("", "model.") for tower in _OTHER_TOWERS)
         return replace(spec, renames=(*_RENAMES, *spec.renames), ignored=(*spec.ignored, *others))
 

@@ -7,14 +7,12 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from engine.models.builder.parts import Parts
 from engine.models.builder.spec import ModelSpec
 from engine.models.decoder.pooling import Dense, Pooling, PoolingSpec, Squash
 from engine.models.families import bert
 from engine.models.families.reading import InnerDecoder
 from engine.models.families.sentence_files import longest_text, read_modules, with_settings
 from engine.models.hf_config import HfConfig
-from engine.models.layers.block import Function
 from engine.plugin import EngineError
 
 if TYPE_CHECKING:
@@ -61,13 +59,6 @@ def pooling_spec(checkpoint: Checkpoint, inner_decoder: InnerDecoder) -> Pooling
     return PoolingSpec(**shared, body=body, causal=causal, pooling=pooling)
 
 
-class _States:
-    """In place of a decoder's head."""
-
-    def build(self, parts: Parts, hidden: int) -> Function:
-        return lambda rows, x: x
-
-
 def _headless_decoder(
     values: Mapping[str, Any], name: str, inner_decoder: InnerDecoder
 ) -> ModelSpec:
@@ -80,7 +71,7 @@ def _headless_decoder(
     spec = inner_decoder(values, _HEADLESS.sub(head, name))
     unprefixed = (r"^(?=(embed_tokens|layers|norm)\.)", "model.")  # As a bare model saves them.
     renames, ignored = (unprefixed, *spec.renames), (*spec.ignored, "lm_head.*")
-    return replace(spec, head=_States(), renames=renames, ignored=ignored)
+    return replace(spec, head=None, renames=renames, ignored=ignored)
 
 
 def _classes(config: HfConfig) -> tuple[tuple[str, ...], Squash | None]:

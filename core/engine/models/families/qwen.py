@@ -1,35 +1,56 @@
-"""Qwen2, which is also Qwen2.5, and Qwen3."""
+"""Qwen2, which is also Qwen2.5, and Qwen3; and the text models of their VL variants."""
 
 from collections.abc import Callable
+from typing import Any
 
 from engine.models.decoder.decoder import DecoderSpec, LayerSpec
 from engine.models.families import reading as read
+from engine.models.families.rope import read_mrope
 from engine.models.hf_config import HfConfig
 from engine.models.layers.experts import Experts
 
 
-def qwen2(config: HfConfig) -> DecoderSpec:
+def qwen2(config: HfConfig, **changes: Any) -> DecoderSpec:
     config = config.with_defaults(num_key_value_heads=32, max_position_embeddings=32_768)
     windows = _windows(config, lambda i: i >= config.count("max_window_layers", 28, least=0))
 
     def layer(i: int) -> LayerSpec:
-        attention = read.attention(config, i, bias=True, out_bias=False, window=windows[i])
+        attention = read.attention(
+            config, i, bias=True, out_bias=False, window=windows[i], **changes
+        )
         return read.layer(config, i, attention, read.mlp(config, i))
 
     return read.decoder(config, layer)
 
 
-def qwen3(config: HfConfig) -> DecoderSpec:
+def qwen3(config: HfConfig, **changes: Any) -> DecoderSpec:
     config = config.with_defaults(
         num_key_value_heads=32, head_dim=128, max_position_embeddings=32_768
     )
     windows = _windows(config, lambda i: i >= config.count("max_window_layers", 28, least=0))
 
     def layer(i: int) -> LayerSpec:
-        attention = read.attention(config, i, norms=read.qk_norms(config, i), window=windows[i])
+        norms = read.qk_norms(config, i)
+        attention = read.attention(config, i, norms=norms, window=windows[i], **changes)
         return read.layer(config, i, attention, read.mlp(config, i))
 
     return read.decoder(config, layer)
+
+
+def qwen2_vl(config: HfConfig) -> DecoderSpec:
+    config = config.with_defaults(
+        num_key_value_heads=8,
+        max_position_embeddings=32_768,
+        max_window_layers=80,
+        rms_norm_eps=1e-5,
+        rope_theta=1e6,
+    )
+    return qwen2(config, rope=read_mrope(config, read.head_size(config), interleaved=False))
+
+
+def qwen3_vl(config: HfConfig) -> DecoderSpec:
+    config = config.with_defaults(head_dim=128, max_position_embeddings=128_000, rope_theta=500_000)
+    return qwen3(config, rope=read_mrope(config, read.head_size(config), interleaved=True))
 
 
 def qwen3_moe(config: HfConfig) -> DecoderSpec:

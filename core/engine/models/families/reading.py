@@ -13,7 +13,7 @@ from engine.models.layers.attention import SelfAttention
 from engine.models.layers.block import BlockSpec
 from engine.models.layers.mlp import ACTIVATIONS, GatedMlp
 from engine.models.layers.norm import Norm
-from engine.models.layers.router import Router
+from engine.models.layers.router import ExpertRouter
 from engine.models.layers.vocabulary import Embedding, Head
 
 if TYPE_CHECKING:
@@ -78,12 +78,14 @@ def mlp(config: HfConfig, index: int, **changes: Any) -> GatedMlp:
     return replace(GatedMlp(f"model.layers.{index}.mlp", size, activation(config), bias), **changes)
 
 
-def router(config: HfConfig, name: str, key: str = "num_local_experts", **changes: Any) -> Router:
+def router(
+    config: HfConfig, name: str, key: str = "num_local_experts", **changes: Any
+) -> ExpertRouter:
     """`key` gives the number of experts."""
-    experts, chosen = config.count(key), config.count("num_experts_per_tok")
-    if chosen > experts:
+    experts, top_k = config.count(key), config.count("num_experts_per_tok")
+    if top_k > experts:
         config.refuse("num_experts_per_tok", f"there are only {experts} experts")
-    return Router(name, experts, chosen, **changes)
+    return ExpertRouter(name, experts, top_k, **changes)
 
 
 def layer(config: HfConfig, index: int, mixer: BlockSpec, feed_forward: BlockSpec) -> LayerSpec:

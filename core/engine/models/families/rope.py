@@ -19,52 +19,53 @@ def rope_settings(config: HfConfig) -> HfConfig:
 
 
 def read_rope(config: HfConfig, head_size: int, partial: bool = False) -> Rope:
-    """With `partial`, the family lets partial_rotary_factor leave some of a head unturned."""
+    """With `partial`, the family lets partial_rotary_factor leave some of a head unrotated."""
     rope, context = rope_settings(config), config.count("max_position_embeddings")
     if not partial:
         rope.require("partial_rotary_factor", 1)
-    turned = int(head_size * rope.number("partial_rotary_factor", 1))
+    dim = int(head_size * rope.number("partial_rotary_factor", 1))
     if head_size % 2:
         config.refuse("head_dim", f"rotary positions need an even head size, not {head_size}")
-    if turned % 2 or not 0 < turned <= head_size:
+    if dim % 2 or not 0 < dim <= head_size:
         rope.refuse("partial_rotary_factor", f"it must leave an even part of {head_size} elements")
-    plain = Rope(rope.number("rope_theta", 10_000), rotated=turned if turned < head_size else None)
+    plain = Rope(rope.number("rope_theta", 10_000), rotary_dim=dim if dim < head_size else None)
     trained = rope.count("original_max_position_embeddings", context)
 
     def llama3() -> Rope:
         high, low = rope.number("high_freq_factor"), rope.number("low_freq_factor")
-        return replace(plain, factor=rope.number("factor"), blend=(trained / high, trained / low))
+        return replace(plain, factor=rope.number("factor"), llama3=(trained / high, trained / low))
 
     def yarn() -> Rope:
         if plain.theta <= 1:
             rope.refuse("rope_theta", "YaRN needs it to be above 1")
 
-        def pair_that_turns(times: float) -> float:
-            return turned / 2 * math.log(trained / (2 * math.pi * times), plain.theta)
+        def pair_that_rotates(times: float) -> float:
+            return dim / 2 * math.log(trained / (2 * math.pi * times), plain.theta)
 
-        first = pair_that_turns(rope.number("beta_fast", 32))
-        last = pair_that_turns(rope.number("beta_slow", 1))
+        first = pair_that_rotates(rope.number("beta_fast", 32))
+        last = pair_that_rotates(rope.number("beta_slow", 1))
         if rope.flag("truncate", True):
             first, last = math.floor(first), math.ceil(last)
         factor = rope.number("factor", context / trained)
         usual = yarn_gain(factor, 1)
         if all(gains := [rope.amount(key, 0) for key in ("mscale", "mscale_all_dim")]):
             usual = yarn_gain(factor, gains[0]) / yarn_gain(factor, gains[1])
-        ramp = max(first, 0), min(last, turned - 1)
-        magnitude = rope.number("attention_factor", usual)
-        return replace(plain, factor=factor, ramp=ramp, magnitude=magnitude)
+        ramp = max(first, 0), min(last, dim - 1)
+        gain = rope.number("attention_factor", usual)
+        return replace(plain, factor=factor, yarn=ramp, attention_factor=gain)
 
     def longrope() -> Rope:
         short, long = (
-            tuple(rope.each(key, turned // 2, HfConfig.number))
+            tuple(rope.each(key, dim // 2, HfConfig.number))
             for key in ("short_factor", "long_factor")
         )
         factor = max(rope.number("factor", context / trained), 1)
-        magnitude = rope.number("attention_factor", (1 + math.log(factor, max(trained, 2))) ** 0.5)
-        return replace(plain, stretches=(trained, short, long), magnitude=magnitude)
+        gain = rope.number("attention_factor", (1 + math.log(factor, max(trained, 2))) ** 0.5)
+        return replace(plain, longrope=(trained, short, long), attention_factor=gain)
 
     kinds: dict[str, Callable[[], Rope]] = {
         "default": lambda: plain,
+        "mrope": lambda: plain,  # Qwen2-VL's name for the default.
         "linear": lambda: replace(plain, factor=rope.number("factor")),
         "llama3": llama3,
         "yarn": yarn,
@@ -79,3 +80,19 @@ def read_rope(config: HfConfig, head_size: int, partial: bool = False) -> Rope:
 def yarn_gain(factor: float, strength: float) -> float:
     """How much YaRN lengthens queries and keys in a context stretched by `factor`."""
     return 1 + 0.1 * strength * math.log(max(factor, 1))
+
+
+def read_mrope(config: HfConfig, head_size: int, interleaved: bool) -> Rope:
+    """M-RoPE: mrope_section says how many pairs follow time, height and width. They lie in three
+    runs or, if `interleaved`, take turns for as long as height and width last."""
+    rope, settings, pairs = read_rope(config, head_size), rope_settings(config), head_size // 2
+    counts = settings.each("mrope_section", 3, lambda item, key: item.count(key, least=0))
+    if rope.longrope:
+        settings.refuse("mrope_section", "engine does not implement that with longrope")
+    if interleaved:
+        axes = [pair % 3 if pair // 3 < counts[pair % 3] else 0 for pair in range(pairs)]
+    elif sum(counts) == pairs:
+        axes = [axis for axis, count in enumerate(counts) for _ in range(count)]
+    else:
+        settings.refuse("mrope_section", f"it must add up to the {pairs} pairs of a head")
+    return replace(rope, axes=tuple(axes))

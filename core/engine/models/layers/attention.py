@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from itertools import chain
 from typing import TYPE_CHECKING
 
-from engine.models.builder.parts import Linear, Parts
+from engine.models.builder.parts import Constant, Linear, Parts
 from engine.models.builder.rows import Rows
-from engine.models.builder.state import Cache
+from engine.models.builder.state import LayerCache
 from engine.models.checkpoint.stored import Stored
 from engine.models.layers.block import Block, Function
 from engine.models.layers.kv_scales import add_scales
@@ -35,7 +35,7 @@ class SelfAttention:
     """Of each head's query, key and value, before they are rotated."""
     temperature: tuple[int, float] | None = None
     """(n, s): a query at position p is lengthened by 1 + s * log(1 + (p + 1) // n)."""
-    reads: int | None = None
+    shares_kv_of: int | None = None
     """The earlier layer whose keys and values it uses, if it has none of its own."""
 
     # As in `AttentionSpec`.
@@ -59,23 +59,15 @@ class SelfAttention:
         name, columns = f"{self.name}.{self.out}", elements(own, size)
         stored = projection(name, hidden, self.heads * size, None, columns, self.transposed)
         bias = self.bias if self.out_bias is None else self.out_bias
-        out = parts.linear("out", stored, bias=bias, sum=True)
-        q_norm, k_norm, v_norm = (norm.build(parts, size) if norm else None for norm in self.norms)
-        warm = self._temperature(parts)
-        table = self.rope.build(parts, size) if self.rope else None
-        index = self.rope.index(parts) if self.rope else ""
-        cache, sinks = self._cache(parts, heads, kv_heads), None
-        if not cache.source:
-            add_scales(parts, cache, self.name, own_kv, self.kv_heads)
-        if self.sinks:
-            stored = Stored(f"{self.name}.sinks", (self.heads,), own)
-            parts.names.add(stored.name)
-            if not parts.shard.context.rank:  # Else the sum over the workers would count it again.
-                sinks = parts.vector("sinks", stored, wide=True)
-            else:
-                import torch
-
-                sinks = parts.constant("sinks", lambda _: torch.full((heads,), -1e30), wide=True)
+        out = parts.linear("out", stored, bias=bias, row_parallel=True)
+        order = self._order
+        q_norm, k_norm, v_norm = (
+            norm.build(parts, size, within) if norm else None
+            for norm, within in zip(self.norms, (order, order, None), strict=True)
+        )
+        scale_queries = self._temperature(parts)
+        rope = self.rope.build(parts, size) if self.rope else None
+        cache, sinks = self._cache(parts, own, own_kv), self._sinks(parts, own)
 
         def mix(rows: Rows, x: Tensor) -> Tensor:
             ops, x = rows.ops, qkv(rows, x)
@@ -87,31 +79,37 @@ class SelfAttention:
 
             q = part(0, heads, q_norm)
             if cache.source:
-                q = ops.rope(q, rows[index], table.value) if table else q
+                q = ops.rope(q, *rope(rows)) if rope else q
             else:
                 k, v = part(heads, kv_heads, k_norm), part(heads + kv_heads, kv_heads, v_norm)
                 k, v = cache.scaled(ops, k, v)
-                if table:
-                    q = ops.rope_write_kv(q, k, v, rows[index], table.value, *cache.place)
+                if rope:
+                    q = ops.rope_write_kv(q, k, v, *rope(rows), *cache.place)
                 else:
                     ops.write_kv(k, v, *cache.place)
-            mixed = cache.attend(ops, warm(rows, q) if warm else q, sinks.value if sinks else None)
-            return ops.reshape(mixed, (heads * size,))
+            q = scale_queries(rows, q) if scale_queries else q
+            return ops.reshape(
+                cache.attend(ops, q, sinks.value if sinks else None), (heads * size,)
+            )
 
-        if cache.source:
+        if cache.source:  # It writes no state, so it needs no row but its own.
             return Block(None, lambda rows, x: out(rows, mix(rows, x)))
         return Block(mix, out)
 
-    def _qkv(self, parts: Parts, hidden: int, own: range, own_kv: range) -> Linear:
-        size = self.head_size
-        order = self.rope.order(size) if self.rope else range(size)
+    @property
+    def _order(self) -> Sequence[int]:
+        """Of the elements of a head's query and key, as they are loaded."""
+        return self.rope.order(self.head_size) if self.rope else range(self.head_size)
 
-        def turned(heads: range) -> list[int]:
+    def _qkv(self, parts: Parts, hidden: int, own: range, own_kv: range) -> Linear:
+        size, order = self.head_size, self._order
+
+        def reordered(heads: range) -> list[int]:
             return [head * size + element for head in heads for element in order]
 
-        wanted: dict[str, tuple[int, Sequence[int]]] = {"q": (self.heads * size, turned(own))}
-        if self.reads is None:
-            wanted["k"] = self.kv_heads * size, turned(own_kv)
+        wanted: dict[str, tuple[int, Sequence[int]]] = {"q": (self.heads * size, reordered(own))}
+        if self.shares_kv_of is None:
+            wanted["k"] = self.kv_heads * size, reordered(own_kv)
             wanted["v"] = self.kv_heads * size, elements(own_kv, size)
         if self.fused:
             (q, q_rows), (k, k_rows), (v, v_rows) = wanted.values()
@@ -125,17 +123,17 @@ class SelfAttention:
             ]
         return parts.linear("qkv", *pieces, bias=self.bias)
 
-    def _cache(self, parts: Parts, heads: int, kv_heads: int) -> Cache:
-        if self.reads is not None:
-            return parts.reader(parts.caches[self.reads])
+    def _cache(self, parts: Parts, own: range, own_kv: range) -> LayerCache:
+        if self.shares_kv_of is not None:
+            return parts.shared_kv_cache(parts.caches[self.shares_kv_of])
 
         def binding(limit: int | None) -> int | None:
             # One that the context never reaches would only narrow the choice of backends.
             return limit if limit and limit < parts.context else None
 
-        return parts.cache(
-            heads,
-            kv_heads,
+        cache = parts.kv_cache(
+            len(own),
+            len(own_kv),
             self.head_size,
             self.scale or self.head_size**-0.5,
             window=binding(self.window),
@@ -143,6 +141,19 @@ class SelfAttention:
             soft_cap=self.soft_cap,
             sinks=self.sinks,
         )
+        add_scales(parts, cache, self.name, own_kv, self.kv_heads)
+        return cache
+
+    def _sinks(self, parts: Parts, own: range) -> Constant | None:
+        if not self.sinks:
+            return None
+        import torch
+
+        stored = Stored(f"{self.name}.sinks", (self.heads,), own)
+        parts.names.add(stored.name)
+        if parts.shard.context.rank:  # The sum over the workers must count a sink only once.
+            return parts.constant("sinks", lambda _: torch.full((len(own),), -1e30), wide=True)
+        return parts.vector("sinks", stored, wide=True)
 
     def _temperature(self, parts: Parts) -> Function | None:
         if not self.temperature:
@@ -156,9 +167,9 @@ class SelfAttention:
 
         table = parts.by_position(self.temperature, 1, make)
 
-        def warm(rows: Rows, q: Tensor) -> Tensor:
+        def scale_queries(rows: Rows, q: Tensor) -> Tensor:
             ops = rows.ops
             gains = ops.reshape(ops.take_rows(table.value, rows["positions"]), (1, 1))
             return ops.cast(ops.binary("mul", ops.cast(q, torch.float32), gains), q.dtype)
 
-        return warm
+        return scale_queries

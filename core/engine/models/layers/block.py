@@ -1,16 +1,18 @@
-"""What a decoder asks of its blocks."""
+"""A block is an attention, an MLP or the like: what adds its result to the residual stream."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple, Protocol
 
+from engine.models.builder.parts import Parts
 from engine.models.builder.rows import Rows
+from engine.models.layers.norm import Norm
 
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from engine.models.builder.parts import Parts
 
 Function = Callable[[Rows, "Tensor"], "Tensor"]
 
@@ -24,3 +26,27 @@ class Block(NamedTuple):
 
 class BlockSpec(Protocol):
     def build(self, parts: Parts, hidden: int) -> Block: ...
+
+
+@dataclass(frozen=True)
+class Normed:
+    """A block with a norm after it."""
+
+    block: BlockSpec
+    norm: Norm
+
+    def build(self, parts: Parts, hidden: int) -> Block:
+        (mix, finish), norm = self.block.build(parts, hidden), self.norm.build(parts, hidden)
+        return Block(mix, lambda rows, x: norm(rows, finish(rows, x)))
+
+
+@dataclass(frozen=True)
+class Scaled:
+    """A block whose result is multiplied."""
+
+    block: BlockSpec
+    factor: float
+
+    def build(self, parts: Parts, hidden: int) -> Block:
+        mix, finish = self.block.build(parts, hidden)
+        return Block(mix, lambda rows, x: rows.ops.binary("mul", finish(rows, x), self.factor))

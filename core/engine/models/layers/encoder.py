@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from engine.models.builder.parts import Parts
 from engine.models.builder.rows import Rows
-from engine.models.builder.state import Cache
+from engine.models.builder.state import LayerCache
 from engine.models.hf_config import HfConfig
 from engine.models.layers.block import Function
 from engine.models.layers.mlp import ACTIVATIONS, Mlp
@@ -53,16 +53,16 @@ class EncoderLayers:
         activation, eps = config.choice("hidden_act", ACTIVATIONS), config.number("layer_norm_eps")
         return cls(names, count, hidden, heads, size, activation, eps, norm_first)
 
-    def cache(self, parts: Parts) -> Cache:
+    def cache(self, parts: Parts) -> LayerCache:
         """One layer of KV serves them all, since none reads what an earlier one wrote."""
         heads, size, dtype = self.heads, self.hidden // self.heads, parts.dtype
         spec = AttentionSpec(1, heads, heads, size, size**-0.5, dtype, dtype, kind="encoder")
-        return Cache(spec, parts.local, parts.context_peers)
+        return LayerCache(spec, parts.local, parts.context_peers)
 
     def norm(self, parts: Parts, name: str) -> Function:
-        return Norm(name, self.eps, centred=True).build(parts, self.hidden)
+        return Norm(name, self.eps, layer_norm=True).build(parts, self.hidden)
 
-    def build(self, parts: Parts, cache: Cache) -> Function:
+    def build(self, parts: Parts, cache: LayerCache) -> Function:
         parts = replace(parts, linears=[])  # No adapter may change them.
         blocks = [
             block
@@ -80,7 +80,9 @@ class EncoderLayers:
 
         return encode
 
-    def _layer(self, parts: Parts, cache: Cache, prefix: str) -> list[tuple[Function, Function]]:
+    def _layer(
+        self, parts: Parts, cache: LayerCache, prefix: str
+    ) -> list[tuple[Function, Function]]:
         names, hidden, shape = self.names, self.hidden, (self.heads, self.hidden // self.heads)
         pieces = (projection(f"{prefix}.{name}", hidden, hidden) for name in names.qkv)
         qkv = parts.linear("qkv", *pieces, bias=True)

@@ -24,7 +24,7 @@ from engine.models.layers.projection import (
     split,
     trim,
 )
-from engine.models.layers.router import Router
+from engine.models.layers.router import ExpertRouter
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -35,7 +35,7 @@ if TYPE_CHECKING:
 @dataclass(frozen=True)
 class Experts:
     name: str
-    router: Router
+    router: ExpertRouter
     size: int
     activation: Activation
     shared: GatedMlp | None = None
@@ -58,42 +58,43 @@ class Experts:
         held, whole = parts.shard.experts(self.router.experts), parts.shard.whole_experts
         own = range(self.size) if whole else tensor.of(self.size, GROUP)
         renumber = _renumbering(parts, held, self.router.experts) if whole else None
-        inner, used = 2 * len(own), self.router.chosen / self.router.experts
+        inner, used = 2 * len(own), self.router.top_k / self.router.experts
         separate = len(self.matrices) == 3
-        firsts, seconds = (self._separate if separate else self._stacked)(hidden, held, own)
+        gate_ups, downs = (self._separate if separate else self._stacked)(hidden, held, own)
         if separate:  # Those of other workers too.
             everyone = range(self.router.experts)
             parts.names.update(
                 f"{self.name}.{e}.{m}.weight" for e in everyone for m in self.matrices
             )
-        gate_up = parts.matrix("gate_up", *firsts, used=used)
-        down = parts.matrix("down", *seconds, used=used)
-        inner_bias = self._bias(parts, firsts[0], held) if self.bias else None
+        gate_up = parts.matrix("gate_up", *gate_ups, used=used)
+        down = parts.matrix("down", *downs, used=used)
+        gate_up_bias = self._bias(parts, gate_ups[0], held) if self.bias else None
         adds = whole or not tensor.rank  # Of the workers that share an expert, one adds it for all.
-        outer_bias = self._bias(parts, seconds[0], held, adds) if self.bias else None
+        down_bias = self._bias(parts, downs[0], held, adds) if self.bias else None
         shared = self.shared.build(parts, hidden).finish if self.shared else None
-        unusual = self.bias or self.clamped or self.weighs_inputs or inner % GROUP or hidden % GROUP
+        plain = not (self.bias or self.clamped or self.weighs_inputs)
+        fused = plain and inner % GROUP == hidden % GROUP == 0  # What `Ops.moe` covers.
 
-        def apart(ops: Ops, x: Tensor, experts: Tensor, weights: Tensor) -> Tensor:
+        def unfused(ops: Ops, x: Tensor, experts: Tensor, weights: Tensor) -> Tensor:
             def layer(x: Tensor, stack: Matrix, bias: Constant | None, width: int) -> Tensor:
                 added = bias.value if bias else None
                 result = ops.segment_linear(x, stack.value, experts, padded(width), added)
                 return trim(ops, result, width)
 
-            x = layer(ops.reshape(x, (1, hidden)), gate_up, inner_bias, inner)
+            x = layer(ops.reshape(x, (1, hidden)), gate_up, gate_up_bias, inner)
             if self.weighs_inputs:
-                x = ops.binary("mul", x, ops.reshape(weights, (self.router.chosen, 1)))
+                x = ops.binary("mul", x, ops.reshape(weights, (self.router.top_k, 1)))
                 weights = ops.binary("at_least", weights, 0)  # all ones
-            x = layer(self._activate(ops, x), down, outer_bias, hidden)
+            x = layer(self._activate(ops, x), down, down_bias, hidden)
             return ops.weighted_sum(x, weights)
 
         def mixture(rows: Rows, x: Tensor) -> Tensor:
             ops, (experts, weights) = rows.ops, route(rows, x)
             experts = renumber(ops, experts) if renumber else experts
-            if unusual:
-                result = apart(ops, x, experts, weights)
-            else:
+            if fused:
                 result = ops.moe(self.activation, x, experts, weights, gate_up.value, down.value)
+            else:
+                result = unfused(ops, x, experts, weights)
             if tensor.size > 1:
                 result = ops.all_reduce(result, parts.tensor_peers.value)
             return ops.binary("add", result, shared(rows, x)) if shared else result
@@ -112,13 +113,13 @@ class Experts:
         gate, up, down = self.matrices
         up_rows = as_range([*own, *padding(2 * len(own))])
         down_rows = as_range([*range(hidden), *padding(hidden)])
-        firsts, seconds = [], []
+        gate_ups, downs = [], []
         for expert in held:
             name = f"{self.name}.{expert}"
-            firsts.append(projection(f"{name}.{gate}", self.size, hidden, own))
-            firsts.append(projection(f"{name}.{up}", self.size, hidden, up_rows))
-            seconds.append(projection(f"{name}.{down}", hidden, self.size, down_rows, own))
-        return firsts, seconds
+            gate_ups.append(projection(f"{name}.{gate}", self.size, hidden, own))
+            gate_ups.append(projection(f"{name}.{up}", self.size, hidden, up_rows))
+            downs.append(projection(f"{name}.{down}", hidden, self.size, down_rows, own))
+        return gate_ups, downs
 
     def _stacked(self, hidden: int, held: range, own: range) -> tuple[list[Stored], list[Stored]]:
         count, size, plain = self.router.experts, self.size, self.layout == "plain"

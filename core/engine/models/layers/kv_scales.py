@@ -8,7 +8,7 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from engine.models.builder.parts import Constant, Parts
-from engine.models.builder.state import Cache, Scales
+from engine.models.builder.state import LayerCache, Scales
 from engine.plugin import EngineError
 
 if TYPE_CHECKING:
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 _HEADROOM = 2
 
 
-def add_scales(parts: Parts, cache: Cache, module: str, own: range, kv_heads: int) -> None:
+def add_scales(parts: Parts, cache: LayerCache, module: str, own: range, kv_heads: int) -> None:
     """Give `cache` the scales stored under `module`. This worker holds `own` of the KV heads."""
     spec, stored = cache.spec, parts.kv_scales
     key, value = (_find(stored, module, side) for side in "kv")

@@ -44,7 +44,7 @@ class Indexer:
     top_k: int
 
     def build(
-        self, parts: Parts, hidden: int, rank: int, rope: Rope, turned: int
+        self, parts: Parts, hidden: int, rank: int, rope: Rope, rope_dim: int
     ) -> Callable[[Rows, Tensor, Tensor], Tensor]:
         """Takes the block's input and its compressed queries, [tokens, rank]."""
         name, heads, size = self.name, self.heads, self.head_size
@@ -52,16 +52,18 @@ class Indexer:
         keys = parts.linear("indexer", projection(f"{name}.wk", size, hidden))
         weights = parts.linear("indexer", projection(f"{name}.weights_proj", heads, hidden))
         weights.matrix.quantize = False
-        norm = Norm(f"{name}.k_norm", _EPS, centred=True).build(parts, size)
-        table, index = rope.build(parts, turned), rope.index(parts)
-        cache = parts.cache(heads, 1, size, size**-0.5, kind="indexer", top_k=self.top_k)
+        norm = Norm(f"{name}.k_norm", _EPS, layer_norm=True).build(parts, size)
+        angles = rope.build(parts, rope_dim)
+        cache = parts.kv_cache(heads, 1, size, size**-0.5, kind="indexer", top_k=self.top_k)
 
         def select(rows: Rows, x: Tensor, compressed: Tensor) -> Tensor:
             ops = rows.ops
 
             def rotate(flat: Tensor, count: int) -> Tensor:
-                first, rest = split(ops, ops.reshape(flat, (count, size)), turned, size - turned)
-                return ops.concat([ops.rope(first, rows[index], table.value), rest])
+                first, rest = split(
+                    ops, ops.reshape(flat, (count, size)), rope_dim, size - rope_dim
+                )
+                return ops.concat([ops.rope(first, *angles(rows)), rest])
 
             k = rotate(norm(rows, keys(rows, x)), 1)
             ops.write_kv(k, k, *cache.place)
@@ -75,12 +77,13 @@ class Indexer:
 class LatentAttention:
     name: str
     heads: int
-    query_rank: int | None
+    q_rank: int | None
     """None: queries are not compressed."""
-    latent: int
-    still: int
+    kv_rank: int
+    """The size of the latent."""
+    nope_dim: int
     """The elements of a head's query and key that are not rotated."""
-    turned: int
+    rope_dim: int
     """Those that are. All heads share this part of a key."""
     value_size: int
     rope: Rope
@@ -89,46 +92,49 @@ class LatentAttention:
     indexer: Indexer | None = None
 
     def build(self, parts: Parts, hidden: int) -> Block:
-        name, latent, still, turned = self.name, self.latent, self.still, self.turned
+        name, kv_rank, nope_dim, rope_dim = self.name, self.kv_rank, self.nope_dim, self.rope_dim
         own, _ = parts.shard.tensor.heads(self.heads, self.heads)
-        heads, size, order = len(own), still + turned, self.rope.order(turned)
-        rank, table = self.query_rank, self.rope.build(parts, turned)
-        index = self.rope.index(parts)
+        heads, size, order = len(own), nope_dim + rope_dim, self.rope.order(rope_dim)
+        rank, angles = self.q_rank, self.rope.build(parts, rope_dim)
 
-        wanted = [*range(latent), *(latent + i for i in order)]
-        pieces = [projection(f"{name}.kv_a_proj_with_mqa", latent + turned, hidden, wanted)]
+        wanted = [*range(kv_rank), *(kv_rank + i for i in order)]
+        pieces = [projection(f"{name}.kv_a_proj_with_mqa", kv_rank + rope_dim, hidden, wanted)]
         pieces += [projection(f"{name}.q_a_proj", rank, hidden)] if rank else []
         compress = parts.linear("qkv", *pieces, bias=self.bias)
-        kv_norm = Norm(f"{name}.kv_a_layernorm", _EPS).build(parts, latent)
+        kv_norm = Norm(f"{name}.kv_a_layernorm", _EPS).build(parts, kv_rank)
         q_norm = Norm(f"{name}.q_a_layernorm", _EPS).build(parts, rank) if rank else None
-        within = [*range(still), *(still + i for i in order)]
+        within = [*range(nope_dim), *(nope_dim + i for i in order)]
         wanted = [head * size + i for head in own for i in within]
         stored = f"{name}.q_b_proj" if rank else f"{name}.q_proj"
         queries = parts.linear("q", projection(stored, self.heads * size, rank or hidden, wanted))
         absorb, expand = self._per_head(parts, own)
         columns = elements(own, self.value_size)
         piece = projection(f"{name}.o_proj", hidden, self.heads * self.value_size, None, columns)
-        out = parts.linear("out", piece, bias=self.bias, sum=True)
+        out = parts.linear("out", piece, bias=self.bias, row_parallel=True)
 
         select = top_k = None
         if self.indexer and rank:
-            select = self.indexer.build(parts, hidden, rank, self.rope, turned)
+            select = self.indexer.build(parts, hidden, rank, self.rope, rope_dim)
             top_k = self.indexer.top_k
-        more = {"kind": "mla", "value_size": latent, "top_k": top_k}
-        cache = parts.cache(heads, 1, latent + turned, self.scale, **more)
+        more = {"kind": "mla", "value_size": kv_rank, "top_k": top_k}
+        cache = parts.kv_cache(heads, 1, kv_rank + rope_dim, self.scale, **more)
         add_scales(parts, cache, name, range(1), 1)
 
         def mix(rows: Rows, x: Tensor) -> Tensor:
-            ops, positions, small = rows.ops, rows[index], compress(rows, x)
-            kv, k_turned = split(ops, small, latent, turned)
-            k_turned = ops.rope(ops.reshape(k_turned, (1, turned)), positions, table.value)
-            k = ops.concat([ops.reshape(kv_norm(rows, kv), (1, latent)), k_turned])
+            ops, compressed = rows.ops, compress(rows, x)
+            kv, k_rope = split(ops, compressed, kv_rank, rope_dim)
+            k_rope = ops.rope(ops.reshape(k_rope, (1, rope_dim)), *angles(rows))
+            k = ops.concat([ops.reshape(kv_norm(rows, kv), (1, kv_rank)), k_rope])
             ops.write_kv(*cache.scaled(ops, k, k), *cache.place)
-            q = q_norm(rows, ops.narrow(small, latent + turned, small.shape[1])) if q_norm else x
+            q = (
+                q_norm(rows, ops.narrow(compressed, kv_rank + rope_dim, compressed.shape[1]))
+                if q_norm
+                else x
+            )
             selected = select(rows, x, q) if select else None
-            q, q_turned = split(ops, ops.reshape(queries(rows, q), (heads, size)), still, turned)
-            q = ops.concat([absorb(rows, q), ops.rope(q_turned, positions, table.value)])
-            return cache.attend(ops, q, selected=selected)  # [tokens, heads, latent]
+            q, q_rope = split(ops, ops.reshape(queries(rows, q), (heads, size)), nope_dim, rope_dim)
+            q = ops.concat([absorb(rows, q), ops.rope(q_rope, *angles(rows))])
+            return cache.attend(ops, q, selected=selected)  # [tokens, heads, kv_rank]
 
         def finish(rows: Rows, x: Tensor) -> Tensor:
             return out(rows, rows.ops.reshape(expand(rows, x), (heads * self.value_size,)))
@@ -139,8 +145,8 @@ class LatentAttention:
         """From queries into the latent's space, and from it to values."""
         import torch
 
-        latent, still, each = self.latent, self.still, self.still + self.value_size
-        whole = projection(f"{self.name}.kv_b_proj", self.heads * each, latent)
+        kv_rank, nope_dim, each = self.kv_rank, self.nope_dim, self.nope_dim + self.value_size
+        whole = projection(f"{self.name}.kv_b_proj", self.heads * each, kv_rank)
 
         def stacked(stride: int, within: range) -> list[int]:
             gap = padding(len(within))
@@ -148,11 +154,11 @@ class LatentAttention:
 
         keys = replace(
             whole,
-            rows=as_range(stacked(latent, range(latent))),
-            view=lambda matrix: flatten_transposed(matrix.unflatten(0, (-1, each))[:, :still]),
-            viewed_shape=(self.heads * latent, still),
+            rows=as_range(stacked(kv_rank, range(kv_rank))),
+            view=lambda matrix: flatten_transposed(matrix.unflatten(0, (-1, each))[:, :nope_dim]),
+            viewed_shape=(self.heads * kv_rank, nope_dim),
         )
-        values = replace(whole, rows=stacked(each, range(still, each)))
+        values = replace(whole, rows=stacked(each, range(nope_dim, each)))
         to_latent, to_values = parts.matrix("absorb", keys), parts.matrix("expand", values)
         every = torch.arange(len(own), dtype=torch.int32)[None]
         segments = parts.constant("heads", lambda _: every, wide=True)
@@ -161,4 +167,4 @@ class LatentAttention:
             result = rows.ops.segment_linear(x, stack.value, segments.value, padded(width))
             return trim(rows.ops, result, width)
 
-        return partial(apply, to_latent, latent), partial(apply, to_values, self.value_size)
+        return partial(apply, to_latent, kv_rank), partial(apply, to_values, self.value_size)

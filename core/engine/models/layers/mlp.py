@@ -49,7 +49,7 @@ class GatedMlp:
             halves = [projection(name, size, hidden, own) for name in first]
         gate_up = parts.linear("gate_up", *halves, bias=self.bias)
         stored = projection(last, hidden, size, columns=own)
-        down = parts.linear("down", stored, bias=self.bias, sum=True)
+        down = parts.linear("down", stored, bias=self.bias, row_parallel=True)
         if not self.sparsity:
             return Block(None, lambda r, x: down(r, r.ops.gated_act(kind, gate_up(r, x))))
         import torch
@@ -90,5 +90,5 @@ class Mlp:
         stored = projection(self.up, self.size, hidden, own, None, self.transposed)
         up = parts.linear("up", stored, bias=self.bias)
         stored = projection(self.down, hidden, self.size, None, own, self.transposed)
-        down = parts.linear("down", stored, bias=self.bias, sum=True)
+        down = parts.linear("down", stored, bias=self.bias, row_parallel=True)
         return Block(None, lambda rows, x: down(rows, rows.ops.unary(kind, up(rows, x))))

@@ -29,7 +29,7 @@ def _convolution(
         "taps", lambda read: stored.read(read)[:, 0].T.float().contiguous(), wide=True
     )
     added = parts.vector("taps", stored.bias()) if bias else None
-    cache = parts.cache(1, 1, len(own), 1.0, kind="conv", state_size=width - 1)
+    cache = parts.recurrent_state("conv", (len(own), width - 1))
 
     def convolve(rows: Rows, x: Tensor) -> Tensor:
         x = rows.ops.convolve(x, taps.value, *cache.place)
@@ -58,7 +58,7 @@ class ShortConvolution:
             before, after, x = split(rows.ops, project(rows, x), *[len(own)] * 3)
             return rows.ops.binary("mul", after, convolve(rows, rows.ops.binary("mul", before, x)))
 
-        return Block(mix, parts.linear("out", stored, bias=self.bias, sum=True))
+        return Block(mix, parts.linear("out", stored, bias=self.bias, row_parallel=True))
 
 
 @dataclass(frozen=True)
@@ -99,10 +99,10 @@ class Mamba2:
         rates = parts.vector("ssm", stored, wide=True)
         stored = replace(per_head, name=f"{name}.D", view=lambda skips: skips[:, None])
         skips = parts.vector("ssm", stored, wide=True)
-        cache = parts.cache(heads, groups, size, 1.0, kind="ssm", state_size=state)
+        cache = parts.recurrent_state("ssm", (heads, size, state), groups)
         norm = self._norm(parts, mine, own_groups)
         stored = projection(f"{name}.out_proj", hidden, inner, columns=mine)
-        out = parts.linear("out", stored, bias=self.bias, sum=True)
+        out = parts.linear("out", stored, bias=self.bias, row_parallel=True)
         shortest, longest = self.step_limits
 
         def mix(rows: Rows, x: Tensor) -> Tensor:

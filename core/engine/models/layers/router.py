@@ -16,10 +16,10 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True)
-class Router:
+class ExpertRouter:
     name: str
     experts: int
-    chosen: int
+    top_k: int
     scoring: Literal["softmax", "sigmoid"] = "softmax"
     normalized: bool = True
     """The weights of those chosen add up to `scale`."""
@@ -32,7 +32,7 @@ class Router:
     """Its matrix and its logits are float32, whatever the model's dtype. It has no bias then."""
 
     def build(self, parts: Parts, hidden: int) -> Callable[[Rows, Tensor], tuple[Tensor, Tensor]]:
-        """Gives int32 experts and their weights, both [rows, chosen]."""
+        """Gives int32 experts and their weights, both [rows, top_k]."""
         import torch
 
         gate = parts.linear("router", projection(self.name, self.experts, hidden), bias=self.bias)
@@ -46,7 +46,7 @@ class Router:
             added = correction.value if correction else None
             scoring = "sigmoid" if correction else self.scoring
             experts, weights = ops.route(
-                logits, self.chosen, scoring, self.normalized, self.scale, added, self.groups
+                logits, self.top_k, scoring, self.normalized, self.scale, added, self.groups
             )
             return experts, ops.cast(weights, x.dtype) if gate.matrix.wide else weights
 

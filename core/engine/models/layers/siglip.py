@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from engine.models.builder.parts import Parts
 from engine.models.builder.rows import Rows
 from engine.models.builder.spec import Model
-from engine.models.builder.state import Cache
+from engine.models.builder.state import LayerCache
 from engine.models.checkpoint.stored import Stored
 from engine.models.hf_config import HfConfig
 from engine.models.layers.encoder import EncoderLayers, LayerNames
@@ -60,7 +60,7 @@ class Siglip:
     def tokens(self) -> int:
         return (self.side // self.merged) ** 2
 
-    def build(self, parts: Parts) -> tuple[Model, Cache]:
+    def build(self, parts: Parts) -> tuple[Model, LayerCache]:
         """Its model takes `patches`: [patches, pixel rows * pixel columns * 3], normalised."""
         hidden, size, side, merged = self.layers.hidden, self.patch_size, self.side, self.merged
         kernel = Stored(

@@ -19,10 +19,6 @@ class EmbeddingSpec(Protocol):
     def build(self, parts: Parts, hidden: int) -> Callable[[Rows], Tensor]: ...
 
 
-class HeadSpec(Protocol):
-    def build(self, parts: Parts, hidden: int) -> Function: ...
-
-
 @dataclass(frozen=True)
 class Embedding:
     name: str

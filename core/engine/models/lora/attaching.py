@@ -140,8 +140,7 @@ class Lora:
         segments = self._segments
 
         def adapt(rows: Rows, x: Tensor, result: Tensor) -> Tensor:
-            return rows.ops.lora(
-                result, x, rows.look_up(segments.value, "adapters"), down.value, up.value
-            )
+            own = rows.once("lora", lambda: rows.ops.take_rows(segments.value, rows["adapters"]))
+            return rows.ops.lora(result, x, own, down.value, up.value)
 
         linear.adapt = adapt

@@ -10,7 +10,7 @@ from transformers import AttentionInterface
 
 from engine.models.builder.parts import Linear, Matrix
 from engine.models.builder.rows import Rows
-from engine.models.builder.state import Cache
+from engine.models.builder.state import LayerCache
 
 IMPLEMENTATION = "engine"
 """No mask function has this name, so transformers makes no masks for it."""
@@ -46,7 +46,7 @@ class Link:
 
 
 class Serving(Work):
-    def __init__(self, rows: Rows, caches: list[Cache]) -> None:
+    def __init__(self, rows: Rows, caches: list[LayerCache]) -> None:
         self._rows = rows
         self._ops = rows.ops
         self._caches = caches

@@ -16,7 +16,7 @@ from transformers import CONFIG_MAPPING, MODEL_FOR_CAUSAL_LM_MAPPING
 from engine.models.builder.parts import Parts
 from engine.models.builder.rows import Rows
 from engine.models.builder.spec import Model, ModelSpec
-from engine.models.builder.state import Cache
+from engine.models.builder.state import LayerCache
 from engine.models.checkpoint.stored import Stored
 from engine.models.hf_config import HfConfig
 from engine.models.layers.kv_scales import add_scales
@@ -65,7 +65,7 @@ class TransformersSpec(ModelSpec):
             calls = survey(module, self.vocab_size, parts.context)
         caches, paths = [], {part: path for path, part in module.named_modules()}
         for part, call in calls:
-            caches.append(parts.cache(**call))
+            caches.append(parts.kv_cache(**call))
             add_scales(parts, caches[-1], paths[part], range(call["kv_heads"]), call["kv_heads"])
         return TransformersModel(module, caches)
 
@@ -73,7 +73,7 @@ class TransformersSpec(ModelSpec):
 @dataclass(frozen=True, eq=False)
 class TransformersModel:
     module: Any
-    caches: list[Cache]
+    caches: list[LayerCache]
     """One for each attention call of a forward pass, in order."""
 
     def __call__(self, ops: Ops, **inputs: Tensor) -> Tensor:

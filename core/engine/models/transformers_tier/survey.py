@@ -122,7 +122,7 @@ class _Survey(_StandIns):
         if not _close(_dense(queries * scale, keys, values, reach, cap, sinks), theirs):
             raise UnservableError("its attention computes something that engine's does not")
         more = {"soft_cap": cap, "sinks": sinks is not None, **reach}
-        usual = {"heads": q.shape[1], "kv_heads": k.shape[1], "size": size, "scale": scale}
+        usual = {"heads": q.shape[1], "kv_heads": k.shape[1], "head_size": size, "scale": scale}
         self.caches.append((module, usual | more))
         return super().attend(module, q, k, v, mask, options)
 

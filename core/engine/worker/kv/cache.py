@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from functools import cache
 
 from engine.models.builder.parts import Parts
-from engine.models.builder.state import Cache
+from engine.models.builder.state import LayerCache
 from engine.plugin import Attention, AttentionSpec, Config, Device, EngineError
 from engine.worker.attention.choice import AttentionChoice
 from engine.worker.buffers import Addressing
@@ -62,7 +62,7 @@ class KvCache:
         self._split = -(-tables.least_tokens // self._block_size) if chosen else 1
         self.page_tokens = self._block_size * self._split * self._context.size
 
-        members: dict[tuple[Parts, int, AttentionSpec], list[Cache]] = defaultdict(list)
+        members: dict[tuple[Parts, int, AttentionSpec], list[LayerCache]] = defaultdict(list)
         for model, each in caches:
             if each.local and not each.source:
                 members[model, table_of[each], each.spec].append(each)
@@ -74,7 +74,8 @@ class KvCache:
             for index, each in enumerate(layers):
                 each.place = group.attention, index
             if readers := [each for _, each in caches if each.source in layers]:
-                twin = self._add(model, table, spec, len(layers), group.offset, logit_rows=True)
+                few = not model.every_row  # They then run on the logit rows alone.
+                twin = self._add(model, table, spec, len(layers), group.offset, logit_rows=few)
                 for each in readers:
                     each.place = twin.attention, layers.index(each.source or each)
         states = (end for end, kind in zip(ends, self.tables, strict=True) if kind.recurrent)

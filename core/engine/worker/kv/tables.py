@@ -1,5 +1,6 @@
 """Dealing layers out to block tables, so that a page of any table takes about the same bytes."""
 
+import math
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -65,8 +66,5 @@ def plan_tables(layers: Sequence[AttentionSpec]) -> Tables:
 
 def _nominal_bytes(layer: AttentionSpec) -> int:
     """Of one token, or of one state."""
-    if layer.recurrent:
-        return 4 * layer.num_heads * layer.head_size * (layer.state_size or 0)
-    halves = 1 if layer.kind in ("mla", "indexer") else 2
-    element = {"float32": 4, "fp8": 1}.get(layer.kv_dtype, 2)
-    return halves * layer.num_kv_heads * layer.head_size * element
+    element = 4 if layer.recurrent else {"float32": 4, "fp8": 1}.get(layer.kv_dtype, 2)
+    return element * math.prod(layer.state_shape)
