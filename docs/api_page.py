@@ -10,8 +10,18 @@ import engine.plugin
 import engine_triton
 
 # The modules of the API in reading order. Any other that has a public name comes last.
-READING_ORDER = ("platform", "config", "errors", "device", "ops", "weights", "attention")
-READING_ORDER += ("attention_backend", "graphs", "arrays")
+READING_ORDER = (
+    "platform",
+    "config",
+    "errors",
+    "device",
+    "ops",
+    "weights",
+    "attention",
+    "attention_backend",
+    "graphs",
+    "arrays",
+)
 
 
 def api_page() -> Iterator[str]:
