@@ -15,7 +15,7 @@ from engine import (
 )
 from engine.executor.executor import LocalExecutor
 from engine.grammar.masks import Grammar, _MaskMaker
-from engine.runtime import loop as engine_thread
+from engine.runtime import client
 
 ENDLESS = SamplingParams(max_tokens=None, ignore_eos=True)
 SHORT = SamplingParams(max_tokens=12, ignore_eos=True, seed=0)
@@ -66,7 +66,7 @@ async def drained(llm):
 
 
 def test_deltas_add_up_to_the_cumulative_and_the_final_output(llm, monkeypatch):
-    monkeypatch.setattr(engine_thread, "_WAKE_INTERVAL", 0)
+    monkeypatch.setattr(client, "_WAKE_INTERVAL", 0)
     params = replace(SHORT, n=2, logprobs=2, prompt_logprobs=1)
 
     async def collect(kind):
@@ -91,7 +91,7 @@ def test_the_loop_is_woken_for_first_and_last_tokens_and_once_for_all(
     gated, monkeypatch, kind, wakes
 ):
     llm, gate = gated
-    monkeypatch.setattr(engine_thread, "_WAKE_INTERVAL", 1000)
+    monkeypatch.setattr(client, "_WAKE_INTERVAL", 1000)
 
     async def main():
         loop, calls = asyncio.get_running_loop(), []
@@ -244,7 +244,7 @@ def test_statistics_show_the_queue_a_stall_and_the_totals(gated):
     done = llm.stats()
     assert done.finished == {"stop": 0, "length": 3, "abort": 1, "error": 0}
     assert (done.prompt_tokens, done.generated_tokens) == (7, tokens)
-    sample = llm._model.latencies.registry.get_sample_value
+    sample = llm._model.client.latencies.registry.get_sample_value
     assert sample("engine_time_to_first_token_seconds_count") == 4
     assert sample("engine_inter_token_latency_seconds_count") == tokens - 4
     assert sample("engine_e2e_request_latency_seconds_count") == 3

@@ -17,7 +17,7 @@ from engine import (
     SamplingParams,
     StructuredOutputsParams,
 )
-from engine.runtime.loop import EngineThread
+from engine.runtime.loop import Loop
 from tests.support.models import GPT2, SMALL, load_reference, real_folder, reference_logprobs
 from tests.support.tiny_tokenizer import VOCAB_SIZE
 
@@ -280,7 +280,7 @@ def test_an_interrupt_before_submission_leaves_the_engine_usable(tiny, monkeypat
 
     expected = reply(tiny, IDS, greedy())
     with monkeypatch.context() as patch:
-        patch.setattr(EngineThread, "submit", interrupt)
+        patch.setattr(Loop, "add", interrupt)
         with pytest.raises(KeyboardInterrupt):
             tiny.generate(IDS)
     assert reply(tiny, IDS, greedy()) == expected

@@ -29,7 +29,7 @@ class ChildThread(ChildProcess):
                     parent.receive()
 
     def close(self, patience):
-        self._socket.close()
+        self.socket.close()
 
     def _hung_up(self):
         return WorkerLostError("A worker's thread has ended.")

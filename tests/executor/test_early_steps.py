@@ -96,14 +96,14 @@ def test_sleep_may_come_between_the_halves(
 ):
     settings = {"skip_tokenizer_init": False, "distributed_executor_backend": backend}
     with tiny(tiny_chat_llama, **settings) as llm:
-        (engine,) = llm._model.router._engines
+        engine = llm._model.client._loop
         step, naps = engine.scheduler.step, []
 
         def nap_once():
             if engine.scheduler.counts.steps == 5 and not naps:
                 naps.append(engine.scheduler._steps[0].partial_plan)
-                engine.sleep(1)
-                engine.wake_up()
+                engine._sleep(1)
+                engine._wake()
             return step()
 
         monkeypatch.setattr(engine.scheduler, "step", nap_once)

@@ -12,13 +12,21 @@ import pytest
 from engine import AsyncLLM, EngineError, EngineStoppedError, RequestOutputKind, SamplingParams
 from engine.executor import WorkerLostError
 from engine.executor.remote import RemoteExecutor
-from engine.runtime import loop as engine_thread
+from engine.runtime import mailbox
 from engine.worker.loader import Loader
-from tests.executor.workers import PROMPTS, around_plans, gone, greedy, tiny, workers
+from tests.executor.workers import (
+    POISON,
+    PROMPTS,
+    around_plans,
+    gone,
+    greedy,
+    tiny,
+    workers,
+    write_crashing_plugin,
+)
 from tests.support.server import serve, wait_for
 
 IN_A_PROCESS = {"distributed_executor_backend": "mp"}
-POISON = [11, 299, 12]
 
 
 @pytest.fixture(scope="module")
@@ -151,7 +159,7 @@ def test_an_idle_or_sleeping_worker_that_dies_is_replaced(llm):
 @pytest.mark.slow
 @pytest.mark.parametrize("when", ["in a step", "while it starts"])
 def test_closing_does_not_wait_for_a_hung_worker(tiny_llama, monkeypatch, when):
-    monkeypatch.setattr(engine_thread, "_CLOSE_TIMEOUT", 20)
+    monkeypatch.setattr(mailbox, "_CLOSE_TIMEOUT", 20)
     others = workers()
     with ThreadPoolExecutor(1) as pool, tiny(tiny_llama, **IN_A_PROCESS) as llm:
         (worker,) = set(workers()) - set(others)
@@ -195,33 +203,12 @@ def test_a_hung_rank_is_replaced_with_its_peer(tiny_llama, monkeypatch):
         assert all(map(gone, old))
 
 
-CRASHING_PLUGIN = f"""
-import ctypes, resource
-from engine.plugin import hookimpl
-
-@hookimpl(wrapper=True)
-def engine_create_worker():
-    worker = yield
-    submit = worker.submit
-    def crash(plan):
-        if str({POISON})[1:-1] in str(plan.token_ids.tolist()):
-            resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-            ctypes.string_at(0)
-        return submit(plan)
-    worker.submit = crash
-    return worker
-"""
-
-
 @pytest.mark.slow
 def test_a_server_outlives_a_poison_request_and_says_503_when_workers_cannot_return(
     tiny_chat_llama, tmp_path
 ):
     model = shutil.copytree(tiny_chat_llama, tmp_path / "model")
-    (tmp_path / "crashing.py").write_text(CRASHING_PLUGIN)
-    (info := tmp_path / "crashing-1.dist-info").mkdir()
-    (info / "METADATA").write_text("Metadata-Version: 2.1\nName: crashing\nVersion: 1\n")
-    (info / "entry_points.txt").write_text("[engine.plugins.v1]\ncrashing = crashing\n")
+    write_crashing_plugin(tmp_path)
     flags = "--distributed-executor-backend", "mp", "--served-model-name", "m"
     with serve(model, *flags, env={"PYTHONPATH": str(tmp_path)}) as server:
 

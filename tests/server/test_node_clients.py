@@ -97,7 +97,7 @@ def test_codex_finishes_a_tool_loop(agent, modules, tmp_path):
     first_tokens = len(agent.llm.get_tokenizer().encode(first))
     assert events[-1]["usage"]["cached_input_tokens"] > first_tokens - BLOCK
     # The script's grammar stood in for that of Codex's tools, which must compile too.
-    agent.llm._model.admission.prepare("Hi", agent.params[-1], None, None)
+    agent.llm._model.processor.prepare("Hi", agent.params[-1], None, None)
 
 
 @pytest.mark.parametrize(("stream", "store"), [(False, True), (True, True), (True, False)])

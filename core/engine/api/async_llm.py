@@ -13,10 +13,11 @@ from weakref import WeakKeyDictionary, WeakValueDictionary
 
 from engine.api.base_llm import BaseLLM
 from engine.api.loaded_model import LoadedModel
-from engine.api.pooling import Pooling, PoolingCall, is_finished
+from engine.api.pooling import PoolingCall, PoolingProcessor
 from engine.inputs.image_prompts import DECODERS, needs_download
 from engine.inputs.params import PoolingParams, RequestOutputKind, SamplingParams
 from engine.inputs.prompts import Prompt, prompt_parts
+from engine.outputs.request import OutputReader, Request
 from engine.outputs.results import (
     ClassificationOutput,
     EmbeddingOutput,
@@ -24,7 +25,6 @@ from engine.outputs.results import (
     RequestOutput,
     ScoringOutput,
 )
-from engine.runtime.request import Reader, Request
 
 T = TypeVar("T")
 
@@ -83,7 +83,7 @@ class AsyncLLM(BaseLLM):
         """For the server: prompts with the same `group` get one request's share between them."""
         loop, parts = asyncio.get_running_loop(), prompt_parts(prompt)
         params = SamplingParams() if sampling_params is None else sampling_params
-        prepare = partial(self._model.admission.prepare, parts, params, request_id, lora_request)
+        prepare = partial(self._model.processor.prepare, parts, params, request_id, lora_request)
         aborted = threading.Event()
         if request_id is not None:
             self._preparing[request_id] = aborted
@@ -93,7 +93,7 @@ class AsyncLLM(BaseLLM):
             if request_id is not None and self._preparing.get(request_id) is aborted:
                 del self._preparing[request_id]
         stream = OutputStream(self._model, request)
-        self._model.router.submit([request], _Waker(loop), group)
+        self._model.client.submit([request], _Waker(loop), group)
         self._streams[request.request_id] = stream
         if aborted.is_set():
             stream.abort()
@@ -116,7 +116,9 @@ class AsyncLLM(BaseLLM):
         truncate_prompt_tokens: int | None = None,
     ) -> list[PoolingRequestOutput[EmbeddingOutput]]:
         """A vector for each text, in order."""
-        pooling = Pooling(self._model.admission, "embed", pooling_params, truncate_prompt_tokens)
+        pooling = PoolingProcessor(
+            self._model.processor, "embed", pooling_params, truncate_prompt_tokens
+        )
         return await self._pool(pooling.embed, prompts)
 
     async def classify(
@@ -127,7 +129,9 @@ class AsyncLLM(BaseLLM):
         truncate_prompt_tokens: int | None = None,
     ) -> list[PoolingRequestOutput[ClassificationOutput]]:
         """The probability of each of `labels`, for each text."""
-        pooling = Pooling(self._model.admission, "classify", pooling_params, truncate_prompt_tokens)
+        pooling = PoolingProcessor(
+            self._model.processor, "classify", pooling_params, truncate_prompt_tokens
+        )
         return await self._pool(pooling.classify, prompts)
 
     async def score(
@@ -140,27 +144,29 @@ class AsyncLLM(BaseLLM):
         truncate_prompt_tokens: int | None = None,
     ) -> list[PoolingRequestOutput[ScoringOutput]]:
         """How well each document suits its query, or the one query."""
-        pooling = Pooling(self._model.admission, "score", pooling_params, truncate_prompt_tokens)
+        pooling = PoolingProcessor(
+            self._model.processor, "score", pooling_params, truncate_prompt_tokens
+        )
         return await self._pool(pooling.score, queries, documents)
 
     async def sleep(self, level: int = 1) -> None:
         """As `LLM.sleep`."""
-        await asyncio.to_thread(self._model.sleep, level)
+        await asyncio.to_thread(self._model.client.sleep, level)
 
     async def wake_up(self) -> None:
         """As `LLM.wake_up`."""
-        await asyncio.to_thread(self._model.wake_up)
+        await asyncio.to_thread(self._model.client.wake_up)
 
     async def is_sleeping(self) -> bool:
-        return self._model.is_sleeping()
+        return self._model.client.asleep
 
     async def start_profile(self) -> None:
         """As `LLM.start_profile`."""
-        await asyncio.to_thread(self._model.start_profile)
+        await asyncio.to_thread(self._model.client.start_profile)
 
     async def stop_profile(self) -> str:
         """As `LLM.stop_profile`."""
-        return await asyncio.to_thread(self._model.stop_profile)
+        return await asyncio.to_thread(self._model.client.stop_profile)
 
     async def __aenter__(self) -> Self:
         return self
@@ -184,7 +190,7 @@ class AsyncLLM(BaseLLM):
 
     async def _tokenize(self, prompt: Prompt) -> list[int]:
         """For the server: the tokens that `submit` would give the model."""
-        parts, tokenize = prompt_parts(prompt), self._model.admission.tokenize
+        parts, tokenize = prompt_parts(prompt), self._model.processor.tokenize
         if "multi_modal_data" in parts:
             loop = asyncio.get_running_loop()
             return await loop.run_in_executor(self._readers(parts), tokenize, parts)
@@ -203,13 +209,13 @@ class AsyncLLM(BaseLLM):
         for request in call.requests:
             request.on_news = news.set
         try:
-            self._model.router.submit(call.requests, _Waker(asyncio.get_running_loop()))
+            self._model.client.submit(call.requests, _Waker(asyncio.get_running_loop()))
             for request in call.requests:
-                while not is_finished(request):
+                while not request.is_finished():
                     news.clear()
                     await news.wait()
         finally:
-            self._model.router.abort(call.requests)
+            self._model.client.abort(call.requests)
         return call.outputs() if len(call.requests) <= 16 else await asyncio.to_thread(call.outputs)
 
 
@@ -219,7 +225,7 @@ class OutputStream:
     def __init__(self, model: LoadedModel, request: Request) -> None:
         self._model = model  # It stays open while the stream lives.
         self._request = request
-        self._reader = Reader(request, request.params.output_kind)
+        self._reader = OutputReader(request, request.params.output_kind)
         self._news = asyncio.Event()
         request.on_news = self._news.set
 
@@ -242,9 +248,9 @@ class OutputStream:
     async def result(self) -> RequestOutput:
         """The whole output, once it is finished, whatever has been read already."""
         self._request.streamed = False
-        return await self._next(Reader(self._request, RequestOutputKind.FINAL_ONLY))
+        return await self._next(OutputReader(self._request, RequestOutputKind.FINAL_ONLY))
 
-    async def _next(self, reader: Reader) -> RequestOutput:
+    async def _next(self, reader: OutputReader) -> RequestOutput:
         while (output := reader.read()) is None:
             self._news.clear()
             await self._news.wait()
@@ -252,7 +258,7 @@ class OutputStream:
 
     def abort(self) -> None:
         """Free the request's work before the next step. It is harmless after the end."""
-        self._model.router.abort([self._request])
+        self._model.client.abort([self._request])
 
     def __enter__(self) -> Self:
         return self

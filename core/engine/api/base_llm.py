@@ -23,9 +23,11 @@ class BaseLLM:
         self._attach(LoadedModel(config, plugins))
 
     @classmethod
-    def _from_config(cls, config: Config, plugins: Plugins | None = None) -> Self:
+    def _from_config(
+        cls, config: Config, plugins: Plugins | None = None, *, serving: bool = False
+    ) -> Self:
         self = cls.__new__(cls)
-        self._attach(LoadedModel(config, plugins))
+        self._attach(LoadedModel(config, plugins, serving))
         return self
 
     def _attach(self, model: LoadedModel) -> None:
@@ -34,12 +36,12 @@ class BaseLLM:
     @property
     def task(self) -> str:
         """What the model is for: "generate", "embed" or "classify"."""
-        return self._model.admission.spec.task
+        return self._model.processor.spec.task
 
     @property
     def labels(self) -> tuple[str, ...]:
         """The names of a classifier's classes."""
-        spec = self._model.admission.spec
+        spec = self._model.processor.spec
         return spec.pooling.labels if isinstance(spec, PoolingSpec) else ()
 
     @property
@@ -77,11 +79,11 @@ class BaseLLM:
 
     def stats(self) -> EngineStats:
         """The engine's counters and health, as they are now."""
-        return self._model.router.stats()
+        return self._model.client.stats()
 
     def close(self) -> None:
         """Free the device. Unfinished requests raise `EngineStoppedError`."""
-        self._model.router.close()
+        self._model.client.close()
 
     def __enter__(self) -> Self:
         return self

@@ -8,12 +8,13 @@ from threading import current_thread, main_thread
 from typing import Any, TypeVar, cast
 
 from engine.api.base_llm import BaseLLM
-from engine.api.pooling import Pooling, PoolingCall, is_finished
+from engine.api.pooling import PoolingCall, PoolingProcessor
 from engine.inputs.arguments import explains_arguments
 from engine.inputs.errors import RequestError
 from engine.inputs.messages import Message
 from engine.inputs.params import PoolingParams, RequestOutputKind, SamplingParams
 from engine.inputs.prompts import Prompt, as_batch
+from engine.outputs.request import OutputReader, Request
 from engine.outputs.results import (
     ClassificationOutput,
     EmbeddingOutput,
@@ -21,7 +22,6 @@ from engine.outputs.results import (
     RequestOutput,
     ScoringOutput,
 )
-from engine.runtime.request import Reader, Request
 
 T = TypeVar("T")
 
@@ -43,7 +43,7 @@ class LLM(BaseLLM):
         params = SamplingParams() if sampling_params is None else sampling_params
         each = _for_each(batch, params, "sampling_params", "SamplingParams")
         adapters = _for_each(batch, lora_request, "lora_request", "adapters")
-        prepare, requests = self._model.admission.prepare, []
+        prepare, requests = self._model.processor.prepare, []
         for index, prompt in enumerate(batch):
             try:
                 requests.append(prepare(prompt, each[index], None, adapters[index]))
@@ -96,7 +96,7 @@ class LLM(BaseLLM):
         lora_request: str | None = None,
     ) -> Generator[RequestOutput, None, None]:
         """Deltas as they come. Closing or dropping the iterator aborts the request."""
-        request = self._model.admission.prepare(
+        request = self._model.processor.prepare(
             prompt, sampling_params or SamplingParams(), None, lora_request
         )
         return self._run([request], RequestOutputKind.DELTA)
@@ -111,7 +111,9 @@ class LLM(BaseLLM):
         use_tqdm: bool | None = None,
     ) -> list[PoolingRequestOutput[EmbeddingOutput]]:
         """A vector for each text, in order."""
-        pooling = Pooling(self._model.admission, "embed", pooling_params, truncate_prompt_tokens)
+        pooling = PoolingProcessor(
+            self._model.processor, "embed", pooling_params, truncate_prompt_tokens
+        )
         return self._pool(pooling.embed(prompts), use_tqdm)
 
     @explains_arguments
@@ -124,7 +126,9 @@ class LLM(BaseLLM):
         use_tqdm: bool | None = None,
     ) -> list[PoolingRequestOutput[ClassificationOutput]]:
         """The probability of each of `labels`, for each text."""
-        pooling = Pooling(self._model.admission, "classify", pooling_params, truncate_prompt_tokens)
+        pooling = PoolingProcessor(
+            self._model.processor, "classify", pooling_params, truncate_prompt_tokens
+        )
         return self._pool(pooling.classify(prompts), use_tqdm)
 
     @explains_arguments
@@ -139,50 +143,52 @@ class LLM(BaseLLM):
         use_tqdm: bool | None = None,
     ) -> list[PoolingRequestOutput[ScoringOutput]]:
         """How well each document suits its query, or the one query."""
-        pooling = Pooling(self._model.admission, "score", pooling_params, truncate_prompt_tokens)
+        pooling = PoolingProcessor(
+            self._model.processor, "score", pooling_params, truncate_prompt_tokens
+        )
         return self._pool(pooling.score(queries, documents), use_tqdm)
 
     def sleep(self, level: int = 1) -> None:
         """Give back the KV cache's memory. Level 1 also moves the weights to the host, and level 2
         drops them. Unfinished requests pause until `wake_up`; new ones raise `EngineStoppedError`.
         """
-        self._model.sleep(level)
+        self._model.client.sleep(level)
 
     def wake_up(self) -> None:
         """Undo `sleep`. If the memory has been taken meanwhile, it raises, and sleeps on."""
-        self._model.wake_up()
+        self._model.client.wake_up()
 
     def is_sleeping(self) -> bool:
-        return self._model.is_sleeping()
+        return self._model.client.asleep
 
     def start_profile(self) -> None:
         """Begin to note the time of every step and op, on every worker."""
-        self._model.start_profile()
+        self._model.client.start_profile()
 
     def stop_profile(self) -> str:
         """Write a trace for each worker under `profile_dir`, and return the table of op times."""
-        return self._model.stop_profile()
+        return self._model.client.stop_profile()
 
     def _pool(self, call: PoolingCall[T], use_tqdm: bool | None) -> list[PoolingRequestOutput[T]]:
         news: SimpleQueue[list[Request]] = SimpleQueue()
         try:
-            self._model.router.submit(call.requests, news.put)
+            self._model.client.submit(call.requests, news.put)
             for request in _with_progress(call.requests, len(call.requests), use_tqdm):
-                while not is_finished(request):
+                while not request.is_finished():
                     news.get()
         finally:
-            self._model.router.abort(call.requests)
+            self._model.client.abort(call.requests)
         return call.outputs()
 
     def _run(
         self, requests: list[Request], kind: RequestOutputKind
     ) -> Generator[RequestOutput, None, None]:
-        readers = {request: Reader(request, kind) for request in requests}
+        readers = {request: OutputReader(request, kind) for request in requests}
         for request in requests:
             request.streamed = kind != RequestOutputKind.FINAL_ONLY
         news: SimpleQueue[list[Request]] = SimpleQueue()
         try:
-            self._model.router.submit(requests, news.put)
+            self._model.client.submit(requests, news.put)
             while readers:
                 for request in news.get():
                     if request in readers and (output := readers[request].read()):
@@ -190,7 +196,7 @@ class LLM(BaseLLM):
                             del readers[request]
                         yield output
         finally:
-            self._model.router.abort(requests)
+            self._model.client.abort(requests)
 
 
 def _for_each(prompts: list[Prompt], given: Any, param: str, noun: str) -> Sequence[Any]:

@@ -1,13 +1,12 @@
 """A model that has been started: what stands behind an `LLM` or an `AsyncLLM`."""
 
 import logging
-import threading
 import weakref
-from contextlib import suppress
+from dataclasses import replace
 
-from engine.api.admission import Admission, check_small_files
+from engine.api.processor import InputProcessor, check_small_files
 from engine.discovery import Plugins
-from engine.executor import resolve_model, start_executors
+from engine.executor import ResolvedModel, resolve_model
 from engine.inputs.chat_prompts import ChatPrompts
 from engine.inputs.chat_template import ChatTemplate, check_variables, load_chat_template
 from engine.inputs.context_limit import ContextLimit
@@ -18,79 +17,69 @@ from engine.inputs.tokenizer import ModelTokenizer
 from engine.models.checkpoint.added_tokens import INFILL_TOKENS
 from engine.models.lora.peft_files import adapter_paths
 from engine.models.registry import model_spec
-from engine.plugin import Config, EngineError
-from engine.runtime.loop import EngineThread
-from engine.runtime.router import Router
-from engine.runtime.stats import Latencies
-from engine.runtime.trace import write_traces
-from engine.scheduler import Scheduler, choose_speculation
+from engine.plugin import Config
+from engine.runtime.client import EngineClient
 
 
 class LoadedModel:
-    """`admission` makes requests and `router` runs them, until it is closed or this is dropped."""
+    """`processor` makes requests and `client` runs them, until it is closed or this is dropped."""
 
-    def __init__(self, config: Config, plugins: Plugins | None) -> None:
-        self.sampling_defaults = defaults = SamplingDefaults.read(config)
+    def __init__(self, config: Config, plugins: Plugins | None, serving: bool = False) -> None:
+        """`serving`: this process will also answer HTTP."""
+        self.sampling_defaults = SamplingDefaults.read(config)
         check_variables(config.default_chat_template_kwargs or {}, "default_chat_template_kwargs")
         model = resolve_model(config, plugins)
         if model.awaits_download:
-            check_small_files(defaults, model.checkpoints[0])
-        executors = start_executors(model)
-        executor, asked = executors[0], config.max_model_len
+            check_small_files(self.sampling_defaults, model.checkpoints[0])
+        self.selection, mode = model.selection, model.config.loop_mode
+        if mode == "auto":
+            mode = model.selection.platform.loop_mode if serving else "thread"
+        self.client = EngineClient(model, own_process=mode == "process")
+        weakref.finalize(self, self.client.close)  # Also runs when the interpreter exits.
         try:
-            self.config = config = executor.config
-            self.selection = model.selection
-            self.capacity = executor.capacity
-            self.notes = executor.notes
-            self.adapters = list(adapter_paths(config))
-            self.checkpoint = checkpoint = executor.checkpoint
-            self.vocab_size = model_spec(checkpoint).vocab_size
-            self.tokenizer: ModelTokenizer | None = None
-            self.chat_template: ChatTemplate | None = None
-            if not config.skip_tokenizer_init:
-                self.tokenizer = ModelTokenizer(checkpoint)
-                self.chat_template = load_chat_template(
-                    checkpoint, self.tokenizer.named_tokens, config.chat_template
-                )
-            schedulers = [
-                Scheduler.from_config(config, e.capacity, e.submit, e.submit_early)
-                for e in executors
-            ]
-            if model_spec(checkpoint).task == "generate":
-                self.notes["speculation"] = choose_speculation(config, self.capacity)[1]
-            self.max_model_len = min(scheduler.max_model_len for scheduler in schedulers)
-            block_bytes = executor.block_bytes
-            longest = min(model_spec(each).context for each in model.checkpoints)
-            limit = ContextLimit(self.max_model_len, longest, asked, self.capacity, block_bytes)
-            self.admission = Admission(checkpoint, self.tokenizer, limit, config, defaults)
-            if defaults.values or not defaults.from_model:
-                values = self.admission.defaults.items()
-                self.notes["sampling"] = ", ".join(f"{name} {value}" for name, value in values)
-            self._infill = None
-            if self.tokenizer:
-                declared = checkpoint.read_json("tokenizer_config.json").get(INFILL_TOKENS, {})
-                self._infill = Infill(self.tokenizer, declared)
-            self._chat_prompts = None
-            if self.tokenizer and self.chat_template:
-                images = self.admission.images is not None
-                self._chat_prompts = ChatPrompts(
-                    self.chat_template, self.tokenizer, images, config.default_chat_template_kwargs
-                )
+            self._load_inputs(model, config.max_model_len)
         except BaseException:
-            for executor in executors:
-                executor.close()
+            self.client.close()
             raise
-        self.latencies = Latencies()
-        copies = zip(schedulers, executors, strict=True)
-        self.router = Router([EngineThread(*copy, self.latencies) for copy in copies])
-        self._operating = threading.Lock()  # Held to sleep, wake, and start or stop a profile.
-        self._profiling = False
-        weakref.finalize(self, self.router.close)  # Also runs when the interpreter exits.
+        if mode == "process":
+            self.notes["loop"] = "in a process of its own"
         for topic, note in self.notes.items():
             logging.getLogger("engine").info("%s: %s", topic, note)
 
+    def _load_inputs(self, model: ResolvedModel, asked_length: int | None) -> None:
+        self.capacity, block_bytes, self.max_model_len, self.notes = self.client.report
+        served = self.capacity.limits.max_model_len
+        self.config = config = replace(model.config, max_model_len=served)
+        self.adapters = list(adapter_paths(config))
+        self.checkpoint = checkpoint = model.downloaded_checkpoint()
+        self.vocab_size = model_spec(checkpoint).vocab_size
+        longest = min(model_spec(each).context for each in model.checkpoints)
+        limit = ContextLimit(self.max_model_len, longest, asked_length, self.capacity, block_bytes)
+        self.tokenizer = tokenizer = (
+            None if config.skip_tokenizer_init else ModelTokenizer(checkpoint)
+        )
+        defaults = self.sampling_defaults
+        self.processor = InputProcessor(checkpoint, tokenizer, limit, config, defaults)
+        if defaults.values or not defaults.from_model:
+            values = self.processor.defaults.items()
+            self.notes["sampling"] = ", ".join(f"{name} {value}" for name, value in values)
+        self.chat_template: ChatTemplate | None = None
+        self._infill: Infill | None = None
+        self._chat_prompts: ChatPrompts | None = None
+        if tokenizer is None:
+            return
+        declared = checkpoint.read_json("tokenizer_config.json").get(INFILL_TOKENS, {})
+        self._infill = Infill(tokenizer, declared)
+        if template := load_chat_template(checkpoint, tokenizer.named_tokens, config.chat_template):
+            images, variables = (
+                self.processor.images is not None,
+                config.default_chat_template_kwargs,
+            )
+            self.chat_template = template
+            self._chat_prompts = ChatPrompts(template, tokenizer, images, variables)
+
     def chat_prompts(self) -> ChatPrompts:
-        self.admission.require("generate")
+        self.processor.require("generate")
         if self.tokenizer is None:
             raise needs_tokenizer("messages")
         if self._chat_prompts is None:
@@ -102,42 +91,7 @@ class LoadedModel:
         return self._chat_prompts
 
     def infill(self) -> Infill:
-        self.admission.require("generate")
+        self.processor.require("generate")
         if self._infill is None:
             raise needs_tokenizer("suffix")
         return self._infill
-
-    def sleep(self, level: int) -> None:
-        if level not in (1, 2) or isinstance(level, bool):
-            raise RequestError(f"`level` must be 1 or 2, not {level!r}.", "level")
-        with self._operating:
-            self.router.everywhere(lambda engine: engine.sleep(level))
-
-    def wake_up(self) -> None:
-        with self._operating:
-            self.router.everywhere(EngineThread.wake_up)
-
-    def is_sleeping(self) -> bool:
-        return self.router.asleep
-
-    def start_profile(self) -> None:
-        if self.config.profile_dir is None:
-            raise EngineError("A profile needs a folder to go to. Start with --profile-dir.")
-        with self._operating:
-            if self._profiling:
-                raise EngineError("A profile is being taken already. Stop it first.")
-            try:
-                self.router.everywhere(lambda engine: engine.call("start_profile"))
-            except EngineError:
-                with suppress(EngineError):  # Other copies have begun, and would never end.
-                    self.router.everywhere(lambda engine: engine.call("stop_profile"))
-                raise
-            self._profiling = True
-
-    def stop_profile(self) -> str:
-        with self._operating:
-            if not self._profiling or self.config.profile_dir is None:
-                raise EngineError("No profile is being taken. Start one first.")
-            self._profiling = False
-            copies = self.router.everywhere(lambda engine: engine.call("stop_profile"))
-        return write_traces(self.config.profile_dir, [spans for copy in copies for spans in copy])

@@ -8,20 +8,19 @@ from typing import Any, Generic, TypeVar
 import numpy as np
 from numpy import ndarray
 
-from engine.api.admission import Admission
+from engine.api.processor import InputProcessor
 from engine.inputs.errors import PromptTooLongError, RequestError, check_unicode, needs_tokenizer
 from engine.inputs.params import PoolingParams, RequestOutputKind, SamplingParams
 from engine.inputs.pooling_tokens import Text, Tokens, tokenize_texts
 from engine.inputs.prompts import as_batch, cache_salt, prompt_parts
 from engine.models.decoder.pooling import PoolingSpec, Squash
+from engine.outputs.request import Choice, Request
 from engine.outputs.results import (
     ClassificationOutput,
     EmbeddingOutput,
     PoolingRequestOutput,
     ScoringOutput,
 )
-from engine.plugin import EngineError
-from engine.runtime.request import Choice, Request
 from engine.scheduler import Sampling, Sequence
 
 T = TypeVar("T")
@@ -34,30 +33,34 @@ class PoolingCall(Generic[T]):
     """For when all of them have finished."""
 
 
-class Pooling:
+class PoolingProcessor:
     """Each method checks all of its inputs, and may run on any thread."""
 
     def __init__(
-        self, admission: Admission, task: str, params: PoolingParams | None, truncate: int | None
+        self,
+        processor: InputProcessor,
+        task: str,
+        params: PoolingParams | None,
+        truncate: int | None,
     ) -> None:
-        if task == "score" and admission.spec.task != "generate":
-            task = admission.spec.task
-        admission.require(task)
-        assert isinstance(admission.spec, PoolingSpec)
+        if task == "score" and processor.spec.task != "generate":
+            task = processor.spec.task
+        processor.require(task)
+        assert isinstance(processor.spec, PoolingSpec)
         if not isinstance(params, PoolingParams | None):
             raise RequestError("`pooling_params` must be a PoolingParams.", "pooling_params")
         params = params or PoolingParams()
         if truncate is not None:
             params = replace(params, truncate_prompt_tokens=truncate)
-        self._admission = admission
-        self._spec, self._pooling = admission.spec, admission.spec.pooling
+        self._processor = processor
+        self._spec, self._pooling = processor.spec, processor.spec.pooling
         self._params = params
         if (params.dimensions or 0) > (self._spec.size if task == "embed" else 0):
             most = f"at most {self._spec.size:,}" if task == "embed" else "left out"
             raise RequestError(f"`dimensions` must be {most} for this model.", "dimensions")
-        if (params.truncate_prompt_tokens or 0) > admission.context:
+        if (params.truncate_prompt_tokens or 0) > processor.context:
             raise RequestError(
-                f"`truncate_prompt_tokens` must be at most {admission.context:,}, or -1 for that.",
+                f"`truncate_prompt_tokens` must be at most {processor.context:,}, or -1 for that.",
                 "truncate_prompt_tokens",
             )
         if params.prompt_name not in (None, *self._pooling.prompts):
@@ -129,13 +132,13 @@ class Pooling:
     def _requests(
         self, inputs: SequenceOf[Mapping[str, Any]], prefix: str, noun: str = "Input"
     ) -> list[Request]:
-        admission, pooling = self._admission, self._pooling
+        processor, pooling = self._processor, self._pooling
         params, sampling = SamplingParams(output_kind=RequestOutputKind.FINAL_ONLY), Sampling()
         unpooled = 0 if pooling.include_prompt or not prefix else self._prefix_length(prefix)
         requests = []
         for index, (ids, types) in enumerate(self._tokenize(inputs, prefix)):
             left_out = 0 if "prompt_token_ids" in inputs[index] else unpooled
-            if not left_out < len(ids) <= admission.context:
+            if not left_out < len(ids) <= processor.context:
                 raise self._unfit(f"{noun} {index}", len(ids) - left_out)
             while ids[-1] == pooling.padding and len(ids) > 1:
                 ids.pop()
@@ -145,12 +148,12 @@ class Pooling:
             salt = cache_salt({"cache_salt": self._params.cache_salt or "", **inputs[index]})
             seq = Sequence(ids, sampling, cache_salt=salt, token_inputs=extras, pooling=True)
             choices = [Choice(seq, params, None)]
-            requests.append(Request(admission.new_id(), None, ids, params, None, choices))
+            requests.append(Request(processor.new_id(), None, ids, params, None, choices))
         return requests
 
     def _tokenize(self, inputs: SequenceOf[Mapping[str, Any]], prefix: str) -> list[Tokens]:
-        admission, cut = self._admission, self._params.truncate_prompt_tokens
-        limit = admission.context if cut in (None, -1) else int(cut or 0)
+        processor, cut = self._processor, self._params.truncate_prompt_tokens
+        limit = processor.context if cut in (None, -1) else int(cut or 0)
         found: dict[int, Tokens] = {}
         texts: dict[bool, dict[int, Text]] = {True: {}, False: {}}  # By `add_special_tokens`.
         for index, parts in enumerate(inputs):
@@ -158,16 +161,16 @@ class Pooling:
                 raise RequestError("The model reads text only. Leave the images out.", "prompt")
             if (ids := parts.get("prompt_token_ids")) is not None:
                 ids = list(ids)[:limit] if cut else ids
-                found[index] = Tokens(admission.token_ids(ids, "prompt"), None)
+                found[index] = Tokens(processor.token_ids(ids, "prompt"), None)
             else:
                 special = parts.get("add_special_tokens", True)
                 texts[special][index] = self._text(parts["prompt"], prefix)
         for special, batch in texts.items():
             if not batch:
                 continue
-            if admission.tokenizer is None:
+            if processor.tokenizer is None:
                 raise needs_tokenizer("prompt")
-            tokens = tokenize_texts(admission.tokenizer, batch.values(), special, limit, bool(cut))
+            tokens = tokenize_texts(processor.tokenizer, batch.values(), special, limit, bool(cut))
             found.update(zip(batch, tokens, strict=True))
         typed = getattr(self._spec.body, "token_types", 0) > 1
         return [found[i] if typed else Tokens(found[i].ids, None) for i in range(len(inputs))]
@@ -179,7 +182,7 @@ class Pooling:
         return (prefix + text).lower() if self._pooling.lower_case else prefix + text
 
     def _prefix_length(self, prefix: str) -> int:
-        if (tokenizer := self._admission.tokenizer) is None:
+        if (tokenizer := self._processor.tokenizer) is None:
             return 0
         ids = tokenizer.encode(str(self._text(prefix, "")))
         return len(ids) - bool(ids and ids[-1] in tokenizer.special_ids)
@@ -189,20 +192,10 @@ class Pooling:
             return RequestError(f"{which} is empty. Give at least one token.", "prompt")
         return PromptTooLongError(
             f"{which} is longer than the model's context length of "  # LiteLLM knows these words.
-            f"{self._admission.context:,} tokens. Shorten it, or set `truncate_prompt_tokens` "
+            f"{self._processor.context:,} tokens. Shorten it, or set `truncate_prompt_tokens` "
             "to -1.",
             "prompt",
         )
-
-
-def is_finished(request: Request) -> bool:
-    """Raises the request's error."""
-    reason = request.choices[0].finish_reason
-    if request.error is not None:
-        raise request.error
-    if reason == "abort":
-        raise EngineError("The request was aborted.")
-    return reason is not None
 
 
 def _parts(prompts: object) -> list[dict[str, Any]]:

@@ -28,7 +28,7 @@ def serve(config: Config, server: ServerSettings, plugins: Plugins) -> None:
         from engine.server.service import Service
 
         log_to_stderr()
-        with AsyncLLM._from_config(config, plugins) as llm:
+        with AsyncLLM._from_config(config, plugins, serving=True) as llm:
             service = Service(llm, config.model, server, server.max_queued_requests)
             if server.generate_api_key and not server.api_key:
                 server = replace(server, api_key=(_new_key(),))

@@ -45,7 +45,7 @@ class Channel:
     """Pickles over a socket. Any thread may send, and one may receive."""
 
     def __init__(self, end: socket.socket) -> None:
-        self._socket = end
+        self.socket = end
         self._poll = select.poll()
         self._poll.register(end, select.POLLIN)
         self._sending = threading.Lock()
@@ -56,7 +56,7 @@ class Channel:
         """If the other end has gone, it is `receive` that says so."""
         data = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
         with self._sending, suppress(ConnectionError):
-            self._socket.sendall(len(data).to_bytes(_HEADER) + data)
+            self.socket.sendall(len(data).to_bytes(_HEADER) + data)
 
     def receive(self, seconds: float | None = None) -> Any:
         """The next message, or None after so long a silence."""
@@ -64,9 +64,15 @@ class Channel:
             pass
         return self._inbox.popleft() if self._inbox else None
 
+    def receive_all(self) -> list[object]:
+        """The messages that have come, without waiting."""
+        if not self._inbox:
+            self._read(0)
+        return [self._inbox.popleft() for _ in range(len(self._inbox))]
+
     def hang_up(self) -> None:
         with suppress(OSError):
-            self._socket.shutdown(socket.SHUT_WR)
+            self.socket.shutdown(socket.SHUT_WR)
 
     def _read(self, seconds: float | None) -> bool:
         """Take in all that has come: a reader that waits for the GIL must not fall behind."""
@@ -74,7 +80,7 @@ class Channel:
             return False
         data, unread = b"", self._unread
         with suppress(ConnectionError):
-            data = self._socket.recv(_READ)
+            data = self.socket.recv(_READ)
         if not data:
             raise self._hung_up()
         unread += data
@@ -152,9 +158,9 @@ class ChildProcess(Channel):
     def close(self, patience: float) -> None:
         """End it. It gets so many seconds to close its device."""
         self.hang_up()
-        with self._socket, suppress(OSError):
-            self._socket.settimeout(patience)
-            while self._socket.recv(_READ):
+        with self.socket, suppress(OSError):
+            self.socket.settimeout(patience)
+            while self.socket.recv(_READ):
                 pass
         self._kill()
         self._closed.set()

@@ -6,11 +6,12 @@ import threading
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from engine.discovery import Plugins, Selection
 from engine.models.checkpoint.checkpoint import Checkpoint
-from engine.models.hub.finding import awaits_download
+from engine.models.hub.finding import awaits_download, locate_checkpoint
 from engine.models.lora.peft_files import Adapter
 from engine.plugin import (
     Capacity,
@@ -43,9 +44,14 @@ class ResolvedModel:
     """The model's, and then its draft model's."""
     adapters: Sequence[Adapter]
 
-    @property
+    @cached_property
     def awaits_download(self) -> bool:
+        """As it was before the workers started."""
         return any(map(awaits_download, self.checkpoints))
+
+    def downloaded_checkpoint(self) -> Checkpoint:
+        """The model's, for when the workers have started."""
+        return locate_checkpoint(self.config) if self.awaits_download else self.checkpoints[0]
 
 
 class Executor(ABC):

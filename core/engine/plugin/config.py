@@ -124,6 +124,12 @@ class Config:
     distributed_executor_backend: Literal["uni", "mp", "ray"] | None = setting(
         None, help="Where workers run: in this process, in processes of their own, or on Ray."
     )
+    loop_mode: Literal["auto", "thread", "process"] = setting(
+        "auto",
+        help="Where the loop that schedules steps runs. auto: for `engine serve`, the platform's "
+        "choice; otherwise a thread.",
+        affects_code=False,
+    )
     worker_timeout: float = setting(
         100.0,
         help="Seconds that a worker process may take over a step before it is replaced.",

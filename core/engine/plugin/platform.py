@@ -72,6 +72,10 @@ class Platform(ABC):
     cluster_resource: str = "CPU"
     """The resource of which Ray reserves one unit for each worker: "GPU", say."""
 
+    loop_mode: Literal["thread", "process"] = "thread"
+    """Where `engine serve` runs the loop unless `--loop-mode` says. "process" suits a device whose
+    steps are short or launched from Python, since HTTP then cannot hold up a step by the GIL."""
+
     @abstractmethod
     def detect(self) -> Detection:
         """Look for the hardware. This runs in a child process, under a time limit."""

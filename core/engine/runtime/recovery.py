@@ -1,10 +1,12 @@
-"""Replacing lost workers, and finding the request that is to blame, if one is."""
+"""Replacing lost processes, and finding the request that is to blame, if one is."""
 
 import logging
+import threading
+from collections.abc import Callable
 
-from engine.executor import Executor, WorkerLostError
+from engine.executor import WorkerLostError
 from engine.plugin import EngineError
-from engine.scheduler import Scheduler, Sequence
+from engine.scheduler import Sequence
 
 PAUSES = (0.0, 1.0, 2.0, 4.0)
 """Seconds before each attempt to start new workers."""
@@ -16,45 +18,47 @@ logger = logging.getLogger("engine")
 
 
 class Recovery:
-    def __init__(self, workers: Executor, scheduler: Scheduler) -> None:
-        self.workers = workers
+    def __init__(self, closing: threading.Event) -> None:
         self.restarts = 0
-        self.under_way = False
-        self._scheduler = scheduler
+        self._closing = closing
         self._records: dict[Sequence, tuple[int, int]] = {}  # Losses in a row, length at the last.
 
-    def rewind(self, lost: WorkerLostError) -> Sequence | None:
-        """Have the scheduler start everything again. Returns the sequence to fail, if any."""
-        suspects, progress = self._scheduler.in_flight, 1 if lost.killed else _PROGRESS
+    def blame(
+        self, suspects: list[Sequence], lost: WorkerLostError
+    ) -> tuple[list[Sequence], list[Sequence]]:
+        """Those that must now run alone, and the one to drop, if any, which is given its error."""
+        progress = 1 if lost.killed else _PROGRESS
         records = {seq: record for seq, record in self._records.items() if not seq.finish_reason}
         for seq in suspects:
             losses, length = records.get(seq, (0, 0))
             done = len(seq.tokens) + len(seq.prompt_logprobs)
             records[seq] = 1 if done - length >= progress else losses + 1, done
         self._records = records
-        self._scheduler.reset(alone=[seq for seq in suspects if records[seq][0] >= _RUN_ALONE])
-        guilty = len(suspects) == 1 and records[suspects[0]][0] >= _GIVE_UP
-        return suspects[0] if guilty else None
+        if len(suspects) == 1 and records[suspects[0]][0] >= _GIVE_UP:
+            suspects[0].error = EngineError(
+                f"The workers failed again and again while they ran this request, so it has been "
+                f"dropped. The last time: {lost}"
+            )
+            return [], suspects
+        return [seq for seq in suspects if records[seq][0] >= _RUN_ALONE], []
 
-    def restart(self, lost: WorkerLostError, attempts: int = len(PAUSES)) -> None:
-        """Raises `EngineError` if the workers cannot come back."""
+    def restart(
+        self, start: Callable[[], None], lost: WorkerLostError, attempts: int = len(PAUSES)
+    ) -> None:
+        """Raises `EngineError` if `start` keeps failing."""
         logger.warning("%s Starting new workers; requests will go on from where they are.", lost)
-        self.under_way = True
-        try:
-            for attempt, pause in enumerate(PAUSES[:attempts], 1):
-                if self.workers.abandoned.wait(pause):
+        for attempt, pause in enumerate(PAUSES[:attempts], 1):
+            if self._closing.wait(pause):
+                return
+            try:
+                start()
+            except EngineError as error:
+                if self._closing.is_set():
                     return
-                try:
-                    self.workers.restart()
-                except EngineError as error:
-                    if self.workers.abandoned.is_set():
-                        return
-                    if attempt == attempts:
-                        raise EngineError(f"The workers cannot be started again: {error}") from lost
-                    logger.warning("The new workers did not start: %s", error)
-                else:
-                    self.restarts += 1
-                    logger.warning("The new workers are ready.")
-                    return
-        finally:
-            self.under_way = False
+                if attempt == attempts:
+                    raise EngineError(f"The workers cannot be started again: {error}") from lost
+                logger.warning("The new workers did not start: %s", error)
+            else:
+                self.restarts += 1
+                logger.warning("The new workers are ready.")
+                return

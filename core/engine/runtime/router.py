@@ -1,78 +1,112 @@
-"""Copies of a model behind one door. Each has its own scheduler, cache and thread."""
+"""Starting a loop for each copy of a model, and sharing requests out among them."""
 
 import threading
-from collections.abc import Callable, Sequence
-from functools import reduce
-from typing import TypeVar
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, NamedTuple
 
-from engine.runtime.loop import EngineThread
-from engine.runtime.request import Notify, Request
-from engine.runtime.stats import EngineStats, joint_stats
-
-T = TypeVar("T")
+from engine.executor import ResolvedModel, start_executors
+from engine.models.registry import model_spec
+from engine.plugin import Capacity
+from engine.runtime.loop import Loop
+from engine.runtime.mailbox import OnOutput, SequenceGroup
+from engine.runtime.stats import LoopStats
+from engine.scheduler import FinishReason, Scheduler, Sequence, choose_speculation
 
 # For the sake of a cached prefix, a copy may be this much busier than the idlest.
 _EXTRA_SEQUENCES = 2
 _EXTRA_SHARE = 0.25
 
 
-class Router:
-    """Its methods may be called from any thread."""
+class StartReport(NamedTuple):
+    """What is known only once the workers have started."""
 
-    def __init__(self, engines: Sequence[EngineThread]) -> None:
-        self._engines = engines
+    capacity: Capacity
+    block_bytes: int
+    max_model_len: int
+    notes: dict[str, str]
+
+
+class ReplicaRouter:
+    """Several loops, with the methods of one. Each has its own scheduler and cache."""
+
+    def __init__(self, loops: list[Loop]) -> None:
+        self.loops = loops
         self._choosing = threading.Lock()
 
-    def submit(self, requests: list[Request], notify: Notify, group: object = None) -> None:
-        """Together they get one request's share of the engine, which they share with any others
-        that are submitted with the same `group`."""
-        group = object() if group is None else group
-        for request in requests:
-            for choice in request.choices:
-                choice.seq.group = group
-        if len(self._engines) == 1:
-            return self._engines[0].submit(requests, notify)
-        with self._choosing:
-            alive = [each for each in self._engines if each.stopped is None] or self._engines
-            engines = [each for each in alive if each.ready] or alive
-            loads = {engine: engine.load for engine in engines}
-            shares: dict[EngineThread, list[Request]] = {}
-            for request in requests:
-                engine = _choose(request, loads)
-                loads[engine] += len(request.choices)
-                shares.setdefault(engine, []).append(request)
-            for engine, share in shares.items():
-                engine.submit(share, notify)
-
-    def abort(self, requests: list[Request]) -> None:
-        for engine in self._engines:
-            engine.abort(requests)
-
-    def everywhere(self, action: Callable[[EngineThread], T]) -> list[T]:
-        """Have each copy's thread do something between two steps, and wait for them all."""
-        futures = [engine.between_steps(action) for engine in self._engines]
-        errors = [error for future in futures if (error := future.exception())]
-        if errors:
-            raise errors[0]
-        return [future.result() for future in futures]
-
     @property
-    def asleep(self) -> bool:
-        return any(engine.asleep for engine in self._engines)
+    def stopped(self) -> str | None:
+        reasons = [loop.stopped for loop in self.loops]
+        return reasons[-1] if all(reasons) else None
 
-    def stats(self) -> EngineStats:
-        return reduce(joint_stats, (engine.stats() for engine in self._engines))
+    def add(self, groups: list[SequenceGroup]) -> None:
+        with self._choosing:
+            alive = [loop for loop in self.loops if not loop.stopped] or self.loops
+            loops = [loop for loop in alive if loop.ready] or alive
+            loads = {loop: loop.load for loop in loops}
+            shares: dict[Loop, list[SequenceGroup]] = {}
+            for group in groups:
+                loop = _choose(group.seqs[0], loads)
+                loads[loop] += len(group.seqs)
+                shares.setdefault(loop, []).append(group)
+            for loop, share in shares.items():
+                loop.add(share)
 
-    def close(self) -> None:
-        for engine in self._engines:
-            engine.stop()
-        for engine in self._engines:
-            engine.join()
+    def finish(self, seqs: list[Sequence], reason: FinishReason) -> None:
+        for loop in self.loops:
+            loop.finish(seqs, reason)
+
+    def call(self, method: str, *arguments: object) -> list[Any]:
+        with ThreadPoolExecutor(len(self.loops)) as pool:
+            futures = [pool.submit(loop.call, method, *arguments) for loop in self.loops]
+        return [result for future in futures for result in future.result()]
+
+    def stats(self) -> LoopStats:
+        """If any copy is stalled, asleep or stopped, so is the whole."""
+        each, counts = [loop.stats() for loop in self.loops], Counter[str]()
+        for stats in each:
+            counts.update(stats.counts)
+        return LoopStats(
+            counts,
+            busy_since=min(filter(None, (stats.busy_since for stats in each)), default=None),
+            ready=all(stats.ready for stats in each),
+            asleep=any(stats.asleep for stats in each),
+            stopped=next(filter(None, (stats.stopped for stats in each)), None),
+        )
+
+    def stop(self) -> None:
+        for loop in self.loops:
+            loop.stop()
+
+    def join(self) -> None:
+        for loop in self.loops:
+            loop.join()
 
 
-def _choose(request: Request, loads: dict[EngineThread, int]) -> EngineThread:
+def _choose(seq: Sequence, loads: dict[Loop, int]) -> Loop:
     """Of the copies that are not much busier than any other, the one with most of the prompt."""
-    least, seq = min(loads.values()), request.choices[0].seq
+    least = min(loads.values())
     most = least + max(_EXTRA_SEQUENCES, least * _EXTRA_SHARE)
-    free = [engine for engine, load in loads.items() if load <= most]
-    return max(free, key=lambda engine: (engine.scheduler.cached_length(seq), -loads[engine]))
+    free = [loop for loop, load in loads.items() if load <= most]
+    return max(free, key=lambda loop: (loop.scheduler.cached_length(seq), -loads[loop]))
+
+
+def start_loops(
+    model: ResolvedModel, on_output: OnOutput
+) -> tuple[Loop | ReplicaRouter, StartReport]:
+    """They run on threads of this process."""
+    first, *_ = executors = start_executors(model)
+    try:
+        schedulers = [
+            Scheduler.from_config(e.config, e.capacity, e.submit, e.submit_early) for e in executors
+        ]
+        longest = min(scheduler.max_model_len for scheduler in schedulers)
+        report = StartReport(first.capacity, first.block_bytes, longest, first.notes)
+        if model_spec(first.checkpoint).task == "generate":
+            report.notes["speculation"] = choose_speculation(first.config, first.capacity)[1]
+    except BaseException:
+        for executor in executors:
+            executor.close()
+        raise
+    loops = [Loop(*copy, on_output) for copy in zip(schedulers, executors, strict=True)]
+    return loops[0] if len(loops) == 1 else ReplicaRouter(loops), report

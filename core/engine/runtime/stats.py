@@ -1,6 +1,7 @@
 """The engine's state and counters, for metrics and health checks."""
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
+from typing import NamedTuple
 
 from prometheus_client import CollectorRegistry, Histogram
 
@@ -52,12 +53,17 @@ class EngineStats:
     """Why the engine serves no more requests. None while it does."""
 
 
-def joint_stats(a: EngineStats, b: EngineStats) -> EngineStats:
-    """Of two copies of a model. If either is stalled or stopped, so is the whole."""
-    counts = (each.name for each in fields(EngineStats) if each.type is int)
-    return EngineStats(
-        **{name: getattr(a, name) + getattr(b, name) for name in counts},
-        finished={reason: count + b.finished[reason] for reason, count in a.finished.items()},
-        stalled_seconds=max(a.stalled_seconds, b.stalled_seconds),
-        stopped=a.stopped or b.stopped,
-    )
+class LoopStats(NamedTuple):
+    """The part of `EngineStats` that a loop knows, and its state."""
+
+    counts: dict[str, int]
+    busy_since: float | None = None
+    """When the current step began, by `time.monotonic()`."""
+    ready: bool = False
+    asleep: bool = False
+    stopped: str | None = None
+
+    def totals(self) -> dict[str, int]:
+        """The counts that only grow."""
+        gauges = "running", "kv_blocks_used", "kv_blocks_total"
+        return {name: count for name, count in self.counts.items() if name not in gauges}

@@ -79,6 +79,11 @@ class Scheduler:
         return self._batch.running
 
     @property
+    def alone(self) -> list[Sequence]:
+        """Those given to `reset` that have yet to run by themselves. The last goes first."""
+        return self._batch.alone
+
+    @property
     def busy(self) -> bool:
         return bool(self._batch.running or self._batch.waiting or self._steps)
 

@@ -246,7 +246,7 @@ class Job:
             error.param = error.param and self.renames.get(error.param, error.param)
             return error
         if isinstance(error, EngineStoppedError):
-            asleep = self.service.loaded.is_sleeping() and not self.service.llm.stats().stopped
+            asleep = self.service.loaded.client.asleep and not self.service.llm.stats().stopped
             return ApiError(str(error), code="engine_asleep" if asleep else "engine_stopped")
         if isinstance(error, EngineError):
             logger.error("Request %s failed: %s", self.id, error)

@@ -27,7 +27,9 @@ async def health(job: Job, request: Request) -> Reply:
 
 async def metrics(job: Job, request: Request) -> Reply:
     """Prometheus metrics."""
-    scrape = Metrics(job.service.llm.stats(), job.service.loaded.latencies, request.app.replies)
+    scrape = Metrics(
+        job.service.llm.stats(), job.service.loaded.client.latencies, request.app.replies
+    )
     return Response(scrape.render(), media_type=CONTENT_TYPE)
 
 

@@ -98,6 +98,7 @@ class GpuPlatform(Platform):
     """
 
     cluster_resource = "GPU"
+    loop_mode = "process"
 
     def __init__(self, root: Path = Path("/")) -> None:
         self.root = root

@@ -47,7 +47,7 @@ async def show(job: Job, request: OllamaShowRequest) -> Reply:
         "completion": generates,
         "tools": generates and bool(service.template),
         "thinking": generates and service.format.reasoning is not None,
-        "vision": service.loaded.admission.images is not None,
+        "vision": service.loaded.processor.images is not None,
         "embedding": service.llm.task == "embed",
     }
     return {

@@ -4,17 +4,13 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-import numpy as np
-
-from engine.inputs.errors import RequestError
+from engine.grammar.constraints import ConstraintSpec
 from engine.inputs.params import RequestOutputKind, SamplingParams
 from engine.inputs.tokenizer import ModelTokenizer
 from engine.outputs.detokenizer import Detokenizer
 from engine.outputs.results import CompletionOutput, Logprob, RequestMetrics, RequestOutput
 from engine.plugin import EngineError
 from engine.scheduler import FinishReason, Scored, Sequence
-
-Notify = Callable[[list["Request"]], None]
 
 
 @dataclass(eq=False)
@@ -28,14 +24,25 @@ class Request:
     tokenizer: ModelTokenizer | None
     choices: list["Choice"]
     arrival: float = field(default_factory=time.monotonic)
+    constraint: ConstraintSpec | None = None
     error: EngineError | None = None
     on_news: Callable[[], None] = lambda: None  # For the consumer to set, and to call.
 
     def __post_init__(self) -> None:
+        self.seqs = [choice.seq for choice in self.choices]
         self.unfinished = len(self.choices)
         self.streamed = self.params.output_kind != RequestOutputKind.FINAL_ONLY
         self._queued = time.monotonic()
         self._arrival_time = time.time() - (self._queued - self.arrival)
+
+    def is_finished(self) -> bool:
+        """For a request that is of use only whole. Raises its error."""
+        reason = self.choices[0].finish_reason
+        if self.error is not None:
+            raise self.error
+        if reason == "abort":
+            raise EngineError("The request was aborted.")
+        return reason is not None
 
     def metrics(self) -> RequestMetrics:
         """For when it has finished."""
@@ -68,6 +75,7 @@ class Choice:
         self.seq = seq
         self.pieces: list[str] = []  # One for each token; it announces the token and its logprobs.
         self.stop_reason: str | int | None = None
+        self.stopped = False  # By a stop string.
         self.finish_reason: FinishReason | None = None
         self.first_token_time = self.last_token_time = 0.0
         self._params = params
@@ -80,43 +88,31 @@ class Choice:
                 params.include_stop_str_in_output,
             )
 
-    def take_token(self) -> FinishReason | None:
-        """Detokenise the sequence's next token, and say whether that is the end."""
-        seq, params = self.seq, self._params
-        at = seq.prompt_len + len(self.pieces)  # A step may have given it several.
-        token, reason = seq.tokens[at], seq.finish_reason if at + 1 == len(seq.tokens) else None
-        hidden = token in self._hidden
-        if reason == "stop" and token in seq.sampling.stop_token_ids:
+    def detokenize(self) -> None:
+        """Turn the sequence's new tokens into text, as far as a stop string."""
+        seq = self.seq
+        while not self.stopped and (at := seq.prompt_len + len(self.pieces)) < len(seq.tokens):
+            last = at + 1 == len(seq.tokens)  # A step may have given it several.
+            self.pieces.append(self._text_of(seq.tokens[at], seq.finish_reason if last else None))
+
+    def _text_of(self, token: int, reason: FinishReason | None) -> str:
+        params, hidden = self._params, token in self._hidden
+        if reason == "stop" and token in self.seq.sampling.stop_token_ids:
             hidden = hidden or not params.include_stop_str_in_output
             self.stop_reason = token if token in (params.stop_token_ids or ()) else None
         if self._detokenizer is None:
-            self.pieces.append("")
-            return reason
+            return ""
         text = self._detokenizer.feed(
             None if hidden else token,
             last=reason is not None,
             may_stop=len(self.pieces) >= params.min_tokens,
         )
-        self.pieces.append(text)
         if self._detokenizer.stopped_by is not None:
-            self.stop_reason, reason = self._detokenizer.stopped_by, "stop"
-        return reason
-
-    def explain(self, error: EngineError) -> EngineError:
-        """Blame the request if it was its own settings that left no token to draw."""
-        seq = self.seq
-        if seq.constraint is None or len(self.pieces) >= self._params.min_tokens:
-            return error
-        bits = np.unpackbits(seq.constraint.mask.view(np.uint8), bitorder="little")
-        if not seq.sampling.stop_token_ids.issuperset(np.flatnonzero(bits).tolist()):
-            return error
-        return RequestError(
-            "Only a stop token is allowed here, and `min_tokens` forbids one. Lower it.",
-            "min_tokens",
-        )
+            self.stop_reason, self.stopped = self._detokenizer.stopped_by, True
+        return text
 
 
-class Reader:
+class OutputReader:
     """Makes outputs from a request, on the consumer's thread, and remembers what it has given."""
 
     def __init__(self, request: Request, kind: RequestOutputKind) -> None:

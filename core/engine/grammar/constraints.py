@@ -1,14 +1,29 @@
-"""`allowed_token_ids` and `bad_words`, as masks that are laid over those of a grammar."""
+"""What limits a request's tokens: a grammar, with `allowed_token_ids` and `bad_words` over it."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 from weakref import WeakValueDictionary
 
 import numpy as np
 
-from engine.grammar.masks import Grammar
+from engine.grammar.masks import Grammar, GrammarCompiler
 from engine.inputs.errors import RequestError, needs_tokenizer
-from engine.inputs.tokenizer import ModelTokenizer
+from engine.inputs.params import SamplingParams, StructuredOutputsParams
+from engine.inputs.tokenizer import ModelTokenizer, eos_ids
+from engine.models.checkpoint.checkpoint import Checkpoint
+from engine.models.registry import model_spec
+
+
+class ConstraintSpec(NamedTuple):
+    form: StructuredOutputsParams | None
+    allowed_token_ids: Sequence[int] | None
+    bad_words: Sequence[str] | None
+
+    @classmethod
+    def of(cls, params: SamplingParams) -> "ConstraintSpec | None":
+        spec = cls(params.structured_outputs, params.allowed_token_ids, params.bad_words)
+        return spec if any(spec) else None
 
 
 @dataclass(eq=False)
@@ -60,16 +75,30 @@ class TokenFilter:
         return mask
 
 
-class TokenFilters:
-    """Makes a model's filters, on any thread."""
+class ConstraintCompiler:
+    """Makes a model's constraints, on any thread."""
 
-    def __init__(self, tokenizer: ModelTokenizer | None, vocab_size: int) -> None:
+    def __init__(self, checkpoint: Checkpoint, tokenizer: ModelTokenizer | None) -> None:
         self._tokenizer = tokenizer
-        self._vocab_size = vocab_size
+        self._vocab_size = size = model_spec(checkpoint).vocab_size
+        self.eos_ids = eos_ids(
+            checkpoint.read_json("generation_config.json"), checkpoint, tokenizer
+        )
+        self._grammars = GrammarCompiler(tokenizer, size, self.eos_ids) if tokenizer else None
         # The prompts of a batch share their words.
         self._trees: WeakValueDictionary[tuple[str, ...], _Start] = WeakValueDictionary()
 
-    def make(
+    def compile(self, spec: ConstraintSpec) -> Grammar | TokenFilter | None:
+        grammar = None
+        if spec.form is not None:
+            if self._grammars is None:
+                raise needs_tokenizer("structured_outputs")
+            grammar = self._grammars.compile(spec.form)
+        if spec.allowed_token_ids is None and not spec.bad_words:
+            return grammar
+        return self._filter(spec.allowed_token_ids, spec.bad_words or (), grammar)
+
+    def _filter(
         self, allowed: Sequence[int] | None, bad_words: Iterable[str], grammar: Grammar | None
     ) -> TokenFilter:
         key, size = tuple(bad_words), -(-self._vocab_size // 32)

@@ -11,9 +11,8 @@ from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
+from engine.grammar.constraints import ConstraintCompiler, ConstraintSpec
 from engine.grammar.forms import is_users_grammar
-from engine.grammar.masks import Grammar, GrammarCompiler
-from engine.grammar.token_filter import TokenFilter, TokenFilters
 from engine.inputs.chat_template import load_chat_template
 from engine.inputs.context_limit import ContextLimit
 from engine.inputs.errors import PromptTooLongError, RequestError, needs_tokenizer
@@ -21,12 +20,12 @@ from engine.inputs.image_prompts import ImagePrompts, listed_images
 from engine.inputs.params import SamplingParams
 from engine.inputs.prompts import Prompt, cache_salt, prompt_parts
 from engine.inputs.sampling_defaults import NEUTRAL, SamplingDefaults
-from engine.inputs.tokenizer import ModelTokenizer, eos_ids, unquoted
+from engine.inputs.tokenizer import ModelTokenizer, unquoted
 from engine.models.decoder.vision import VisionSpec
 from engine.models.lora.peft_files import adapter_paths
 from engine.models.registry import model_spec
+from engine.outputs.request import Choice, Request
 from engine.plugin import Config, EngineError
-from engine.runtime.request import Choice, Request
 from engine.scheduler import Sampling, Sequence
 
 if TYPE_CHECKING:
@@ -45,7 +44,7 @@ _SMALLEST_TOP_P = 1e-30  # Keeps just the likeliest token, and is not zero in fl
 _CHOICE_SEED_STRIDE = 0xD1342543DE82EF95  # Large, so that choices share no seed with seed + 1.
 
 
-class Admission:
+class InputProcessor:
     """Everything here may run on any thread."""
 
     def __init__(
@@ -65,17 +64,12 @@ class Admission:
         if isinstance(spec, VisionSpec) and tokenizer:
             self.images = ImagePrompts(spec, tokenizer, config)
         self._adapters = list(adapter_paths(config))
-        self._vocab_size = model_spec(checkpoint).vocab_size
+        self._vocab_size = spec.vocab_size
         self._seeds = random.Random(config.seed)
         self._ids = itertools.count()
-        generation = checkpoint.read_json("generation_config.json")
-        self.defaults = defaults.over(generation)
+        self.defaults = defaults.over(checkpoint.read_json("generation_config.json"))
         self._most_tokens = defaults.max_tokens
-        self._filters = TokenFilters(tokenizer, self._vocab_size)
-        self._eos_ids = eos_ids(generation, checkpoint, tokenizer)
-        self._grammars = (
-            GrammarCompiler(tokenizer, self._vocab_size, self._eos_ids) if tokenizer else None
-        )
+        self._constraints = ConstraintCompiler(checkpoint, tokenizer)
 
     def require(self, task: str) -> None:
         """Refuse what the model is not for."""
@@ -107,7 +101,8 @@ class Admission:
         spans, extra = self.images.spans(ids, tiles, salt) if self.images and tiles else ([], {})
         inputs |= extra
 
-        sampling, constraint = self._sampling(params), self._constraint(params)
+        sampling, limits = self._sampling(params), ConstraintSpec.of(params)
+        constraint = self._constraints.compile(limits) if limits else None
         # The decoder must not trim a space that the user's own grammar asked for.
         continues = not parts.get("new_turn") or is_users_grammar(params.structured_outputs)
         choices = []
@@ -126,7 +121,7 @@ class Admission:
             )
             choices.append(Choice(seq, params, self.tokenizer, continues=continues))
         text = unquoted(parts["prompt"]) if "prompt" in parts else None
-        return Request(name, text, ids, params, self.tokenizer, choices, arrival)
+        return Request(name, text, ids, params, self.tokenizer, choices, arrival, limits)
 
     def tokenize(self, parts: Mapping[str, Any]) -> list[int]:
         """The tokens of a prompt. One that is far past the context is refused unread."""
@@ -172,17 +167,6 @@ class Admission:
         ids = self.tokenizer.encode(text, parts.get("add_special_tokens", True))
         return self.token_ids(ids, "prompt")
 
-    def _constraint(self, params: SamplingParams) -> Grammar | TokenFilter | None:
-        grammar, allowed = None, params.allowed_token_ids
-        if params.structured_outputs is not None:
-            if self._grammars is None:
-                raise needs_tokenizer("structured_outputs")
-            grammar = self._grammars.compile(params.structured_outputs)
-        if allowed is None and not params.bad_words:
-            return grammar
-        self.token_ids(allowed or (), "allowed_token_ids")
-        return self._filters.make(allowed, params.bad_words or (), grammar)
-
     def _sampling(self, params: SamplingParams) -> Sampling:
         given = {name: getattr(params, name) for name in NEUTRAL}
         value = self.defaults | {name: v for name, v in given.items() if v is not None}
@@ -191,13 +175,14 @@ class Admission:
         for name in ("logprobs", "prompt_logprobs"):
             if (getattr(params, name) or 0) > self._vocab_size:
                 raise RequestError(f"`{name}` must be at most {self._vocab_size:,}.", name)
-        self.token_ids(params.logit_bias or (), "logit_bias")
+        for name in ("logit_bias", "allowed_token_ids"):
+            self.token_ids(getattr(params, name) or (), name)
         stops = frozenset(self.token_ids(params.stop_token_ids or (), "stop_token_ids"))
         most = self.context if params.max_tokens is None else params.max_tokens
         return Sampling(
             max_tokens=min(most, self._most_tokens or most),
             min_tokens=params.min_tokens,
-            stop_token_ids=stops if params.ignore_eos else stops | self._eos_ids,
+            stop_token_ids=stops if params.ignore_eos else stops | self._constraints.eos_ids,
             temperature=value["temperature"] if value["temperature"] >= _COLDEST else 0.0,
             top_k=value["top_k"] if 0 < value["top_k"] < self._vocab_size else 0,
             top_p=max(value["top_p"], _SMALLEST_TOP_P),
