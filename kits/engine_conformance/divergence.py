@@ -18,16 +18,17 @@ from engine.plugin import (
     Weight,
 )
 from engine.worker.buffers import Addressing, StepBuffers
-from engine_conformance import tiny_model
 from engine_conformance.case import Failed, explain
 from engine_conformance.checked_platform import Variant
 from engine_conformance.comparison import expect_close, tolerance
+from engine_conformance.op_calls import MATMULS
 from engine_conformance.plans import describe
 from engine_conformance.reference import DenseAttention, ReferenceOps
-from engine_conformance.tiny_model import TinyModel
+from engine_conformance.tiny_model import Family, TinyModel
 
 
 def first_divergence(
+    family: Family,
     device: Device,
     attention: Attention,
     variant: Variant,
@@ -37,8 +38,8 @@ def first_divergence(
 ) -> str | None:
     """Run the plans eagerly. The reference gets each op's own inputs, so errors never add up."""
     ops = device.ops(variant.dtype)
-    model = tiny_model.load(ops, attention, variant)
-    dense = DenseAttention(tiny_model.attention_spec(variant), attention.block_size)
+    model = family.load(ops, attention, variant)
+    dense = DenseAttention(family.attention_spec(variant), attention.block_size)
     shadow = _Shadow(ops, dense, variant, Places(model))
     buffers = StepBuffers(device, limits, [Addressing(attention.block_size)])
     for each in (attention, dense):
@@ -105,7 +106,7 @@ class _Shadow(Ops):
     def _both(self, op: str, *arguments: Any) -> Any:
         want = getattr(self._reference, op)(*map(self._on_host, arguments))
         got = getattr(self._ops, op)(*arguments)
-        limit = tolerance(self._variant if op == "linear" else Variant(self._variant.dtype))
+        limit = tolerance(self._variant if op in MATMULS else Variant(self._variant.dtype))
         name = "the result"
         if op == "attend":
             limit, name = 2 * limit, "on the KV that was written before it, the result"

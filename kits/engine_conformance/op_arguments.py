@@ -8,7 +8,7 @@ from typing import Any, get_args
 import torch
 from torch import Tensor
 
-from engine.plugin import Activation
+from engine.plugin import Activation, Weight
 from engine.plugin.ops import Binary, Reduction
 
 Arguments = tuple[Any, ...]
@@ -21,6 +21,8 @@ class Matrix:
     values: Tensor
     wide: bool = False
     """In float32, whatever the model's format is."""
+    packed: Weight | None = None
+    """If they have packed it already."""
 
 
 @dataclass(frozen=True)
@@ -100,6 +102,7 @@ class OpArguments:
     def _take_rows(self) -> Iterator[Arguments]:
         for shape, dtype in product([*self._shapes, (5, 3, 9)], self._dtypes):
             yield self._normal(*shape).to(dtype), self._indices(7, shape[0])
+        yield Table(self._normal(67, 77)), self._indices(7, 67)  # as of learned positions
 
     def _narrow(self) -> Iterator[Arguments]:
         yield self._normal(3, 77), 5, 38

@@ -8,7 +8,7 @@ from engine.cli import main
 from engine.plugin import COMPOSITES, PRIMITIVES
 from engine.plugin.ops import SAMPLING_OPS
 from engine_conformance import check_platform
-from engine_conformance.checks.ops import STATEFUL
+from engine_conformance.op_calls import STATEFUL
 
 pytestmark = pytest.mark.usefixtures("faulty_plugin")
 SMALL = ("--quick", "--dtype", "float32")
@@ -84,9 +84,8 @@ def test_a_mistake_in_the_command_is_an_error_and_no_report(run, arguments, word
 def test_every_op_is_tried():
     report = check_platform("faulty", only=["ops", "sampling"], dtype="float32", quick=True)
     passed = {result.name for result in report.results if result.status == "passed"}
-    assert passed == {*PRIMITIVES, *COMPOSITES, *SAMPLING_OPS, "pack", "pack_blocks"} - set(
-        STATEFUL
-    )
+    packing = {"pack", "pack_quantized", *(f"pack_stored {n}" for n in ("Q6_K", "NVFP4", "mixed"))}
+    assert passed == {*PRIMITIVES, *COMPOSITES, *SAMPLING_OPS, *packing} - set(STATEFUL)
 
 
 @pytest.mark.parametrize(

@@ -10,6 +10,10 @@ pytestmark = pytest.mark.usefixtures("faulty_plugin")
 slow = pytest.mark.slow
 
 
+def slowly(*values):
+    return pytest.param(*values, marks=slow)
+
+
 def check(fault, only, **settings):
     defaults = {"dtype": "float32", "quantization": "none", "quick": True}
     return check_platform("faulty", faulty_fault=fault, only=only, **defaults | settings)
@@ -38,9 +42,15 @@ def test_a_plugin_with_no_fault_passes_the_whole_check_in_every_dtype():
         ("interleaved rope", "ops", {"rope"}, r"rope\(float32\[5, 3, 80\]"),
         ("ragged tail", "ops", {"linear"}, r"weight\[75, 104\]"),
         ("ignored strides", "ops", {"linear"}, "on strided inputs: the result is nan"),
-        ("rounded blocks", "ops", {"pack_blocks"}, r"pack_blocks\(Q6_K\).unpack\(\) is"),
-        ("wrong gelu", "ops", {"unary", "gated_act"}, r"\('gelu', "),
-        ("fixed eps", "ops", {"rms_norm", "add_rms_norm"}, "0.001"),
+        ("rounded blocks", "ops", {"pack_stored Q6_K"}, r"pack_stored\(Q6_K\).unpack\(\) is"),
+        ("zero points off by one", "ops", {"pack_quantized"}, r"with zero points\).unpack\(\) is"),
+        ("narrow from the start", "ops", {"narrow"}, r"^narrow\(float32\[3, 77\], 5, 38\)"),
+        slowly("swapped nibbles", "ops", {"pack_stored NVFP4"}, r"\(NVFP4\).unpack\(\) is"),
+        slowly("pieces sorted by kind", "ops", {"pack_stored mixed"}, "Q6_K, FP8, MXFP4"),
+        slowly("last among equals", "ops", {"top_k"}, "result 1 is"),
+        slowly("absent expert computed", "ops", {"segment_linear"}, ", not 0 "),
+        ("wrong gelu", "ops", {"unary"}, r"\('gelu', "),
+        ("fixed eps", "ops", {"rms_norm"}, "0.001"),
         ("write past the row", "ops", {"rms_norm"}, "to the guard beside it"),
         ("shared scratch", "ops", {"gated_act"}, "overwrites the result of the call before"),
         ("crash", "ops", {"gated_act"}, r"ZeroDivisionError: no tiles \(.*faulty_device.py:\d+\)"),
@@ -56,15 +66,8 @@ def test_a_plugin_with_no_fault_passes_the_whole_check_in_every_dtype():
         ("wrong layer", "attention", {"faulty"}, "layer 1: attend.*one plain token at a time"),
         ("counts on room", "attention", {"faulty"}, "a cache of one block.*more tokens than"),
         ("misspelt backend", "model", {"start"}, "no attention backend accepts"),
-        ("stale length", "replay", {"against eager"}, r"differ from eager is layer 0, attend\."),
-        ("stale positions", "replay", {"against eager"}, "eager is layer 0, rope_write_kv"),
-        ("fusion drops bias", "replay", {"against eager"}, r"eager is layer 0, linear \(qkv\)"),
-        pytest.param(
-            "averaged sum",
-            "collectives",
-            {"all_reduce and all_gather"},
-            "^all_reduce of float32",
-            marks=slow,
+        slowly(
+            "averaged sum", "collectives", {"all_reduce and all_gather"}, "^all_reduce of float32"
         ),
     ],
 )
@@ -73,6 +76,46 @@ def test_a_fault_fails_its_check_and_is_named(fault, only, culprits, words):
     assert not report.ok
     assert {failure.name for failure in report.failures} == culprits
     assert all(re.search(words, failure.detail) for failure in report.failures), report.to_text()
+
+
+DENSE = "against eager"
+LEARNED, EXPERTS = f"{DENSE}, learned positions", f"{DENSE}, experts"
+
+
+@pytest.mark.parametrize(
+    ("fault", "op", "places"),
+    [
+        ("replay ignores the row stride", "rms_norm", {}),
+        ("replay loses a view's offset", "narrow", {}),
+        ("stale length", None, dict.fromkeys((DENSE, LEARNED, EXPERTS), "layer 0, attend")),
+        slowly(
+            "replay reshapes in place",
+            "reshape",
+            dict.fromkeys((DENSE, LEARNED, EXPERTS), "layer 0, reshape"),
+        ),
+        slowly("replay keeps its first experts", "segment_linear", {}),
+        slowly("replay joins backwards", "concat", {}),
+        slowly(
+            "fusion drops bias", "linear", dict.fromkeys((DENSE, LEARNED), "layer 0, linear (qkv)")
+        ),
+        slowly("fusion drops positions", None, {LEARNED: "the head, binary"}),
+        slowly(
+            "stale positions",
+            None,
+            {
+                DENSE: "layer 0, rope_write_kv",
+                LEARNED: "the head, take_rows",
+                EXPERTS: "layer 0, rope_write_kv",
+            },
+        ),
+    ],
+)
+def test_a_fault_of_replay_is_put_down_to_one_op_and_found_in_each_model(fault, op, places):
+    found = {failure.name: failure.detail for failure in check(fault, "replay").failures}
+    assert found.keys() == {op, *places} - {None}, found
+    assert op is None or found[op].startswith(f"{op}(")
+    for model, place in places.items():
+        assert found[model].startswith(f"The first to differ from eager is {place}. ")
 
 
 @pytest.mark.parametrize(
@@ -91,6 +134,12 @@ def test_the_loosest_tolerances_still_catch_faults(fault):
     ("fault", "only", "words"),
     [
         ("lost tile", "ops", r"linear\(float32\[131, 104\]"),
+        slowly("one scale a row", "ops", r"^pack_stored\(FP8 in blocks\)"),
+        slowly(
+            "kernel's zero points off by one",
+            "ops",
+            r"^pack_quantized\(symmetric 8 bits\), in linear",
+        ),
         ("short context", "attention", r"lengths \[513.*passes with short sequences"),
     ],
 )
@@ -123,6 +172,8 @@ def test_coarse_quantisation_is_the_fault_of_pack_and_not_of_linear():
     [
         ("interleaved rope", "layer 0, rope_write_kv"),
         ("swapped halves", "layer 0, gated_act"),
+        ("no shift", "layer 0, layer_norm (norm)"),
+        ("reversed expert weights", "layer 0, weighted_sum"),
         ("ragged tail", "layer 0, linear (down)"),
         ("wrong layer", "layer 1, attend"),
         ("ignored causal mask", "layer 0, attend"),  # The worker refuses to start on this one.
@@ -137,5 +188,8 @@ def test_the_model_check_names_the_first_layer_and_op_to_diverge(fault, place):
 
 def test_the_model_check_does_not_blame_an_op_for_a_fault_of_replay():
     failures = check("stale positions", "model").failures
-    assert [f.name for f in failures] == ["batching", "chunking", "preemption", "prefix reuse"]
+    assert [f.name for f in failures] == [
+        *("batching", "chunking", "preemption", "prefix reuse"),
+        *("batching, learned positions", "batching, experts"),
+    ]
     assert all("see the replay" in failure.detail for failure in failures)

@@ -1,4 +1,4 @@
-"""A tiny model's logits, through the real scheduler and worker, against one dense pass."""
+"""Tiny models' logits, through the real scheduler and worker, against one dense pass."""
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing
@@ -15,14 +15,13 @@ from engine.executor import Executor, start_executor
 from engine.plugin import Capacity, Device, Limits, Pending, StepOutput, StepPlan
 from engine.scheduler import Sampling, Scheduler, Sequence
 from engine.worker.buffers import Addressing, StepBuffers
-from engine_conformance import tiny_model
 from engine_conformance.case import Case, Declined, Failed, NotRun, expect, explain, known_case
 from engine_conformance.checked_platform import CheckedPlatform, Variant
 from engine_conformance.comparison import expect_close, model_tolerance
 from engine_conformance.divergence import first_divergence
 from engine_conformance.plans import make_plan
 from engine_conformance.reference import DenseAttention, HostDevice, ReferenceOps
-from engine_conformance.tiny_model import SPEC, TinyModel
+from engine_conformance.tiny_model import CONTEXT, DENSE, VOCABULARY, Family, TinyModel, families
 
 _NEW_TOKENS = 5
 _CACHE_BYTES = 8 * 2**20
@@ -38,7 +37,7 @@ class _Scenario:
 
 def _prompts(*lengths: int) -> list[list[int]]:
     random = np.random.default_rng(lengths)
-    return [random.integers(SPEC.vocab_size, size=length).tolist() for length in lengths]
+    return [random.integers(VOCABULARY, size=length).tolist() for length in lengths]
 
 
 def _batching(capacity: Capacity, quick: bool) -> _Scenario:
@@ -76,19 +75,26 @@ _SCENARIOS = {
 
 
 def cases(checked: CheckedPlatform) -> Iterator[Case]:
-    with TemporaryDirectory() as folder:
-        tiny_model.save(Path(folder))
-        yield from checked.for_each_variant(partial(_cases, folder))
+    return checked.for_each_variant(_cases)
 
 
-def _cases(
-    folder: str, checked: CheckedPlatform, device: Device, variant: Variant
+def _cases(checked: CheckedPlatform, device: Device, variant: Variant) -> Iterator[Case]:
+    for family in families(variant, checked.settings.quick):
+        with TemporaryDirectory() as folder:
+            family.save(Path(folder))
+            yield from _family_cases(family, folder, checked, device, variant)
+
+
+def _family_cases(
+    family: Family, folder: str, checked: CheckedPlatform, device: Device, variant: Variant
 ) -> Iterator[Case]:
-    attention = tiny_model.first_attention(checked, device, variant)
+    attention = family.first_attention(checked, device, variant)
     if attention is None:
         # One backend may lack a dtype, but a device that lists it must be able to serve in it.
-        outcome = Declined if checked.settings.attention_backend else Failed
-        yield known_case("start", str(variant), outcome("no attention backend accepts the model"))
+        outcome = Declined if checked.settings.attention_backend or family is not DENSE else Failed
+        yield known_case(
+            family.title("start"), str(variant), outcome("no attention backend accepts the model")
+        )
         return
     config = replace(
         checked.request,
@@ -109,22 +115,26 @@ def _cases(
             except Exception as error:
                 blocks = -(-19 // attention.block_size)
                 plan = make_plan([19], [19], np.arange(blocks)[None], np.arange(19), [18])
-                culprit = _culprit(checked, device, variant, Limits(19, 1, 1, 19), blocks, [plan])
+                culprit = _culprit(
+                    family, checked, device, variant, Limits(19, 1, 1, 19), blocks, [plan]
+                )
                 raise Failed(f"{explain(error)} {culprit}") from error
             notes = started[0].capacity.notes
             return f"{notes.get('kernels', '')}; attention: {notes.get('attention', '')}"
 
-        yield Case("start", str(variant), start)
-        for name, make in _SCENARIOS.items():
+        yield Case(family.title("start"), str(variant), start)
+        for each, make in _SCENARIOS.items() if family is DENSE else [("batching", _batching)]:
+            name = family.title(each)
             if not started:
                 yield known_case(name, str(variant), NotRun("the worker did not start"))
                 continue
             scenario = make(started[0].capacity, checked.settings.quick)
-            run = partial(_run, checked, device, variant, started[0], scenario)
+            run = partial(_run, family, checked, device, variant, started[0], scenario)
             yield Case(name, str(variant), run)
 
 
 def _run(
+    family: Family,
     checked: CheckedPlatform,
     device: Device,
     variant: Variant,
@@ -140,11 +150,11 @@ def _run(
         return executor.submit(plan)
 
     scheduler = Scheduler(capacity, submit)
-    sampling = Sampling(max_tokens=_NEW_TOKENS, logprobs=SPEC.vocab_size)
+    sampling = Sampling(max_tokens=_NEW_TOKENS, logprobs=VOCABULARY)
     sequences = [Sequence(prompt, sampling) for prompt in scenario.prompts]
     reference_ops = ReferenceOps(device.ops(variant.dtype))
-    dense = DenseAttention(tiny_model.attention_spec(variant), SPEC.context)
-    reference = tiny_model.load(reference_ops, dense, variant)
+    dense = DenseAttention(family.attention_spec(variant), CONTEXT)
+    reference = family.load(reference_ops, dense, variant)
     try:
         for sequence in sequences:
             scheduler.add(sequence)
@@ -153,13 +163,16 @@ def _run(
         for sequence in sequences:
             _compare(sequence, _logits(reference, reference_ops, sequence), variant)
     except Exception as error:
-        culprit = _culprit(checked, device, variant, capacity.limits, capacity.num_blocks, plans)
+        culprit = _culprit(
+            family, checked, device, variant, capacity.limits, capacity.num_blocks, plans
+        )
         raise Failed(f"{culprit} End to end, {explain(error)}") from error
     if not scenario.happened(scheduler):
         raise NotRun("within this device's limits, the scheduler never came to it")
 
 
 def _culprit(
+    family: Family,
     checked: CheckedPlatform,
     device: Device,
     variant: Variant,
@@ -167,9 +180,9 @@ def _culprit(
     blocks: int,
     plans: list[StepPlan],
 ) -> str:
-    attention = tiny_model.first_attention(checked, device, variant)
+    attention = family.first_attention(checked, device, variant)
     assert attention is not None
-    if found := first_divergence(device, attention, variant, limits, blocks, plans):
+    if found := first_divergence(family, device, attention, variant, limits, blocks, plans):
         return f"The first to diverge is {found}."
     return "Run eagerly, every op agrees with the reference: see the replay and sampling checks."
 
@@ -179,9 +192,7 @@ def _logits(model: TinyModel, ops: ReferenceOps, sequence: Sequence) -> Tensor:
     tokens = np.array(sequence.tokens)
     length = len(tokens) - bool(sequence.output_ids)
     rows = range(sequence.prompt_len - 1, length)
-    buffers = StepBuffers(
-        HostDevice(), Limits(length, 1, len(rows), length), [Addressing(SPEC.context)]
-    )
+    buffers = StepBuffers(HostDevice(), Limits(length, 1, len(rows), length), [Addressing(CONTEXT)])
     plan = make_plan([length], [length], np.zeros((1, 1)), tokens[:length], rows)
     view = buffers.view(buffers.fill(plan))
     model.attention.allocate(1)

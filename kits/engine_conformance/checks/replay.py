@@ -1,43 +1,36 @@
-"""Captured steps against eager ones, after the tokens, lengths and blocks have all changed."""
+"""Captured steps: each op against the reference, then whole models against eager runs."""
 
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import astuple
+from collections.abc import Callable, Iterator
 from functools import partial
-from itertools import chain, zip_longest
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from engine.plugin import (
     COMPOSITES,
+    Attention,
     Axis,
-    Bucket,
+    Call,
     Device,
-    Limits,
     Ops,
     Recording,
     Step,
-    StepPlan,
-    Value,
     record,
 )
 from engine.plugin.buckets import AXES
-from engine.worker.buffers import Addressing, BucketView, StepBuffers
-from engine_conformance import tiny_model
-from engine_conformance.case import Case, Declined, Failed, expect
+from engine.worker.buffers import BucketView, StepBuffers
+from engine_conformance.capture import INPUT_AXES, Capture
+from engine_conformance.captured_ops import check_captured
+from engine_conformance.case import Case, Declined, Failed, expect, known_case
 from engine_conformance.checked_platform import CheckedPlatform, Variant
 from engine_conformance.comparison import mismatch, model_tolerance
 from engine_conformance.divergence import Places
-from engine_conformance.plans import describe, flood, make_plan
-from engine_conformance.tiny_model import SPEC, TinyModel
+from engine_conformance.op_calls import OpCalls, stateless_ops
+from engine_conformance.plans import describe, flood
+from engine_conformance.tiny_model import DENSE, Family, TinyModel, families
 
 Function = Callable[..., Tensor]
-Script = Sequence[tuple[Bucket, StepPlan]]
-
-_AXES: dict[str, Axis] = {"token_ids": "tokens", "positions": "tokens", "logit_rows": "logit_rows"}
-_NO_KERNEL = ("narrow", "reshape", "write_kv")
 
 
 def cases(checked: CheckedPlatform) -> Iterator[Case]:
@@ -45,90 +38,55 @@ def cases(checked: CheckedPlatform) -> Iterator[Case]:
 
 
 def _cases(checked: CheckedPlatform, device: Device, variant: Variant) -> Iterator[Case]:
-    yield Case("against eager", str(variant), partial(_replay, checked, device, variant))
+    ops, failed, quick = device.ops(variant.dtype), list[str](), checked.settings.quick
 
+    def attention(family: Family) -> Attention:
+        if (found := family.first_attention(checked, device, variant)) is None:
+            raise Declined("no attention backend accepts the model")
+        return found
 
-def _replay(checked: CheckedPlatform, device: Device, variant: Variant) -> str:
-    twins = _Twins(checked, device, variant)
-    wrapper = device.graph_wrapper(twins.ops, [twins.replayed.attention])
-    block = twins.replayed.attention.block_size
-    asked = Limits(24, 3, 3, block + 24) if checked.settings.quick else Limits(45, 4, 7, 600)
-    limits = wrapper.constrain(asked)
-    wider = any(new > old for new, old in zip(astuple(limits), astuple(asked), strict=True))
-    expect(not wider, f"constrain widens {asked} to {limits}")
-    buckets = sorted(wrapper.buckets(limits), key=astuple, reverse=True)
-    if not buckets:
-        raise Declined("it lists no buckets, so every step runs eagerly")
-    for bucket in buckets:
-        expect(Bucket.largest(limits).holds(bucket), f"{bucket} is larger than {limits} allow")
+    def against_eager(family: Family) -> str:
+        replayed, eager = (family.load(ops, attention(family), variant) for _ in range(2))
+        twins = _Twins(Capture(device, ops, replayed.attention, quick), replayed, eager, variant)
+        return twins.compare()
 
-    plans = [
-        [(b, plan) for plan in _plans(b, limits, block, checked.settings.quick)] for b in buckets
-    ]
-    # Buckets take turns, as they share the buffers and may share an arena.
-    script = [entry for entry in chain(*zip_longest(*plans)) if entry]
-    if problem := twins.first_mismatch(twins.replayed, twins.eager, "logit_rows", limits, script):
-        raise Failed(f"{twins.locate(limits, script)}The logit {problem}.")
-    return f"{len(script)} steps in {len(buckets)} bucket{'s' * (len(buckets) > 1)}"
-
-
-def _pool(limits: Limits, block: int) -> int:
-    return limits.max_seqs * -(-limits.max_model_len // block)
-
-
-def _plans(bucket: Bucket, limits: Limits, block: int, quick: bool) -> Iterator[StepPlan]:
-    """Steps that are nearly empty, full, and in between, each with lengths of its own."""
-    random = np.random.default_rng(astuple(bucket))
-    total, width = _pool(limits, block), -(-bucket.context // block)
-    for fill in (0.0, 1.0, 0.5) if quick else (0.0, 1.0, 0.5, 0.0, 0.8, 0.3):
-        tokens = max(1, round(fill * bucket.tokens))
-        seqs = min(tokens, max(1, round(fill * bucket.seqs)))
-        counts = 1 + random.multinomial(tokens - seqs, random.dirichlet(np.ones(seqs)))
-        counts = counts.clip(max=min(bucket.query_len, bucket.context))
-        if counts.max() > 1 and not limits.mixed_batches:
-            counts = counts[[counts.argmax()]]
-        lengths = random.integers(counts, bucket.context + 1)
-        # The first sequence reads the cache's first and last slots, where stray writes land.
-        lengths[0] = min(block + 1 + counts[0] + random.integers(3), bucket.context)
-        order = [total - 1, 0, *random.permutation(np.arange(1, total - 1))]
-        tables = np.array(order[: len(counts) * width]).reshape(-1, width)
-        ids = random.integers(SPEC.vocab_size, size=counts.sum())
-        others = random.permutation(np.arange(counts[0], len(ids)))
-        rows = [counts[0] - 1, *others, *range(counts[0] - 1)][: 1 + int(fill * bucket.logit_rows)]
-        rows = sorted(rows[: bucket.logit_rows])
-        yield make_plan(counts.tolist(), lengths.tolist(), tables, ids, rows)
+    try:
+        capture = Capture(device, ops, attention(DENSE), quick)
+        capture.attention.allocate(capture.blocks)
+    except Exception as error:
+        yield known_case("against eager", str(variant), error)
+        return
+    for op in stateless_ops(variant):
+        calls, dtype = OpCalls(ops, op, variant, failed), getattr(torch, variant.dtype)
+        yield Case(op, str(variant), partial(check_captured, capture, calls, dtype))
+    for family in families(variant, quick):
+        yield Case(family.title("against eager"), str(variant), partial(against_eager, family))
 
 
 class _Twins:
     """The same model twice, with a KV cache each, so that neither can mend or spoil the other's."""
 
-    def __init__(self, checked: CheckedPlatform, device: Device, variant: Variant) -> None:
-        self._device = device
-        self._variant = variant
-        self.ops = device.ops(variant.dtype)
+    def __init__(
+        self, capture: Capture, replayed: TinyModel, eager: TinyModel, variant: Variant
+    ) -> None:
+        self._capture, self._script, self._variant = capture, capture.script(), variant
+        self.ops, self.replayed, self.eager = capture.ops, replayed, eager
 
-        def load() -> TinyModel:
-            attention = tiny_model.first_attention(checked, device, variant)
-            if attention is None:
-                raise Declined("no attention backend accepts the model")
-            return tiny_model.load(self.ops, attention, variant)
+    def compare(self) -> str:
+        if problem := self._first_mismatch(self.replayed, self.eager, "logit_rows"):
+            raise Failed(f"{self._locate()}The logit {problem}.")
+        buckets = len(self._capture.buckets)
+        return f"{len(self._script)} steps in {buckets} bucket{'s' * (buckets > 1)}"
 
-        self.replayed, self.eager = load(), load()
-
-    def first_mismatch(
-        self, captured: Function, eager: Function, axis: Axis, limits: Limits, script: Script
-    ) -> str | None:
+    def _first_mismatch(self, captured: Function, eager: Function, axis: Axis) -> str | None:
         """Capture `captured` afresh, and run the script on it and on `eager`."""
-        buffers = self._fresh_state(limits)
-        wrapper = self._device.graph_wrapper(self.ops, [self.replayed.attention])
-        wrapper.constrain(limits)
-        wrapper.buckets(limits)
+        buffers, wrapper = self._fresh_state(), self._capture.new_wrapper()
         replays = {}
-        for bucket in dict.fromkeys(bucket for bucket, _ in script):
+        for bucket in self._capture.buckets:
             view = buffers.view(bucket)
             self.replayed.attention.prepare(view.batch)
             replays[bucket] = view, wrapper.capture(_step(captured, view), bucket)
-        for index, (bucket, plan) in enumerate(script):
+        for index, (bucket, plan) in enumerate(self._script):
             view, replay = replays[bucket]
             buffers.fill(plan)
             live = view.batch.host.counts[AXES.index(axis)]
@@ -141,9 +99,9 @@ class _Twins:
                 return f"{problem}, in replay {index} ({describe(plan)}) of {bucket}"
         return None
 
-    def locate(self, limits: Limits, script: Script) -> str:
+    def _locate(self) -> str:
         """Capture ever longer beginnings of the step, until one differs from eager."""
-        view = self._fresh_state(limits).view(script[0][0])
+        view = self._fresh_state().view(self._capture.buckets[0])
         recordings = [
             record(_step(model, view), self.ops, COMPOSITES)
             for model in (self.replayed, self.eager)
@@ -151,18 +109,17 @@ class _Twins:
         places = Places(self.replayed)
         for index, call in enumerate(recordings[0].calls):
             place = places.visit(call.op, call.args.values())
-            if call.op in _NO_KERNEL:
+            if not (result := _result(call)):
                 continue
             captured, eager = (partial(_beginning, each, index + 1) for each in recordings)
-            axis = call.outputs[0].axis or "tokens"
             try:
-                if self.first_mismatch(captured, eager, axis, limits, script):
+                if self._first_mismatch(captured, eager, result.axis or "tokens"):
                     return f"The first to differ from eager is {place}. "
             except Exception:  # A wrapper need not be able to capture part of a model.
                 break
         return ""
 
-    def _fresh_state(self, limits: Limits) -> StepBuffers:
+    def _fresh_state(self) -> StepBuffers:
         """Fill both caches with the same noise, so that a step may claim any length."""
 
         def contents(slots: int) -> list[Tensor]:
@@ -171,22 +128,25 @@ class _Twins:
             noise = torch.randn(shape, generator=torch.Generator().manual_seed(0))
             return [*noise.to(self.ops.dtype)]
 
-        block = self.replayed.attention.block_size
         for model in (self.replayed, self.eager):
-            flood(self._device, model.attention, _pool(limits, block), contents)
-        return StepBuffers(self._device, limits, [Addressing(block)])
+            flood(self._capture.device, model.attention, self._capture.blocks, contents)
+        return self._capture.new_buffers()
 
 
 def _step(function: Function, view: BucketView) -> Step:
-    return Step(function, view.inputs, _AXES, view.batch.device.counts)
+    return Step(function, view.inputs, INPUT_AXES, view.batch.device.counts)
 
 
 def _beginning(recording: Recording, calls: int, ops: Ops, **inputs: Tensor) -> Tensor:
-    """A step made of a recording's first calls. Its result is shaped like logits."""
-    values: dict[Value, Any] = {value: inputs[name] for name, value in recording.inputs.items()}
+    """A step made of a recording's first calls."""
+    values = {value: inputs[name] for name, value in recording.inputs.items()}
     for call in recording.calls[:calls]:
         result = getattr(ops, call.op)(*call.bind(values.__getitem__).values())
         results = result if isinstance(result, tuple) else (result,)
         values.update(zip(call.outputs, results, strict=False))
-    last = call.outputs[0]
-    return ops.cast(ops.reshape(values[last], (int(np.prod(last.shape[1:])),)), torch.float32)
+    return values[_result(call)]
+
+
+def _result(call: Call) -> Any:
+    """Its first floating-point one: between two right runs, a near tie may change an index."""
+    return next((value for value in call.outputs if value.dtype.is_floating_point), None)

@@ -24,6 +24,11 @@ class Quantised(Weight):
         return self.tensors[0] * self.tensors[1]
 
 
+@dataclass(frozen=True, eq=False)
+class Misread(Weight):
+    """It unpacks to its first tensor, and the kernel sees its second."""
+
+
 def quantise(matrix, levels):
     scales = (matrix.float().abs().amax(dim=1, keepdim=True) / levels).clamp(min=1e-30)
     return (matrix / scales).round().to(torch.int8), scales
@@ -31,7 +36,7 @@ def quantise(matrix, levels):
 
 class FaultyOps(Ops):
     quantizations = ("int8",)
-    block_kinds = ("Q6_K", "MXFP4")
+    stored_kinds = ("Q6_K", "FP8", "MXFP4", "NVFP4")
 
     def __init__(self, dtype, fault):
         super().__init__(dtype, torch.device("cpu"))
@@ -48,8 +53,24 @@ class FaultyOps(Ops):
         levels = 15 if self.fault == "coarse weights" else 127
         return Quantised(tuple(matrix.shape), format, quantise(matrix, levels))
 
-    def pack_blocks(self, matrix):
-        return self.pack(matrix.unpack(), "int8" if self.fault == "rounded blocks" else "float32")
+    def pack_quantized(self, matrix):
+        shifted = replace(matrix, zeros=matrix.zeros + 1).unpack()
+        if self.fault == "kernel's zero points off by one" and matrix.bits == 8:
+            return Misread(tuple(shifted.shape), "int8", (matrix.unpack(), shifted))
+        wrong = self.fault == "zero points off by one"
+        return self.pack(shifted if wrong else matrix.unpack(), "float32")
+
+    def pack_stored(self, pieces):
+        first = pieces[0]
+        if self.fault == "rounded blocks" and first.kind == "Q6_K":
+            return self.pack(torch.cat([piece.unpack() for piece in pieces]), "int8")
+        if self.fault == "swapped nibbles" and first.kind == "NVFP4":
+            pieces = [replace(first, values=first.values << 4 | first.values >> 4), *pieces[1:]]
+        if self.fault == "one scale a row" and first.kind == "FP8":
+            pieces = [replace(first, scales=first.scales[:, :1]), *pieces[1:]]
+        if self.fault == "pieces sorted by kind":
+            pieces = sorted(pieces, key=lambda piece: piece.kind)
+        return super().pack_stored(pieces)
 
     def linear(self, x, weight, bias=None):
         if self.fault == "ragged tail":
@@ -57,6 +78,8 @@ class FaultyOps(Ops):
             x[:, x.shape[1] // 32 * 32 :] = 0
         if self.fault == "ignored strides":
             x = x.as_strided(x.shape, (x.shape[1], 1))
+        if isinstance(weight, Misread):
+            weight = replace(weight, tensors=weight.tensors[1:])
         if weight.format == "int8":
             x = torch.mul(*quantise(x, 127)).to(x.dtype)
         wide = super().linear(x.float(), weight, None if bias is None else bias.float())
@@ -65,6 +88,30 @@ class FaultyOps(Ops):
         if self.fault == "narrow router":
             wide = wide.to(self.dtype)
         return wide.to(x.dtype)
+
+    def narrow(self, x, start, stop):
+        if self.fault == "narrow from the start":
+            start, stop = 0, stop - start
+        return super().narrow(x, start, stop)
+
+    def top_k(self, x, k):
+        if self.fault == "last among equals":
+            values, indices = super().top_k(x.flip(-1), k)
+            return values, x.shape[-1] - 1 - indices
+        return super().top_k(x, k)
+
+    def segment_linear(self, x, weight, segments, outputs, bias=None):
+        if self.fault == "absent expert computed":
+            segments = segments.clamp(min=0)
+        return super().segment_linear(x, weight, segments, outputs, bias)
+
+    def layer_norm(self, x, weight, bias, eps):
+        return super().layer_norm(x, weight, None if self.fault == "no shift" else bias, eps)
+
+    def weighted_sum(self, x, weights):
+        if self.fault == "reversed expert weights":
+            weights = weights.flip(1)
+        return super().weighted_sum(x, weights)
 
     def unary(self, kind, x):
         if self.fault == "wrong gelu" and kind == "gelu":
@@ -175,7 +222,8 @@ class FaultyGraphs(GraphWrapper):
         inputs = dict(step.inputs)
         if self.fault == "stale positions":
             inputs["positions"] = inputs["positions"].clone()
-        first_lengths = []
+        first_lengths, kept = [], {}
+        embedded = {call.outputs[0] for call in recording.calls if call.op == "embed"}
 
         def replay():
             first_lengths.append(self.attention.batch.host.seq_lens.copy())
@@ -184,8 +232,9 @@ class FaultyGraphs(GraphWrapper):
             values = {value: inputs[name] for name, value in recording.inputs.items()}
             for call in recording.calls:
                 args = call.bind(values.__getitem__)
-                if self.fault == "fusion drops bias" and call.op == "linear":
-                    args["bias"] = None
+                args |= self.misread(call, args, kept.setdefault(call, args))
+                if self.fault == "fusion drops positions" and call.args.get("a") in embedded:
+                    args["b"] = 0.0
                 result = getattr(self.ops, call.op)(**args)
                 results = result if isinstance(result, tuple) else (result,)
                 values.update(zip(call.outputs, results, strict=False))
@@ -193,6 +242,25 @@ class FaultyGraphs(GraphWrapper):
             return values[recording.outputs[0]]
 
         return replay
+
+    def misread(self, call, args, first):
+        """The arguments that the fault changes. `first` are those of the first replay."""
+        x = args.get("x")
+        match self.fault, call.op:
+            case "fusion drops bias", "linear":
+                return {"bias": None}
+            case "replay ignores the row stride", "rms_norm" if x.dim() == 2:
+                return {"x": x.as_strided(x.shape, (x.shape[1], 1))}
+            case "replay loses a view's offset", "narrow":
+                return {"x": x.as_strided(x.shape, x.stride(), 0)}
+            case "replay reshapes in place", "reshape":
+                return {"x": x.as_strided(x.shape, torch.empty(x.shape).stride())}
+            case "replay keeps its first experts", "segment_linear":
+                first["segments"] = first["segments"].clone()
+                return {"segments": first["segments"]}
+            case "replay joins backwards", "concat":
+                return {"parts": args["parts"][::-1]}
+        return {}
 
 
 class Averaging(Communicator):
