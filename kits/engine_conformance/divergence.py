@@ -75,6 +75,8 @@ class Places:
         part = ""
         for argument in arguments:
             self._current, part = self._owners.get(id(argument), (self._current, part))
+        if op == "embed":  # Its matrix may be the head's.
+            self._current = "the embedding"
         return f"{self._current}, {op}{part}"
 
 

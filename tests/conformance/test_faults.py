@@ -98,13 +98,13 @@ LEARNED, EXPERTS = f"{DENSE}, learned positions", f"{DENSE}, experts"
         slowly(
             "fusion drops bias", "linear", dict.fromkeys((DENSE, LEARNED), "layer 0, linear (qkv)")
         ),
-        slowly("fusion drops positions", None, {LEARNED: "the head, binary"}),
+        slowly("fusion drops positions", None, {LEARNED: "the embedding, binary"}),
         slowly(
             "stale positions",
             None,
             {
                 DENSE: "layer 0, rope_write_kv",
-                LEARNED: "the head, take_rows",
+                LEARNED: "the embedding, take_rows",
                 EXPERTS: "layer 0, rope_write_kv",
             },
         ),
