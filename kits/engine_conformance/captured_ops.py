@@ -3,6 +3,7 @@
 A step's inputs are contiguous, so a strided one is made as models make it: by `narrow`.
 """
 
+from collections.abc import Iterable, Iterator
 from functools import partial
 from itertools import islice
 from math import prod
@@ -15,7 +16,7 @@ from engine.plugin import Ops, Step
 from engine_conformance.capture import INPUT_AXES, Capture
 from engine_conformance.guards import Layout
 from engine_conformance.op_arguments import Arguments, Matrix, OpArguments, Table
-from engine_conformance.op_calls import VIEWS, OpCalls, as_tuple, each_argument
+from engine_conformance.op_calls import VIEWS, OpCalls, as_tuple, each_argument, show_argument
 
 _LEAD, _GAP = 3, 8  # Elements before each run of values, and in all between one and the next.
 
@@ -31,7 +32,20 @@ def check_captured(capture: Capture, calls: OpCalls, model_dtype: torch.dtype) -
 
     listed = OpArguments(calls.ops.dtype, model_dtype, thorough=False).of(calls.op)
     pairs = ((arguments, layout) for arguments in listed for layout in layouts(arguments))
-    calls.check(pairs, partial(_capture_and_replay, capture, calls))
+    calls.check(_varied(pairs), partial(_capture_and_replay, capture, calls))
+
+
+def _varied(calls: Iterable[tuple[Arguments, Layout]]) -> Iterator[tuple[Arguments, Layout]]:
+    """Those with an argument that no earlier one had, since each capture may compile."""
+    seen: set[object] = set()
+    for arguments, layout in calls:
+        traits = {
+            (place, show_argument(each), layout if isinstance(each, Tensor | list) else None)
+            for place, each in enumerate(arguments)
+        }
+        if not traits <= seen:
+            seen |= traits
+            yield arguments, layout
 
 
 def _capture_and_replay(

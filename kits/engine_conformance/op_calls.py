@@ -56,7 +56,7 @@ class OpCalls:
                 if causes := [op for op in self.failed if op in self._reference.used]:
                     raise NotRun(f"mend {', '.join(causes)} first") from error
                 self.failed.append(self.op)
-                call = f"{self.op}({', '.join(map(_show, arguments))}) on {layout} inputs"
+                call = f"{self.op}({', '.join(map(show_argument, arguments))}) on {layout} inputs"
                 raise Failed(f"{call}: {explain(error)}") from error
 
     def run_eagerly(self, arguments: Arguments, layout: Layout) -> None:
@@ -147,14 +147,14 @@ def _tensors(arguments: Sequence[Any]) -> Iterator[Tensor]:
             yield argument
 
 
-def _show(argument: Any) -> str:
+def show_argument(argument: Any) -> str:
     match argument:
         case list():
-            return f"[{', '.join(map(_show, argument))}]"
+            return f"[{', '.join(map(show_argument, argument))}]"
         case Matrix():
             return f"weight{list(argument.values.shape)}"
         case Table():
-            return _show(argument.values)
+            return show_argument(argument.values)
         case Tensor():
             return f"{str(argument.dtype).removeprefix('torch.')}{list(argument.shape)}"
     return repr(argument)

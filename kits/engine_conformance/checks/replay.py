@@ -47,8 +47,10 @@ def _cases(checked: CheckedPlatform, device: Device, variant: Variant) -> Iterat
 
     def against_eager(family: Family) -> str:
         replayed, eager = (family.load(ops, attention(family), variant) for _ in range(2))
-        twins = _Twins(Capture(device, ops, replayed.attention, quick), replayed, eager, variant)
-        return twins.compare()
+        capture = Capture(device, ops, replayed.attention, quick)
+        if family is not DENSE:
+            del capture.buckets[1:-1]  # The dense model has tried those between.
+        return _Twins(capture, replayed, eager, variant).compare()
 
     try:
         capture = Capture(device, ops, attention(DENSE), quick)
