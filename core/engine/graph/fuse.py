@@ -30,22 +30,22 @@ def fuse(
 def apply_fusion(
     fusion: Fusion, recording: Recording, accepts: Callable[[Call], bool] | None = None
 ) -> tuple[Recording, int]:
-    """Also says in how many places. A new call stands where the last of the old ones stood."""
-    pattern, calls, count = _pattern_of(fusion), list(recording.calls), 0
-    for start in range(len(calls) - len(pattern.calls) + 1):
-        while start < len(calls) and calls[start].op == pattern.calls[0].op:
-            matched, bound = _match(pattern.calls, calls, start)
-            fused = _fused(fusion, pattern, bound) if matched else None
-            if not fused or not _hides_nothing(fused, matched, recording):
-                break
-            if accepts and not accepts(fused):
-                break
-            calls[calls.index(matched[-1])] = fused
-            for call in matched[:-1]:
-                calls.remove(call)
-            count += 1
-            if len(matched) == 1:  # Or else another call has moved up to `start`.
-                break
+    """Also says in how many places."""
+    pattern, calls, count, start = _pattern_of(fusion), list(recording.calls), 0, 0
+    while start < len(calls):
+        first = calls[start]
+        if first.op == pattern.calls[0].op and (match := _match(pattern, recording, calls[start:])):
+            fused = _fused(fusion, pattern, match.bound)
+            if (
+                fused
+                and _hides_nothing(fused, match.calls, recording)
+                and (accepts is None or accepts(fused))
+            ):
+                calls[calls.index(match.place)] = fused
+                calls, count = [call for call in calls if call not in match.calls], count + 1
+                if match.place is not first:
+                    continue  # Another call has moved up to `start`.
+        start += 1
     return replace(recording, calls=tuple(calls)) if count else recording, count
 
 
@@ -62,6 +62,14 @@ class _Pattern:
     parameters: dict[str, _Unknown]
     calls: list[Call]
     results: tuple[_Unknown, ...]
+
+
+@dataclass(frozen=True)
+class _Match:
+    calls: list[Call]
+    bound: _Bound
+    place: Call
+    """The one of them whose place they can all take: the first, or else the last."""
 
 
 class _Listener:
@@ -92,25 +100,34 @@ def _pattern_of(fusion: Fusion) -> _Pattern:
     return _Pattern(parameters, listener.calls, results)
 
 
-def _match(pattern: Sequence[Call], calls: Sequence[Call], start: int) -> tuple[list[Call], _Bound]:
-    """Find the pattern from `start` on, such that all of it can move to its last call's place."""
+def _match(pattern: _Pattern, recording: Recording, calls: Sequence[Call]) -> _Match | None:
+    """Find the pattern from the first of `calls` on."""
     matched: list[Call] = []
+    skipped: list[Call] = []
     bound: _Bound = {}
-    made: set[Value] = set()
-    for call in calls[start:]:
-        if (more := _unify(pattern[len(matched)], call, bound)) is not None:
+    readers: set[Call] = set()  # Those still to come, of what has been matched.
+    can_rise = can_sink = True
+    for call in calls:
+        readers.discard(call)
+        if (more := _unify(pattern.calls[len(matched)], call, bound)) is None:
+            skipped.append(call)
+            can_sink = can_sink and not _must_follow(call, matched)
+        else:
             matched.append(call)
-            made.update(call.outputs)
-            bound = more
-            if len(matched) == len(pattern):
-                return matched, bound
-        elif (
-            not matched
-            or not made.isdisjoint(call.inputs())
-            or (call.stateful and any(each.stateful for each in matched))
-        ):
+            bound, can_rise = more, can_rise and not _must_follow(call, skipped)
+            readers.update(each for value in call.outputs for each in recording.readers(value))
+        if not matched or not (can_rise or can_sink):
             break
-    return [], {}
+        if len(matched) == len(pattern.calls):
+            return _Match(matched, bound, matched[0] if can_rise else call)
+        if not can_sink and not readers:
+            break
+    return None
+
+
+def _must_follow(call: Call, earlier: Sequence[Call]) -> bool:
+    inputs, stateful = set(call.inputs()), call.stateful
+    return any(not inputs.isdisjoint(e.outputs) or (stateful and e.stateful) for e in earlier)
 
 
 def _unify(wanted: Call, call: Call, bound: _Bound) -> _Bound | None:
