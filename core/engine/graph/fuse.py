@@ -9,7 +9,7 @@ from typing import Any
 from engine.graph.record import parameters_of
 from engine.plugin.fusion import Fusion
 from engine.plugin.ops import Ops
-from engine.plugin.recording import Call, Recording, Value
+from engine.plugin.recording import Call, Recording
 
 _RESULTS = {"write_kv": 0} | dict.fromkeys(
     ("top_k", "route", "add_rms_norm", "add_rms_norm_linear", "all_reduce_add_rms_norm"), 2

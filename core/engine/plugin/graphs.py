@@ -25,7 +25,8 @@ class Step:
     axes: Mapping[str, Axis]
     """The row axis of each input."""
     counts: Tensor
-    """[3] int32: how many rows of each `Axis` are live. The rest are padding."""
+    """[3] int32: how many rows of each `Axis` are live. The rest are padding, which a replay may
+    compute or leave out."""
     compiled: bool = False
     """The function runs compiled code, so `record` cannot take it."""
 

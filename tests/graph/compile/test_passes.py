@@ -5,7 +5,16 @@ from collections import Counter
 import pytest
 import torch
 
-from engine.plugin import Attention, AttentionSpec, Communicator, EngineError, Group, Ops, Weight
+from engine.plugin import (
+    Attention,
+    AttentionSpec,
+    Communicator,
+    EngineError,
+    Fusion,
+    Group,
+    Ops,
+    Weight,
+)
 from tests.support.compiling import BUDGET, assert_like_eager, compile_function, counters
 from tests.support.families import save_tiny
 
@@ -132,6 +141,26 @@ def test_no_ops_are_removed(fired):
 def test_a_platforms_pass_puts_in_its_own_op(acme, fired):
     assert fired(lambda ops, x, positions: ops.unary("tanh", x), ())["use_soft_cap"] == 1
     assert acme.EVENTS["soft_cap"] == 1
+
+
+def test_a_devices_own_fusion_fires_in_compiled_code(acme, device):
+    def pattern(ops, x):
+        return ops.binary("mul", x, ops.unary("sigmoid", x))
+
+    class Fusing(acme.AcmeOps):
+        fusions = (Fusion("swish", pattern),)
+
+        def swish(self, x):
+            acme.EVENTS["swish"] += 1
+            return torch.nn.functional.silu(x)
+
+    def model(ops, x):
+        return ops.unary("exp", pattern(ops, x))
+
+    ops, x = Fusing(torch.float32, ()), torch.randn(5, 8)
+    compiled, counts = compile_function(device, model, ops)
+    torch.testing.assert_close(compiled(ops, x=x), model(REFERENCE, x))
+    assert counts["swish"] == acme.EVENTS["swish"] == 1
 
 
 def test_the_cpu_fuses_its_quantised_matmuls(tiny_llama):

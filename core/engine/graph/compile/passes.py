@@ -24,8 +24,8 @@ def optimise(recording: Recording, ops: Ops, compiler: Compiler) -> tuple[Record
         fired[name] += count
         return result
 
-    for fusion in ops.fusions:  # Those that make a composite are left to core's, below.
-        if hasattr(ops, fusion.op) and fusion.op not in COMPOSITES:
+    for fusion in ops.fusions:  # Those that make one of core's ops are left to core's, below.
+        if hasattr(ops, fusion.op) and not hasattr(Ops, fusion.op):
             recording = note(fusion.op, *apply_fusion(fusion, recording))
     # Fused composites are first taken apart, so that it does not matter how a model was written.
     recording = _decompose(recording, ops, set(COMPOSITES).difference(FUSED))
