@@ -166,10 +166,10 @@ def test_sampling_that_a_file_leaves_open_is_llama_cpps(llama, tmp_path, keys, c
 @pytest.mark.parametrize("kind", ["F16", "BF16", "Q8_0", "Q4_0", "Q4_1", "Q5_0", "MXFP4"])
 def test_tensors_have_the_values_that_gguf_gives(llama, tmp_path, kind):
     values = write_gguf(llama, path := tmp_path / "model.gguf", kind)
-    with find_checkpoint(Config(str(path))).sources() as sources:
-        assert sources.keys() == values.keys()
-        for name, expected in values.items():
-            assert torch.equal(Reader(sources, path)(name, expected.shape).float(), expected), name
+    sources = find_checkpoint(Config(str(path))).sources()
+    assert sources.keys() == values.keys()
+    for name, expected in values.items():
+        assert torch.equal(Reader(sources, path)(name, expected.shape).float(), expected), name
 
 
 def test_integers_stay_as_they_are_and_other_types_are_dequantised(tmp_path):
@@ -255,8 +255,8 @@ def test_damage_to_the_header_raises_nothing_but_engine_errors(llama, tmp_path):
     ("more", "message"),
     [
         (lambda w: w.add_string("general.architecture", "gemma"), "the architecture 'gemma'"),
-        (lambda w: w.add_expert_count(8), "'llama' with experts"),
-        (lambda w: w.add_rope_dimension_count(8), "RoPE over only part"),
+        (lambda w: w.add_expert_count(8), "no num_experts_per_tok"),
+        (lambda w: w.add_rope_dimension_count(8), "partial_rotary_factor = 0.5"),
         (lambda w: w.add_float32("llama.rope.novel", 0.1), "the setting rope.novel"),
         (lambda w: w.add_string("llama.rope.scaling.type", "longrope"), "type = 'longrope'"),
         (lambda w: w.add_tensor("blk.0.novel.weight", np.ones(4, "f")), "blk.0.novel.weight"),

@@ -19,10 +19,11 @@ from engine import EngineError, SamplingParams
 from engine.executor.inspection import describe_setup
 from engine.models.checkpoint.checkpoint import Checkpoint
 from engine.models.checkpoint.reader import Reader
-from engine.models.checkpoint.stored import Stored, read_exact
+from engine.models.checkpoint.stored import Stored
+from engine.models.formats.pieces import join_floats, join_integers
 from engine.models.formats.quantization_config import read_scheme
 from engine.models.registry import model_spec
-from engine.plugin import Config, Quantized
+from engine.plugin import Config
 from tests.support.checkpoints import rewrite, save_mxfp4_gpt_oss
 from tests.support.families import assert_matches, load_eagerly, save_tiny, tiny_llm
 from tests.support.steps import score, start
@@ -194,17 +195,17 @@ def test_pieces_of_a_matrix_have_the_values_that_its_library_gives(original, tmp
     whole = load_file(plain / "model.safetensors")[name].float()
     pieces = [
         Stored(name, shape, range(8, 40), range(32, 96)),
-        Stored(name, shape, [5, -1, 2], range(64, 128), scale=0.5),
+        Stored(name, shape, [5, -1, 2], range(64, 128)),
     ]
-    picked = whole[[5, 0, 2], 64:] * torch.tensor([[0.5], [0], [0.5]])
-    with Checkpoint(folder).sources() as sources:
-        read = Reader(sources, folder)
-        assert torch.equal(read(name, shape), whole)
-        assert torch.equal(Stored(name, shape, None, range(8, 50)).read(read), whole[:, 8:50])
-        found = read_exact(pieces, read)
-    assert getattr(found, "bits", None) == CASES[case][2]
-    values = found.unpack() if isinstance(found, Quantized) else found
-    assert torch.equal(values, torch.cat([whole[8:40, 32:96], picked]))
+    picked = whole[[5, 0, 2], 64:] * torch.tensor([[1], [0], [1]])
+    read = Reader(Checkpoint(folder).sources(), folder)
+    assert torch.equal(read(name, shape), whole)
+    assert torch.equal(Stored(name, shape, None, range(8, 50)).read(read), whole[:, 8:50])
+    found = [each for piece in pieces for each in piece.read_pieces(read)]
+    integers, expected = join_integers(found), torch.cat([whole[8:40, 32:96], picked])
+    assert getattr(integers, "bits", None) == CASES[case][2]
+    assert torch.equal(join_floats(found), expected)
+    assert not integers or torch.equal(integers.unpack(), expected)
 
 
 @pytest.mark.parametrize(
@@ -302,11 +303,10 @@ def test_pieces_that_do_not_fit_are_named(original, tmp_path, case, piece, chang
 
 def test_a_worker_reads_only_its_own_rows(original):
     name = DOWN + "weight"
-    with Checkpoint(original).sources() as sources:
-        whole = sources[name].read()
-        sources[name] = replace(sources[name], read=lambda: pytest.fail("All of it was read."))
-        part = Stored(name, (64, 128), range(32, 64)).read(Reader(sources, original))
-    assert torch.equal(part, whole[32:])
+    read = Reader(Checkpoint(original).sources(), original)
+    whole, part = read(name, (64, 128)), Stored(name, (64, 128), range(32, 64)).read(read)
+    assert part.data_ptr() == whole[32:].data_ptr()  # Both are views of the mapped file.
+    assert torch.equal(part, load_file(original / "model.safetensors")[name][32:])
 
 
 @pytest.mark.parametrize("bits", [3, 5, 6, 7])
@@ -317,8 +317,8 @@ def test_words_with_gaps_are_not_read_as_dense_ones(original, tmp_path, bits):
     tensors[DOWN + "weight_packed"] = torch.zeros(64, -(-128 // (32 // bits)), dtype=torch.int32)
     config = {"quant_method": "compressed-tensors", **packed(num_bits=bits)}
     folder = rewrite(folder, tmp_path / "old", tensors, quantization_config=config)
-    with Checkpoint(folder).sources() as sources, pytest.raises(EngineError, match="left gaps"):
-        sources[DOWN + "weight"].read()
+    with pytest.raises(EngineError, match="left gaps"):
+        Checkpoint(folder).sources()[DOWN + "weight"].read()
 
 
 def test_a_scheme_is_found_wherever_its_makers_put_it():

@@ -12,7 +12,7 @@ from engine.models.builder.shard import Shard, Share
 from engine.models.checkpoint.reader import random_tensors, stored_tensors
 from engine.models.hub.finding import find_checkpoint
 from engine.models.weights.loading import load_weights
-from engine.plugin import Blocks, Config, Device, Minifloats, Ops, Weight
+from engine.plugin import Blocks, Config, Device, Minifloats, Ops, Weight, join_pieces
 from engine.worker.setup import build_setup, formats_of
 from engine_attention.reference import ReferenceBackend
 from tests.models.test_quantized_checkpoints import (
@@ -48,6 +48,7 @@ class KeepingOps(Ops):
         return Weight(weight.shape, format, weight.tensors)
 
     def pack_stored(self, pieces):
+        pieces = join_pieces(pieces)
         fields = [each for piece in pieces for each in vars(piece).values()]
         tensors = tuple(each for each in fields if isinstance(each, torch.Tensor))
         assert all(tensor.is_contiguous() for tensor in tensors)

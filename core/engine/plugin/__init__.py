@@ -38,7 +38,7 @@ from engine.plugin.plan import (
 )
 from engine.plugin.platform import Detection, DeviceInfo, Placement, Platform, Status
 from engine.plugin.profile import Peaks, Span
-from engine.plugin.weights import Blocks, Minifloats, Quantized, Weight
+from engine.plugin.weights import Blocks, Minifloats, Quantized, Weight, join_pieces
 from engine.plugin.worker import Pending, Worker, WorkerWrapper
 
 if TYPE_CHECKING:
@@ -145,6 +145,7 @@ __all__ = [
     "fuse",
     "hookimpl",
     "host_resources",
+    "join_pieces",
     "page_view",
     "record",
     "setting",

@@ -82,6 +82,8 @@ class Ops(SamplingOps):
     """The GGUF types that `pack_blocks` is given an embedding or a head in."""
     stored_kinds: tuple[str, ...] = ()
     """The kinds of `Blocks` and `Minifloats` that `pack_stored` takes, for any matrix."""
+    mixed_stacks: bool = False
+    """Whether the pieces of a stack of experts may differ in kind, as a linear layer's may."""
     fusions: Sequence[Fusion] = ()
     """The runs of calls that it does in one. Where two overlap, the earlier one wins."""
 
@@ -111,8 +113,9 @@ class Ops(SamplingOps):
     def pack_stored(self, pieces: Sequence[Blocks | Minifloats]) -> Weight:
         """Copy a checkpoint's own bits: the pieces, one below the other. Core counts their bytes.
 
-        Only a linear layer whose parts differ in kind has more than one piece. The result's
-        format is "int8" or "int4", whichever is nearer in width.
+        There may be hundreds, and their rows may be strided views of a mapped file, which stays
+        mapped while any is kept. `join_pieces` copies them together. FP8 pieces may differ in the
+        width of their scales.
         """
         return self.pack(torch.cat([piece.unpack() for piece in pieces]), "float32")
 

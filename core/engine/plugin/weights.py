@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from itertools import groupby
 from typing import TYPE_CHECKING, Literal
 
 if TYPE_CHECKING:
@@ -17,7 +19,9 @@ class Weight:
 
     shape: tuple[int, int]
     """[outputs, inputs]"""
-    format: WeightFormat
+    format: WeightFormat | str
+    """What `pack` was asked for. A weight made otherwise may have any name: a kind of `Blocks`, or
+    a format of the vendor's own."""
     tensors: tuple[Tensor, ...]
 
     @property
@@ -43,6 +47,12 @@ class Quantized:
     zeros: Tensor
     """float32, like `scales`."""
 
+    @property
+    def shape(self) -> tuple[int, int]:
+        """[outputs, inputs]"""
+        outputs, inputs = self.values.shape
+        return outputs, inputs
+
     def unpack(self) -> Tensor:
         """The values that it stands for, in float32."""
         groups = self.values.reshape(*self.scales.shape, 32)
@@ -59,9 +69,13 @@ class Blocks:
     """[outputs, inputs]"""
     data: Tensor
     """uint8 [outputs, the bytes of a row]"""
+    decode: Callable[[Tensor], Tensor] | None = None
+    """From `data` to the values. None: as the gguf package reads the kind."""
 
     def unpack(self) -> Tensor:
         """The values that it stands for, in float32."""
+        if self.decode:
+            return self.decode(self.data)
         import torch
         from gguf import GGMLQuantizationType, dequantize
 
@@ -104,3 +118,27 @@ class Minifloats:
         if self.row_scales is not None:
             scales = scales * self.row_scales[:, None]
         return values.reshape(*scales.shape, -1).mul_(scales[..., None]).flatten(1)
+
+
+def join_pieces(pieces: Sequence[Blocks | Minifloats]) -> list[Blocks | Minifloats]:
+    """The same rows, with each run of pieces of one kind copied into one contiguous piece."""
+    return [_join(list(run)) for _, run in groupby(pieces, lambda each: (type(each), each.kind))]
+
+
+def _join(run: list[Blocks | Minifloats]) -> Blocks | Minifloats:
+    import torch
+
+    def cat(tensors: list[Tensor]) -> Tensor:
+        return torch.cat(tensors) if len(tensors) > 1 else tensors[0].contiguous()
+
+    first = run[0]
+    shape = sum(each.shape[0] for each in run), first.shape[1]
+    if isinstance(first, Blocks):
+        data = cat([each.data for each in run if isinstance(each, Blocks)])
+        return replace(first, shape=shape, data=data)
+    pieces = [each for each in run if isinstance(each, Minifloats)]
+    width = max(each.scales.shape[1] for each in pieces)  # FP8 may mix rows' and blocks' scales.
+    values = cat([each.values for each in pieces])
+    scales = cat([each.scales.expand(-1, width) for each in pieces])
+    factors = [each.row_scales for each in pieces if each.row_scales is not None]
+    return Minifloats(first.kind, shape, values, scales, cat(factors) if factors else None)

@@ -67,8 +67,7 @@ class Loader:
             with source as read:
                 forms.append(load_weights(parts, read, setup.ops, formats))
             if built.lora:
-                with built.lora.tensors() as read:
-                    load_weights(built.lora.parts, read, setup.ops, formats)
+                load_weights(built.lora.parts, built.lora.tensors(), setup.ops, formats)
         self._notes["weights"] = f"{size(setup.loaded_bytes())} of {forms[0]}" + " (random)" * dummy
         return setup
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from engine.plugin import Blocks, Minifloats, Ops, Quantized, Weight, WeightFormat
+from engine.plugin import Blocks, Minifloats, Ops, Quantized, Weight, WeightFormat, join_pieces
 from engine_attention import hardware
 from engine_attention.tuning import Tuner
 from engine_triton import stored
@@ -41,7 +41,7 @@ class QuantizedOps(Ops):
     def pack_stored(self, pieces: Sequence[Blocks | Minifloats]) -> Weight:
         # Triton has 8-bit floats for these two vendors only.
         native = self.gpu.fp8 if self.gpu.vendor in ("nvidia", "amd") else None
-        parts = [stored.pack_stored(piece, self.device, native) for piece in pieces]
+        parts = [stored.pack_stored(piece, self.device, native) for piece in join_pieces(pieces)]
         if len(parts) == 1:
             return parts[0]
         shape = sum(part.shape[0] for part in parts), parts[0].shape[1]

@@ -5,16 +5,17 @@ from __future__ import annotations
 import math
 from collections import Counter
 from collections.abc import Callable
-from contextlib import AbstractContextManager, suppress
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from engine.models.checkpoint.added_tokens import add_listed_tokens
+from engine.models.checkpoint.safetensors_files import FLOAT_TYPES, read_sources
 from engine.models.formats.quantization_config import Scheme, read_scheme
 from engine.models.formats.quantization_files import scheme_beside
-from engine.models.formats.source import Coding, Source
+from engine.models.formats.source import Source, Storage
 from engine.models.hf_config import HfConfig, read_json
 from engine.plugin import Config, EngineError
 
@@ -23,7 +24,6 @@ if TYPE_CHECKING:
 
 _WEIGHTS = "model.safetensors"
 INDEX = "model.safetensors.index.json"
-FLOAT_TYPES = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}
 
 
 @dataclass(frozen=True, eq=False)
@@ -66,10 +66,8 @@ class Checkpoint:
         try:
             return scheme_beside(self.folder, self.hf_config)
         except EngineError:
-            types = {kind for kind, _ in self.stored().values()}
-            if (
-                types and types <= FLOAT_TYPES.keys()
-            ):  # A dequantised copy, with the original's files.
+            # A dequantised copy may have the original's files.
+            if (stored := self.stored()) and all(s.dtype in FLOAT_TYPES for s in stored.values()):
                 return None
             raise
 
@@ -81,11 +79,10 @@ class Checkpoint:
     def stored_dtype(self) -> str | None:
         """That of most of the floating-point weights that are on disk."""
         counts = Counter[str]()
-        for kind, shape in self.stored().values():
-            counts[kind] += math.prod(shape)
-        return next(
-            (FLOAT_TYPES[kind] for kind, _ in counts.most_common() if kind in FLOAT_TYPES), None
-        )
+        for source in self.stored().values():
+            if dtype := FLOAT_TYPES.get(source.dtype or ""):
+                counts[dtype] += math.prod(source.shape or ())
+        return max(counts, key=counts.__getitem__, default=None)
 
     def tokenizer(self) -> Tokenizer:
         from tokenizers import Tokenizer
@@ -125,41 +122,27 @@ class Checkpoint:
         )
         return str(made.to_str())
 
-    def integer_bits(self, name: str, in_layer: bool) -> int | None:
-        """4 or 8, if this matrix is expected to be kept as such integers. It needs no weights."""
-        return self.scheme.bits if self.scheme and in_layer else None
+    def expected_storage(self, name: str, in_layer: bool) -> Storage:
+        """How a matrix is stored, as far as the config tells."""
+        format = self.scheme.expected(name) if self.scheme and in_layer else None
+        return Storage((format,), transposed=None) if format else Storage()
 
-    def coding(self, name: str, in_layer: bool) -> Coding | None:
-        """How a matrix is expected to be stored. It needs no weights."""
-        return self.scheme.expected(name) if self.scheme and in_layer else None
-
-    def fine_kind(self, name: str) -> str | None:
-        """The type of an embedding or a head that neither 16 bits nor `Quantized` can hold."""
-        return None
-
-    def stored(self) -> dict[str, tuple[str, tuple[int, ...]]]:
-        """Each tensor's type and shape, by its stored name. Empty until all are on disk."""
-        if self.config.load_format == "dummy":
-            return {}
-        from safetensors import SafetensorError, safe_open
-
-        stored = {}
-        with suppress(OSError, SafetensorError):  # Loading will say what is wrong.
-            for path in self.weight_files():
-                with safe_open(path, "numpy") as file:
-                    for name in file.keys():  # noqa: SIM118
-                        part = file.get_slice(name)
-                        stored[name] = part.get_dtype(), tuple(part.get_shape())
-            return stored
+    def stored(self) -> dict[str, Source]:
+        """The tensors just as the files have them. Empty until all are on disk."""
+        if self.config.load_format != "dummy":
+            files = self.weight_files()
+            with suppress(EngineError):  # Loading will say what is wrong.
+                return read_sources(files)
         return {}
 
-    def sources(
-        self, rename: Callable[[str], str] = str
-    ) -> AbstractContextManager[dict[str, Source]]:
-        """Open the weights. Each is under what `rename` makes of its stored name."""
-        from engine.models.checkpoint.safetensors_files import open_sources
+    def sources(self, rename: Callable[[str], str] = str) -> dict[str, Source]:
+        """The model's tensors, each under what `rename` makes of its stored name."""
+        sources = read_sources(self.weight_files(), rename)
+        if not self.scheme:
+            return sources
+        from engine.models.formats.quantized_tensors import decoded
 
-        return open_sources(self.weight_files(), rename, self.scheme)
+        return decoded(sources, self.scheme)
 
     def weight_files(self) -> list[Path]:
         """Where its weights should be: one file, or the shards that the index names."""

@@ -1,5 +1,7 @@
 """Where weights come from: a checkpoint's files, or random numbers."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Iterator, Set
 from contextlib import contextmanager
 from fnmatch import fnmatchcase
@@ -10,8 +12,10 @@ from torch import Tensor
 
 from engine.models.checkpoint.checkpoint import Checkpoint
 from engine.models.checkpoint.tensors import NamedTensors
-from engine.models.formats.source import Coded, Coding, Source, floats
-from engine.plugin import EngineError, Minifloats, Quantized
+from engine.models.formats.block_formats import BlockFormat
+from engine.models.formats.pieces import Piece, Reordered
+from engine.models.formats.source import Source, Storage
+from engine.plugin import EngineError, Minifloats
 
 ReadTensor = Callable[[str, tuple[int, ...]], Tensor]
 """Returns the floating-point host tensor of this name, which must have this shape."""
@@ -19,14 +23,8 @@ ReadTensor = Callable[[str, tuple[int, ...]], Tensor]
 _FLOATS = (torch.float64, torch.float32, torch.bfloat16, torch.float16)
 # Activations are never rounded with a checkpoint's scales, and the KV cache only if it is fp8.
 _UNUSED = (
-    *(
-        "input_scale",
-        "input_global_scale",
-        "input_zero_point",
-        "input_scale_ub",
-        "activation_scale",
-    ),
-    *("output_scale", "output_zero_point"),
+    *("input_scale", "input_global_scale", "input_zero_point", "input_scale_ub"),
+    *("activation_scale", "output_scale", "output_zero_point"),
     *(f".{of}_{what}" for of in ("q", "k", "v", "kv", "prob") for what in ("scale", "zero_point")),
     *(".k_proj.k_bias", ".v_proj.v_bias"),  # ModelOpt's, for an affine cache.
 )
@@ -37,14 +35,14 @@ _FP8_SPREAD = 64
 
 
 class Reader:
-    """A `ReadTensor` that can also give integers as they are stored, and parts of tensors."""
+    """A `ReadTensor` that can also give a matrix with the bits that its file has."""
 
     def __init__(self, sources: dict[str, Source], where: Path) -> None:
         self._sources = sources
         self._where = where
 
     def __call__(self, name: str, shape: tuple[int, ...]) -> Tensor:
-        return floats(self.as_stored(name, shape))
+        return self.source(name).unpack(self.as_stored(name, shape))
 
     def source(self, name: str) -> Source:
         if name not in self._sources:
@@ -55,15 +53,26 @@ class Reader:
             raise EngineError(f"The weights in {self._where} lack {name}. {fix}")
         return self._sources[name]
 
-    def as_stored(
-        self, name: str, shape: tuple[int, ...], part: tuple[slice, ...] | None = None
-    ) -> Tensor | Quantized:
-        """`part` is for a source that has `read_part`."""
+    def storage(self, name: str, in_layer: bool = True) -> Storage:
+        return self.source(name).storage
+
+    def as_stored(self, name: str, shape: tuple[int, ...]) -> Piece | Reordered:
+        """What its source reads, once that has been checked."""
         source = self.source(name)
-        with self._reading(name):
-            values = source.read_part(part) if part and source.read_part else source.read()
-        found = source.shape or (values.values if isinstance(values, Quantized) else values).shape
-        self._check_shape(name, tuple(found), shape)
+        try:
+            values = source.read()
+        except EngineError:
+            raise
+        except Exception as error:  # Pieces that are missing or do not fit fail in many ways.
+            raise EngineError(
+                f"{name} in {self._where} is damaged, or is not stored as config.json says "
+                f"({error}). Download the model again."
+            ) from error
+        if (found := source.shape or tuple(getattr(values, "shape", ()))) != shape:
+            raise EngineError(
+                f"{name} in {self._where} has shape {list(found)}, but config.json implies "
+                f"{list(shape)}. {_FIX}"
+            )
         if isinstance(values, Tensor) and values.dtype not in _FLOATS:
             raise EngineError(
                 f"{name} is stored as {values.dtype}, with no scale that config.json's "
@@ -72,66 +81,35 @@ class Reader:
             )
         return values
 
-    def coding(self, name: str, in_layer: bool = True) -> Coding | None:
-        return self.source(name).coding
-
-    def coded(self, name: str, shape: tuple[int, ...]) -> Coded:
-        source = self.source(name)
-        if not (source.coding and source.read_coded and source.shape):
-            raise EngineError(f"{name} in {self._where} is not a matrix. {_FIX}")
-        self._check_shape(name, source.shape, shape)
-        with self._reading(name):
-            return source.read_coded()
-
-    @contextmanager
-    def _reading(self, name: str) -> Iterator[None]:
-        try:
-            yield
-        except EngineError:
-            raise
-        except Exception as error:  # Pieces that are missing or do not fit fail in many ways.
-            raise EngineError(
-                f"{name} in {self._where} is damaged, or is not stored as config.json says "
-                f"({error}). Download the model again."
-            ) from error
-
-    def _check_shape(self, name: str, found: tuple[int, ...], shape: tuple[int, ...]) -> None:
-        if found != shape:
-            raise EngineError(
-                f"{name} in {self._where} has shape {list(found)}, but config.json implies "
-                f"{list(shape)}. {_FIX}"
-            )
-
 
 @contextmanager
 def stored_tensors(tensors: NamedTensors, names: Set[str]) -> Iterator[Reader]:
     """Open every weight file. `names` are those that the model has a place for, on any worker."""
-    checkpoint, where = tensors.checkpoint, tensors.checkpoint.folder
-    with tensors.sources() as sources:
-        if tensors.tied:
-            if tensors.head_differs:
-                raise EngineError(
-                    f"The code for this architecture ties the head to the embedding, but in "
-                    f"{where} they differ. {_FIX}"
-                )
-            # It may be stored as the embedding, as the head or as both. Keep the first name.
-            if head := sources.pop(tensors.tied[1], None):
-                sources.setdefault(tensors.tied[0], head)
-        yield Reader(sources, where)
+    checkpoint, where, sources = tensors.checkpoint, tensors.checkpoint.folder, tensors.sources()
+    if tensors.tied:
+        if tensors.head_differs:
+            raise EngineError(
+                f"The code for this architecture ties the head to the embedding, but in "
+                f"{where} they differ. {_FIX}"
+            )
+        # It may be stored as the embedding, as the head or as both. Keep the first name.
+        if head := sources.pop(tensors.tied[1], None):
+            sources.setdefault(tensors.tied[0], head)
+    yield Reader(sources, where)
 
-        for name in sorted(sources.keys() - names):
-            if any(fnmatchcase(name, pattern) for pattern in tensors.ignored):
-                continue
-            if not (checkpoint.scheme and _is_quantizers_extra(name, sources[name])):
-                raise EngineError(
-                    f"The weights in {where} hold {name}, for which the model that config.json "
-                    f"describes has no place. {_FIX}"
-                )
+    for name in sorted(sources.keys() - names):
+        if any(fnmatchcase(name, pattern) for pattern in tensors.ignored):
+            continue
+        if not (checkpoint.scheme and _is_quantizers_extra(name, sources[name])):
+            raise EngineError(
+                f"The weights in {where} hold {name}, for which the model that config.json "
+                f"describes has no place. {_FIX}"
+            )
 
 
 def _is_quantizers_extra(name: str, source: Source) -> bool:
     """GPTQ's tools write a bias of zeros for layers that have none."""
-    return name.endswith(_UNUSED) or (name.endswith(".bias") and not floats(source.read()).any())
+    return name.endswith(_UNUSED) or (name.endswith(".bias") and not source.tensor().any())
 
 
 class RandomReader:
@@ -139,7 +117,7 @@ class RandomReader:
     and every matrix is a view of that."""
 
     def __init__(self, checkpoint: Checkpoint) -> None:
-        self.coding = checkpoint.coding
+        self.storage = checkpoint.expected_storage
         random = torch.Generator().manual_seed(0)
         normal = torch.randn(_NOISE, generator=random)
         self._noise = {
@@ -151,15 +129,17 @@ class RandomReader:
     def __call__(self, name: str, shape: tuple[int, ...]) -> Tensor:
         return torch.ones(shape) if len(shape) == 1 else self._view("floats", shape)
 
-    def coded(self, coding: Coding, shape: tuple[int, int]) -> Minifloats:
-        """With about the spread of the others. That of evenly drawn FP4 values is 3."""
+    def matrix(self, format: BlockFormat | None, shape: tuple[int, int]) -> Piece:
+        """All have about the same spread. That of evenly drawn FP4 values is 3."""
+        if format is None:
+            return self._view("floats", shape)
         outputs, inputs = shape
-        grid = outputs, -(-inputs // coding.block) if coding.block > 1 else 1
-        if coding.kind == "FP8":
+        grid = outputs, -(-inputs // format.block) if format.block > 1 else 1
+        if format.name == "FP8":
             scales = torch.full(grid, _SPREAD / _FP8_SPREAD)
             return Minifloats("FP8", shape, self._view("FP8", shape), scales)
         values = self._view("FP4", (outputs, inputs // 2))
-        if coding.kind == "MXFP4":
+        if format.name == "MXFP4":
             return Minifloats("MXFP4", shape, values, torch.full(grid, 127 - 7, dtype=torch.uint8))
         ones = torch.full(grid, 0x38, dtype=torch.uint8)
         return Minifloats("NVFP4", shape, values, ones, torch.full((outputs,), _SPREAD / 3))

@@ -106,12 +106,11 @@ class PoolingModel:
 
 def _read_apart(file: Path, stored: Stored, _: ReadTensor) -> Tensor:
     from engine.models.checkpoint.reader import Reader
-    from engine.models.checkpoint.safetensors_files import open_sources
+    from engine.models.checkpoint.safetensors_files import read_sources
 
     if not file.exists():
         raise EngineError(
             f"{file} is missing. If the model has a .bin file in its place, load it with a recent "
             "sentence-transformers, `save` it to a folder, and give that folder."
         )
-    with open_sources([file]) as sources:
-        return stored.read(Reader(sources, file.parent)).float()
+    return stored.read(Reader(read_sources([file]), file.parent)).float()

@@ -74,13 +74,12 @@ def gpt_oss(config: HfConfig) -> DecoderSpec:
         attention_bias=True,
     )
     windows = read.windows(config, lambda i: i % 2 == 0)
-    wide = config.get("router_dtype") == "float32"  # As llama.cpp routes a GGUF file.
 
     def layer(i: int) -> LayerSpec:
         name = f"model.layers.{i}.mlp"
         experts = Experts(
             f"{name}.experts",
-            read.router(config, f"{name}.router", bias=True, wide=wide),
+            read.router(config, f"{name}.router", bias=True),
             config.count("intermediate_size"),
             "silu",
             bias=True,

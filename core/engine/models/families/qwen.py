@@ -64,8 +64,7 @@ def qwen3_moe(config: HfConfig) -> DecoderSpec:
             return read.layer(config, i, attention, read.mlp(config, i))
         name, size = f"model.layers.{i}.mlp", config.count("moe_intermediate_size")
         normalized = config.flag("norm_topk_prob", False)
-        wide = config.get("router_dtype") == "float32"  # As llama.cpp routes a GGUF file.
-        router = read.router(config, f"{name}.gate", key, normalized=normalized, wide=wide)
+        router = read.router(config, f"{name}.gate", key, normalized=normalized)
         experts = Experts(f"{name}.experts", router, size, read.activation(config))
         return read.layer(config, i, attention, experts)
 

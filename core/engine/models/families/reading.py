@@ -85,7 +85,8 @@ def router(
     experts, top_k = config.count(key), config.count("num_experts_per_tok")
     if top_k > experts:
         config.refuse("num_experts_per_tok", f"there are only {experts} experts")
-    return ExpertRouter(name, experts, top_k, **changes)
+    wide = config.get("router_dtype") == "float32"  # As llama.cpp routes a GGUF file.
+    return ExpertRouter(name, experts, top_k, **{"wide": wide} | changes)
 
 
 def layer(config: HfConfig, index: int, mixer: BlockSpec, feed_forward: BlockSpec) -> LayerSpec:

@@ -5,7 +5,15 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
-from engine.models.formats.source import GROUP, MXFP4, NVFP4, Coding, fp8_coding
+from engine.models.formats.block_formats import (
+    GROUP,
+    INT4,
+    INT8,
+    MXFP4,
+    NVFP4,
+    BlockFormat,
+    fp8_format,
+)
 from engine.models.hf_config import HfConfig
 from engine.plugin import EngineError
 
@@ -34,17 +42,22 @@ class Scheme:
     """The bits that compressed-tensors' numbers may have."""
     kv_scales: bool = True
     """Whether any scales that it stores for the KV cache are meant for fp8."""
-    coding: Coding | None = None
+    floats: BlockFormat | None = None
     """What its layers are expected to have, if they are FP8 or FP4."""
     skipped: tuple[re.Pattern[str], ...] = ()
     """These match the start of the name of a module that the quantiser passed over."""
 
-    def expected(self, name: str) -> Coding | None:
-        """The coding of one of a layer's matrices, as far as config.json tells."""
+    @property
+    def integers(self) -> BlockFormat | None:
+        return {4: INT4, 8: INT8}.get(self.bits or 0)
+
+    def expected(self, name: str) -> BlockFormat | None:
+        """The format of one of a layer's matrices, as far as config.json tells."""
         module = name.removesuffix(".weight")
         if self.name == "MXFP4" and ".experts." not in name:
             return None
-        return None if any(each.match(module) for each in self.skipped) else self.coding
+        skipped = any(each.match(module) for each in self.skipped)
+        return None if skipped else self.floats or self.integers
 
     def block_of(
         self, shape: tuple[int, int], grid: tuple[int, ...], *more: tuple[int, int]
@@ -87,7 +100,7 @@ def _weights(config: HfConfig) -> Scheme:
         case "fp8" | "fbgemm_fp8":
             return _fp8(_block(config, "weight_block_size"))
         case "mxfp4":
-            return Scheme("MXFP4", coding=MXFP4)
+            return Scheme("MXFP4", floats=MXFP4)
         case "gptq":
             config.require("is_marlin_format", False)
             layout = config.text("checkpoint_format") or config.text("format") or "gptq"
@@ -110,7 +123,7 @@ def _weights(config: HfConfig) -> Scheme:
             _allow("ModelOpt quant_algo", algorithm, _MODELOPT)
             if algorithm.endswith("NVFP4"):
                 _allow("NVFP4 group_size", str(_group_size(config) or 16), ("16",))
-                return Scheme("NVFP4", coding=NVFP4)
+                return Scheme("NVFP4", floats=NVFP4)
             size = _group_size(config) or 128
             return _fp8(((size, size),) if algorithm == "FP8_PB_WO" else ())
         case method:
@@ -118,7 +131,7 @@ def _weights(config: HfConfig) -> Scheme:
 
 
 def _fp8(blocks: tuple[tuple[int, int], ...]) -> Scheme:
-    return Scheme("FP8", blocks, coding=fp8_coding(blocks[0][1] if blocks else None))
+    return Scheme("FP8", blocks, floats=fp8_format(blocks[0][1] if blocks else None))
 
 
 def _skipped(config: HfConfig) -> tuple[re.Pattern[str], ...]:
@@ -154,7 +167,7 @@ def _compressed_tensors(config: HfConfig) -> Scheme:
         config.refuse("transform_config", "engine does not rotate activations")
     groups, widths, kept = config.nested("config_groups"), [], set()
     blocks: list[tuple[int, int]] = []
-    codings: list[Coding | None] = []
+    formats: list[BlockFormat | None] = []
     for group in map(groups.nested, groups.values):
         layout = group.text("format") or config.text("format") or "dense"
         _allow("format", layout, _COMPRESSED)
@@ -163,7 +176,7 @@ def _compressed_tensors(config: HfConfig) -> Scheme:
             own = (*_block(weights, "block_structure"), *([(1, size)] if size else []))
             blocks += own
             fp8 = layout != "dense" and weights.text("type") == "float" and bits == 8
-            codings.append(_fp8(own).coding if fp8 else _FP4.get(layout))
+            formats.append(_fp8(own).floats if fp8 else _FP4.get(layout))
             widths.append(bits)
             shuffled = weights.get("actorder") in ("group", "dynamic", True)
             plain = layout != "dense" and weights.text("type") != "float" and not shuffled
@@ -171,9 +184,9 @@ def _compressed_tensors(config: HfConfig) -> Scheme:
             kept.add(_kept_bits(held, size, weights.flag("symmetric", True)) if plain else None)
     common = kept.pop() if len(kept) == 1 else None
     # Of several, the narrowest: an estimate that is too high refuses a model that fits.
-    coding = min(filter(None, codings), key=lambda each: each.bits, default=None)
+    floats = min(filter(None, formats), key=lambda each: each.bits, default=None)
     return Scheme(
-        "compressed-tensors", tuple(blocks), bits=common, widths=tuple(widths), coding=coding
+        "compressed-tensors", tuple(blocks), bits=common, widths=tuple(widths), floats=floats
     )
 
 

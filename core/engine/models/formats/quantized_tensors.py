@@ -8,9 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from engine.models.formats.minifloat_tensors import fp4_source, with_fp8
+from engine.models.formats.block_formats import GROUP
+from engine.models.formats.minifloat_tensors import extents_of, fp4_source, with_fp8
 from engine.models.formats.quantization_config import Scheme
-from engine.models.formats.source import GROUP, Source
+from engine.models.formats.source import Source, Storage
 from engine.plugin import EngineError, Quantized
 
 _AWQ_ORDER = [0, 4, 1, 5, 2, 6, 3, 7]  # Which nibble of a word holds each of its eight outputs.
@@ -26,7 +27,9 @@ def decoded(stored: Mapping[str, Source], scheme: Scheme) -> dict[str, Source]:
         }
 
     def joined(decode: Callable[..., Any], pieces: Mapping[str, Source]) -> Source:
-        return Source(partial(_decode, decode, scheme, pieces), scheme.name)
+        read = partial(_decode, decode, scheme, pieces)
+        storage = Storage((scheme.integers,) if scheme.integers else ())
+        return Source(read, None, storage, (scheme.name,), extents=extents_of(pieces))
 
     for name in list(sources):
         if scheme.name in ("GPTQ", "AWQ") and name.endswith(".qweight"):

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Literal
 from engine.models.builder.parts import Constant, Matrix, Parts
 from engine.models.builder.rows import Rows
 from engine.models.checkpoint.stored import Stored, flatten, flatten_transposed
-from engine.models.formats.source import GROUP
+from engine.models.formats.block_formats import GROUP
 from engine.models.layers.block import Block
 from engine.models.layers.mlp import GatedMlp
 from engine.models.layers.projection import (

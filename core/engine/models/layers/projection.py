@@ -7,7 +7,7 @@ from itertools import accumulate, pairwise
 from typing import TYPE_CHECKING
 
 from engine.models.checkpoint.stored import Stored, flatten_transposed
-from engine.models.formats.source import GROUP
+from engine.models.formats.block_formats import GROUP
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -27,7 +27,7 @@ def projection(
     name, shape = f"{name}.weight", (outputs, inputs)
     rows = None if rows is None else as_range(rows)
     if transposed:
-        return Stored(name, (inputs, outputs), rows, columns, 1, flatten_transposed, shape)
+        return Stored(name, (inputs, outputs), rows, columns, flatten_transposed, shape)
     return Stored(name, shape, rows, columns)
 
 

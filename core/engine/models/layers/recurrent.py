@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 from engine.models.builder.parts import Parts
 from engine.models.builder.rows import Rows
 from engine.models.checkpoint.stored import Stored
-from engine.models.formats.source import GROUP
+from engine.models.formats.block_formats import GROUP
 from engine.models.layers.block import Block, Function
 from engine.models.layers.projection import as_range, elements, projection, split
 

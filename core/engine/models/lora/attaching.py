@@ -1,8 +1,7 @@
 """Putting LoRA adapters beside a model's matrices. All adapters of one matrix form two stacks."""
 
 import re
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from functools import partial
@@ -13,9 +12,10 @@ from torch import Tensor
 from engine.models.builder.parts import Linear, Matrix, Parts
 from engine.models.builder.rows import Rows
 from engine.models.checkpoint.reader import ReadTensor
+from engine.models.checkpoint.safetensors_files import read_sources
 from engine.models.checkpoint.stored import Stored
 from engine.models.checkpoint.tensors import NamedTensors
-from engine.models.formats.source import Source, floats
+from engine.models.formats.source import Source
 from engine.models.layers.projection import padded
 from engine.models.lora.peft_files import MERGE, WEIGHTS, Adapter
 
@@ -49,8 +49,7 @@ class Lora:
         self.parts = Parts(model.dtype, model.context)
         self._makers: dict[str, Callable[[Sequence[_File]], Tensor]] = {}
         targets = {p.name: p for linear in whole.linears for p in linear.matrix.pieces}
-        with self._files() as files:
-            pairs = [self._match(number, file, targets) for number, file in enumerate(files)]
+        pairs = [self._match(number, file, targets) for number, file in enumerate(self._files())]
         segments = torch.arange(-1, len(adapters), dtype=torch.int32)
         self._segments = self.parts.constant("adapters", lambda _: segments, wide=True)
         for linear in model.linears:
@@ -60,19 +59,12 @@ class Lora:
                 self._attach(linear, own)
         model.inputs.add("adapters")
 
-    @contextmanager
-    def tensors(self) -> Iterator[ReadTensor]:
-        with self._files() as files:
-            yield lambda name, *_: self._makers[name](files)
+    def tensors(self) -> ReadTensor:
+        files = self._files()
+        return lambda name, _: self._makers[name](files)
 
-    @contextmanager
-    def _files(self) -> Iterator[list[_File]]:
-        # Late, since `make gpu-check` starts a worker where safetensors may be missing.
-        from engine.models.checkpoint.safetensors_files import open_sources
-
-        with ExitStack() as stack:
-            paths = (adapter.folder / WEIGHTS for adapter in self._adapters)
-            yield [stack.enter_context(open_sources([path])) for path in paths]
+    def _files(self) -> list[_File]:
+        return [read_sources([adapter.folder / WEIGHTS]) for adapter in self._adapters]
 
     def _match(self, number: int, file: _File, targets: dict[str, Stored]) -> dict[str, _Pair]:
         """An adapter's pairs, by the name of the stored matrix that each one changes."""
@@ -85,7 +77,7 @@ class Lora:
             if target is None or target.viewed_shape not in (None, target.shape[::-1]):
                 # Training on text leaves the B of an image encoder's matrices as it began: zero.
                 known, up = name in self._names, pair.name("B")
-                idle = known and up in shapes and not floats(file[up].read()).any()
+                idle = known and up in shapes and not file[up].tensor().any()
                 if idle or (not known and any(fnmatchcase(name, p) for p in self._stored.ignored)):
                     continue
                 raise adapter.refuse(
@@ -122,12 +114,12 @@ class Lora:
                     if pair := own.get(piece.name):
                         start = starts.setdefault(pair, sum(each.rank for each in starts))
                         ranks = slice(start, start + pair.rank)
-                        values = floats(file[pair.name(side)].read())
+                        values = file[pair.name(side)].tensor()
                         if side == "A":
                             matrix[ranks] = values[:, list(piece.columns or range(inputs))]
                         else:
                             order = torch.tensor(piece.rows or range(len(values)))
-                            scales = (order >= 0)[:, None] * (pair.scale * piece.scale)
+                            scales = (order >= 0)[:, None] * pair.scale
                             matrix[rows, ranks] = values[order].float() * scales
             return result.flatten(0, 1)
 

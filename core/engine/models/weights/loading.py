@@ -1,94 +1,117 @@
 """Reading and packing a model's weights, one matrix at a time."""
 
+import math
 import sys
-from collections import defaultdict
-from collections.abc import Iterable
-from typing import NamedTuple
+from collections import defaultdict, deque
+from collections.abc import Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import NamedTuple, get_args
 
-from torch import Tensor
+import torch
 
 from engine.models.builder.parts import Matrix, Parts
 from engine.models.checkpoint.reader import RandomReader, Reader, ReadTensor
-from engine.models.checkpoint.stored import read_exact
-from engine.models.formats.source import floats
-from engine.models.weights.coded import offered, read_coded, read_piece, refusal
+from engine.models.formats.mapped_file import read_ahead
+from engine.models.formats.pieces import Piece, join_floats, join_integers
 from engine.models.weights.formats import Formats
-from engine.plugin import Blocks, Ops, Quantized
+from engine.models.weights.routes import Route, choose_route
+from engine.plugin import Blocks, DType, Minifloats, Ops
+
+_READ_AHEAD = 3  # matrices
 
 
 class Outcome(NamedTuple):
     """What became of a matrix's quantised pieces."""
 
-    formats: set[str]
-    """Those that the pieces have in the checkpoint."""
+    labels: set[str]
+    """Their formats in the checkpoint."""
     how: str | None = None
     """None if the device computes from their bits."""
     why: str | None = None
-    """What kept them from a device that could have done so."""
 
 
 def load_weights(parts: Parts, read: ReadTensor, ops: Ops, formats: Formats) -> str:
     """Returns what form they are in, for the start-up log."""
     outcomes: dict[tuple[str, str, str], set[str]] = defaultdict(set)
     kept = set[str]()
-    # The vocabulary's matrices go first, while there is most room for their unpacked copies.
-    for matrix in _with_progress(sorted(parts.matrices, key=lambda m: m.layer is not None)):
-        stored, how, why = load_matrix(matrix, read, ops, formats)
+    # The largest go first, while there is most room for a second copy of one.
+    matrices = sorted(parts.matrices, key=lambda matrix: -math.prod(matrix.shape))
+    coming = _reading_ahead(matrices, read) if isinstance(read, Reader) else matrices
+    for matrix in _with_progress(coming, len(matrices)):
+        labels, how, why = load_matrix(matrix, read, ops, formats)
         if how is None:
-            kept |= stored
-        elif stored:
-            outcomes[matrix.value.format, how, f", since {why}" if why else ""] |= stored
+            kept |= labels
+        elif labels:
+            outcomes[matrix.value.format, how, f", since {why}" if why else ""] |= labels
     for constant in parts.constants:
         values = constant.make(read)
         dtype = values.dtype if constant.wide else ops.dtype
         constant.value = values.to(ops.device, dtype, copy=True)
     notes = [f"{' and '.join(sorted(kept))} (as stored)"] if kept else []
     notes += [
-        f"{format} ({how} {' and '.join(sorted(stored))}{why})"
-        for (format, how, why), stored in sorted(outcomes.items())
+        f"{format} ({how} {' and '.join(sorted(labels))}{why})"
+        for (format, how, why), labels in sorted(outcomes.items())
     ]
     return ", ".join(notes) or formats.asked
 
 
 def load_matrix(matrix: Matrix, read: ReadTensor, ops: Ops, formats: Formats) -> Outcome:
-    why, stored = None, set[str]()
+    """Pack it as stored, or else as integers, or else from its values."""
+    route, labels = Route(), set[str]()
     if isinstance(read, Reader | RandomReader):
-        codings = offered(matrix, read.coding, ops, formats)
-        if codings and (why := refusal(matrix, codings)) is None:
-            matrix.value = ops.pack_stored(read_coded(matrix, codings, read))
-            return Outcome({coding.kind for coding in codings})
+        route = choose_route(matrix, read.storage, ops, formats)
     if isinstance(read, Reader):
-        stored = {format for piece in matrix.pieces if (format := read.source(piece.name).format)}
-        if matrix.as_blocks and isinstance(blocks := read_piece(matrix.pieces[0], read), Blocks):
-            matrix.value = ops.pack_blocks(blocks)
-            return Outcome(stored, "repacked without loss from")
-    values = _values(matrix, read)
-    if (
-        isinstance(values, Quantized)
-        and formats.allows(matrix, values.bits)
-        and (weight := ops.pack_quantized(values))
-    ):
+        labels = {label for piece in matrix.pieces for label in read.source(piece.name).labels}
+    pieces = _read_pieces(matrix, read, route)
+    if route.kept:
+        stored = [piece for piece in pieces if isinstance(piece, Blocks | Minifloats)]
+        assert len(stored) == len(pieces)
+        matrix.value = ops.pack_stored(stored)
+        return Outcome({piece.kind for piece in stored})
+    if matrix.as_blocks and isinstance(blocks := pieces[0], Blocks) and len(pieces) == 1:
+        matrix.value = ops.pack_blocks(blocks)
+        return Outcome(labels, "repacked without loss from")
+    integers = join_integers(pieces)
+    allowed = integers and formats.allows(matrix, integers.bits)
+    if integers and allowed and (weight := ops.pack_quantized(integers)):
         matrix.value = weight
-        return Outcome(stored, "repacked without loss from")
-    values = floats(values)
+        return Outcome(labels, "repacked without loss from")
+    usual = formats.usual(matrix)
+    values = join_floats(pieces, getattr(torch, usual if usual in get_args(DType) else "float32"))
+    del pieces, integers
     format = formats.choose(matrix, values)
     matrix.value = ops.pack(values, format)
     how = "quantised again from" if format in ops.quantizations else "dequantised from"
-    return Outcome(stored, how, why)
+    return Outcome(labels, how, route.why)
 
 
-def _values(matrix: Matrix, read: ReadTensor) -> Tensor | Quantized:
-    first = matrix.pieces[0]
-    stack = first.is_stack or (len(matrix.pieces) > 1 and not matrix.linear)
-    if stack and isinstance(read, RandomReader):  # Joining experts would copy most of the model.
-        return read(first.name, matrix.shape)
-    return read_exact(matrix.pieces, read)
+def _read_pieces(matrix: Matrix, read: ReadTensor, route: Route) -> list[Piece]:
+    if isinstance(read, RandomReader):  # In one piece: joining experts would copy most of a model.
+        return [read.matrix(route.kept[0][0] if route.kept else None, matrix.shape)]
+    return [piece for stored in matrix.pieces for piece in stored.read_pieces(read)]
 
 
-def _with_progress(matrices: list[Matrix]) -> Iterable[Matrix]:
+def _reading_ahead(matrices: list[Matrix], read: Reader) -> Iterator[Matrix]:
+    """Each matrix once the disk has delivered it. The disk goes on to the next ones meanwhile."""
+
+    def fetch(matrix: Matrix) -> Matrix:
+        read_ahead(each for piece in matrix.pieces for each in read.source(piece.name).extents)
+        return matrix
+
+    with ThreadPoolExecutor(1, "read-ahead") as thread:
+        queued = deque[Future[Matrix]]()
+        for matrix in matrices:
+            queued.append(thread.submit(fetch, matrix))
+            if len(queued) > _READ_AHEAD:
+                yield queued.popleft().result()
+        while queued:
+            yield queued.popleft().result()
+
+
+def _with_progress(matrices: Iterable[Matrix], count: int) -> Iterable[Matrix]:
     if not sys.stderr.isatty():
         return matrices
     from rich.console import Console
     from rich.progress import track
 
-    return track(matrices, "Loading weights", console=Console(stderr=True), transient=True)
+    return track(matrices, "Loading weights", count, console=Console(stderr=True), transient=True)

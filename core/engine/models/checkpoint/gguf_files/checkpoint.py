@@ -12,32 +12,28 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from engine.models.checkpoint.checkpoint import Checkpoint
-from engine.models.checkpoint.gguf_files import layout, sampling, vocabulary
-from engine.models.checkpoint.gguf_files.header import Entry, read_header
-from engine.models.formats.source import Coding, Source, damaged
+from engine.models.checkpoint.gguf_files import sampling, vocabulary
+from engine.models.checkpoint.gguf_files.config import unread_rope_keys
+from engine.models.checkpoint.gguf_files.family import GgufFamily, family_of
+from engine.models.checkpoint.gguf_files.header import Header, read_header
+from engine.models.formats.source import Source, damaged
 from engine.plugin import EngineError
 
 if TYPE_CHECKING:
     from tokenizers import Tokenizer
 
 SPLIT = re.compile(r"-\d{5}-of-(\d{5})(\.gguf)$", re.IGNORECASE)
-_EXACT = {"Q8_0": 8, "Q4_0": 4}
-_VOCABULARY = ("model.embed_tokens.weight", "lm_head.weight")
 
 
 @dataclass(frozen=True, eq=False)
 class GgufCheckpoint(Checkpoint):
     """`folder` is the file itself, or any one of a split model's files."""
 
-    families: Mapping[str, layout.GgufFamily] = field(default_factory=dict)
+    families: Mapping[str, GgufFamily] = field(default_factory=dict)
     """The architectures that it may have."""
 
     def __reduce__(self) -> tuple[type, tuple[Any, ...]]:
         return type(self), (self.folder, self.config, self.untied, self.families)
-
-    @property
-    def _family(self) -> layout.GgufFamily:
-        return layout.family_of(self._header[0], self.families)
 
     def weight_files(self) -> list[Path]:
         name = self.folder.name
@@ -47,26 +43,12 @@ class GgufCheckpoint(Checkpoint):
         return [self.folder.with_name(f"{stem}-{i + 1:05}-{end}") for i in range(int(split[1]))]
 
     @cached_property
-    def _header(self) -> tuple[dict[str, Any], dict[str, Entry]]:
-        headers = [read_header(path) for path in self.weight_files()]
-        metadata = headers[0][0]
-        if (count := metadata.get("split.count") or 1) != len(headers):
-            raise EngineError(
-                f"{self.folder} is one of {count} files of a model. Keep them in one folder under "
-                "their own names, which end like -00001-of-00002.gguf."
-            )
-        return metadata, {name: entry for _, own in headers for name, entry in own.items()}
-
-    @cached_property
-    def _entries(self) -> dict[str, Entry]:
-        return layout.renamed(self._family, self._header[1])
-
-    @cached_property
     def hf_config(self) -> dict[str, Any]:
-        return layout.hf_config(self._family, *self._header)
+        with self._interpreting():
+            return family_of(self._header, self.families).hf_config(self._header)
 
     def read_json(self, name: str) -> dict[str, Any]:
-        metadata = self._header[0]
+        metadata = self._header.metadata
         if name == "tokenizer_config.json":
             return vocabulary.tokenizer_config(metadata)
         if name == "tokenizer.json":
@@ -82,45 +64,48 @@ class GgufCheckpoint(Checkpoint):
 
     @property
     def notes(self) -> dict[str, str]:
-        notes = {"sampling": sampling.describe(self._header[0])}
-        if unread := layout.unread_rope_keys(self._header[0]):
+        notes = {"sampling": sampling.describe(self._header.metadata)}
+        if unread := unread_rope_keys(self._header, self.hf_config):
             notes["RoPE"] = f"the file's {', '.join(unread)} has no effect, as in llama.cpp"
         return notes
 
     def tokenizer(self) -> Tokenizer:
         try:
-            return vocabulary.build_tokenizer(self._header[0])
+            return vocabulary.build_tokenizer(self._header.metadata)
         except EngineError:
             raise
         except Exception as error:  # The library raises nothing narrower.
             raise damaged(self.folder, f"its tokenizer cannot be built: {error}") from error
 
-    def integer_bits(self, name: str, in_layer: bool) -> int | None:
-        kind = self._entries[name].type.name if name in self._entries else "F32"
-        return _EXACT.get(kind)
+    def stored(self) -> dict[str, Source]:
+        return {} if self.config.load_format == "dummy" else self._sources
 
-    def coding(self, name: str, in_layer: bool) -> Coding | None:
-        known = name in self._entries and self.config.load_format != "dummy"
-        return self._entries[name].coding if known else None
+    def sources(self, rename: Callable[[str], str] = str) -> dict[str, Source]:
+        return {rename(name): source for name, source in self._sources.items()}
 
-    def fine_kind(self, name: str) -> str | None:
-        kind = self._entries[name].type.name if name in self._entries else "F16"
-        return kind if name in _VOCABULARY and kind not in ("F16", "BF16", *_EXACT) else None
+    @cached_property
+    def _sources(self) -> dict[str, Source]:
+        with self._interpreting():
+            return family_of(self._header, self.families).sources(self._header, self.hf_config)
 
-    def stored(self) -> dict[str, tuple[str, tuple[int, ...]]]:
-        return {name: (entry.type.name, entry.shape) for name, entry in self._entries.items()}
+    @cached_property
+    def _header(self) -> Header:
+        headers = self._read_headers()
+        metadata = headers[0].metadata
+        if (count := metadata.get("split.count") or 1) != len(headers):
+            raise EngineError(
+                f"{self.folder} is one of {count} files of a model. Keep them in one folder under "
+                "their own names, which end like -00001-of-00002.gguf."
+            )
+        entries = {name: entry for each in headers for name, entry in each.entries.items()}
+        return Header(metadata, entries)
+
+    def _read_headers(self) -> list[Header]:
+        return list(map(read_header, self.weight_files()))
 
     @contextmanager
-    def sources(self, rename: Callable[[str], str] = str) -> Iterator[dict[str, Source]]:
-        from engine.models.checkpoint.gguf_files.weights import source
-
-        config, paired = self.hf_config, {}
-        if self._family.pairs_neighbours:
-            paired = {
-                "q_proj": config["num_attention_heads"],
-                "k_proj": config["num_key_value_heads"],
-            }
-        yield {
-            rename(name): source(entry, paired.get(name.rpartition(".")[0][-6:]))
-            for name, entry in self._entries.items()
-        }
+    def _interpreting(self) -> Iterator[None]:
+        try:
+            yield
+        except (ValueError, TypeError, LookupError, ArithmeticError) as error:
+            raise damaged(self.folder, f"its keys and tensors do not fit: {error}") from error

@@ -1,13 +1,12 @@
 """A GGUF file on the hub, known from its header alone."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass
-from functools import cached_property
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
 from engine.models.checkpoint.gguf_files.checkpoint import GgufCheckpoint
-from engine.models.checkpoint.gguf_files.header import Entry, parse_header
+from engine.models.checkpoint.gguf_files.config import ROPE_TENSORS
+from engine.models.checkpoint.gguf_files.header import Header, IncompleteHeaderError, parse_header
 from engine.models.formats.source import damaged
 
 
@@ -18,43 +17,33 @@ class GgufPreview(GgufCheckpoint):
     urls: tuple[str, ...] = ()
     """Of each of its files."""
 
-    @cached_property
-    def _header(self) -> tuple[dict[str, Any], dict[str, Entry]]:
-        headers = list(map(_fetch_header, self.weight_files(), self.urls))
-        entries = {name: entry for _, own in headers for name, entry in own.items()}
-        entries.pop("rope_freqs.weight", None)  # The config would have to read its values.
-        return headers[0][0], entries
+    def _read_headers(self) -> list[Header]:
+        headers = map(_fetch_header, self.weight_files(), self.urls)
+        # The config would have to read the values of RoPE's tensors.
+        return [
+            replace(each, entries={n: e for n, e in each.entries.items() if n not in ROPE_TENSORS})
+            for each in headers
+        ]
 
 
-class _Arriving:
-    """A file that is downloaded only as far as it is read."""
-
-    def __init__(self, chunks: Iterator[bytes], size: int) -> None:
-        self._chunks = chunks
-        self._size = size
-        self._data = bytearray()
-
-    def __len__(self) -> int:
-        return self._size
-
-    def __getitem__(self, span: slice, /) -> bytes:
-        while len(self._data) < span.stop:
-            if (chunk := next(self._chunks, None)) is None:
-                raise ValueError("it ends in its header")
-            self._data += chunk
-        return bytes(self._data[span])
-
-
-def _fetch_header(path: Path, url: str) -> tuple[dict[str, Any], dict[str, Entry]]:
+def _fetch_header(path: Path, url: str) -> Header:
+    """The file is downloaded only until its header can be parsed."""
     from huggingface_hub import constants, get_hf_file_metadata, get_session, hf_raise_for_status
     from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 
     size, seconds = get_hf_file_metadata(url).size or 0, constants.HF_HUB_DOWNLOAD_TIMEOUT
+    data, tried = bytearray(), 0
     with get_session().stream(
         "GET", url, headers=build_hf_headers(), follow_redirects=True, timeout=seconds
     ) as response:
         hf_raise_for_status(response)
         try:
-            return parse_header(path, _Arriving(response.iter_bytes(), size))
+            for chunk in response.iter_bytes():
+                data += chunk
+                if len(data) >= 2 * tried:
+                    tried = len(data)
+                    with suppress(IncompleteHeaderError):
+                        return parse_header(path, bytes(data), size)
+            return parse_header(path, bytes(data), size)
         except (ValueError, OverflowError, RecursionError) as error:
             raise damaged(path, error) from error

@@ -1,0 +1,114 @@
+"""How an architecture's GGUF files differ from its folders, and reading one as the other."""
+
+import math
+import re
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from functools import cache, partial
+from typing import Any
+
+from engine.models.checkpoint.gguf_files.config import ROPE_TENSORS, shared_config, unsupported
+from engine.models.checkpoint.gguf_files.header import Entry, Header
+from engine.models.checkpoint.safetensors_files import FLOAT_TYPES
+from engine.models.formats.gguf_types import as_matrix
+from engine.models.formats.mapped_file import Extent, MappedFile
+from engine.models.formats.pieces import Piece
+from engine.models.formats.source import Source, Storage
+
+Names = Mapping[str, str | tuple[str, Callable[..., Source]]]
+"""From GGUF's name for a module or a tensor to transformers', perhaps with a function of
+`restoring`. That may join several, whose names are then separated by spaces. A name with `{}` in it
+stands for each matrix of a stack."""
+
+ENDS: Names = {"token_embd": "model.embed_tokens", "output_norm": "model.norm", "output": "lm_head"}
+
+
+@dataclass(frozen=True)
+class GgufFamily:
+    architecture: str
+    model_type: str
+    tensors: Names
+    """Those of a layer."""
+    config: Callable[[dict[str, Any], Header], dict[str, Any]] | None = None
+    """Takes what `shared_config` gives, and returns the keys to add or change."""
+    ends: Names = field(default_factory=lambda: ENDS)
+    """The tensors outside the layers."""
+    layers: str = "model.layers"
+    with_experts: "GgufFamily | None" = None
+    """The one that a file of this architecture belongs to if it has experts."""
+
+    def hf_config(self, header: Header) -> dict[str, Any]:
+        """The config.json that the file was made from, as far as it matters."""
+        for name, entry in header.entries.items():
+            if not (entry.format.unpack or entry.format.name in FLOAT_TYPES):
+                raise unsupported(f"{name} as {entry.format.name}", "a Q4_K_M or Q8_0 file")
+        config = shared_config(header)
+        config |= {"architectures": [self.architecture], "model_type": self.model_type}
+        return config | (self.config(config, header) if self.config else {})
+
+    def sources(self, header: Header, config: Mapping[str, Any]) -> dict[str, Source]:
+        """Under transformers' names. A name that is not known stays, so that it can be refused."""
+        layers, source = config["num_hidden_layers"], partial(_source, cache(MappedFile))
+        predictors = range(layers, header.keys.count("block_count"))
+        left = {
+            name: entry
+            for name, entry in header.entries.items()
+            if name not in ROPE_TENSORS and _layer(name) not in predictors
+        }
+        scopes = [(f"blk.{i}.", f"{self.layers}.{i}.", self.tensors) for i in range(layers)]
+        found = {}
+        for theirs, ours, names in [("", "", self.ends), *scopes]:
+            for name, restore, entries in _take(left, theirs, names):
+                if restore:
+                    found[ours + name] = restore(config, *map(source, entries))
+                elif "{}" in name:
+                    each = enumerate(_matrices(*entries))
+                    found |= {ours + name.format(i): source(matrix) for i, matrix in each}
+                else:
+                    found[ours + name] = source(*entries)
+        return {name: source(entry) for name, entry in left.items()} | found
+
+
+def family_of(header: Header, families: Mapping[str, GgufFamily]) -> GgufFamily:
+    if (family := families.get(header.architecture)) is None:
+        listed = ", ".join(families)
+        raise unsupported(f"the architecture {header.architecture!r}", f"a file of one of {listed}")
+    return (
+        family.with_experts if family.with_experts and header.keys.get("expert_count") else family
+    )
+
+
+def _layer(name: str) -> int:
+    return int(found[1]) if (found := re.match(r"blk\.(\d{1,9})\.", name)) else -1
+
+
+def _take(
+    entries: dict[str, Entry], prefix: str, names: Names
+) -> Iterator[tuple[str, Callable[..., Source] | None, list[Entry]]]:
+    """Remove the entries that have these names."""
+    for theirs, ours in names.items():
+        name, restore = (ours, None) if isinstance(ours, str) else ours
+        for end in ("", ".weight", ".bias"):
+            wanted = [prefix + each + end for each in theirs.split()]
+            if all(each in entries for each in wanted):
+                yield name + end, restore, list(map(entries.pop, wanted))
+
+
+def _matrices(stack: Entry) -> Iterator[Entry]:
+    (count, outputs, inputs), path, format = stack.shape, stack.path, stack.format
+    size = stack.nbytes // count
+    return (Entry(path, stack.offset + i * size, format, (outputs, inputs)) for i in range(count))
+
+
+def _source(files: Callable[..., MappedFile], entry: Entry) -> Source:
+    format, shape = entry.format, entry.shape
+    extent = Extent(files(entry.path), entry.offset, entry.nbytes)
+    if dtype := FLOAT_TYPES.get(format.name):
+        read = partial(extent.view, dtype, shape)
+        return Source(read, shape, dtype=format.name, extents=(extent,))
+
+    def read_blocks() -> Piece:
+        matrix = as_matrix(format, extent.view("uint8", (math.prod(shape[:-1]), -1)))
+        return matrix if len(shape) > 1 else matrix.unpack()[0]
+
+    return Source(read_blocks, shape, Storage((format,)), (format.name,), format.name, (extent,))
