@@ -37,13 +37,18 @@ Rows heads(Rows flat) {
   return flat;
 }
 
-// In place of the block: a head, read as GGUF's bytes, times some rows. Writes only the logits.
-int multiply_blocks(const KernelSet& k, Pool& pool, Format format, int chunk, int bits) {
+// In place of the block: a head, read as a checkpoint's bytes, times some rows. Each row has `words`
+// words of values, and `scales` of scales. Writes only the logits.
+int multiply_stored(const KernelSet& k, Pool& pool, Format format, int chunk, int words,
+                    int scales) {
   constexpr int kInputs = 512, kRows = 19;
   const auto run = [&](StagePtr stage) { pool.run({&stage, 1}); };
-  Matrix head{nullptr, format, kVocab, kInputs};
-  head.data = bytes(head.panels() * head.panel_bytes());
-  run(k.pack_blocks(read(kVocab, bits == 4 ? 72 : bits == 5 ? 88 : 105), bits, head));
+  Band band{nullptr, format, 0, kVocab, kInputs};
+  band.data = bytes(band.end_panel() * band.panel_bytes());
+  const Rows values = read(kVocab, words), apart = scales ? read(kVocab, scales) : Rows{};
+  band.codebook = read(1, 2048).row<uint32_t>(0);
+  run(k.pack_stored({{values.data, values.stride, kVocab, apart.data, apart.stride}}, band));
+  const Matrix head{{band}};
   const Rows x = read(kRows, kInputs), logits = rows(kRows, kVocab);
   for (int first = 0; first < kRows; first += chunk) {
     const int n = std::min(chunk, kRows - first);
@@ -54,18 +59,18 @@ int multiply_blocks(const KernelSet& k, Pool& pool, Format format, int chunk, in
   return fwrite(logits.data, logits.stride, kRows, stdout) != kRows;
 }
 
-int main(int, char** argv) {
+int main(int count, char** argv) {
   const Format format = Format(atoi(argv[1]));
   const int chunk = atoi(argv[2]);
   Pool pool(atoi(argv[3]));
   const KernelSet& k = *kernel_sets().front();
-  if (is_k_quant(format)) return multiply_blocks(k, pool, format, chunk, atoi(argv[4]));
+  if (count > 5) return multiply_stored(k, pool, format, chunk, atoi(argv[4]), atoi(argv[5]));
   const auto run = [&](StagePtr stage) { pool.run({&stage, 1}); };
   const auto matrix = [&](int outputs, int inputs) {
-    Matrix packed{nullptr, format, outputs, inputs};
-    packed.data = bytes(packed.panels() * packed.panel_bytes());
+    Band packed{nullptr, format, 0, outputs, inputs};
+    packed.data = bytes(packed.end_panel() * packed.panel_bytes());
     run(k.pack(read(outputs, inputs), packed));
-    return packed;
+    return Matrix{{packed}};
   };
   const int queries = kHeads * kHead, keys = kKvHeads * kHead;
   const Matrix table = matrix(kVocab, kHidden), qkv = matrix(queries + 2 * keys, kHidden);
@@ -75,7 +80,7 @@ int main(int, char** argv) {
 
   const Rows all = rows(kTokens, 1), logits = rows(kTokens, kVocab), best = rows(kTokens, 1);
   for (int i = 0; i < kTokens; ++i) *all.row<int32_t>(i) = i;  // Ids, positions, slots and blocks.
-  const Format kv = format == Format::int8 || format == Format::int4 ? Format::bfloat16 : format;
+  const Format kv = is_integer(format) ? Format::bfloat16 : format;
   KvCache cache{nullptr, 0, kv, kKvHeads, kHead, bool(atoi(argv[4]))};
   cache.block_stride = kKvHeads * 2 * cache.half_bytes();
   cache.data = bytes(ceil_div(kTokens, kPanel) * cache.block_stride);
@@ -84,7 +89,7 @@ int main(int, char** argv) {
   for (int first = 0; first < kTokens; first += chunk) {
     const int n = std::min(chunk, kTokens - first);
     const Rows ids = part(all, first, n), x = rows(n, kHidden), normed = rows(n, kHidden, operand);
-    const Rows mixed = rows(n, qkv.outputs), q = rows(n, queries), attended = rows(n, queries);
+    const Rows mixed = rows(n, qkv.outputs()), q = rows(n, queries), attended = rows(n, queries);
     const Rows encoded = rows(n, queries, operand), inner = rows(n, kMlp, operand);
     const Rows starts = rows(2, 1), lengths = rows(1, 1), token = rows(n, 1),
                out = part(logits, first, n);

@@ -2,6 +2,7 @@
 
 import shutil
 import subprocess
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -10,9 +11,10 @@ import torch
 
 from engine.plugin import Blocks, Ops
 from engine_cpu._native import Format
+from engine_cpu.codebooks import codebook_of
 from engine_cpu.device import CpuDevice
-from engine_cpu.weights import BLOCK_LAYOUTS
-from tests.support.gguf_files import random_k_blocks
+from engine_cpu.weights import layout_for
+from tests.support.stored_weights import GGUF, RARER, random_stored
 
 NATIVE = Path(__file__).parents[2] / "plugins/cpu/native"
 COMPILER, QEMU = "aarch64-linux-gnu-g++", "qemu-aarch64"
@@ -84,7 +86,7 @@ def test_a_block_matches_torch_and_is_batch_invariant(
             "-cpu",
             cpu,
             program,
-            *map(str, (Format[format].value, chunk, threads, keys_only)),
+            *map(str, (layout_for(format, 72).value, chunk, threads, keys_only)),
         ]
         return subprocess.run(command, input=given, capture_output=True, check=True).stdout
 
@@ -103,20 +105,27 @@ def test_a_block_matches_torch_and_is_batch_invariant(
 
 
 @pytest.mark.parametrize("cpu", ["max", "cortex-a53"])
-@pytest.mark.parametrize("kind", BLOCK_LAYOUTS)
-def test_a_k_quant_head_multiplies_as_gguf_reads_it(program, cpu, kind):
-    data = torch.from_numpy(random_k_blocks(kind, VOCAB, 512))
+@pytest.mark.parametrize("kind", [*GGUF, *(k for k in RARER if " " not in k), "FP8 spans", "NVFP4"])
+def test_stored_bits_multiply_as_their_library_reads_them(program, cpu, kind):
+    matrix = random_stored(kind, VOCAB, 512)
+    if not isinstance(matrix, Blocks):
+        matrix = replace(matrix, row_scales=None)
+    fields = [matrix.data] if isinstance(matrix, Blocks) else [matrix.values, matrix.scales]
+    words = [field.nbytes // VOCAB // 4 for field in fields]
+    codebook = np.zeros(2048, np.uint32)
+    if (entries := codebook_of(matrix.kind)) is not None:
+        codebook[: len(entries)] = entries[:, 0]
     x = torch.randint(-127, 128, (19, 512), generator=torch.Generator().manual_seed(0)).float()
     x[:, ::32] = 127  # So quantising changes none of it.
-    given = data.numpy().tobytes() + x.numpy().tobytes()
+    given = b"".join(np.asarray(each).tobytes() for each in (*fields, codebook, x))
+    format = Format.fp8 if matrix.kind == "FP8" else Format[matrix.kind]
 
     def run(chunk):
-        arguments = map(str, (BLOCK_LAYOUTS[kind].value, chunk, 2, kind[1]))
-        command = [QEMU, "-cpu", cpu, program, *arguments]
+        command = [QEMU, "-cpu", cpu, program, *map(str, (format.value, chunk, 2, *words, 0))]
         return subprocess.run(command, input=given, capture_output=True, check=True).stdout
 
     output = run(19)
     assert output == run(1)
     logits = torch.tensor(np.frombuffer(output, np.float32)).view(19, VOCAB)
-    expected = x @ Blocks(kind, (VOCAB, 512), data).unpack().T
+    expected = x @ matrix.unpack().T
     assert (logits - expected).norm() / expected.norm() < 1e-5

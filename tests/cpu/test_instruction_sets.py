@@ -69,7 +69,7 @@ def test_an_older_cpu_is_offered_only_what_it_can_run(cpu, sets):
         "from engine_cpu._native import *\n"
         "for kernels in kernel_sets():\n"
         "    program = Program(kernels, Pool(2))\n"
-        "    program.multiply_peak(Format.int8, 1e7)\n"
+        "    program.multiply_peak(Format.Q8_0, 1e7)\n"
         "    program.run()\n"
         "    print(kernels.name)"
     )

@@ -1,12 +1,11 @@
-"""A checkpoint's own numbers, in our panels."""
+"""Plain integers and rounded floats, in our panels."""
 
 import pytest
 import torch
 
-from engine.plugin import Blocks, Quantized
+from engine.plugin import Quantized
 from engine_cpu._native import kernel_sets
 from engine_cpu.device import CpuDevice
-from tests.support.gguf_files import random_k_blocks
 
 OUTPUTS, GROUPS = 75, 3
 
@@ -76,20 +75,17 @@ def test_what_would_lose_a_bit_is_declined():
 
 
 @pytest.mark.parametrize("isa", [kernels.name for kernels in kernel_sets()])
-@pytest.mark.parametrize("kind", ["Q4_K", "Q5_K", "Q6_K"])
-def test_k_quants_are_held_as_gguf_reads_them_and_multiply_alike_at_any_row_count(kind, isa):
+@pytest.mark.parametrize(("format", "kind"), [("int4", "Q4_K"), ("int5", "Q5_K")])
+def test_rows_that_divide_by_256_are_rounded_to_large_blocks(format, kind, isa):
     torch.manual_seed(0)
-    data = torch.from_numpy(random_k_blocks(kind, OUTPUTS, 512))
-    data[:8, 4:140] = 255  # With the first row of x, the largest sums.
-    matrix, ops = Blocks(kind, (OUTPUTS, 512), data), CpuDevice(isa, 1).ops("float32")
-    weight, values = ops.pack_blocks(matrix), matrix.unpack()
-    assert torch.equal(weight.unpack(), values)
-    assert weight.nbytes <= 96 * 512
-    # Whole numbers up to 127, never side by side, are not changed by being quantised.
-    x = torch.randint(-127, 128, (40, 512)).float()
-    x[0], x[:, ::32], x[:, 1::2] = 127, 127, 0
-    x[20:] = x[20:].roll(1, 1)
-    got = ops.linear(x, weight)
-    assert (got - x @ values.T).abs().max() < 1e-5 * (x.abs() @ values.abs().T).max()
-    for rows in (1, 2, 3, 7):
-        assert torch.equal(got[:rows], ops.linear(x[:rows], weight))
+    matrix, ops = torch.randn(64, 512) * 0.02, CpuDevice(isa, 1).ops("float32")
+    matrix[1], matrix[2, :32], matrix[3, 300] = 0, 0.01, torch.nan
+    weight = ops.pack(matrix, format)
+    found = weight.unpack()
+    assert weight.nbytes == 64 * 2 * {"Q4_K": 144, "Q5_K": 176}[kind]
+    assert not found[1].any()
+    assert found[3, 256:].isnan().all()
+    assert (found[2] - matrix[2]).abs().max() < 0.006
+    # On Gaussian weights, llama.cpp's quantisers leave 0.0713 and 0.0361.
+    error = (found - matrix)[4:].norm() / matrix[4:].norm()
+    assert error < {"Q4_K": 0.0713, "Q5_K": 0.0361}[kind]

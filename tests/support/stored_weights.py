@@ -20,6 +20,17 @@ GGUF = {
     "IQ4_XS": (256, 136, [0]),
     "GGUF MXFP4": (32, 17, []),
 }
+# Those that only the CPU computes from.
+RARER = {
+    "IQ1_S": (256, 50, [0]),
+    "IQ1_M": (256, 56, []),
+    "IQ2_XXS": (256, 66, [0]),
+    "IQ2_XS": (256, 74, [0]),
+    "IQ2_S": (256, 82, [0]),
+    "IQ3_XXS": (256, 98, [0]),
+    "IQ3_S": (256, 110, [0]),
+    "GGUF NVFP4": (64, 36, []),
+}
 KINDS = ["FP8 blocks", "FP8 spans", "FP8 rows", "MXFP4", "NVFP4", *GGUF]
 
 
@@ -35,14 +46,18 @@ def random_stored(kind, outputs, inputs, device="cpu"):
         return (torch.rand(shape, generator=generator, device=device) + 0.5) / 1024
 
     shape = outputs, inputs
-    if kind in GGUF:
-        weights, size, halves = GGUF[kind]
+    if kind in GGUF | RARER:
+        weights, size, halves = (GGUF | RARER)[kind]
         data = integers(0, 256, outputs, inputs // weights, size)
         for start in halves:
             signs = integers(0, 2, *data.shape[:2], 1) * 2.0 - 1
             data[..., start : start + 2] = (scales(*signs.shape) * signs).half().view(torch.uint8)
-        if not halves:
+        if kind == "GGUF MXFP4":
             data[..., 0] = integers(118, 124, *data.shape[:2])
+        if kind == "GGUF NVFP4":
+            data[..., :4] &= 0x7F
+        if kind == "IQ1_M":  # The top nibble of its factor.
+            data[..., -1] = data[..., -1] & 15 | 0x10
         return Blocks(kind.split()[-1], shape, data.flatten(1))
     if kind.startswith("FP8"):
         values = integers(0, 127, *shape) | integers(0, 2, *shape) << 7

@@ -11,10 +11,29 @@ class Format(Enum):
     float32 = 0
     bfloat16 = 1
     float16 = 2
-    int8 = 3
+    fp8 = 3
     int4 = 4
-    q5_k = 5
-    q6_k = 6
+    Q4_0 = 5
+    Q4_1 = 6
+    Q5_0 = 7
+    Q5_1 = 8
+    Q8_0 = 9
+    IQ4_NL = 10
+    MXFP4 = 11
+    NVFP4 = 12
+    Q2_K = 13
+    Q3_K = 14
+    Q4_K = 15
+    Q5_K = 16
+    Q6_K = 17
+    IQ4_XS = 18
+    IQ1_S = 19
+    IQ1_M = 20
+    IQ2_XXS = 21
+    IQ2_XS = 22
+    IQ2_S = 23
+    IQ3_XXS = 24
+    IQ3_S = 25
 
 class Encoding(Enum):
     float32 = 0
@@ -49,6 +68,7 @@ class Reduction(Enum):
     max = 2
 
 def group_bytes(of: Format | Encoding, /) -> int: ...
+def panel_bytes(format: Format, inputs: int, /) -> int: ...
 
 class Rows:
     @overload
@@ -67,8 +87,26 @@ class Rows:
         /,
     ) -> None: ...
 
+class Band:
+    def __init__(
+        self,
+        data: int,
+        format: Format,
+        first: int,
+        outputs: int,
+        inputs: int,
+        factors: int,
+        codebook: int,
+        /,
+    ) -> None: ...
+
 class Matrix:
-    def __init__(self, data: int, format: Format, outputs: int, inputs: int, /) -> None: ...
+    def __init__(self, bands: list[Band], /) -> None: ...
+
+class StoredRows:
+    def __init__(
+        self, words: int, stride: int, count: int, scales: int, scale_stride: int, /
+    ) -> None: ...
 
 class KvCache:
     def __init__(
@@ -132,9 +170,9 @@ class Program:
     def __init__(self, kernels: KernelSet, pool: Pool, /) -> None: ...
     def run(self) -> None: ...
     def trace(self) -> list[int]: ...
-    def pack(self, source: Rows, target: Matrix, /) -> None: ...
-    def pack_blocks(self, blocks: Rows, bits: int, target: Matrix, /) -> None: ...
-    def pack_integers(self, values: Rows, scales: Rows, zeros: Rows, target: Matrix, /) -> None: ...
+    def pack(self, source: Rows, target: Band, /) -> None: ...
+    def pack_stored(self, sources: list[StoredRows], target: Band, /) -> None: ...
+    def pack_integers(self, values: Rows, scales: Rows, zeros: Rows, target: Band, /) -> None: ...
     def embed(self, ids: Rows, weight: Matrix, out: Rows, /) -> None: ...
     def linear(self, x: Rows, weight: Matrix, epilogue: Epilogue, out: Rows, /) -> None: ...
     def segment_linear(

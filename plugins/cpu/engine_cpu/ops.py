@@ -6,8 +6,18 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from engine.plugin import Blocks, Call, LoweredOps, Ops, Quantized, Recording, Weight, WeightFormat
-from engine_cpu import weights
+from engine.plugin import (
+    Blocks,
+    Call,
+    LoweredOps,
+    Minifloats,
+    Ops,
+    Quantized,
+    Recording,
+    Weight,
+    WeightFormat,
+)
+from engine_cpu import stored, weights
 from engine_cpu.arena import Arena, heap_bytes
 from engine_cpu.coverage import KERNEL_OPS, has_kernel, is_view
 from engine_cpu.fusion import rewrite
@@ -22,7 +32,7 @@ class CpuOps(LoweredOps):
     """An eager op runs the way a step does: as a recording, of that one call."""
 
     quantizations = ("int8", "int4")
-    block_kinds = tuple(weights.BLOCK_LAYOUTS)
+    stored_kinds = stored.KINDS
 
     def __init__(self, kernels: Kernels) -> None:
         super().__init__(torch.float32, torch.device("cpu"))
@@ -35,8 +45,8 @@ class CpuOps(LoweredOps):
     def pack_quantized(self, matrix: Quantized) -> Weight | None:
         return weights.pack_quantized(self._kernels, self._slabs, matrix)
 
-    def pack_blocks(self, matrix: Blocks) -> Weight:
-        return weights.pack_blocks(self._kernels, self._slabs, matrix)
+    def pack_stored(self, pieces: Sequence[Blocks | Minifloats]) -> Weight:
+        return stored.pack_stored(self._kernels, self._slabs, pieces)
 
     def native(self) -> frozenset[str]:
         return super().native() | KERNEL_OPS | {"moe", "add_rms_norm_linear", "gated_act_linear"}

@@ -2,31 +2,58 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from engine.plugin import Blocks, Quantized, Weight, WeightFormat
-from engine_cpu._native import PANEL, Encoding, Format, Matrix, group_bytes
+from engine.plugin import Quantized, Weight, WeightFormat
+from engine_cpu._native import PANEL, Band, Encoding, Format, Matrix, panel_bytes
+from engine_cpu.codebooks import codebook_of
 from engine_cpu.kernels import Kernels, groups_in, regular, rows_of
 from engine_cpu.pages import Slabs
 
-BLOCK_LAYOUTS = {"Q4_K": Format.q5_k, "Q5_K": Format.q5_k, "Q6_K": Format.q6_k}
+
+class Placed(NamedTuple):
+    """Neighbouring outputs of one format, and where they lie in a weight's bytes."""
+
+    format: Format
+    first: int
+    outputs: int
+    offset: int
+    factors: int | None = None
+    """The offset of its columns' factors, if it has any."""
 
 
 @dataclass(frozen=True, eq=False)
 class PanelWeight(Weight):
     kernels: Kernels
-    layout: Format
+    placed: tuple[Placed, ...]
+
+    @property
+    def bands(self) -> list[Band]:
+        start, inputs = self.tensors[0].data_ptr(), self.shape[1]
+        return [
+            Band(
+                start + offset,
+                format,
+                first,
+                outputs,
+                inputs,
+                0 if factors is None else start + factors,
+                0 if (book := codebook_of(format.name)) is None else book.ctypes.data,
+            )
+            for format, first, outputs, offset, factors in self.placed
+        ]
 
     @property
     def matrix(self) -> Matrix:
-        return Matrix(self.tensors[0].data_ptr(), self.layout, *self.shape)
+        return Matrix(self.bands)
 
     @property
     def operand(self) -> Encoding:
         """How a matmul with it wants its activations."""
-        return self.kernels.set.operand(self.layout)
+        return self.kernels.set.operand(self.placed[0].format)
 
     def unpack(self) -> Tensor:
         ids = torch.arange(self.shape[0], dtype=torch.int32)
@@ -37,13 +64,22 @@ class PanelWeight(Weight):
         return values
 
 
+def layout_for(format: WeightFormat, inputs: int) -> Format:
+    """What weights are rounded to. Blocks of 256 spend fewer bits on their scales."""
+    if format == "int4" and inputs % 256 == 0:
+        return Format.Q4_K
+    if format == "int5" and inputs % 256 == 0:
+        return Format.Q5_K
+    return Format.Q8_0 if format in ("int5", "int8") else Format[format]
+
+
 def pack(kernels: Kernels, slabs: Slabs, matrix: Tensor, format: WeightFormat) -> PanelWeight:
-    weight = _empty(kernels, slabs, matrix.shape, format)
+    weight = _empty(kernels, slabs, matrix.shape, format, layout_for(format, matrix.shape[1]))
     narrow = matrix.dtype == torch.bfloat16
     source = regular(matrix if narrow else matrix.float())
     program = kernels.program()
     encoding = Encoding.bfloat16 if narrow else Encoding.float32
-    program.pack(rows_of(source, encoding=encoding), weight.matrix)
+    program.pack(rows_of(source, encoding=encoding), *weight.bands)
     program.run()
     return weight
 
@@ -63,21 +99,13 @@ def pack_quantized(kernels: Kernels, slabs: Slabs, matrix: Quantized) -> PanelWe
         if moved.min() < 0 or moved.max() > 255:
             return None
         values = moved.flatten(1).byte()
-    weight = _empty(kernels, slabs, values.shape, "int4" if nibbles else "int8")
+    layout = Format.int4 if nibbles else Format.Q8_0
+    weight = _empty(kernels, slabs, values.shape, "int4" if nibbles else "int8", layout)
     sources = [regular(each) for each in (values, scales, eighths.clamp(0, 128).byte())]
     program = kernels.program()
     program.pack_integers(
-        rows_of(sources[0]), rows_of(sources[1]), rows_of(sources[2]), weight.matrix
+        rows_of(sources[0]), rows_of(sources[1]), rows_of(sources[2]), *weight.bands
     )
-    program.run()
-    return weight
-
-
-def pack_blocks(kernels: Kernels, slabs: Slabs, matrix: Blocks) -> PanelWeight:
-    """Each weight takes a byte, with its share of the scales."""
-    weight = _empty(kernels, slabs, matrix.shape, "int8", BLOCK_LAYOUTS[matrix.kind])
-    source, program = regular(matrix.data), kernels.program()
-    program.pack_blocks(rows_of(source), int(matrix.kind[1]), weight.matrix)
     program.run()
     return weight
 
@@ -87,12 +115,9 @@ def _whole_within(x: Tensor, lowest: int, highest: int) -> bool:
 
 
 def _empty(
-    kernels: Kernels,
-    slabs: Slabs,
-    shape: Sequence[int],
-    format: WeightFormat,
-    layout: Format | None = None,
+    kernels: Kernels, slabs: Slabs, shape: Sequence[int], format: WeightFormat, layout: Format
 ) -> PanelWeight:
-    (outputs, inputs), layout = shape, Format[format] if layout is None else layout
-    size = groups_in(outputs) * groups_in(inputs) * group_bytes(layout)
-    return PanelWeight((outputs, inputs), format, (slabs.take(size),), kernels, layout)
+    outputs, inputs = shape
+    memory = slabs.take(groups_in(outputs) * panel_bytes(layout, inputs))
+    placed = Placed(layout, first=0, outputs=outputs, offset=0)
+    return PanelWeight((outputs, inputs), format, (memory,), kernels, (placed,))

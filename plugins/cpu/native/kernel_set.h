@@ -17,7 +17,7 @@ enum class Reduction { mean, sum, max };
 // The second half of `lora`: `inner` is what the first matrix gave, as an operand for `up`.
 struct Adapters {
   Rows inner, chosen;
-  Matrix up;  // float32 or bfloat16
+  Band up;  // float32 or bfloat16
 };
 
 // What a matmul does to its results before they leave the core, in this order.
@@ -56,11 +56,13 @@ struct KernelSet {
   // How a matmul with weights of this format wants its activations.
   Encoding (*operand)(Format format);
 
-  // `source` is float32 or bfloat16, and not padded.
-  StagePtr (*pack)(Rows source, Matrix target);
-  // A byte for each weight, q + 128 in int8, and for each group what the format stores.
-  StagePtr (*pack_integers)(Rows values, Rows scales, Rows zeros, Matrix target);
-  StagePtr (*pack_blocks)(Rows blocks, int bits, Matrix target);
+  // `source` is float32 or bfloat16, and not padded. It is rounded to a float format other than
+  // fp8, or to Q8_0, int4, Q4_K or Q5_K.
+  StagePtr (*pack)(Rows source, Band target);
+  // A byte for each weight, q + 128 in Q8_0, and for each group what the format stores.
+  StagePtr (*pack_integers)(Rows values, Rows scales, Rows zeros, Band target);
+  // A checkpoint's own bits: the sources, one below the other.
+  StagePtr (*pack_stored)(std::vector<StoredRows> sources, Band target);
   StagePtr (*embed)(Rows ids, Matrix weight, Rows encoded);
 
   StagePtr (*linear)(Rows x, Matrix weight, Epilogue epilogue, Rows encoded);

@@ -1,8 +1,10 @@
 // How weights, activations and KV lie in memory. The same for every instruction set.
 #pragma once
 
+#include <algorithm>
 #include <cstddef>
 #include <cstdint>
+#include <vector>
 
 namespace engine {
 
@@ -14,46 +16,110 @@ constexpr int kLine = 4 * kPanel;
 
 constexpr int ceil_div(int a, int b) { return (a + b - 1) / b; }
 
-// A matrix is a run of panels of 32 outputs, each a run of groups of 32 inputs; edges are padded
-// with zeros. In a group, a column's four bytes in line i hold:
-//   float32   input i                                              32 lines
-//   bfloat16  inputs 2i and 2i + 1                                 16 lines
-//   int8      inputs 4i to 4i + 3                                  8 lines, 32 float16 scales
-//   int4      the same in the low nibbles, and 16 further on in    4 lines, 32 float16 scales,
-//             the high ones                                        32 zero points in eighths
-// An int8 weight is scale * q; an int4 weight is scale * (q - zero).
-// float16 has the layout of float32 at half the size: two bytes a column, half a line an input.
-// The K-quants have int4's 4 lines, a line with bits 4 and 5 for each 16 inputs, and 2 lines of
-// float32 factors. A q5_k weight, which may come from Q4_K, is first * q - second. A q6_k weight is
-// factor * (q - 32), with a factor for each 16 inputs.
-enum class Format { float32, bfloat16, float16, int8, int4, q5_k, q6_k };
+// A matrix is a run of panels of 32 outputs, each a run of blocks of inputs; edges are padded with
+// zeros. A column's share of a block is some words of four bytes, each in a line with those of the
+// other columns, and then a tail of a byte or two, likewise side by side.
+//   float32   word i is input i
+//   bfloat16  word i is inputs 2i and 2i + 1
+//   float16   two bytes a column, so half a line an input
+//   fp8       a byte a column, so a quarter of a line an input, and then a float32 scale
+// The others are whole numbers with scales, in the very words that a GGUF file has for them:
+// kernels/formats says what those mean. So a matrix is as large as it was in its file.
+//
+// The columns are the name, a block's inputs, its words, and the tail's bytes: negative if a file
+// has them before the words. kernels/formats has a class of each integer format's name.
+#define FLOAT_FORMATS(X) \
+  X(float32, 32, 32, 0)  \
+  X(bfloat16, 32, 16, 0) \
+  X(float16, 32, 16, 0)  \
+  X(fp8, 128, 33, 0)
+#define INTEGER_FORMATS(X) \
+  X(int4, 32, 4, 3)        \
+  X(Q4_0, 32, 4, -2)       \
+  X(Q4_1, 32, 5, 0)        \
+  X(Q5_0, 32, 5, -2)       \
+  X(Q5_1, 32, 6, 0)        \
+  X(Q8_0, 32, 8, -2)       \
+  X(IQ4_NL, 32, 4, -2)     \
+  X(MXFP4, 32, 4, -1)      \
+  X(NVFP4, 32, 4, -2)      \
+  X(Q2_K, 256, 21, 0)      \
+  X(Q3_K, 256, 27, 2)      \
+  X(Q4_K, 256, 36, 0)      \
+  X(Q5_K, 256, 44, 0)      \
+  X(Q6_K, 256, 52, 2)      \
+  X(IQ4_XS, 256, 34, 0)    \
+  X(IQ1_S, 256, 12, -2)    \
+  X(IQ1_M, 256, 14, 0)     \
+  X(IQ2_XXS, 256, 16, -2)  \
+  X(IQ2_XS, 256, 18, -2)   \
+  X(IQ2_S, 256, 20, -2)    \
+  X(IQ3_XXS, 256, 24, -2)  \
+  X(IQ3_S, 256, 27, -2)
 
-constexpr bool is_k_quant(Format format) { return format == Format::q5_k || format == Format::q6_k; }
-constexpr bool is_integer(Format format) {
-  return format == Format::int8 || format == Format::int4 || is_k_quant(format);
-}
+#define NAME(name, ...) name,
+enum class Format { FLOAT_FORMATS(NAME) INTEGER_FORMATS(NAME) };
+#undef NAME
 
+constexpr bool is_integer(Format format) { return format >= Format::int4; }
+
+struct BlockShape {
+  int inputs, words, tail;
+
+  constexpr int tail_bytes() const { return tail < 0 ? -tail : tail; }
+  constexpr int column_bytes() const { return 4 * words + tail_bytes(); }
+  constexpr int bytes() const { return kPanel * column_bytes(); }
+};
+
+#define SHAPE(name, ...) {__VA_ARGS__},
+constexpr BlockShape kShapes[] = {FLOAT_FORMATS(SHAPE) INTEGER_FORMATS(SHAPE)};
+#undef SHAPE
+
+constexpr BlockShape shape_of(Format format) { return kShapes[int(format)]; }
+
+// Of a panel, for 32 inputs.
 constexpr int group_bytes(Format format) {
-  switch (format) {
-    case Format::float32: return 32 * kLine;
-    case Format::bfloat16:
-    case Format::float16: return 16 * kLine;
-    case Format::int8: return 8 * kLine + 2 * kPanel;
-    case Format::q5_k:
-    case Format::q6_k: return 8 * kLine;
-    default: return 4 * kLine + 3 * kPanel;
-  }
+  return shape_of(format).bytes() * kPanel / shape_of(format).inputs;
 }
 
-struct Matrix {
+// Neighbouring outputs of a matrix that have one format. It lies on the panels of the whole matrix,
+// so where it starts or ends inside one, the other columns of its own copy are zeros.
+struct Band {
   char* data;
   Format format;
-  int outputs, inputs;
+  int first, outputs, inputs;
+  const float* factors = nullptr;      // For each column of its panels, on top of the scales.
+  const uint32_t* codebook = nullptr;  // See kernels/formats/codebooks.h.
 
-  int panels() const { return ceil_div(outputs, kPanel); }
+  int first_panel() const { return first / kPanel; }
+  int end_panel() const { return ceil_div(first + outputs, kPanel); }
   int groups() const { return ceil_div(inputs, kPanel); }
-  ptrdiff_t panel_bytes() const { return ptrdiff_t(groups()) * group_bytes(format); }
-  char* panel(int index) const { return data + index * panel_bytes(); }
+  int blocks() const { return ceil_div(inputs, shape_of(format).inputs); }
+  ptrdiff_t panel_bytes() const { return ptrdiff_t(blocks()) * shape_of(format).bytes(); }
+  char* panel(int index) const { return data + (index - first_panel()) * panel_bytes(); }
+};
+
+// Bands, one below the other. Only integer formats share a matrix.
+struct Matrix {
+  std::vector<Band> bands;
+
+  int outputs() const { return bands.back().first + bands.back().outputs; }
+  int inputs() const { return bands[0].inputs; }
+
+  // The first band that reaches into this panel.
+  const Band* band_at(int panel) const {
+    const auto before = [&](const Band& band) { return band.end_panel() <= panel; };
+    return &*std::partition_point(bands.begin(), bands.end() - 1, before);
+  }
+};
+
+// Rows of a checkpoint's matrix. Those of a GGUF file have their tails among their words.
+struct StoredRows {
+  const char* words;
+  ptrdiff_t stride;  // bytes
+  int count;
+  const char* scales = nullptr;  // Only where a checkpoint keeps them apart from the values.
+  ptrdiff_t scale_stride = 0;
 };
 
 // What a row holds. `float32` is a plain tensor. The others are operands that only a matmul
@@ -64,7 +130,7 @@ enum class Encoding { float32, padded, bfloat16, quantized };
 struct QuantizedGroup {
   int8_t q[kPanel];
   float scale;
-  float sum;  // sum(q), for zero points
+  float sum, half_sums[2];  // -128 * scale * sum(q), of all and of each 16, for zero points
   // An int8 dot product starts from `start`: the bits of the float 1.5 * 2^23, less 128 * sum(q)
   // where weights are unsigned. It then ends as that float plus the product, with no conversion,
   // and `offset` takes the scaled excess off again.

@@ -45,14 +45,8 @@ NB_MODULE(_native, m) {
   const auto without_gil = nb::call_guard<nb::gil_scoped_release>();
   nb::set_leak_warnings(false);  // A daemon thread may hold a program when Python exits.
 
-  nb::enum_<Format>(m, "Format")
-      .value("float32", Format::float32)
-      .value("bfloat16", Format::bfloat16)
-      .value("float16", Format::float16)
-      .value("int8", Format::int8)
-      .value("int4", Format::int4)
-      .value("q5_k", Format::q5_k)
-      .value("q6_k", Format::q6_k);
+#define VALUE(name, ...) .value(#name, Format::name)
+  nb::enum_<Format>(m, "Format") FLOAT_FORMATS(VALUE) INTEGER_FORMATS(VALUE);
   nb::enum_<Encoding>(m, "Encoding")
       .value("float32", Encoding::float32)
       .value("padded", Encoding::padded)
@@ -82,6 +76,9 @@ NB_MODULE(_native, m) {
       .value("sum", Reduction::sum)
       .value("max", Reduction::max);
   m.attr("PANEL") = kPanel;
+  m.def("panel_bytes", [](Format format, int inputs) {
+    return Band{nullptr, format, 0, kPanel, inputs}.panel_bytes();
+  });
   m.def("group_bytes", nb::overload_cast<Format>(&group_bytes));
   m.def("group_bytes", nb::overload_cast<Encoding>(&group_bytes));
 
@@ -92,9 +89,17 @@ NB_MODULE(_native, m) {
         new (self) Rows{at<char>(data),    stride, capacity,   width, encoding,
                         at<int32_t>(live), parts,  part_stride};
       });
-  nb::class_<Matrix>(m, "Matrix")
-      .def("__init__", [](Matrix* self, uintptr_t data, Format format, int outputs, int inputs) {
-        new (self) Matrix{at<char>(data), format, outputs, inputs};
+  nb::class_<Band>(m, "Band")
+      .def("__init__", [](Band* self, uintptr_t data, Format format, int first, int outputs,
+                          int inputs, uintptr_t factors, uintptr_t codebook) {
+        new (self) Band{at<char>(data), format, first, outputs, inputs, at<float>(factors),
+                        at<uint32_t>(codebook)};
+      });
+  nb::class_<Matrix>(m, "Matrix").def(nb::init<std::vector<Band>>());
+  nb::class_<StoredRows>(m, "StoredRows")
+      .def("__init__", [](StoredRows* self, uintptr_t words, ptrdiff_t stride, int count,
+                          uintptr_t scales, ptrdiff_t scale_stride) {
+        new (self) StoredRows{at<char>(words), stride, count, at<char>(scales), scale_stride};
       });
   nb::class_<KvCache>(m, "KvCache")
       .def("__init__", [](KvCache* self, uintptr_t data, ptrdiff_t block_stride, Format format,
@@ -112,7 +117,10 @@ NB_MODULE(_native, m) {
       });
   m.attr("EXCHANGE_BUFFER_BYTES") = Exchange::kBufferBytes;
   m.attr("EXCHANGE_RANK_BYTES") = Exchange::kRankBytes;
-  nb::class_<Adapters>(m, "Adapters").def(nb::init<Rows, Rows, Matrix>());
+  nb::class_<Adapters>(m, "Adapters")
+      .def("__init__", [](Adapters* self, Rows inner, Rows chosen, const Matrix& up) {
+        new (self) Adapters{inner, chosen, up.bands[0]};
+      });
   nb::class_<Epilogue>(m, "Epilogue")
       .def(nb::init<Rows, Rows, std::optional<Adapters>, std::optional<Unary>, bool, Rows>());
   nb::class_<Norm>(m, "Norm").def(nb::init<Rows, Rows, float, bool>());
@@ -141,7 +149,7 @@ NB_MODULE(_native, m) {
           without_gil)
       .def("pack", adds(&KernelSet::pack))
       .def("pack_integers", adds(&KernelSet::pack_integers))
-      .def("pack_blocks", adds(&KernelSet::pack_blocks))
+      .def("pack_stored", adds(&KernelSet::pack_stored))
       .def("embed", adds(&KernelSet::embed))
       .def("linear", adds(&KernelSet::linear))
       .def("segment_linear", adds(&KernelSet::segment_linear))

@@ -19,7 +19,7 @@ class Changes {
     // its diagonal. Leaving them out changes no bit, and a copy of the rest is quicker to stream.
     constexpr int step = 8;  // inputs
     size_t total = 0;
-    for (int index = 0; index < adapters.up.panels(); ++index) {
+    for (int index = 0; index < adapters.up.end_panel(); ++index) {
       const auto empty = [&](int from) {
         I bits{};
         for (int i = from * bytes_; i < (from + step) * bytes_; i += sizeof bits)

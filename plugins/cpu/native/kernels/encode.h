@@ -18,17 +18,20 @@ INLINE void quantize(const F (&x)[kVectors], QuantizedGroup& group) {
   }
   const float largest = __builtin_bit_cast(float, max_of(bits));
   const F inverse = splat(127 / max(1e-30f, largest));
-  I total{};
+  I totals{};  // That of the second 16 is in the high half.
   UNROLL for (int v = 0; v < kVectors; ++v) {
     const I q = I(fma(x[v], inverse, splat(kRounder))) - I(splat(kRounder));
     store(group.q + v * kLanes, convert<Vector<int8_t>>(q));
-    total += q;
+    totals += v < kVectors / 2 ? q : q << 16;
   }
-  const int32_t sum = sum_of(total);
+  const int32_t both = sum_of(totals), low = int16_t(both), high = (both - low) >> 16;
+  const int32_t sum = low + high;
   // Two bits shorter than a float, so that the offset is exact.
   group.scale = __builtin_bit_cast(float, __builtin_bit_cast(int32_t, largest * (1.f / 127)) & ~3);
   group.offset = -kRounder * group.scale;
-  group.sum = float(sum);
+  group.sum = -128 * sum * group.scale;
+  group.half_sums[0] = -128 * low * group.scale;
+  group.half_sums[1] = -128 * high * group.scale;
   group.start = int32_t(__builtin_bit_cast(uint32_t, kRounder) - uint32_t(sum) * kWeightBias);
 }
 

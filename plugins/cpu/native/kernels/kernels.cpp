@@ -2,10 +2,11 @@
 #include "attention.h"
 #include "collectives.h"
 #include "elementwise.h"
+#include "embed.h"
 #include "indexer.h"
-#include "k_blocks.h"
 #include "linear.h"
 #include "pack.h"
+#include "pack_stored.h"
 #include "peaks.h"
 #include "recurrence.h"
 #include "rope.h"
@@ -25,10 +26,11 @@ StagePtr make(Args... args) {
 
 StagePtr any_multiply_peak(Format format, double multiply_adds) {
   switch (format) {
-    case Format::float16:  // It is multiplied as float32.
+    case Format::fp8:  // These two are multiplied as float32.
+    case Format::float16:
     case Format::float32: return multiply_peak<Format::float32>(multiply_adds);
     case Format::bfloat16: return multiply_peak<Format::bfloat16>(multiply_adds);
-    case Format::int8: return multiply_peak<Format::int8>(multiply_adds);
+    case Format::Q8_0: return multiply_peak<Format::Q8_0>(multiply_adds);
     default: return multiply_peak<Format::int4>(multiply_adds);
   }
 }
@@ -41,7 +43,7 @@ const KernelSet* kernels() {
       .operand = operand_for,
       .pack = pack,
       .pack_integers = pack_integers,
-      .pack_blocks = pack_blocks,
+      .pack_stored = pack_stored,
       .embed = embed,
       .linear = make<Linear>,
       .segment_linear = make<SegmentLinear>,

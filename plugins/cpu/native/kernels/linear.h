@@ -12,7 +12,7 @@ namespace engine::ISA {
 class Linear : public Stage {
  public:
   Linear(Rows x, Matrix weight, Epilogue epilogue, Rows out)
-      : x_(x), product_(weight, weight.outputs, epilogue, out) {}
+      : x_(x), product_(weight, weight.outputs(), epilogue, out) {}
 
   int plan(int) override {
     rows_ = x_.count();
@@ -22,7 +22,8 @@ class Linear : public Stage {
   }
 
   Bytes opening(int thread, int threads) const override {
-    const char* begin = product_.weight.panel(share(product_.panels, thread, threads));
+    const int panel = share(product_.panels, thread, threads);
+    const char* begin = product_.weight.band_at(panel)->panel(panel);
     return {begin, begin + kOpeningBytes};
   }
 
@@ -48,9 +49,9 @@ class SegmentLinear : public Stage {
         segments_(segments),
         out_(out),
         product_(weight, outputs, epilogue, out),
-        matrices_(weight.outputs / outputs),
+        matrices_(weight.outputs() / outputs),
         cuts_(ceil_div(product_.panels,
-                       max<int>(kTaskBytes / product_.halves / weight.panel_bytes(), 1))) {}
+                       max<int>(kTaskBytes / product_.halves / weight.bands[0].panel_bytes(), 1))) {}
 
   int plan(int) override {
     const auto each_choice = [&](auto visit) {
@@ -89,8 +90,8 @@ class SegmentLinear : public Stage {
     if (!block.x && block.matrix >= 0) {
       // A thread's tasks are neighbours, so it seldom copies a block twice.
       thread_local uint64_t held = 0;
-      const Encoding operand = operand_for(product_.weight.format);
-      const int bytes = product_.weight.groups() * group_bytes(operand);
+      const Encoding operand = product_.operand;
+      const int bytes = product_.row_bytes;
       block.stride = bytes % 1024 ? bytes : bytes + 64;  // Rows must not share a cache set.
       char* picked = scratch<Use::picked>(block.rows * block.stride);
       const bool stale = std::exchange(held, serial_ + index) != serial_ + index;

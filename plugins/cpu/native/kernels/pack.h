@@ -1,11 +1,11 @@
-// Putting weights into panels, and reading rows back out of them.
+// Putting floating-point weights, or plain integers, into panels.
 #pragma once
 
 #include <cmath>
 
 #include "each_row.h"
 #include "encode.h"
-#include "quantize.h"
+#include "quantize_large.h"
 
 namespace engine::ISA {
 
@@ -23,7 +23,7 @@ inline void pack_columns(const F (&w)[kPanel], Format format, char* group, int c
     const bool nibbles = format == Format::int4;
     const int lines = nibbles ? 4 : 8;
     char* scales = group + lines * kLine;
-    Grid grid = nibbles ? fit_int4(w) : fit_int8(w);
+    Grid grid = nibbles ? fit_with_zero(w, 15) : fit_int8(w);
     store_float16(scales + 2 * column, grid.scale <= 65504 ? grid.scale : splat(NAN));
     grid.scale = load_float16(scales + 2 * column);
     if (nibbles)
@@ -38,34 +38,44 @@ inline void pack_columns(const F (&w)[kPanel], Format format, char* group, int c
   }
 }
 
-inline StagePtr pack(Rows source, Matrix target) {
-  return each_row({.capacity = target.panels()}, 1, [=](int panel) {
+// A group of the rows from `first` on, one to a lane, padded with zeros.
+inline void read_columns(const Rows& source, int first, int group, F (&w)[kPanel]) {
+  const int begin = group * kPanel, inputs = min(kPanel, source.width - begin);
+  alignas(64) uint32_t bits[kPanel][kLanes] = {};
+  for (int lane = 0; lane < min(kLanes, source.capacity - first); ++lane) {
+    const char* row = source.row<char>(first + lane);
+    if (source.encoding == Encoding::bfloat16)
+      for (int i = 0; i < inputs; ++i)
+        bits[i][lane] = uint32_t(load<uint16_t>(row + 2 * (begin + i))) << 16;
+    else
+      for (int i = 0; i < inputs; ++i) bits[i][lane] = load<uint32_t>(row + 4 * (begin + i));
+  }
+  std::memcpy(w, bits, sizeof w);
+}
+
+inline StagePtr pack(Rows source, Band target) {
+  return each_row({.capacity = target.end_panel()}, 1, [=](int panel) {
+    const BlockShape shape = shape_of(target.format);
+    const int groups = shape.inputs / kPanel;
     for (int column = 0; column < kPanel; column += kLanes) {
-      const int first = panel * kPanel + column, lanes = min(kLanes, target.outputs - first);
-      for (int group = 0; group < target.groups(); ++group) {
-        const int begin = group * kPanel, inputs = min(kPanel, target.inputs - begin);
-        alignas(64) uint32_t bits[kPanel][kLanes] = {};
-        for (int lane = 0; lane < lanes; ++lane) {
-          const char* row = source.row<char>(first + lane);
-          if (source.encoding == Encoding::bfloat16)
-            for (int i = 0; i < inputs; ++i)
-              bits[i][lane] = uint32_t(load<uint16_t>(row + 2 * (begin + i))) << 16;
-          else
-            for (int i = 0; i < inputs; ++i) bits[i][lane] = load<uint32_t>(row + 4 * (begin + i));
-        }
-        F w[kPanel];
-        std::memcpy(w, bits, sizeof w);
-        pack_columns(w, target.format, target.panel(panel) + group * group_bytes(target.format),
-                     column);
+      for (int block = 0; block < target.blocks(); ++block) {
+        F w[8][kPanel];
+        for (int group = 0; group < groups; ++group)
+          read_columns(source, panel * kPanel + column, block * groups + group, w[group]);
+        char* to = target.panel(panel) + block * shape.bytes();
+        if (groups > 1)
+          pack_large_block(w, target.format == Format::Q5_K ? 5 : 4, to + 4 * column);
+        else
+          pack_columns(w[0], target.format, to, column);
       }
     }
   });
 }
 
-inline StagePtr pack_integers(Rows values, Rows scales, Rows zeros, Matrix target) {
+inline StagePtr pack_integers(Rows values, Rows scales, Rows zeros, Band target) {
   const bool nibbles = target.format == Format::int4;
   const int lines = nibbles ? 4 : 8;
-  return each_row({.capacity = target.panels()}, 1, [=](int panel) {
+  return each_row({.capacity = target.end_panel()}, 1, [=](int panel) {
     const int columns = min(kPanel, target.outputs - panel * kPanel);
     if (columns < kPanel) std::memset(target.panel(panel), 0, target.panel_bytes());
     for (int column = 0; column < columns; ++column) {
@@ -82,52 +92,6 @@ inline StagePtr pack_integers(Rows values, Rows scales, Rows zeros, Matrix targe
         store(to + lines * kLine + 2 * column, scales.row<uint16_t>(row)[group]);
         if (nibbles) to[lines * kLine + 2 * kPanel + column] = zeros.row<char>(row)[group];
       }
-    }
-  });
-}
-
-inline void unpack_column(const char* group, Format format, int column, float (&w)[kPanel]) {
-  const auto word = [&](int line) { return load<uint32_t>(group + line * kLine + 4 * column); };
-  const auto half = [&](int offset) {
-    return load_float16(group + offset + 2 * (column - column % kLanes))[column % kLanes];
-  };
-  if (format == Format::float32) {
-    for (int i = 0; i < kPanel; ++i) w[i] = __builtin_bit_cast(float, word(i));
-  } else if (format == Format::bfloat16) {
-    for (int i = 0; i < kPanel; ++i)
-      w[i] = __builtin_bit_cast(float, word(i / 2) >> i % 2 * 16 << 16);
-  } else if (format == Format::float16) {
-    for (int i = 0; i < kPanel; ++i) w[i] = half(2 * i * kPanel);
-  } else if (is_k_quant(format)) {
-    const float factors[2] = {__builtin_bit_cast(float, word(6)), __builtin_bit_cast(float, word(7))};
-    for (int i = 0; i < kPanel; ++i) {
-      const int low = word(i / 4 % 4) >> (i % 4 * 8 + i / 16 * 4) & 15;
-      const int q = low | (word(4 + i / 16) >> (i % 4 * 8 + i / 4 % 4 * 2) & 3) << 4;
-      w[i] = format == Format::q6_k ? factors[i / 16] * (q - 32) : factors[0] * q - factors[1];
-    }
-  } else if (format == Format::int8) {
-    const float step = half(8 * kLine);
-    for (int i = 0; i < kPanel; ++i) w[i] = step * int8_t((word(i / 4) >> i % 4 * 8) - kWeightBias);
-  } else {
-    const float step = half(4 * kLine), zero = uint8_t(group[4 * kLine + 2 * kPanel + column]) / 8.f;
-    for (int i = 0; i < kPanel; ++i)
-      w[i] = step * ((word(i / 4 % 4) >> (i % 4 * 8 + i / 16 * 4) & 15) - zero);
-  }
-}
-
-inline StagePtr embed(Rows ids, Matrix weight, Rows out) {
-  return each_row(ids, 4, [=](int row) {
-    const int id = *ids.row<int32_t>(row);
-    for (int group = 0; group < weight.groups(); ++group) {
-      float w[kPanel];
-      if (id >= 0 && id < weight.outputs)
-        unpack_column(weight.panel(id / kPanel) + group * group_bytes(weight.format), weight.format,
-                      id % kPanel, w);
-      else  // No such row: the NaN fails this sequence alone.
-        for (float& value : w) value = NAN;
-      const int begin = group * kPanel;
-      put(out, row, 0, begin, min(kPanel, weight.inputs - begin),
-          [&](int i) { return load(w + i); });
     }
   });
 }

@@ -44,10 +44,10 @@ StagePtr multiply_peak(double multiply_adds) {
     for (int i = 0; i < rounds; ++i) {
       UNROLL for (I& sum : sums) {
         opaque(a);
-        if constexpr (Weights == Format::int8)
+        if constexpr (Weights == Format::int4 && kPairsSaturate)
+          sum = dot_narrow(sum, w, a);
+        else if constexpr (is_integer(Weights))
           sum = dot_bytes(sum, w, a);
-        else if constexpr (Weights == Format::int4)
-          sum = dot_nibbles(sum, w, a);
         else if constexpr (pairs)
           sum = I(dot_pairs(F(sum), w, a));
         else

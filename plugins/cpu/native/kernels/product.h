@@ -1,8 +1,11 @@
 // A block of rows times one panel, and the epilogue: what all matmuls are made of.
 #pragma once
 
+#include <array>
+
 #include "adapters.h"
 #include "functions.h"
+#include "integer_product.h"
 #include "scratch.h"
 #include "tile.h"
 
@@ -30,6 +33,8 @@ class Product {
       : weight(weight),
         halves(epilogue.gated ? 2 : 1),
         panels(ceil_div(outputs, kPanel) / halves),
+        operand(operand_for(weight.bands[0].format)),
+        row_bytes(weight.bands[0].groups() * group_bytes(operand)),
         epilogue_(epilogue),
         out_(out) {
     if (epilogue.adapters) changes_.emplace(*epilogue.adapters, panels * halves);
@@ -41,80 +46,80 @@ class Product {
 
   // Into how many blocks to cut these rows, so that each stays in L2.
   int blocks_for(int rows) const {
-    const int row_bytes = weight.groups() * group_bytes(operand_for(weight.format));
     return ceil_div(rows, max(kBlockBytes / row_bytes, kLeastBlockRows));
   }
 
   void run(const Block& block, int panel) const {
     if (block.matrix < 0) {
       for (int row = 0; row < block.rows; row += kFloatRows) {
-        alignas(64) Sums zeros = {};
-        finish(block, row, min(kFloatRows, block.rows - row), panel, zeros, 1);
+        alignas(64) float zeros[2][kFloatRows][kPanel] = {};
+        finish(block, row, min(kFloatRows, block.rows - row), panel, {zeros[0], zeros[1]});
       }
       return;
     }
-    const char* const weights[2] = {stored(block, panel, 0), stored(block, panel, halves - 1)};
-    switch (weight.format) {
-      case Format::float32: return run_tiles<Format::float32>(block, panel, weights);
-      case Format::bfloat16: return run_tiles<Format::bfloat16>(block, panel, weights);
-      case Format::float16: return run_tiles<Format::float16>(block, panel, weights);
-      case Format::int8: return run_tiles<Format::int8>(block, panel, weights);
-      case Format::q5_k: return run_tiles<Format::q5_k>(block, panel, weights);
-      case Format::q6_k: return run_tiles<Format::q6_k>(block, panel, weights);
-      case Format::int4: break;
+    switch (weight.bands[0].format) {
+      case Format::float32: return run_floats<Format::float32>(block, panel);
+      case Format::bfloat16: return run_floats<Format::bfloat16>(block, panel);
+      case Format::float16: return run_floats<Format::float16>(block, panel);
+      case Format::fp8: return run_floats<Format::fp8>(block, panel);
+      default: return run_integers(block, panel);
     }
-    if (kNibblesAreFaster || block.rows <= 2 * kIntRows)
-      return run_tiles<Format::int4>(block, panel, weights);
-    const size_t bytes = size_t(weight.groups()) * group_bytes(Format::int8);
-    char* wide = scratch<Use::widened>(2 * bytes);
-    for (int half = 0; half < halves; ++half)
-      widen(weights[half], weight.groups(), wide + half * bytes);
-    run_tiles<Format::int8, Format::int4>(block, panel, {wide, wide + bytes});
   }
 
   const Matrix weight;
   const int halves;
   const int panels;  // In a row of the result.
+  const Encoding operand;
+  const int row_bytes;  // Of the operand.
 
  private:
-  using Sums = float[2][kFloatRows][kPanel];
+  using Sums = std::array<float (*)[kPanel], 2>;  // The rows of each half.
   static constexpr int kBlockBytes = 256 << 10;
   static constexpr int kLeastBlockRows = 32;
-  static constexpr int kLeadBytes = 8 << 10;
 
-  const char* stored(const Block& block, int panel, int half) const {
-    return weight.panel((block.matrix * halves + half) * panels + panel);
+  // Which of the whole stack's panels it is.
+  int index_of(const Block& block, int panel, int half) const {
+    return (block.matrix * halves + half) * panels + panel;
   }
 
-  template <Format As, Format Stored = As>
-  void run_tiles(const Block& block, int panel, const char* const (&weights)[2]) const {
-    const int tiles = ceil_div(block.rows, tile_rows(As));
+  template <Format Weights>
+  void run_floats(const Block& block, int panel) const {
+    const Band& band = weight.bands[0];
+    const int tiles = ceil_div(block.rows, kFloatRows);
     // A lone tile fetches just ahead of itself. Several share the fetching of the next panel.
-    const ptrdiff_t bytes = weight.panel_bytes();
+    const ptrdiff_t bytes = band.panel_bytes();
     const ptrdiff_t lead = tiles == 1 ? kLeadBytes : max<ptrdiff_t>(bytes, kLeadBytes);
-    const int step = ceil_div(64 * group_bytes(Stored) / group_bytes(As), tiles);
 
     for (int tile = 0, row = 0; tile < tiles; ++tile) {
       const int count = share(block.rows, tile + 1, tiles) - row;
-      alignas(64) Sums sums;
+      alignas(64) float sums[2][kFloatRows][kPanel];
       for (int half = 0; half < halves; ++half) {
         if (changes_ && panel + 1 < panels) changes_->fetch(half * panels + panel + 1, tile, tiles);
-        multiply<As>(count, block.x + row * block.stride, block.stride, weights[half],
-                     weight.groups() * kPanel, sums[half][0], kPanel,
-                     {stored(block, panel, half) + lead + bytes * tile / tiles, step});
+        const char* stored = band.panel(index_of(block, panel, half));
+        multiply<Weights>(count, block.x + row * block.stride, block.stride, stored,
+                          band.groups() * kPanel, sums[half][0], kPanel,
+                          {stored + lead + bytes * tile / tiles, ceil_div(64, tiles)});
       }
-      finish(block, row, count, panel, sums, As == Stored ? 1 : 0.125f);
+      finish(block, row, count, panel, {sums[0], sums[1]});
       row += count;
     }
   }
 
+  void run_integers(const Block& block, int panel) const {
+    const auto sums = scratch<Use::sums, float[kPanel]>(2 * block.rows);
+    std::memset(sums, 0, halves * block.rows * sizeof *sums);
+    const Band* const end = weight.bands.data() + weight.bands.size();
+    for (int half = 0; half < halves; ++half) {
+      if (changes_ && panel + 1 < panels) changes_->fetch(half * panels + panel + 1, 0, 1);
+      const int index = index_of(block, panel, half);
+      for (const Band* band = weight.band_at(index); band < end && band->first_panel() <= index;)
+        add_products(*band++, index, {block.x, block.stride, block.rows}, sums + half * block.rows);
+    }
+    finish(block, 0, block.rows, panel, {sums, sums + block.rows});
+  }
+
   // Each step is a pass over the tile, so a plain matmul pays nothing for those that it lacks.
-  INLINE void finish(const Block& block, int first, int count, int panel, Sums& sums,
-                     float factor) const {
-    for (int half = 0; factor != 1 && half < halves; ++half)
-      for (int m = 0; m < count; ++m)
-        UNROLL for (int i = 0; i < kPanel; i += kLanes)
-            store(sums[half][m] + i, load(sums[half][m] + i) * factor);
+  INLINE void finish(const Block& block, int first, int count, int panel, Sums sums) const {
     if (epilogue_.bias.data || epilogue_.base.data) add_terms(block, first, count, panel, sums);
     for (int half = 0; changes_ && half < halves; ++half)
       changes_->add(block.first + first, count, half * panels + panel, sums[half]);
@@ -124,7 +129,7 @@ class Product {
   }
 
   __attribute__((noinline)) void add_terms(const Block& block, int first, int count, int panel,
-                                           Sums& sums) const {
+                                           Sums sums) const {
     const int columns = min(kPanel, out_.width - panel * kPanel);
     const float* bias = block.matrix < 0 ? nullptr : epilogue_.bias.row(block.matrix);
     for (int m = 0; m < count; ++m) {
@@ -138,7 +143,7 @@ class Product {
   }
 
   // The result replaces the first half.
-  __attribute__((noinline)) void apply_activation(int count, Sums& sums) const {
+  __attribute__((noinline)) void apply_activation(int count, Sums sums) const {
     const Unary kind = *epilogue_.activation;
     const bool gated = epilogue_.gated;
     for (int m = 0; m < count; ++m) {

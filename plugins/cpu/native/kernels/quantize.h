@@ -16,8 +16,10 @@ struct Grid {
   }
 };
 
-// In eighths, so that 8 * (q - zero) is a whole number that fits in a byte.
-INLINE F storable_zero(F zero) { return round(min(max(zero * 8, F{}), splat(127.f))) / 8; }
+// In eighths, which fit in a byte.
+INLINE F storable_zero(F zero, float highest) {
+  return round(min(max(zero * 8, F{}), splat(8 * highest + 7))) / 8;
+}
 
 // Keeps, lane by lane, the grid with the least squared error.
 struct BestGrid {
@@ -49,7 +51,7 @@ INLINE void refine(const F (&w)[kPanel], F sum_w, const Grid& grid, BestGrid& be
   if (WithZero) {
     const F r1 = sum_w - grid.scale * q1, slope = (kPanel * qr - q1 * r1) / (kPanel * qq - q1 * q1);
     const F ideal = grid.zero - (r1 - slope * q1) / kPanel / (grid.scale + slope);
-    shift = storable_zero(ideal) - grid.zero;
+    shift = storable_zero(ideal, grid.highest) - grid.zero;
     // The same sums, about the zero point that can be stored.
     const F lift = grid.scale * shift;
     rr += lift * (2 * r1 + kPanel * lift);
@@ -72,15 +74,16 @@ inline Grid fit_int8(const F (&w)[kPanel]) {
   return best.grid;
 }
 
-inline Grid fit_int4(const F (&w)[kPanel]) {
+// For levels from 0 to `highest`.
+inline Grid fit_with_zero(const F (&w)[kPanel], float highest) {
   F low{}, high{}, sum{};
   for (F weight : w) low = min(low, weight), high = max(high, weight), sum += weight;
-  const F step = (high - low) / 15 + sum * 0;  // A NaN among the weights reaches the scale.
+  const F step = (high - low) / highest + sum * 0;  // A NaN among the weights reaches the scale.
   const auto spanning = [&](F from, F to) {
-    const F scale = (to - from) / 15, zero = scale > 0 ? -from / scale : F{};
-    return Grid{scale, storable_zero(zero), 0, 15};
+    const F scale = (to - from) / highest, zero = scale > 0 ? -from / scale : F{};
+    return Grid{scale, storable_zero(zero, highest), 0, highest};
   };
-  BestGrid best{spanning(low, low + 15 * step)};
+  BestGrid best{spanning(low, low + highest * step)};
   // Each end of the grid is tried at the extreme weight, and inside and outside it.
   for (float below : {-0.25f, 0.1f, 0.45f, 0.8f})
     for (float above : {-0.25f, 0.1f, 0.45f, 0.8f})

@@ -7,7 +7,7 @@
 
 namespace engine::ISA {
 
-enum class Use { widened, picked, queries, totals, keys, values, ranks, state };
+enum class Use { widened, sums, picked, queries, totals, keys, values, ranks, state };
 
 struct alignas(64) Line {
   char bytes[64];

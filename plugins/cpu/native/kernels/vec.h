@@ -48,6 +48,7 @@ using F = Vector<float>;
 using I = Vector<int32_t>;
 using U = Vector<uint32_t>;
 using Shorts = Vector<int16_t, 2 * kLanes>;
+using Octets = Vector<uint8_t, 4 * kLanes>;
 
 template <class V = F>
 INLINE V load(const void* from) {
@@ -166,13 +167,13 @@ INLINE F fma(F a, F b, F c) {
 constexpr float kRounder = 0x1.8p23f;
 INLINE F round(F x) { return (x + kRounder) - kRounder; }
 
-INLINE F load_bytes(const void* from) {
+INLINE U load_bytes(const void* from) {
 #if defined(__AVX512F__)
-  return convert<F>(I(_mm512_cvtepu8_epi32(load<__m128i>(from))));
+  return U(_mm512_cvtepu8_epi32(load<__m128i>(from)));
 #elif defined(__AVX2__)
-  return convert<F>(I(_mm256_cvtepu8_epi32(_mm_loadu_si64(from))));
+  return U(_mm256_cvtepu8_epi32(_mm_loadu_si64(from)));
 #else
-  return convert<F>(convert<I>(load<Vector<uint8_t>>(from)));
+  return convert<U>(load<Vector<uint8_t>>(from));
 #endif
 }
 
@@ -188,6 +189,26 @@ INLINE F load_float16(const void* from) {
   const F magnitude = F((bits & 0x7fff) << 13) * 0x1p112f;
   return F(U(magnitude) | (bits & 0x8000) << 16 | (U(magnitude > 65504) & 0x7f800000));
 #endif
+}
+
+// From each lane's low half.
+INLINE F from_float16(U bits) {
+  const auto halves = convert<Vector<uint16_t>>(bits);
+  return load_float16(&halves);
+}
+
+// e4m3 values over 256, which is what their bits mean in float16's places. NaN reads as 480.
+constexpr float kFp8Factor = 256;
+INLINE F load_fp8(const void* from) {
+#if defined(__AVX512F__)
+  const auto codes = Vector<int16_t>(_mm256_cvtepi8_epi16(load<__m128i>(from)));
+#elif defined(__AVX2__)
+  const auto codes = Vector<int16_t>(_mm_cvtepi8_epi16(_mm_loadu_si64(from)));
+#else
+  const auto codes = convert<Vector<int16_t>>(load<Vector<int8_t>>(from));
+#endif
+  const auto halves = codes << 7 & int16_t(0xbfff);
+  return load_float16(&halves);
 }
 
 // Rounds to nearest even. What is too large becomes infinite.
@@ -228,12 +249,12 @@ F dot_pairs(F sum, I a, I b);
 #endif
 
 // dot_bytes adds, in each lane, four products of a weight and an activation. Weights are stored
-// plus kWeightBias. dot_nibbles is the same for weights of 0 to 15; up to eight of them may be
-// chained from zero, and nibble_total then gives the sum. Under kPairsSaturate, neighbouring products
-// are first added in 16 bits, so the sum of their two activations must be within 128 of zero.
+// plus kWeightBias. Under kPairsSaturate, neighbouring products are first added in 16 bits, so the
+// sum of their two activations must be within 128 of zero. There, small weights have a quicker way:
+// dot_narrow keeps two 16-bit sums in each lane, which `widened` multiplies and adds.
 #if defined(__AVX512VNNI__) || defined(__AVXVNNI__)
 constexpr int kWeightBias = 128;
-constexpr bool kNibblesAreFaster = false, kPairsSaturate = false;
+constexpr bool kPairsSaturate = false;
 INLINE I dot_bytes(I sum, I w, I a) {
 #if defined(__AVX512VNNI__)
   return I(_mm512_dpbusd_epi32(Native(sum), Native(w), Native(a)));
@@ -241,26 +262,24 @@ INLINE I dot_bytes(I sum, I w, I a) {
   return I(_mm256_dpbusd_avx_epi32(Native(sum), Native(w), Native(a)));
 #endif
 }
-INLINE I dot_nibbles(I sum, I w, I a) { return dot_bytes(sum, w, a); }
-INLINE I nibble_total(I sum) { return sum; }
 #elif defined(__AVX2__)
 constexpr int kWeightBias = 128;
-constexpr bool kNibblesAreFaster = true, kPairsSaturate = true;
+constexpr bool kPairsSaturate = true;
 // Else GCC regroups a chain of additions into a tree, whose terms do not fit in the registers.
 INLINE I in_order(I sum) {
   asm("" : "+v"(sum));
   return sum;
 }
-INLINE I nibble_total(I sum) { return I(X86(madd_epi16)(Native(sum), X86(set1_epi16)(1))); }
-INLINE I dot_nibbles(I sum, I w, I a) {
-  return in_order(I(Shorts(sum) + Shorts(X86(maddubs_epi16)(Native(w), Native(a)))));
+INLINE I widened(I sums, Shorts gain) { return I(X86(madd_epi16)(Native(sums), Native(gain))); }
+INLINE I dot_narrow(I sums, I w, I a) {
+  return in_order(I(Shorts(sums) + Shorts(X86(maddubs_epi16)(Native(w), Native(a)))));
 }
 INLINE I dot_bytes(I sum, I w, I a) {
-  return in_order(sum + nibble_total(I(X86(maddubs_epi16)(Native(w), Native(a)))));
+  return in_order(sum + widened(I(X86(maddubs_epi16)(Native(w), Native(a))), Shorts{} + 1));
 }
 #else
 constexpr int kWeightBias = 0;
-constexpr bool kNibblesAreFaster = false, kPairsSaturate = false;
+constexpr bool kPairsSaturate = false;
 INLINE I dot_bytes(I sum, I w, I a) {
 #if defined(__ARM_FEATURE_DOTPROD)
   return vdotq_s32(sum, int8x16_t(w), int8x16_t(a));
@@ -270,8 +289,31 @@ INLINE I dot_bytes(I sum, I w, I a) {
   return sum + (pairs << 16 >> 16) + (pairs >> 16);
 #endif
 }
-INLINE I dot_nibbles(I sum, I w, I a) { return dot_bytes(sum, w, a); }
-INLINE I nibble_total(I sum) { return sum; }
 #endif
+I widened(I sums, Shorts gain);
+I dot_narrow(I sums, I w, I a);
+
+// Each byte, which is below 16, picks one of the table's.
+using Table = Vector<uint8_t, 16>;
+INLINE U look_up(Table table, U indices) {
+#if defined(__AVX512F__)
+  return U(_mm512_shuffle_epi8(_mm512_broadcast_i32x4(__m128i(table)), Native(indices)));
+#elif defined(__AVX2__)
+  return U(_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(__m128i(table)), Native(indices)));
+#elif defined(__aarch64__)
+  return U(vqtbl1q_u8(table, uint8x16_t(indices)));
+#else
+  Octets bytes = Octets(indices);
+  for (int i = 0; i < 16; ++i) bytes[i] = table[bytes[i]];
+  return U(bytes);
+#endif
+}
+
+// By single loads, which beat the gather instruction on most CPUs that have one.
+INLINE U gather_words(const uint32_t* table, U indices) {
+  return [&]<int... Lane>(std::integer_sequence<int, Lane...>) {
+    return U{table[indices[Lane]]...};
+  }(std::make_integer_sequence<int, kLanes>());
+}
 
 }  // namespace engine::ISA
