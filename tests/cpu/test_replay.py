@@ -17,6 +17,12 @@ def test_calls_without_a_kernel_are_named_at_start_up(tiny_llama):
         assert executor.notes["kernels"].endswith("attend, write_kv run from Python")
 
 
+def test_the_ops_with_kernels_include_sampling_but_no_view():
+    native = CpuDevice("auto", 1).ops("float32").native()
+    assert native >= {"linear", "moe", "sample", "logprobs", "edit_logits", "mask_logits"}
+    assert native.isdisjoint({"narrow", "reshape", "cast"})
+
+
 def test_closing_ends_the_threads():
     def threads():
         return {thread.id for thread in psutil.Process().threads()}

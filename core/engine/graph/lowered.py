@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial, wraps
+from functools import cache, partial, wraps
 from types import MappingProxyType
 from typing import Any, cast
 
@@ -89,7 +89,8 @@ class LoweredOps(Ops):
         return call.op in self.lowerings
 
     def native(self) -> frozenset[str]:
-        return _RECORDED.union(SAMPLING_OPS).intersection(self.lowerings)
+        own = (n for n in SAMPLING_OPS if getattr(type(self), n) is not getattr(LoweredOps, n))
+        return _RECORDED.union(SAMPLING_OPS).intersection(self.lowerings).union(own)
 
     def pack(self, matrix: Tensor, format: WeightFormat) -> Weight:
         outputs, inputs = matrix.shape
@@ -142,6 +143,7 @@ class LoweredOps(Ops):
         return tuple(arrays) if len(arrays) > 1 else arrays[0]
 
 
+@cache
 def _eager(op: str) -> Callable[..., Any]:
     reference = getattr(Ops, op)
 

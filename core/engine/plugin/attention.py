@@ -144,7 +144,8 @@ class Attention(ABC):
 
     It owns the block size and the layout inside a block. A block may hold anything, NaN included,
     until it is written, and results must not depend on slots past a sequence's length. Nor may they
-    depend on the padding rows of the inputs, which may hold NaN too.
+    depend on the padding rows of the inputs, which may hold NaN too. A replay may also leave those
+    rows out, as the CPU's does: the inputs then have fewer rows than `batch.device.slots`, or none.
     """
 
     spec: AttentionSpec

@@ -108,7 +108,7 @@ class TritonOps(TritonSampling, QuantizedOps):
     ) -> Tensor:
         if not isinstance(attention, PagedAttention) or attention.keys_only:
             return super().rope_write_kv(queries, keys, values, positions, table, attention, layer)
-        return self._rope_write((queries, keys, values), positions, table, attention, layer)
+        return self._rope_write(queries, keys, values, positions, table, attention, layer)
 
     # The fused ops, which `engine_triton.fusion` defines.
 
@@ -125,8 +125,10 @@ class TritonOps(TritonSampling, QuantizedOps):
         attention: PagedAttention,
         layer: int,
     ) -> Tensor:
-        heads, gains = (queries, keys, values), (query_gain, key_gain)
-        return self._rope_write(heads, positions, table, attention, layer, gains, eps)
+        gains = query_gain, key_gain
+        return self._rope_write(
+            queries, keys, values, positions, table, attention, layer, gains, eps
+        )
 
     def linear_gated_act(
         self, kind: Activation, x: Tensor, weight: Weight, bias: Tensor | None
@@ -171,7 +173,9 @@ class TritonOps(TritonSampling, QuantizedOps):
 
     def _rope_write(
         self,
-        heads: tuple[Tensor, Tensor, Tensor],
+        queries: Tensor,
+        keys: Tensor,
+        values: Tensor,
         positions: Tensor,
         table: Tensor,
         attention: PagedAttention,
@@ -180,7 +184,7 @@ class TritonOps(TritonSampling, QuantizedOps):
         eps: float = 0.0,
     ) -> Tensor:
         places = positions.contiguous(), table, attention.batch.device.slots, attention.pages(layer)
-        return rope.rope_write_pages(*heads, *places, self.gpu, gains, eps)
+        return rope.rope_write_pages(queries, keys, values, *places, self.gpu, gains, eps)
 
     def _chosen(
         self,

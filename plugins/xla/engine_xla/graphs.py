@@ -42,10 +42,9 @@ class XlaGraphs(LoweredGraphs):
         traced = jax.jit(partial(_trace, section, bucket.query_len), donate_argnames="caches")
         program = self._programs.setdefault((bucket, _signature(section)), traced)
 
-        def run(*operands: Array) -> Sequence[Array]:
+        def run(*operands: Array) -> Any:
             layouts = [attention.layout for attention, _ in layers]
             caches = [attention.caches[layer] for attention, layer in layers]
-            results: list[Array]
             results, caches = program(operands, layouts, caches)
             for (attention, layer), cache in zip(layers, caches, strict=True):
                 attention.caches[layer] = cache
