@@ -9,9 +9,10 @@ import pytest
 
 from engine import RequestError
 from engine import StructuredOutputsParams as Form
-from engine.api import Arguments, ComposedForm, LenientJson, ModelTokenizer
+from engine.grammar.forms import Arguments, ComposedForm, LenientJson
 from engine.grammar.lark import lark_expression, lark_json
 from engine.grammar.masks import GrammarCompiler
+from engine.inputs.tokenizer import ModelTokenizer
 from engine.models.checkpoint.checkpoint import Checkpoint
 from tests.support.models import GPT2, real_folder
 from tests.support.tiny_tokenizer import EOS, VOCAB_SIZE

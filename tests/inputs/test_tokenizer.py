@@ -7,8 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from engine import EngineError, StructuredOutputsParams
-from engine.api import ModelTokenizer
 from engine.grammar.masks import GrammarCompiler
+from engine.inputs.tokenizer import ModelTokenizer
 from engine.models.checkpoint.checkpoint import Checkpoint
 from tests.support.tiny_tokenizer import VOCAB_SIZE, save_tiny_tokenizer
 from tests.support.vocabularies import KINDS

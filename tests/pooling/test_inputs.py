@@ -8,8 +8,9 @@ import pytest
 import tokenizers
 
 from engine import LLM, AsyncLLM, EngineError, PoolingParams
-from engine.api import ModelTokenizer, RequestError
+from engine.api import RequestError
 from engine.inputs.pooling_tokens import tokenize_texts
+from engine.inputs.tokenizer import ModelTokenizer
 from engine.models.checkpoint.checkpoint import Checkpoint
 from engine.models.registry import model_spec
 from tests.support.pooling import TEXTS, embeddings, save_tiny, write_modules

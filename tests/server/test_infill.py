@@ -6,8 +6,8 @@ import openai
 import pytest
 from tokenizers import Tokenizer
 
-from engine.api import ModelTokenizer
 from engine.inputs.infill import Infill
+from engine.inputs.tokenizer import ModelTokenizer
 from engine.models.checkpoint.checkpoint import Checkpoint
 from tests.support.chat import QWEN_INFILL as QWEN
 from tests.support.tiny_tokenizer import save_tiny_tokenizer, tokenizer_json

@@ -12,7 +12,7 @@ from tokenizers import (
     processors,
 )
 
-from engine.api import ModelTokenizer
+from engine.inputs.tokenizer import ModelTokenizer
 from engine.models.checkpoint.checkpoint import Checkpoint
 from tests.support.tiny_tokenizer import tokenizer_json
 

@@ -3,9 +3,7 @@
 from engine.api.async_llm import AsyncLLM, OutputStream
 from engine.api.base_llm import Tokenizer
 from engine.api.llm import LLM
-from engine.api.loaded_model import LoadedModel
-from engine.grammar.forms import Arguments, ComposedForm, LenientJson
-from engine.inputs.errors import EngineStoppedError, PromptTooLongError, RequestError
+from engine.inputs.errors import EngineStoppedError, RequestError
 from engine.inputs.params import (
     PoolingParams,
     RequestOutputKind,
@@ -13,7 +11,6 @@ from engine.inputs.params import (
     StructuredOutputsParams,
 )
 from engine.inputs.prompts import Prompt, TextPrompt, TokensPrompt
-from engine.inputs.tokenizer import ModelTokenizer
 from engine.outputs.results import (
     ClassificationOutput,
     CompletionOutput,
@@ -28,23 +25,17 @@ from engine.runtime.stats import EngineStats
 
 __all__ = [
     "LLM",
-    "Arguments",
     "AsyncLLM",
     "ClassificationOutput",
     "CompletionOutput",
-    "ComposedForm",
     "EmbeddingOutput",
     "EngineStats",
     "EngineStoppedError",
-    "LenientJson",
-    "LoadedModel",
     "Logprob",
-    "ModelTokenizer",
     "OutputStream",
     "PoolingParams",
     "PoolingRequestOutput",
     "Prompt",
-    "PromptTooLongError",
     "RequestError",
     "RequestMetrics",
     "RequestOutput",

@@ -84,11 +84,13 @@ class AsyncLLM(BaseLLM):
         loop, parts = asyncio.get_running_loop(), prompt_parts(prompt)
         params = SamplingParams() if sampling_params is None else sampling_params
         prepare = partial(self._model.processor.prepare, parts, params, request_id, lora_request)
+        if "multi_modal_data" in parts:
+            prepare = partial(self._tiles.admit, prepare)
         aborted = threading.Event()
         if request_id is not None:
             self._preparing[request_id] = aborted
         try:
-            request = await self._prepare(prepare, parts, params)
+            request = await self._in_thread(prepare, parts, params)
         finally:
             if request_id is not None and self._preparing.get(request_id) is aborted:
                 del self._preparing[request_id]
@@ -174,32 +176,23 @@ class AsyncLLM(BaseLLM):
     async def __aexit__(self, *exception: object) -> None:
         await asyncio.to_thread(self.close)
 
-    async def _prepare(
-        self, prepare: Callable[[], Request], parts: dict[str, Any], params: SamplingParams
-    ) -> Request:
-        """Call `prepare` on the thread that suits its cost."""
-        loop = asyncio.get_running_loop()
-        if "multi_modal_data" in parts:
-            return await loop.run_in_executor(self._readers(parts), self._tiles.admit, prepare)
-        if getattr(params, "structured_outputs", None) is not None:
-            return await loop.run_in_executor(self._compilers, prepare)
-        filtered = getattr(params, "bad_words", None) or getattr(params, "allowed_token_ids", None)
-        if _size(parts) > _INLINE_SIZE or getattr(params, "n", 1) != 1 or filtered:
-            return await asyncio.to_thread(prepare)
-        return prepare()
-
     async def _tokenize(self, prompt: Prompt) -> list[int]:
         """For the server: the tokens that `submit` would give the model."""
-        parts, tokenize = prompt_parts(prompt), self._model.processor.tokenize
-        if "multi_modal_data" in parts:
-            loop = asyncio.get_running_loop()
-            return await loop.run_in_executor(self._readers(parts), tokenize, parts)
-        if _size(parts) > _INLINE_SIZE:
-            return await asyncio.to_thread(tokenize, parts)
-        return tokenize(parts)
+        parts = prompt_parts(prompt)
+        return await self._in_thread(partial(self._model.processor.tokenize, parts), parts)
 
-    def _readers(self, parts: dict[str, Any]) -> ThreadPoolExecutor:
-        return self._downloaders if needs_download(parts) else self._image_readers
+    async def _in_thread(
+        self, work: Callable[[], T], parts: dict[str, Any], params: object = None
+    ) -> T:
+        """Do the work for a prompt on the thread that suits its cost, which may be this one."""
+        pool = None
+        if "multi_modal_data" in parts:
+            pool = self._downloaders if needs_download(parts) else self._image_readers
+        elif getattr(params, "structured_outputs", None) is not None:
+            pool = self._compilers
+        elif _is_light(parts, params):
+            return work()
+        return await asyncio.get_running_loop().run_in_executor(pool, work)
 
     async def _pool(
         self, prepare: Callable[..., PoolingCall[T]], *inputs: object
@@ -307,5 +300,7 @@ def _announce(requests: list[Request]) -> None:
         request.on_news()
 
 
-def _size(parts: dict[str, Any]) -> int:
-    return len(parts["prompt_token_ids"] if "prompt_token_ids" in parts else parts["prompt"])
+def _is_light(parts: dict[str, Any], params: object) -> bool:
+    prompt = parts["prompt_token_ids"] if "prompt_token_ids" in parts else parts["prompt"]
+    filtered = getattr(params, "bad_words", None) or getattr(params, "allowed_token_ids", None)
+    return len(prompt) <= _INLINE_SIZE and getattr(params, "n", 1) == 1 and not filtered

@@ -10,9 +10,9 @@ from engine.executor import ResolvedModel
 from engine.inputs.errors import EngineStoppedError, RequestError
 from engine.outputs.request import Choice, Request
 from engine.plugin import EngineError
-from engine.runtime.loop_process import start_loop_process
-from engine.runtime.mailbox import SequenceGroup
-from engine.runtime.router import start_loops
+from engine.runtime.loop_process import LoopProcess
+from engine.runtime.mailbox import Mailbox, SequenceGroup
+from engine.runtime.router import ReplicaRouter, start_loops
 from engine.runtime.stats import EngineStats, Latencies
 from engine.runtime.trace import write_traces
 from engine.scheduler import FinishReason, Sequence
@@ -39,8 +39,12 @@ class EngineClient:
         self._next_wake = 0.0
         self._generated = 0
         self._finished = dict.fromkeys(("stop", "length", "abort", "error"), 0)
-        start = start_loop_process if own_process else start_loops
-        self._loop, self.report = start(model, self._on_output)
+        self._loop: Mailbox | ReplicaRouter
+        if own_process:
+            self._loop = LoopProcess(model, self._on_output)
+            self.report = self._loop.report
+        else:
+            self._loop, self.report = start_loops(model, self._on_output)
 
     def submit(self, requests: list[Request], notify: Notify, group: object = None) -> None:
         """Together they get one request's share of the engine, which they share with any others

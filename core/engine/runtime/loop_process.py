@@ -191,6 +191,7 @@ class LoopProcess(Mailbox):
             report: StartReport = self._ask(
                 (config, selection.platform.name, selection.detection, selection.reason)
             )
+            self._files.check()
         except BaseException:
             self._end_child(0)
             raise
@@ -232,10 +233,3 @@ class LoopProcess(Mailbox):
         self._end_child(CLOSE_SECONDS)
         self._bell.close()
         self._ringer.close()
-
-
-def start_loop_process(
-    model: ResolvedModel, on_output: OnOutput
-) -> tuple[LoopProcess, StartReport]:
-    process = LoopProcess(model, on_output)
-    return process, process.report

@@ -14,7 +14,6 @@ from engine.api import (
     OutputStream,
     PoolingParams,
     PoolingRequestOutput,
-    PromptTooLongError,
     RequestError,
     RequestOutput,
     SamplingParams,
@@ -23,6 +22,7 @@ from engine.api import (
 from engine.api.conversation_prompt import render
 from engine.api.generation import GenerationRequest, as_prompts, prepare
 from engine.inputs.conversation import Conversation
+from engine.inputs.errors import PromptTooLongError
 from engine.outputs.message_reader import MessageReader, ReplyEvent
 from engine.plugin import EngineError
 from engine.server.errors import ApiError

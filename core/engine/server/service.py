@@ -5,7 +5,8 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from engine.api import AsyncLLM, ModelTokenizer
+from engine.api import AsyncLLM
+from engine.inputs.tokenizer import ModelTokenizer
 from engine.outputs.formats.choose import Vocabulary, choose_format
 from engine.plugin import EngineError
 from engine.server.errors import ApiError

@@ -7,8 +7,9 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, Field, Strict, model_validator
 
-from engine.api import LenientJson, SamplingParams, StructuredOutputsParams
+from engine.api import SamplingParams, StructuredOutputsParams
 from engine.api.generation import Gap, GenerationRequest
+from engine.grammar.forms import LenientJson
 from engine.grammar.lark import MAX_GRAMMAR_CHARS, MAX_REGEX_CHARS
 from engine.inputs.conversation import Conversation
 from engine.inputs.params import MAX_BAD_WORDS, MAX_STOP_TOKEN_IDS

@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from engine.api import ModelTokenizer
+from engine.inputs.tokenizer import ModelTokenizer
 from engine.server.endpoint import Reply
 from engine.server.errors import ApiError
 from engine.server.job import Job
