@@ -26,6 +26,7 @@ def read(urls, url):
 class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         self.server.paths.append(self.path)
+        self.server.headers.append(self.headers)
         name, _, target = self.path[1:].partition("?")
         with suppress(OSError):
             if name == "drip":
@@ -39,6 +40,10 @@ class Handler(BaseHTTPRequestHandler):
                 self.server.release.wait()
             self.send_response({"to": 302, "loop": 307, "missing": 404}.get(name, 200))
             self.send_header("Location", target or self.path)
+            if name == "vast":
+                self.send_header("Content-Length", str(1 << 40))
+            if name == "packed":
+                self.send_header("Content-Encoding", "gzip")
             self.end_headers()
             self.wfile.write(BODY)
             while name == "endless":
@@ -52,7 +57,7 @@ class Handler(BaseHTTPRequestHandler):
 def server():
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         server.paths, server.url = [], f"http://127.0.0.1:{server.server_port}"
-        server.release = threading.Event()
+        server.headers, server.release = [], threading.Event()
         threading.Thread(target=server.serve_forever, args=(0.01,)).start()
         yield server
         server.release.set()
@@ -92,13 +97,31 @@ def test_only_listed_hosts_are_asked(server, tmp_path):
 
 @pytest.mark.parametrize(
     ("path", "message"),
-    [("missing", "404"), ("loop", "5 redirects"), ("endless", "1 MiB"), ("drip", "0.3 seconds")],
+    [
+        ("missing", "404"),
+        ("loop", "5 redirects"),
+        ("endless", "1 MiB"),
+        ("vast", "1 MiB"),
+        ("drip", "0.3 seconds"),
+    ],
 )
 def test_a_fetch_is_bounded(server, monkeypatch, path, message):
     monkeypatch.setattr(image_urls, "MAX_BYTES", 1 << 20)
     monkeypatch.setattr(image_urls, "MAX_SECONDS", 0.3 if path == "drip" else 60)
     with pytest.raises(RequestError, match=message):
         read(ImageUrls(["127.0.0.1"]), f"{server.url}/{path}")
+
+
+def test_a_fetch_uses_no_proxy_sends_no_password_and_unpacks_nothing(server, monkeypatch, caplog):
+    caplog.set_level("INFO")
+    monkeypatch.setenv("http_proxy", server.url)  # Through it, the path would be a whole URL.
+    monkeypatch.setenv("no_proxy", "")
+    url = server.url.replace("//", "//user:swordfish@") + "/packed"
+    assert read(ImageUrls(["127.0.0.1"]), url) == BODY
+    assert server.paths == ["/packed"]
+    assert "swordfish" not in str(server.headers[0])
+    assert "Authorization" not in server.headers[0]
+    assert "packed" not in caplog.text
 
 
 def test_the_lookup_of_a_host_is_bounded_and_leads_nowhere_once_late(server, monkeypatch):

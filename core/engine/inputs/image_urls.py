@@ -3,11 +3,13 @@
 import binascii
 import re
 import socket
+import ssl
 import threading
 import time
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Future
-from contextlib import closing, suppress
+from contextlib import ExitStack, closing, suppress
+from functools import cache
 from typing import Any
 from urllib.parse import SplitResult, quote, unquote_to_bytes, urljoin, urlsplit
 
@@ -21,6 +23,7 @@ MAX_REDIRECTS = 5
 _PORTS = {"http": 80, "https": 443}
 _HOST = re.compile(r"(?P<name>[\w.-]+|\[[0-9a-f:.]+\])(:(?P<port>[0-9]{1,5}))?")
 _DATA = re.compile(r"\s*data:", re.IGNORECASE)
+_UNQUOTED = "%/:=&?~+!$,;'@()*[]"
 _URL_SAFE = bytes.maketrans(b"-_", b"+/")
 
 
@@ -51,7 +54,7 @@ class ImageUrls:
                 yield _data(source.strip()) if isinstance(source, str) else source
 
     def _fetch(self, url: str, deadline: float) -> bytes:
-        from http.client import HTTPException
+        import httpx
 
         for _ in range(MAX_REDIRECTS + 1):
             try:
@@ -61,7 +64,7 @@ class ImageUrls:
                 url = urljoin(url, found)
             except RequestError:
                 raise
-            except (OSError, ValueError, HTTPException) as error:
+            except (OSError, ValueError, httpx.HTTPError, httpx.InvalidURL) as error:
                 why = f"({type(error).__name__})"
                 if time.monotonic() >= deadline:
                     why = f"within the {MAX_SECONDS:g} seconds that a prompt's downloads have"
@@ -115,36 +118,52 @@ def _get_by(deadline: float, url: SplitResult) -> bytes | str:
 
 
 def _get(url: SplitResult, deadline: float) -> bytes | str:
-    """The body, or where it has moved. It connects to the very host that was checked."""
-    from http.client import HTTPConnection, HTTPSConnection
+    """The body, or where it has moved. It connects to the very host that was checked: a bare
+    transport, unlike a client, uses no proxy, follows no redirect and logs no URL."""
+    import httpx
 
-    kind = HTTPSConnection if url.scheme == "https" else HTTPConnection
-    port, seconds = url.port or _PORTS[url.scheme], max(deadline - time.monotonic(), 0.001)
-    with closing(kind(str(url.hostname), port, timeout=seconds)) as connection:
-        connection.connect()
-        if time.monotonic() >= deadline:
-            raise TimeoutError
-        # A socket's own timeout starts again with every byte.
-        timer = threading.Timer(deadline - time.monotonic(), _hang_up, [connection.sock])
-        timer.start()
-        try:
-            target = (url.path or "/") + (f"?{url.query}" if url.query else "")
-            headers = {"Accept": "image/*", "User-Agent": "engine"}
-            connection.request("GET", quote(target, "%/:=&?~+!$,;'@()*[]"), headers=headers)
-            with connection.getresponse() as response:
-                if 300 <= response.status < 400 and (moved := response.getheader("location")):
-                    return moved
-                if response.status != 200:
-                    raise RequestError(f"could not be fetched: its host said {response.status}.")
-                declared = response.length or 0
-                body = b"" if declared > MAX_BYTES else response.read(MAX_BYTES + 1)
-        finally:
-            timer.cancel()
+    def on_step(step: str, details: dict[str, Any]) -> None:
+        """httpx's own timeouts start again with every byte, so a timer ends the connection."""
+        if step == "connection.connect_tcp.complete":
+            stream = cleanup.enter_context(closing(details["return_value"]))
+            if time.monotonic() >= deadline:
+                raise TimeoutError
+            copy = cleanup.enter_context(
+                stream.get_extra_info("socket").dup()
+            )  # TLS takes its own.
+            timer = threading.Timer(deadline - time.monotonic(), _hang_up, [copy])
+            timer.start()
+            cleanup.callback(timer.cancel)
+
+    port = url.port or _PORTS[url.scheme]
+    target = quote((url.path or "/") + (f"?{url.query}" if url.query else ""), _UNQUOTED)
+    timeout = httpx.Timeout(max(deadline - time.monotonic(), 0.001))
+    request = httpx.Request(
+        "GET",
+        httpx.URL(scheme=url.scheme, host=url.hostname, port=port, raw_path=target.encode()),
+        headers={"Accept": "image/*", "Accept-Encoding": "identity", "User-Agent": "engine"},
+        extensions={"timeout": timeout.as_dict(), "trace": on_step},
+    )
+    with ExitStack() as cleanup, httpx.HTTPTransport(verify=_system_trust()) as transport:
+        response = transport.handle_request(request)
+        if 300 <= response.status_code < 400 and response.headers.get("location"):
+            return response.headers["location"]
+        if response.status_code != 200:
+            raise RequestError(f"could not be fetched: its host said {response.status_code}.")
+        body, chunks = bytearray(), response.iter_raw()  # Nothing is decompressed.
+        declared = int(response.headers.get("content-length", 0))
+        while max(declared, len(body)) <= MAX_BYTES and (chunk := next(chunks, None)) is not None:
+            body += chunk
     if max(declared, len(body)) > MAX_BYTES:
         raise RequestError(f"is larger than {MAX_BYTES >> 20} MiB. Use a smaller file.")
     if time.monotonic() >= deadline:
         raise TimeoutError
-    return body
+    return bytes(body)
+
+
+@cache
+def _system_trust() -> ssl.SSLContext:
+    return ssl.create_default_context()
 
 
 def _hang_up(connection: socket.socket) -> None:
