@@ -34,7 +34,7 @@ def test_without_their_flags_the_routes_are_not_there(start):
 def test_the_description_has_every_route_under_its_method(start, tmp_path):
     with start({"enable_sleep_mode": True}, profile_dir=tmp_path) as http:
         paths = http.get("/openapi.json").json()["paths"]
-        assert set(paths) == {route.path_format for route in http.app._routes}
+        assert set(paths) == {route.label for route in http.app.routes.served}
         for path, methods in paths.items():
             for method in ("get", "post"):
                 assert (http.request(method, path).status_code != 405) == (method in methods)

@@ -56,8 +56,8 @@ class Endpoint:
         return body.parse(data)
 
     async def serve(self, job: Job, request: Any) -> Reply:
-        name = request.model if isinstance(request, Body) else request.path_params.get("model")
-        job.find_model(name)
+        in_body = isinstance(request, Body)
+        job.find_model((request.model or None) if in_body else request.path_params.get("model"))
         return await self.handler(job, request)
 
     async def answer(self, job: Job, data: object) -> Reply:

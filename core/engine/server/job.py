@@ -67,7 +67,7 @@ class Job:
 
     def find_model(self, name: str | None) -> None:
         """Every request finds its model here, before its handler runs."""
-        if not name:
+        if name is None:
             return
         names = self.service.names
         if name not in names:  # Ollama's programs give every name a tag.
