@@ -8,10 +8,10 @@ from pydantic.json_schema import models_json_schema
 from engine.server.errors import ApiError
 from engine.server.protocol.base import Body
 from engine.server.protocol.json_text import Json
-from engine.server.routes import Route
+from engine.server.routes import HttpRoute
 
 
-def build_openapi(model_name: str, routes: Sequence[Route]) -> Json:
+def build_openapi(model_name: str, routes: Sequence[HttpRoute]) -> Json:
     routes = [route for route in routes if not route.endpoint.needs_header]  # A path has one entry.
     references, definitions = models_json_schema(
         [(body, "validation") for route in routes for body in _bodies(route)],
@@ -42,11 +42,11 @@ def build_openapi(model_name: str, routes: Sequence[Route]) -> Json:
     }
 
 
-def _bodies(route: Route) -> list[type[Body]]:
+def _bodies(route: HttpRoute) -> list[type[Body]]:
     return [body for body in (route.endpoint.body, route.endpoint.chat_body) if body]
 
 
-def _operation(route: Route) -> Json:
+def _operation(route: HttpRoute) -> Json:
     endpoint, dialect = route.endpoint, route.dialect
     success: Json = {endpoint.media_type: {}}
     if endpoint.body and "stream" in endpoint.body.model_fields:

@@ -11,7 +11,7 @@ from engine.server.errors import ApiError
 
 
 @dataclass(frozen=True)
-class Route:
+class HttpRoute:
     dialect: Dialect
     endpoint: Endpoint
     pattern: re.Pattern[str]
@@ -32,18 +32,20 @@ class Routes:
         """The first dialect answers for paths that belong to none."""
         self._dialects = dialects
         self._advice = {path: text for each in dialects for path, text in each.advice.items()}
-        self.served: list[Route] = []
+        self.served: list[HttpRoute] = []
         for dialect in dialects:
             for endpoint in dialect.endpoints:
                 if (setting := endpoint.needs_setting) and not is_set(setting):
                     flag = setting.replace("_", "-")
                     self._advice[endpoint.path] = f"Start the server with --{flag}."
                 else:
-                    self.served.append(Route(dialect, endpoint, *compile_path(endpoint.path)[:2]))
+                    self.served.append(
+                        HttpRoute(dialect, endpoint, *compile_path(endpoint.path)[:2])
+                    )
         self.served.sort(key=lambda route: route.endpoint.needs_header is None)
 
     def find(self, method: str, path: str, headers: dict[bytes, bytes]) -> Destination:
-        others: list[Route] = []  # Of this path, for other methods.
+        others: list[HttpRoute] = []  # Of this path, for other methods.
         for route in self.served:
             header = route.endpoint.needs_header
             if (match := route.pattern.match(path)) and (not header or header.encode() in headers):

@@ -1,7 +1,5 @@
 """The fields and the reply's frame that embedding, classifying and scoring share."""
 
-# ruff: noqa: RUF012 (pydantic copies mutable defaults, and the class variables are only read)
-
 import secrets
 import time
 from collections.abc import Sequence

@@ -1,7 +1,5 @@
 """OpenAI's sampling fields with vLLM's and llama-server's additions, for several dialects."""
 
-# ruff: noqa: RUF012 (pydantic copies mutable defaults, and the class variables are only read)
-
 import secrets
 from typing import Annotated, Any, Literal, Self
 

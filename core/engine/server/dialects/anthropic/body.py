@@ -1,7 +1,5 @@
 """The bodies of Anthropic's /v1/messages and /v1/messages/count_tokens."""
 
-# ruff: noqa: RUF012 (pydantic copies mutable defaults, and the class variables are only read)
-
 from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator

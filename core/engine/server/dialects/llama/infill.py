@@ -1,7 +1,5 @@
 """/infill."""
 
-# ruff: noqa: RUF012 (pydantic copies mutable defaults, and the class variables are only read)
-
 from collections.abc import AsyncIterator
 from typing import Annotated, Literal
 

@@ -1,7 +1,5 @@
 """The bodies of Ollama's routes, under /api."""
 
-# ruff: noqa: RUF012 (pydantic copies mutable defaults, and the class variables are only read)
-
 from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator

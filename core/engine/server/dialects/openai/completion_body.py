@@ -1,7 +1,5 @@
 """The body of /v1/completions."""
 
-# ruff: noqa: RUF012 (pydantic copies mutable defaults, and the class variables are only read)
-
 from typing import Self
 
 from pydantic import model_validator

@@ -13,7 +13,7 @@ from engine.server.dialects.responses.body import (
     ResponsesRequest,
     StoredItems,
 )
-from engine.server.dialects.responses.store import Item
+from engine.server.dialects.responses.store import Item, Record
 from engine.server.errors import ApiError
 from engine.server.job import Job
 from engine.server.protocol.json_text import Json, read_json, write_json
@@ -90,7 +90,8 @@ async def gather_history(job: Job, request: ResponsesRequest, *, to_store: bool)
 def _previous(job: Job, request: ResponsesRequest) -> tuple[Item, ...]:
     if not (id := request.previous_response_id):
         return ()
-    if job.state and (record := job.state.record(job.tenant, id)):
+    record: Record | None = job.state and job.state.record(job.tenant, id)
+    if record:
         return record.items
     raise not_stored("response", id, "previous_response_id", "previous_response_not_found")
 

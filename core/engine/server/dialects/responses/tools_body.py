@@ -1,7 +1,5 @@
 """The tools of /v1/responses."""
 
-# ruff: noqa: RUF012 (pydantic copies mutable defaults, and the class variables are only read)
-
 from typing import Annotated, Literal
 
 from pydantic import Discriminator, Tag, model_validator
