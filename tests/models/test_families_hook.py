@@ -1,4 +1,4 @@
-"""Families that a package adds through `engine_models`."""
+"""Families that a package adds through `engine_models`, and the manual's native one."""
 
 import json
 import os
@@ -11,7 +11,10 @@ from safetensors.torch import load_file, save_file
 
 from engine import EngineError
 from engine.discovery import load_plugins
+from engine.models.families import DECODERS
+from engine.models.families.gguf import GGUF_FAMILIES
 from tests.support.families import assert_parity, load_eagerly, save_random, save_tiny, tiny_llm
+from tests.support.gguf_files import write_gguf
 
 MANUAL = Path(__file__).parents[2] / "docs/models.md"
 
@@ -35,6 +38,13 @@ def install(tmp_path, monkeypatch):
     sys.modules.pop("acme_models", None)
 
 
+def example(word):
+    """The one program in the manual that has this word."""
+    programs = re.findall(r"```python\n(.*?)```", MANUAL.read_text("utf-8"), re.DOTALL)
+    [source] = (each for each in programs if word in each)
+    return source
+
+
 def returning(families):
     head = "from engine.plugin import ModelFamily, hookimpl\n"
     return f"{head}@hookimpl\ndef engine_models():\n    return [{families}]\n"
@@ -43,8 +53,7 @@ def returning(families):
 @pytest.fixture
 def acme(tmp_path, install):
     """The manual's plugin, a model of its architecture, and the Qwen3 that it was made from."""
-    [source] = re.findall(r"```python\n(.*?)```", MANUAL.read_text("utf-8"), re.DOTALL)
-    assert not install(source).fault
+    assert not install(example("engine_models")).fault
     folder = save_tiny("qwen3", tmp_path / "acme")
     tensors = load_file(path := folder / "model.safetensors")
     save_file({n.replace("model.layers.", "blocks."): t for n, t in tensors.items()}, path)
@@ -102,3 +111,15 @@ def test_a_broken_family_is_its_plugins_fault(install, families, fault):
     plugin = install(returning(families))
     assert fault in plugin.fault
     assert not plugin.models
+
+
+@pytest.mark.parametrize("form", ["safetensors", pytest.param("gguf", marks=pytest.mark.slow)])
+def test_the_manuals_native_family_is_served(tmp_path, monkeypatch, form):
+    exec(example("GGUF_FAMILIES"), page := {})
+    for table, name in ((DECODERS, "DECODERS"), (GGUF_FAMILIES, "GGUF_FAMILIES")):
+        [row] = page[name].items()
+        monkeypatch.setitem(table, *row)
+    model = folder = save_random("ernie4_5", tmp_path, head_dim=16)
+    if form == "gguf":
+        write_gguf(folder, model := tmp_path / "model.gguf")
+    assert_parity(model, reference=load_eagerly(folder), model_impl="native")

@@ -9,7 +9,7 @@ from gguf import GGMLQuantizationType
 from safetensors.torch import load_file
 
 _ARCHITECTURES = {"llama": "LLAMA", "qwen2": "QWEN2", "qwen3": "QWEN3", "qwen3_moe": "QWEN3MOE"}
-_ARCHITECTURES["gpt_oss"] = "GPT_OSS"
+_ARCHITECTURES |= {"gpt_oss": "GPT_OSS", "ernie4_5": "ERNIE4_5"}
 
 
 def write_gguf(folder, path, kind="F32", *, kinds=None, more=None, **options):

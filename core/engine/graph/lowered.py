@@ -166,6 +166,8 @@ class LoweredGraphs(GraphWrapper):
     """Records a step once and fuses it. A replay copies the inputs to the device. Values then
     stay there, except around a call that falls back to the reference."""
 
+    several_outputs = True
+
     static_shapes = False
     """False: one bucket holds every step, and lowerings get only the live rows, or one row of
     padding if there is none. True: they get all of a bucket's rows, so override `buckets`."""
@@ -191,7 +193,7 @@ class LoweredGraphs(GraphWrapper):
         recording = fuse(record(step, ops, ops.accepts), ops.fusions, ops.accepts)
         parts = [(each, self._part(each, bucket)) for each in split(recording, self._cuts)]
 
-        def replay() -> Tensor:
+        def replay() -> Any:
             values = self._constants | {
                 value: _upload(ops, self._rows(step, name))
                 for name, value in recording.inputs.items()
@@ -202,7 +204,8 @@ class LoweredGraphs(GraphWrapper):
                 for call in section.calls:
                     for value in section.last_reads.get(call, ()):
                         values.pop(value, None)
-            return self._result(step, recording.outputs[0], values[recording.outputs[0]])
+            outputs = tuple(self._result(step, each, values[each]) for each in recording.outputs)
+            return outputs if len(outputs) > 1 else outputs[0]
 
         if self.static_shapes:
             replay()  # The buffers hold only padding, so this changes nothing.

@@ -19,7 +19,7 @@ class Step:
     """A function of ops over persistent buffers. Only the buffers' contents change between runs."""
 
     function: Callable[..., Tensor]
-    """Called as `function(ops, **inputs)`."""
+    """Called as `function(ops, **inputs)`. See also `GraphWrapper.several_outputs`."""
     inputs: Mapping[str, Tensor]
     """A plugin whose `Ops.feed_tokens` returns a `DeviceArray` reads this anew for each replay."""
     axes: Mapping[str, Axis]
@@ -41,6 +41,10 @@ class GraphWrapper:
     captures_compiled: bool = False
     """True if `capture` keeps whatever the step launches, as a device graph does, and so can take
     compiled code. `--compile` then also gives it the stretches between attentions as steps."""
+
+    several_outputs: bool = False
+    """True if a replay returns a tuple where the step's function does. Else such steps run
+    eagerly."""
 
     def constrain(self, limits: Limits) -> Limits:
         """Narrow the steps that the scheduler may plan."""

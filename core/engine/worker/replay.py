@@ -3,7 +3,7 @@
 import logging
 from dataclasses import replace
 
-from engine.plugin import Config, Device, GraphWrapper, Limits, Ops
+from engine.plugin import Config, Device, EngineError, GraphWrapper, Limits, Ops
 from engine.worker.runner import Runnable, Runner
 
 logger = logging.getLogger("engine")
@@ -31,6 +31,11 @@ class Replays:
     ) -> tuple[Runnable, GraphWrapper]:
         """What to run in place of `runnable`, and what captures its steps."""
         attentions = list(runnable.attentions)
+        several = len(runnable.outputs) > 1
+        if self._compiler and several:
+            raise EngineError(
+                "A step with several outputs cannot be compiled. Leave out --compile."
+            )
         if self._compiler:
             from engine.graph.compile.model_part import ModelPart
 
@@ -42,7 +47,8 @@ class Replays:
                 return replace(runnable, model=compiled.model), compiled.wrapper
         if self._eager or not recordable:
             return runnable, GraphWrapper()
-        return runnable, self._device.graph_wrapper(ops, attentions)
+        wrapper = self._device.graph_wrapper(ops, attentions)
+        return runnable, GraphWrapper() if several and not wrapper.several_outputs else wrapper
 
     def notes(self) -> dict[str, str]:
         return {"compile": self._compiler.describe()} if self._compiler else {}

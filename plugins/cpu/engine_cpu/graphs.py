@@ -1,6 +1,7 @@
 """Capturing a step on the CPU: record it once, and replay it in one native call."""
 
 from collections.abc import Callable
+from typing import Any
 
 from torch import Tensor
 
@@ -14,6 +15,8 @@ from engine_cpu.replay import Replay
 
 
 class NativeReplay(GraphWrapper):
+    several_outputs = True
+
     def __init__(self, kernels: Kernels, ops: Ops) -> None:
         self._kernels = kernels
         self._ops = ops
@@ -29,9 +32,9 @@ class NativeReplay(GraphWrapper):
         replay = Replay(self._kernels, self._ops, recording, step.inputs, arena)
         self._in_python |= replay.in_python
 
-        def run() -> Tensor:
+        def run() -> Any:
             replay.run()
-            return replay.outputs[0]
+            return replay.outputs if len(replay.outputs) > 1 else replay.outputs[0]
 
         return run
 
