@@ -1,4 +1,4 @@
-"""Positions with three axes, against transformers' Qwen-VL models."""
+"""Rotary positions against transformers: on three axes, and over part of a head."""
 
 import json
 from contextlib import closing
@@ -8,9 +8,11 @@ import pytest
 import torch
 
 from engine import EngineError
+from engine.models.families import DECODERS, qwen
+from engine.models.families.rope import read_rope
 from engine.models.registry import decoder_spec
 from engine.plugin.plan import POSITION_OFFSETS
-from tests.support.families import SIZES, VOCAB, assert_parity, shake
+from tests.support.families import SIZES, VOCAB, assert_parity, save_random, shake
 from tests.support.steps import score, start
 
 TOWER = {"depth": 1, "hidden_size": 16, "num_heads": 2}
@@ -20,6 +22,7 @@ MODELS = {
     "qwen2_5_vl": ([3, 1, 4], {}, WIDE),
     "qwen3_vl": ([9, 4, 3], {"head_dim": 32}, WIDE | {"deepstack_visual_indexes": [0]}),
 }
+XLA = {"platform": "xla", "max_num_seqs": 2, "max_num_batched_tokens": 32, "max_model_len": 64}
 slow = pytest.mark.slow
 
 
@@ -42,6 +45,7 @@ def save(kind, folder):
     [
         ("qwen2_vl", {}),
         ("qwen3_vl", {}),
+        pytest.param("qwen3_vl", XLA, marks=slow),
         pytest.param("qwen2_5_vl", {"enforce_eager": True}, marks=slow),
         pytest.param("qwen3_vl", {"compile": True, "compile_backend": "eager"}, marks=slow),
     ],
@@ -56,7 +60,8 @@ def test_each_axis_rotates_its_own_pairs(tmp_path, monkeypatch, kind, settings):
         name: [(own[axis] - np.arange(own.shape[1])).astype(np.int32) for own in places]
         for axis, name in enumerate(POSITION_OFFSETS)
     }
-    small = {"dtype": "float32", "cpu_threads": 1, "kv_cache_memory_bytes": 1 << 20}
+    small = {"dtype": "float32", "kv_cache_memory_bytes": 1 << 20}
+    small |= {} if "platform" in settings else {"cpu_threads": 1}
     with closing(start(tmp_path / "model", **small, **settings)) as executor:
         assert settings or "one native call" in executor.capacity.notes["kernels"]
         scores = score(executor, sequences, chunk=16, token_inputs=offsets)
@@ -94,3 +99,13 @@ def test_a_config_of_one_level_reads_as_the_nested_one(tmp_path):
 def test_sections_that_do_not_fit_a_head_are_refused(sections):
     with pytest.raises(EngineError, match="mrope_section"):
         decoder_spec(flat_config(mrope_section=sections))
+
+
+@slow
+def test_a_heads_norm_follows_the_order_of_partial_rope(tmp_path, monkeypatch):
+    def dense_glm(config):
+        return qwen.qwen3(config, rope=read_rope(config, 16, partial=True))
+
+    monkeypatch.setitem(DECODERS, "Glm4MoeForCausalLM", dense_glm)
+    save_random("glm4_moe", tmp_path, head_dim=16, use_qk_norm=True, first_k_dense_replace=2)
+    assert_parity(tmp_path, model_impl="native")

@@ -24,7 +24,7 @@ from tests.support.steps import start
 
 TOKENS = np.random.default_rng(0).integers(3, VOCAB, size=30, dtype=np.int32)
 ROWS = np.array([4, 29], np.int32)
-SMALL = {"dtype": "float32", "cpu_threads": 1, "kv_cache_memory_bytes": 8 << 20}
+SMALL = {"dtype": "float32", "kv_cache_memory_bytes": 8 << 20}
 slow = pytest.mark.slow
 
 
@@ -60,6 +60,7 @@ def test_one_step_gives_logits_and_hidden_states(
     monkeypatch.setattr(NativeReplay, "several_outputs", how != "eager")
     reference = load_eagerly(save_tiny(family, tmp_path))
     limits = {"max_model_len": 32, "max_num_batched_tokens": 32, "max_num_seqs": 1}
+    limits |= {"cpu_threads": 1} if platform == "cpu" else {}
     with closing(start(tmp_path, platform=platform, **SMALL, **limits)) as executor:
         capacity = executor.capacity
         assert how in capacity.notes["kernels"]
@@ -76,6 +77,7 @@ def test_one_step_gives_logits_and_hidden_states(
         torch.testing.assert_close(ours[name][: len(expected)], expected, rtol=0, atol=2e-4)
 
 
+@slow
 def test_several_outputs_are_not_compiled(tiny_llama, seen):
     with pytest.raises(EngineError, match="Leave out --compile"):
         start(tiny_llama, compile=True, compile_backend="eager", **SMALL)
