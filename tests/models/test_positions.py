@@ -64,7 +64,8 @@ def test_each_axis_rotates_its_own_pairs(tmp_path, monkeypatch, kind, settings):
     small |= {} if "platform" in settings else {"cpu_threads": 1}
     with closing(start(tmp_path / "model", **small, **settings)) as executor:
         assert settings or "one native call" in executor.capacity.notes["kernels"]
-        scores = score(executor, sequences, chunk=16, token_inputs=offsets)
+        chunk = min(16, executor.capacity.limits.max_logit_rows // len(sequences))
+        scores = score(executor, sequences, chunk, token_inputs=offsets)
     for tokens, own, ours in zip(sequences, places, scores, strict=True):
         ids = torch.tensor([tokens])
         with torch.no_grad():

@@ -59,7 +59,7 @@ def test_one_step_gives_logits_and_hidden_states(
 ):
     monkeypatch.setattr(NativeReplay, "several_outputs", how != "eager")
     reference = load_eagerly(save_tiny(family, tmp_path))
-    limits = {"max_model_len": 32, "max_num_batched_tokens": 32, "max_num_seqs": 1}
+    limits = {"max_model_len": 32, "max_num_batched_tokens": 32, "max_num_seqs": 2}
     limits |= {"cpu_threads": 1} if platform == "cpu" else {}
     with closing(start(tmp_path, platform=platform, **SMALL, **limits)) as executor:
         capacity = executor.capacity
