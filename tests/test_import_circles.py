@@ -12,6 +12,11 @@ def circles(*packages):
     """One import is cut from each circle found, so that those behind it show too."""
     graph = grimp.build_graph(*packages, cache_dir=None)
     imports = {name: graph.find_modules_directly_imported_by(name) for name in graph.modules}
+    for name, imported in imports.items():
+        # grimp sees no compiled module, and takes an import of one for an import of its package.
+        lines = graph.get_import_details(importer=name, imported="engine_cpu")
+        if all("import _native" in line["line_contents"] for line in lines):
+            imported.discard("engine_cpu")
     found = []
     while True:
         try:

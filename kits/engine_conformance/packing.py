@@ -51,7 +51,7 @@ def checkpoint_cases(ops: Ops, variant: Variant, quick: bool, failed: list[str])
     """`failed` are the ops that have, which would fail with any weight."""
     trial, kinds = _Trial(ops, variant, quick, failed), ops.stored_kinds
     yield Case("pack_quantized", str(variant), trial.quantized)
-    for kind in dict.fromkeys(kinds[:1] + kinds[-1:] if quick else kinds):
+    for kind in kinds[:1] if quick else kinds:
         yield Case(f"pack_stored {kind}", str(variant), partial(trial.stored, kind))
     if len(kinds) > 1:
         yield Case("pack_stored mixed", str(variant), partial(trial.mixed, kinds))

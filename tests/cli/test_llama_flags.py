@@ -3,8 +3,9 @@ import re
 import pytest
 
 from engine.cli import llama_flags
-from engine.cli.app import find_command, flags_of, run
+from engine.cli.app import find_command, run
 from engine.cli.llama_flags import translate
+from engine.cli.terminal import flags_of
 from engine.plugin import EngineError
 
 

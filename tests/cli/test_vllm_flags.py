@@ -2,8 +2,9 @@ import re
 
 import pytest
 
-from engine.cli.app import COMMANDS, find_command, flags_of
+from engine.cli.app import COMMANDS, find_command
 from engine.cli.config_file import read_config_file
+from engine.cli.terminal import flags_of
 from engine.cli.vllm_flags import translate
 from engine.discovery import build_config, load_plugins, vllm
 from engine.plugin import Config, EngineError

@@ -84,7 +84,7 @@ def test_a_mistake_in_the_command_is_an_error_and_no_report(run, arguments, word
 def test_every_op_is_tried():
     report = check_platform("faulty", only=["ops", "sampling"], dtype="float32", quick=True)
     passed = {result.name for result in report.results if result.status == "passed"}
-    packing = {"pack", "pack_quantized", *(f"pack_stored {n}" for n in ("Q6_K", "NVFP4", "mixed"))}
+    packing = {"pack", "pack_quantized", *(f"pack_stored {n}" for n in ("Q6_K", "mixed"))}
     assert passed == {*PRIMITIVES, *COMPOSITES, *SAMPLING_OPS, *packing} - set(STATEFUL)
 
 

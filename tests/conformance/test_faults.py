@@ -45,7 +45,6 @@ def test_a_plugin_with_no_fault_passes_the_whole_check_in_every_dtype():
         ("rounded blocks", "ops", {"pack_stored Q6_K"}, r"pack_stored\(Q6_K\).unpack\(\) is"),
         ("zero points off by one", "ops", {"pack_quantized"}, r"with zero points\).unpack\(\) is"),
         ("narrow from the start", "ops", {"narrow"}, r"^narrow\(float32\[3, 77\], 5, 38\)"),
-        slowly("swapped nibbles", "ops", {"pack_stored NVFP4"}, r"\(NVFP4\).unpack\(\) is"),
         slowly("pieces sorted by kind", "ops", {"pack_stored mixed"}, "Q6_K, FP8, MXFP4"),
         slowly("last among equals", "ops", {"top_k"}, "result 1 is"),
         slowly("absent expert computed", "ops", {"segment_linear"}, ", not 0 "),
@@ -134,6 +133,7 @@ def test_the_loosest_tolerances_still_catch_faults(fault):
     ("fault", "only", "words"),
     [
         ("lost tile", "ops", r"linear\(float32\[131, 104\]"),
+        slowly("swapped nibbles", "ops", r"^pack_stored\(NVFP4\).unpack\(\) is"),
         slowly("one scale a row", "ops", r"^pack_stored\(FP8 in blocks\)"),
         slowly(
             "kernel's zero points off by one",

@@ -5,7 +5,8 @@ from pathlib import Path
 
 import engine.plugin
 import engine_triton
-from engine.cli.app import COMMANDS, find_command, flags_of
+from engine.cli.app import COMMANDS, find_command
+from engine.cli.terminal import flags_of
 from engine.plugin import hookspecs
 
 DOCS = Path(__file__).parents[2] / "docs"

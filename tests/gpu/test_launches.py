@@ -5,7 +5,7 @@ from multiprocessing import get_context
 
 import pytest
 
-from engine_triton.platform import GpuOptions
+from engine_triton.vendor import GpuOptions
 from tests.support import toy_device, toy_scenarios
 from tests.support.families import save_tiny
 

@@ -10,7 +10,8 @@ import pytest
 
 from engine import EngineError
 from engine.cli import main
-from engine.cli.app import find_command, flags_of
+from engine.cli.app import find_command
+from engine.cli.terminal import flags_of
 from engine.cli.vllm_flags import translate
 from engine.server.dialects import endpoints_with_bodies
 from engine.server.errors import ApiError

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Annotated, Any, NoReturn
 
 import typer
 
-from engine.cli.terminal import dashed, printable, stdout_to_stderr
+from engine.cli.terminal import dashed, flags_of, installed_plugins, printable
 
 if TYPE_CHECKING:
     from engine.discovery import Plugins
@@ -77,7 +77,7 @@ def _dispatch(arguments: Sequence[str]) -> None:
     if arguments and arguments[0] == "__complete":
         from engine.cli.completion import print_candidates
 
-        print_candidates(arguments[1:])
+        print_candidates(arguments[1:], find_command)
         return
     root = build_tree(arguments)
     if "--model" in (flags := flags_of(_descend(root, arguments))):
@@ -119,19 +119,6 @@ def build_tree(arguments: Sequence[str] | None = None, plugins: Plugins | None =
 def find_command(arguments: Sequence[str], plugins: Plugins | None = None) -> Command:
     """The command or group that these arguments name."""
     return _descend(build_tree(arguments, plugins), arguments)
-
-
-def flags_of(command: Command) -> dict[str, Any]:
-    """Its options, under each of their spellings."""
-    spellings = ((flag, p) for p in command.params for flag in (*p.opts, *p.secondary_opts))
-    return {flag: option for flag, option in spellings if flag.startswith("-")}
-
-
-def installed_plugins() -> Plugins:
-    from engine.discovery import load_plugins
-
-    with stdout_to_stderr():
-        return load_plugins()
 
 
 def _load(target: str, plugins: Callable[[], Plugins]) -> Callable[..., None]:

@@ -6,13 +6,12 @@ no candidate, the shell offers files. Typer's own scripts miss `--flag=value` in
 rich and pydantic on each Tab.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Annotated, Any
 
 import typer
 
-from engine.cli.app import find_command, flags_of, installed_plugins
-from engine.cli.terminal import dashed, printable
+from engine.cli.terminal import dashed, flags_of, installed_plugins, printable
 from engine.plugin import EngineError
 
 _SCRIPTS = {
@@ -75,22 +74,21 @@ def print_script(
     print(_SCRIPTS[name].strip())
 
 
-def print_candidates(words: Sequence[str]) -> None:
+def print_candidates(words: Sequence[str], find_command: Callable[[list[str]], Any]) -> None:
     *before, last = words or [""]
     before = [word for word in before if word != "="]  # Bash makes three words of `--flag=value`.
     kept = ""
     if last.startswith("--") and "=" in last:  # The others make one.
         flag, _, last = last.partition("=")
         before, kept = [*before, flag], f"{flag}="
-    for word, help in _candidates(before, last).items():
+    for word, help in _candidates(find_command(before), before, last).items():
         if word.isprintable() and dashed(word.lower()).startswith(dashed(last.lower())):
             summary = " ".join(help.split()).partition(". ")[0].removesuffix(".")
             print(printable(f"{kept}{word}\t{summary}"))
 
 
-def _candidates(before: list[str], last: str) -> dict[str, str]:
+def _candidates(command: Any, before: list[str], last: str) -> dict[str, str]:
     """What may follow these words, with its help."""
-    command = find_command(before)
     flags = flags_of(command)
     if before and (option := flags.get(dashed(before[-1]))) and not option.is_flag:
         return dict.fromkeys(_values(option), "")

@@ -1,9 +1,15 @@
-"""Writing to the terminal."""
+"""Reading the words typed at the terminal, and writing to it."""
+
+from __future__ import annotations
 
 import os
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, redirect_stdout
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from engine.discovery import Plugins
 
 _CONTROLS = {
     code: f"\\x{code:02x}" for code in (*range(32), *range(127, 160)) if chr(code) not in "\n\t"
@@ -52,3 +58,17 @@ def stdout_to_stderr() -> Iterator[None]:
         ctypes.CDLL(None).fflush(None)  # C's own buffer.
         os.dup2(saved, 1)
         os.close(saved)
+
+
+def flags_of(command: Any) -> dict[str, Any]:
+    """A command's options, under each of their spellings."""
+    spellings = ((flag, p) for p in command.params for flag in (*p.opts, *p.secondary_opts))
+    return {flag: option for flag, option in spellings if flag.startswith("-")}
+
+
+def installed_plugins() -> Plugins:
+    """What they print while loading goes to stderr."""
+    from engine.discovery import load_plugins
+
+    with stdout_to_stderr():
+        return load_plugins()

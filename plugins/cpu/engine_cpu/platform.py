@@ -17,11 +17,10 @@ from engine.plugin import (
     host_resources,
     setting,
 )
+from engine_cpu.backend import ATTENTION
 
 if TYPE_CHECKING:
     from engine.plugin import Device
-
-ATTENTION = ("cpu", "reference")
 
 
 @dataclass(frozen=True)

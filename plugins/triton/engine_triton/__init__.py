@@ -4,16 +4,9 @@ A vendor subclasses `GpuPlatform`. The names here are public, and import neither
 """
 
 from engine_triton.pci import gpu_vendors
-from engine_triton.platform import (
-    TRITON_ATTENTION,
-    Abilities,
-    GpuOptions,
-    GpuPlatform,
-    Runtime,
-    hidden_by,
-    system_memory,
-)
+from engine_triton.platform import TRITON_ATTENTION, GpuPlatform, hidden_by
 from engine_triton.toolchain import Fault, TorchBuild
+from engine_triton.vendor import Abilities, GpuOptions, Runtime, system_memory
 
 __all__ = [
     "TRITON_ATTENTION",

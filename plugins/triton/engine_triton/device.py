@@ -27,7 +27,7 @@ from engine.plugin import (
 )
 from engine_attention.tuning import Tuner, time_on_device
 from engine_triton.graphs import DeviceGraphs, NoGraphs
-from engine_triton.platform import Abilities, GpuOptions, Runtime, system_memory
+from engine_triton.vendor import Abilities, GpuOptions, Runtime, system_memory
 
 # Left free however high the utilisation, for kernels and graphs that the driver loads later.
 _DRIVER_HEADROOM_BYTES = 256 * 2**20

@@ -26,7 +26,7 @@ from engine.plugin import (
 )
 from engine_attention.paged import PagedAttention
 from engine_attention.tuning import Tuner
-from engine_triton.platform import Runtime
+from engine_triton.vendor import Runtime
 from engine_triton.warm_up import warm_up
 
 # Larger batches of decodes take the graphs of other steps.
