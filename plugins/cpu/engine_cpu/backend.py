@@ -9,7 +9,6 @@ from engine.plugin import Attention, AttentionBackend, AttentionSpec
 if TYPE_CHECKING:
     from engine.plugin import Device
 
-ATTENTION = ("cpu", "reference")  # Best first.
 _MOST_HEAD_SIZE = 1024  # As in native/kernels/rope.h.
 
 

@@ -20,12 +20,12 @@ from engine.plugin import (
     WeightFormat,
     host_resources,
 )
-from engine_cpu.backend import ATTENTION
 from engine_cpu.communicator import join
 from engine_cpu.graphs import NativeReplay
 from engine_cpu.kernels import Kernels, rows_of
 from engine_cpu.ops import CpuOps
 from engine_cpu.pages import map_pages
+from engine_cpu.priority import ATTENTION
 from engine_cpu.weights import layout_for
 
 

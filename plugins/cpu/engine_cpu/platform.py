@@ -17,7 +17,7 @@ from engine.plugin import (
     host_resources,
     setting,
 )
-from engine_cpu.backend import ATTENTION
+from engine_cpu.priority import ATTENTION
 
 if TYPE_CHECKING:
     from engine.plugin import Device

@@ -1,0 +1,3 @@
+"""The attention backends, best first. The platform lists them, and the device tries them."""
+
+ATTENTION = ("cpu", "reference")
