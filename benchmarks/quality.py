@@ -92,8 +92,7 @@ def open_ours(settings: Mapping[str, object]) -> Iterator[tuple[Logits, int]]:
         seen.append(logits[: len(plan.logit_rows)].cpu().to(torch.float32, copy=True))
         return sample(sampler, plan, logits)
 
-    with patch.object(Sampler, "sample", watch):  # A runner keeps the method that it is made with.
-        executor = start_executor(build_config(load_plugins(), settings))
+    executor = start_executor(build_config(load_plugins(), settings))
     capacity = executor.capacity
     chunk = min(capacity.limits.max_tokens, capacity.limits.max_logit_rows)
     blocks = np.arange(-(-WINDOW // capacity.block_size), dtype=np.int32)[None]
@@ -113,7 +112,8 @@ def open_ours(settings: Mapping[str, object]) -> Iterator[tuple[Logits, int]]:
         return torch.cat(seen)
 
     try:
-        yield logits_of, capacity.weight_bytes
+        with patch.object(Sampler, "sample", watch):
+            yield logits_of, capacity.weight_bytes
     finally:
         executor.close()
 

@@ -135,12 +135,14 @@ def main() -> None:
     files = {
         key: shapes.cached_file(*key, args.layers) for key in product(args.shapes, args.formats)
     }
-    prompts, measured, seen = Prompts(shapes.TOKENIZER), [], []
+    prompts, measured = Prompts(shapes.TOKENIZER), []
+    seen: list[Peaks] = []
     with child_process() as child:
         for (shape, format), file in files.items():
             print(file.name, file=sys.stderr)
-            seen += integer_peaks(our_settings(args, file), child)
+            seen = seen or integer_peaks(our_settings(args, file), child)
             results = measure_file(args, file, prompts)
+            seen += integer_peaks(our_settings(args, file), child)
             # A machine can do what it has been seen to do once.
             read = max(each.read_bytes_per_second for each in seen)
             peaks = Peaks(read, max(each.ops_per_second for each in seen))
