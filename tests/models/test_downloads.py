@@ -58,11 +58,9 @@ def parts(folder):
     return list(folder.rglob("*.incomplete"))
 
 
-def test_shards_are_downloaded_together(hub, tiny_llama):
-    together = threading.Barrier(len(SHARDS), timeout=30)
-    publish(hub, tiny_llama, SHARDS, together.wait)
+def test_every_shard_is_downloaded(hub, tiny_llama):
+    publish(hub, tiny_llama, SHARDS)
     assert [file.read_text() for file in find().weight_files()] == SHARDS
-    assert not together.broken
 
 
 @pytest.mark.slow
@@ -77,39 +75,25 @@ def test_a_shard_that_fails_is_reported_once(hub, tiny_llama, capfd):
 @pytest.mark.slow
 @pytest.mark.parametrize("weights", [SHARDS, WHOLE], ids=len)
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
-def test_an_ended_download_leaves_no_process_and_no_part_of_a_file(
+def test_an_ended_download_leaves_no_part_of_a_file_or_the_next_one_removes_it(
     hub, tiny_llama, tmp_path, number, weights
 ):
-    begun, over = threading.Barrier(len(weights) + 1, timeout=120), threading.Event()
-    publish(hub, tiny_llama, weights, lambda: (begun.wait(), over.wait()))
+    begun, over = threading.Event(), threading.Event()
+    publish(hub, tiny_llama, weights, lambda: (begun.set(), over.wait()))
     command = ["env", "--default-signal=INT", sys.executable, "-m", "engine", "serve", "a/b"]
     command += ["--skip-tokenizer-init", "--port", "0"]
     with psutil.Popen(command, stderr=subprocess.PIPE, process_group=0) as process:
         try:
-            begun.wait()
-            assert len(parts(tmp_path)) == len(weights)
+            assert begun.wait(120)
+            assert len(parts(tmp_path)) == 1
             os.killpg(process.pid, number)
-            log = process.communicate(timeout=60)[1].decode()  # The child holds this pipe too.
+            log = process.communicate(timeout=60)[1].decode()
         finally:
             over.set()
     assert process.returncode == -number
     assert "Traceback" not in log
-    assert len(weights) == 1 or f"Fetching {len(weights)} files" in log
-    assert not parts(tmp_path)
-
-
-def test_a_download_that_crashes_and_then_fails_leaves_no_part(hub, tiny_llama, tmp_path):
-    def crash():
-        hub.errors[WHOLE[0]] = "GatedRepo"
-        wait_for(lambda: parts(tmp_path))
-        for child in psutil.Process().children():
-            if "engine.models.hub.downloading" in child.cmdline():
-                child.kill()
-
-    publish(hub, tiny_llama, WHOLE, crash)
-    with pytest.raises(EngineError, match="is gated"):
-        find()
-    assert WHOLE[0] in hub.sent
+    assert len(parts(tmp_path)) == (number == signal.SIGKILL)
+    assert [file.read_text() for file in find().weight_files()] == weights
     assert not parts(tmp_path)
 
 
@@ -275,3 +259,77 @@ def test_a_gguf_file_that_passes_is_downloaded_and_then_starts_without_the_hub(h
     hub.asked.clear()
     assert reply("a/b:F32") == reply(gguf)
     assert not hub.asked
+
+
+def test_a_gguf_file_that_would_not_fit_is_not_downloaded(hub, gguf, tmp_path, monkeypatch):
+    hub.publish("a/b", files={gguf.name: gguf.read_bytes()})
+    monkeypatch.setattr(CpuDevice, "free_memory", lambda device: 100_000)
+    with pytest.raises(EngineError, match=r"needs [\d.]+ [KM]iB for weights.*only 97.7 KiB"):
+        tiny_llm("a/b:F32", kv_cache_memory_bytes=None)
+    assert not list((tmp_path / "cache").rglob("*.gguf"))
+
+
+PUBLISHED = [
+    *("m-Q4_K_M.gguf", "m-UD-Q4_K_M.gguf", "m-UD-Q4_K_XL.gguf", "m.q5_k_s.GGUF", "m-IQ4_XS.gguf"),
+    *("BF16/m-BF16-00001-of-00002.gguf", "BF16/m-BF16-00002-of-00002.gguf", "Q2_K/model.gguf"),
+    *("m-Q8_0.gguf", "other-Q8_0.gguf", "Q6_K/m-Q6_K-00001-of-00002.gguf"),
+    *("mmproj-BF16.gguf", "m-mmproj-F16.gguf", "mtp-m-Q4_K_M.gguf", "imatrix_unsloth.gguf"),
+]
+
+
+@pytest.fixture
+def quantisations(hub):
+    hub.publish("a/b", files=dict.fromkeys([*PUBLISHED, ".gitattributes"], b"-"))
+
+
+@pytest.mark.parametrize(
+    ("tag", "files"),
+    [
+        ("q4_k_m", PUBLISHED[:1]),
+        ("UD-Q4_K_M", PUBLISHED[1:2]),
+        ("Q4_K_XL", PUBLISHED[2:3]),
+        ("Q5_K_S", PUBLISHED[3:4]),
+        ("m-IQ4_XS.gguf", PUBLISHED[4:5]),
+        ("bf16", PUBLISHED[5:7]),
+        ("Q2_K", PUBLISHED[7:8]),
+        ("other-Q8_0", PUBLISHED[9:10]),
+    ],
+)
+def test_a_tag_downloads_only_its_own_files(hub, quantisations, monkeypatch, tag, files):
+    found = find_checkpoint(Config(f"a/b:{tag}")).weight_files()
+    assert [name for name in hub.sent if name in PUBLISHED] == files
+    assert all(path.as_posix().endswith(name) for path, name in zip(found, files, strict=True))
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    assert find_checkpoint(Config(f"a/b:{tag}")).weight_files() == found
+
+
+def test_a_cached_file_with_a_prefix_does_not_stand_in_for_the_plain_one(quantisations):
+    find_checkpoint(Config("a/b:UD-Q4_K_M"))
+    assert find_checkpoint(Config("a/b:Q4_K_M")).folder.name == "m-Q4_K_M.gguf"
+
+
+ALL_TAGS = (
+    "BF16, Q2_K/model, Q6_K, IQ4_XS, Q4_K_M, m-Q8_0, UD-Q4_K_M, UD-Q4_K_XL, q5_k_s, other-Q8_0"
+)
+
+
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [
+        ("a/b", f"as in a/b:Q4_K_M. It has: {ALL_TAGS}.$"),
+        ("a/b:", f"It has: {ALL_TAGS}.$"),
+        ("a/b:F16", f"no GGUF models whose names end in 'F16'.* It has: {ALL_TAGS}.$"),
+        ("a/b:Q8_0", "2 GGUF models whose names end in 'Q8_0'.* It has: m-Q8_0, other-Q8_0.$"),
+        ("a/b:Q6_K", "lacks Q6_K/m-Q6_K-00002-of-00002.gguf"),
+    ],
+)
+def test_a_tag_that_names_no_single_model_gets_a_list(hub, quantisations, name, message):
+    with pytest.raises(EngineError, match=message):
+        find_checkpoint(Config(name))
+    assert not set(hub.sent) & set(PUBLISHED)
+
+
+def test_a_gguf_repository_with_a_config_gets_the_list_too(hub):
+    hub.publish("a/b", files={"config.json": b'{"model_type": "llama"}', "m-Q4_0.gguf": b"-"})
+    with pytest.raises(EngineError, match="as in a/b:Q4_0"):
+        find()

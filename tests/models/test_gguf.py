@@ -201,7 +201,7 @@ def test_a_split_model_is_found_by_any_file_or_by_its_quantisation(llama, tmp_pa
     assert checkpoint.weight_files() == [first, second]
 
     for model, message in [
-        (f"{tmp_path}:Q8_0", "no GGUF files whose names end in 'Q8_0'.*tiny.Q4_0.gguf"),
+        (f"{tmp_path}:Q8_0", "no GGUF models whose names end in 'Q8_0'.*F32, Q4_0"),
         (tmp_path, r"Give a file: .*\.gguf"),
         (tmp_path / "absent.gguf", "absent.gguf cannot be read"),
         (shutil.copy(first, tmp_path / "sha256-1234"), "is one of 2 files"),

@@ -394,6 +394,36 @@ def _lfm2(config: Json, header: Header) -> Json:
     }
 
 
+# BERT
+
+_BERT: Names = {
+    "attn_q": "attention.self.query",
+    "attn_k": "attention.self.key",
+    "attn_v": "attention.self.value",
+    "attn_output": "attention.output.dense",
+    "attn_output_norm": "attention.output.LayerNorm",
+    "ffn_up": "intermediate.dense",
+    "ffn_down": "output.dense",
+    "layer_output_norm": "output.LayerNorm",
+}
+_BERT_ENDS: Names = {
+    "token_embd": "embeddings.word_embeddings",
+    "position_embd": "embeddings.position_embeddings",
+    "token_types": "embeddings.token_type_embeddings",
+    "token_embd_norm": "embeddings.LayerNorm",
+}
+
+
+def _bert(config: Json, header: Header) -> Json:
+    if not config["pooling_mode"]:
+        raise unsupported("a BERT with no pooling_type", "an embedding model's file")
+    return {
+        "max_position_embeddings": header.outputs("position_embd"),
+        "type_vocab_size": header.outputs("token_types"),
+        "layer_norm_eps": header.keys.get("attention.layer_norm_epsilon"),
+    }
+
+
 _GRANITE_FAMILY = GgufFamily("GraniteMoeHybridForCausalLM", "granitemoehybrid", _GRANITE, _granite)
 GGUF_FAMILIES = {
     "llama": GgufFamily("LlamaForCausalLM", "llama", _PAIRED, with_experts=_MIXTRAL),
@@ -415,5 +445,6 @@ GGUF_FAMILIES = {
     ),
     **dict.fromkeys(("granite", "granitemoe", "granitehybrid"), _GRANITE_FAMILY),
     "lfm2": GgufFamily("Lfm2ForCausalLM", "lfm2", _LFM2, _lfm2, _LFM2_ENDS),
+    "bert": GgufFamily("BertModel", "bert", _BERT, _bert, _BERT_ENDS, "encoder.layer"),
 }
 """By `general.architecture`."""

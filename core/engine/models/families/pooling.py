@@ -5,10 +5,10 @@ from __future__ import annotations
 import re
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, get_args
 
 from engine.models.builder.spec import ModelSpec
-from engine.models.decoder.pooling import Dense, Pooling, PoolingSpec, Squash
+from engine.models.decoder.pooling import Dense, Mode, Pooling, PoolingSpec, Squash
 from engine.models.families import bert
 from engine.models.families.reading import InnerDecoder
 from engine.models.families.sentence_files import longest_text, read_modules, with_settings
@@ -49,6 +49,8 @@ def pooling_spec(checkpoint: Checkpoint, inner_decoder: InnerDecoder) -> Pooling
             pooling = Pooling(("cls",), dense, squash, labels)
     if has_modules:
         pooling = read_modules(checkpoint, hidden, pooling)
+    elif not pooling and (mode := values.get("pooling_mode")) in get_args(Mode):  # A GGUF file's.
+        pooling = Pooling((mode,), squash="normalize")
     # With no files, sentence-transformers takes the mean.
     pooling = with_settings(checkpoint, pooling or Pooling(("mean",)))
     task, context = (

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from engine.models.checkpoint.checkpoint import INDEX, Checkpoint
 from engine.models.formats.quantization_files import QUANTIZATION_FILES
-from engine.models.hub.downloading import download, leaving_no_parts
+from engine.models.hub.downloading import download, remove_abandoned_parts
 from engine.models.hub.pickles import refuse_pickles
 from engine.models.registry import model_spec
 from engine.plugin import Config, EngineError
@@ -89,7 +89,7 @@ def _is_gguf(path: Path) -> bool:
 def _find_gguf(name: str, path: Path, config: Config, fetch: bool) -> Checkpoint:
     from engine.models.hub import gguf_finding as finding
 
-    place, colon, quant = (part.strip() for part in name.rpartition(":"))
+    place, colon, tag = (part.strip() for part in name.rpartition(":"))
     if path.is_file() and not _is_gguf(path):
         raise EngineError(
             f"{path} is a file, and not a GGUF file. Give the folder that holds the model's "
@@ -98,23 +98,28 @@ def _find_gguf(name: str, path: Path, config: Config, fetch: bool) -> Checkpoint
     if path.is_file() or not colon:
         return finding.at_path(path, config)
     if (folder := Path(place).expanduser()).is_dir():
-        return finding.in_folder(folder, quant, config)
+        return finding.in_folder(folder, tag, config)
     with hub_errors(f"The model {place!r}"):
-        return finding.on_hub(place, quant, config, fetch)
+        return finding.on_hub(place, tag, config, fetch)
 
 
 def _download(name: str, config: Config, weights: bool, fetch: bool) -> Checkpoint:
     from huggingface_hub import errors, hf_hub_download, list_repo_files, snapshot_download
 
-    with leaving_no_parts(name):
-        folder = snapshot_download(name, revision=config.revision, allow_patterns=_SMALL_FILES)
+    remove_abandoned_parts(name)
+    folder = snapshot_download(name, revision=config.revision, allow_patterns=_SMALL_FILES)
     checkpoint = Checkpoint(Path(folder), config)
-    if not (checkpoint.folder / "config.json").exists():
-        raise EngineError(
-            f"{name} has no config.json. If it holds GGUF files, name one, as in {name}:Q8_0."
-        )
+    commit, has_config = checkpoint.folder.name, (checkpoint.folder / "config.json").exists()
+    missing = [file.name for file in checkpoint.weight_files() if weights and not file.exists()]
+    files = list_repo_files(name, revision=commit) if missing or not has_config else []
+    absent = set(missing) - set(files)
+    if (absent or not has_config) and any(file.lower().endswith(".gguf") for file in files):
+        from engine.models.hub.gguf_finding import choose_file
+
+        choose_file(files, "", name)  # With no tag, this lists those that it has.
+    if not has_config:
+        raise EngineError(f"{name} has no config.json. Use a model in transformers' layout.")
     model_spec(checkpoint)  # Refuse an unsupported model before fetching gigabytes of it.
-    commit = checkpoint.folder.name
     if model_spec(checkpoint).task == "embed":
         try:
             with suppress(errors.RemoteEntryNotFoundError):  # The cache notes that there is none.
@@ -124,8 +129,7 @@ def _download(name: str, config: Config, weights: bool, fetch: bool) -> Checkpoi
                 f"The cached {name} lacks {_MODULES}, which says how to pool, and the hub is out "
                 f"of reach. Start once online or, to take the tokens' mean, give {folder}."
             ) from error
-    missing = [file.name for file in checkpoint.weight_files() if weights and not file.exists()]
-    if missing and (absent := set(missing) - set(files := list_repo_files(name, revision=commit))):
+    if absent:
         refuse_pickles(checkpoint, files, name)
         raise EngineError(
             f"{name} has no {min(absent)}. engine reads safetensors weights and GGUF files: use a "

@@ -1,7 +1,9 @@
-"""Finding a GGUF file by a name such as owner/model:Q4_0."""
+"""Finding a GGUF file by a name such as owner/model:Q4_K_M."""
 
 import re
+from collections import Counter
 from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 
 from engine.models.checkpoint.gguf_files.checkpoint import SPLIT, GgufCheckpoint
@@ -11,53 +13,96 @@ from engine.models.hub.downloading import download
 from engine.models.registry import model_spec
 from engine.plugin import Config, EngineError
 
+_TAG = re.compile(r"(?<![a-z\d])(UD-)?([IT]?Q\d|B?F\d|[MN][XV]FP4)\w*$", re.IGNORECASE)
+# Image encoders, draft layers and calibration data lie beside the models, with the same tags.
+_NO_MODEL = re.compile(r"mmproj|^mtp-|^imatrix", re.IGNORECASE)
+
 
 def at_path(path: Path, config: Config) -> GgufCheckpoint:
     return GgufCheckpoint(path, config, families=GGUF_FAMILIES)
 
 
-def in_folder(folder: Path, quant: str, config: Config) -> GgufCheckpoint:
-    files = (str(path.relative_to(folder)) for path in (*folder.glob("*"), *folder.glob("*/*")))
-    return at_path(folder / _choose(files, quant, str(folder)), config)
+def in_folder(folder: Path, tag: str, config: Config) -> GgufCheckpoint:
+    files = (str(path.relative_to(folder)) for path in folder.rglob("*.[gG][gG][uU][fF]"))
+    return at_path(folder / choose_file(files, tag, str(folder)), config)
 
 
-def on_hub(repo: str, quant: str, config: Config, weights: bool) -> GgufCheckpoint:
+def on_hub(repo: str, tag: str, config: Config, weights: bool) -> GgufCheckpoint:
     """The network is used only if the files are not on disk. Without `weights`, only their headers
     are then read."""
-    from huggingface_hub import errors, hf_hub_url, list_repo_files, snapshot_download
+    from huggingface_hub import hf_hub_url, list_repo_files, snapshot_download
 
-    revision = config.revision
+    cached, revision = _cached(repo, tag, config), config.revision
+    if cached and not _has_prefix(cached.folder.name, tag):
+        return cached
     try:
-        cached = snapshot_download(
-            repo, revision=revision, allow_patterns=[], local_files_only=True
-        )
-        found = in_folder(Path(cached), quant, config)
-        if all(file.exists() for file in found.weight_files()):
-            return found
-    except (errors.LocalEntryNotFoundError, EngineError):
-        pass
-    first = GgufCheckpoint(Path(_choose(list_repo_files(repo, revision=revision), quant, repo)))
+        listed = list_repo_files(repo, revision=revision)
+    except Exception:  # The client raises many kinds when the hub is out of reach.
+        if cached:
+            return cached
+        raise
+    first = GgufCheckpoint(Path(choose_file(listed, tag, repo)))
+    if cached and cached.folder.name == first.folder.name:
+        return cached
     files = [file.as_posix() for file in first.weight_files()]
+    if absent := sorted(set(files) - set(listed)):
+        raise EngineError(f"{repo} lacks {absent[0]}, a part of that model. Use another tag.")
     if weights:
         return at_path(Path(download(repo, files, revision)[0]), config)
-    snapshot = Path(snapshot_download(repo, revision=revision, allow_patterns=[]))
+    # This notes the commit in the cache. Every repository has that one small file.
+    snapshot = Path(snapshot_download(repo, revision=revision, allow_patterns=".gitattributes"))
     urls = tuple(hf_hub_url(repo, file, revision=snapshot.name) for file in files)
     preview = GgufPreview(snapshot / files[0], config, families=GGUF_FAMILIES, urls=urls)
     model_spec(preview)  # Refuse an unsupported model.
     return preview
 
 
-def _choose(files: Iterable[str], quant: str, where: str) -> str:
-    """The file whose name ends in `quant`, or the first of a split model's."""
+def choose_file(files: Iterable[str], tag: str, where: str) -> str:
+    """The model whose name ends in `tag`, or else whose folder is called so: its first file."""
     models: dict[str, str] = {}
     for file in sorted(files):
-        if file.lower().endswith(".gguf") and "mmproj" not in Path(file).name.lower():
-            models.setdefault(SPLIT.sub(".gguf", file)[: -len(".gguf")], file)
-    ending = re.compile(rf"(^|[-._/]){re.escape(quant)}$", re.IGNORECASE)
-    if len(found := [file for stem, file in models.items() if ending.search(stem)]) != 1:
-        listed = ", ".join(found or models.values()) or "none"
-        raise EngineError(
-            f"{where} has {len(found) or 'no'} GGUF files whose names end in {quant!r}. Put the "
-            f"end of one's name, such as Q8_0, after the colon. It has: {listed:.500}."
+        if file.lower().endswith(".gguf") and not _NO_MODEL.search(Path(file).name):
+            models.setdefault(_stem(file), file)
+    if not models:
+        raise EngineError(f"{where} has no model in a GGUF file. Leave out the colon and the tag.")
+    ending = re.compile(rf"(^|[-._/]){re.escape(_stem(tag))}$", re.IGNORECASE)
+    named = [stem for stem in models if tag and ending.search(stem)]
+    in_folders = [stem for stem in models if tag and ending.search(stem.rpartition("/")[0])]
+    found = [stem for stem in named if not _has_prefix(stem, tag)] or named or in_folders
+    if len(found) == 1:
+        return models[found[0]]
+    tags = _tags(found or list(models))
+    what = f"{len(found) or 'no'} GGUF models whose names end in {tag!r}" if tag else "GGUF files"
+    example = "Q4_K_M" if "Q4_K_M" in tags else tags[0]
+    raise EngineError(
+        f"{where} has {what}. Name one, as in {where}:{example}. It has: {', '.join(tags):.1000}."
+    )
+
+
+def _cached(repo: str, tag: str, config: Config) -> GgufCheckpoint | None:
+    from huggingface_hub import errors, snapshot_download
+
+    with suppress(errors.LocalEntryNotFoundError, EngineError):
+        folder = snapshot_download(
+            repo, revision=config.revision, allow_patterns=[], local_files_only=True
         )
-    return found[0]
+        found = in_folder(Path(folder), tag, config)
+        if all(file.exists() for file in found.weight_files()):
+            return found
+    return None
+
+
+def _stem(file: str) -> str:
+    return re.sub(r"(?i)\.gguf$", "", SPLIT.sub("", file))
+
+
+def _has_prefix(file: str, tag: str) -> bool:
+    """Unsloth's UD-Q4_K_M answers to Q4_K_M only where no plain Q4_K_M lies beside it."""
+    return _stem(file).lower().endswith(f"ud-{tag.lower()}")
+
+
+def _tags(stems: list[str]) -> list[str]:
+    """What to put after the colon for each: its tag, or its whole name if others have that tag."""
+    tags = [found[0] if (found := _TAG.search(stem)) else stem for stem in stems]
+    counts = Counter(tag.lower() for tag in tags)
+    return [tag if counts[tag.lower()] == 1 else s for tag, s in zip(tags, stems, strict=True)]

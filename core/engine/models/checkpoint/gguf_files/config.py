@@ -33,6 +33,7 @@ _UNREAD_ROPE_KEYS = tuple(
 )
 ROPE_TENSORS = ("rope_freqs.weight", "rope_factors_short.weight", "rope_factors_long.weight")
 """They hold a divisor for each frequency, and become part of the config."""
+_POOLING_MODES = (None, "mean", "cls", "lasttoken")
 _END_TOKENS = (
     *("<|im_end|>", "<|endoftext|>", "<|end_of_text|>", "<|eot_id|>", "<|eom_id|>", "<|eot|>"),
     *("<|eom|>", "<end_of_turn>", "<|return|>", "<|call|>"),
@@ -43,6 +44,8 @@ def shared_config(header: Header) -> dict[str, Any]:
     keys, entries = header.keys, header.entries
     if "token_embd.weight" not in entries:
         raise unsupported("no token_embd.weight")
+    if (pooling := keys.count("pooling_type", 0, least=0)) >= len(_POOLING_MODES):
+        raise unsupported("a reranker's head")
     config = {ours: keys.get(key) for key, ours in _KEYS.items() if keys.has(key)}
     # Layers that predict further tokens follow the model's own.
     extra = keys.count("nextn_predict_layers", 0, least=0)
@@ -53,6 +56,7 @@ def shared_config(header: Header) -> dict[str, Any]:
         "attention_bias": bool(header.find("attn_q.bias")),
         "mlp_bias": bool(header.find("ffn_up.bias")),
         "router_dtype": "float32",
+        "pooling_mode": _POOLING_MODES[pooling],
         "dtype": _dtype({entry.format.name for entry in entries.values()}),
         "eos_token_id": _end_tokens(header.metadata),
     }

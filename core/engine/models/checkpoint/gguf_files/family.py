@@ -43,7 +43,10 @@ class GgufFamily:
             if not (entry.format.unpack or entry.format.name in FLOAT_TYPES):
                 raise unsupported(f"{name} as {entry.format.name}", "a Q4_K_M or Q8_0 file")
         config = shared_config(header)
-        config |= {"architectures": [self.architecture], "model_type": self.model_type}
+        # An embedder is a model without its head.
+        name = self.architecture
+        name = name.replace("ForCausalLM", "Model") if config["pooling_mode"] else name
+        config |= {"architectures": [name], "model_type": self.model_type}
         return config | (self.config(config, header) if self.config else {})
 
     def sources(self, header: Header, config: Mapping[str, Any]) -> dict[str, Source]:

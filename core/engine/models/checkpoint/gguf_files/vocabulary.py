@@ -1,38 +1,21 @@
 """The tokenizer that a GGUF file's metadata describes."""
 
+import re
 from collections.abc import Mapping
 from typing import Any
 
 from gguf import TokenType
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, normalizers, pre_tokenizers
-from tokenizers.models import BPE
-from tokenizers.processors import TemplateProcessing
+from tokenizers.models import BPE, WordPiece
+from tokenizers.processors import BertProcessing, TemplateProcessing
 
 from engine.models.checkpoint.added_tokens import INFILL_TOKENS
+from engine.models.checkpoint.gguf_files.splitting import SPLITTINGS
 from engine.plugin import EngineError
 
-_CONTRACTION = "(?i:'s|'t|'re|'ve|'m|'ll|'d)"
-_WORDS = (
-    rf"{_CONTRACTION}|[^\r\n\p{{L}}\p{{N}}]?\p{{L}}+|DIGITS"
-    r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
-)
-_UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
-_CASED_WORDS = (
-    rf"[^\r\n\p{{L}}\p{{N}}]?{_UPPER}*{_LOWER}+ENDING"
-    rf"|[^\r\n\p{{L}}\p{{N}}]?{_UPPER}+{_LOWER}*ENDING|DIGITS"
-    r"| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
-)
-_LLAMA_3 = ("llama-bpe", "llama3", "llama-v3")
-_QWEN_2 = ("qwen2", "deepseek-r1-qwen")
-_GPT_2 = ("gpt-2", "smollm")
-_PATTERNS = {
-    **dict.fromkeys(_LLAMA_3, _WORDS.replace("DIGITS", r"\p{N}{1,3}")),
-    **dict.fromkeys(_QWEN_2, _WORDS.replace("DIGITS", r"\p{N}")),
-    "tekken": _CASED_WORDS.replace("ENDING", "").replace("DIGITS", r"\p{N}"),
-    "gpt-4o": _CASED_WORDS.replace("ENDING", f"{_CONTRACTION}?").replace("DIGITS", r"\p{N}{1,3}"),
-}
-_WITH_BOS = (*_LLAMA_3, "tekken")
-_TIKTOKEN = (*_WITH_BOS, "gpt-4o")  # They take a word whole if they have it.
+Tokens = list[tuple[str, int]]
+"""Each one's text and `TokenType`."""
+
 _NAMED = {"bos_token": "bos", "eos_token": "eos", "unk_token": "unknown", "pad_token": "padding"}
 # The keys of the fill-in-the-middle tokens, and their roles. Older files have the first three.
 _INFILL = {
@@ -71,28 +54,29 @@ def _token(metadata: Mapping[str, Any], key: str) -> Any:
 def build_tokenizer(metadata: Mapping[str, Any]) -> Tokenizer:
     own = {key.removeprefix("tokenizer.ggml."): value for key, value in metadata.items()}
     kind, named = own.get("model"), tokenizer_config(metadata)
-    if kind not in ("gpt2", "llama"):
+    if kind not in ("gpt2", "llama", "gemma4", "bert"):
         raise _unsupported(f"a tokenizer of the kind {kind!r}")
+    splitting = "gemma4" if kind == "gemma4" else own.get("pre") or "default"
     texts = own.get("tokens", ())
     tokens = list(zip(texts, own.get("token_type") or [TokenType.NORMAL] * len(texts), strict=True))
+    if kind == "bert":
+        tokens = [(_word_piece_text(text, type), type) for text, type in tokens]
     # Unused tokens, such as [PAD151665], only fill the embedding. They must not spell anything.
-    vocabulary = {text: i for i, (text, type) in enumerate(tokens) if type != TokenType.UNUSED}
-    if kind == "gpt2":
-        tokenizer = _byte_level(own, vocabulary)
+    unused, unknown = TokenType.UNUSED.value, named.get("unk_token")
+    vocabulary = {text: i for i, (text, type) in enumerate(tokens) if type != unused}
+    if kind == "bert":
+        return _with_added(_word_piece(own, vocabulary), metadata, tokens)
+    if kind == "llama":
+        merges, prefix = _scored_merges(own, tokens, vocabulary), own.get("add_space_prefix", True)
+        tokenizer = _sentence_piece(vocabulary, merges, unknown, prefix)
+    elif splitting == "gemma4":
+        tokenizer = _sentence_piece(vocabulary, _merges(own), unknown, prefix=False)
     else:
-        tokenizer = _sentence_piece(own, tokens, vocabulary, named.get("unk_token"))
-    added = (TokenType.CONTROL, TokenType.UNKNOWN, TokenType.USER_DEFINED)
-    infill = set(named.get(INFILL_TOKENS, {}).values())  # Some files list them as ordinary tokens.
-    tokenizer.add_tokens(
-        [
-            AddedToken(text, special=type != TokenType.USER_DEFINED, normalized=False)
-            for text, type in tokens
-            if type in added or (text in infill and type == TokenType.NORMAL)
-        ]
-    )
-    by_default = kind == "llama" or own.get("pre") in _WITH_BOS
+        tokenizer = _byte_level(own, vocabulary, splitting)
+    bos_by_default = kind == "llama" or splitting == "gemma4" or SPLITTINGS[splitting].bos
+    _with_added(tokenizer, metadata, tokens)
     ends = {
-        "bos_token": own.get("add_bos_token", by_default),
+        "bos_token": own.get("add_bos_token", bos_by_default),
         "eos_token": own.get("add_eos_token"),
     }
     bos, eos = ([name] if wanted and name in named else [] for name, wanted in ends.items())
@@ -105,51 +89,88 @@ def build_tokenizer(metadata: Mapping[str, Any]) -> Tokenizer:
     return tokenizer
 
 
-def _byte_level(own: Mapping[str, Any], vocabulary: dict[str, int]) -> Tokenizer:
-    if (splitting := own.get("pre")) not in (*_PATTERNS, *_GPT_2):
-        raise _unsupported(f"the pre-tokenizer {splitting!r}")
-    tokenizer = Tokenizer(BPE(vocabulary, _merges(own), ignore_merges=splitting in _TIKTOKEN))
-    steps: list[Any] = []
-    if splitting == "smollm":
-        steps.append(pre_tokenizers.Digits(individual_digits=True))
-    elif splitting in _PATTERNS:
-        steps.append(pre_tokenizers.Split(Regex(_PATTERNS[splitting]), "isolated"))
-    steps.append(pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=splitting in _GPT_2))
-    if splitting in _QWEN_2:
+def _with_added(tokenizer: Tokenizer, metadata: Mapping[str, Any], tokens: Tokens) -> Tokenizer:
+    added = {TokenType.CONTROL.value, TokenType.UNKNOWN.value, TokenType.USER_DEFINED.value}
+    # Some files list the fill-in-the-middle tokens as ordinary ones.
+    infill = set(tokenizer_config(metadata).get(INFILL_TOKENS, {}).values())
+    # Phi-3's markers swallow the white space after them, which its files do not record.
+    kind = metadata.get("general.architecture"), metadata.get("tokenizer.ggml.model")
+    strips, plain = kind == ("phi3", "llama"), ("<unk>", "<s>", "<|endoftext|>")
+    tokenizer.add_tokens(
+        [
+            AddedToken(
+                text,
+                special=type != TokenType.USER_DEFINED,
+                normalized=False,
+                rstrip=strips and text not in plain,
+            )
+            for text, type in tokens
+            if type in added or (text in infill and type == TokenType.NORMAL)
+        ]
+    )
+    return tokenizer
+
+
+def _byte_level(own: Mapping[str, Any], vocabulary: dict[str, int], name: str) -> Tokenizer:
+    if (splitting := SPLITTINGS.get(name)) is None:
+        raise _unsupported(f"the pre-tokenizer {name!r}")
+    tokenizer = Tokenizer(BPE(vocabulary, _merges(own), ignore_merges=splitting.whole_words))
+    if own.get("normalizer.nfc", splitting.nfc):
         tokenizer.normalizer = normalizers.NFC()
-    tokenizer.pre_tokenizer = pre_tokenizers.Sequence(steps)
+    steps = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in splitting.patterns]
+    to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    tokenizer.pre_tokenizer = pre_tokenizers.Sequence([*steps, to_bytes])
     tokenizer.decoder = decoders.ByteLevel()
     return tokenizer
 
 
 def _sentence_piece(
-    own: Mapping[str, Any],
-    tokens: list[tuple[str, int]],
-    vocabulary: dict[str, int],
-    unknown: str | None,
+    vocabulary: dict[str, int], merges: list[Any], unknown: str | None, prefix: bool
 ) -> Tokenizer:
-    """SentencePiece's BPE joins the two neighbours that make the piece with the best score."""
-    pieces = zip(tokens, own["scores"], strict=True)
-    scores = {text: score for (text, kind), score in pieces if kind == TokenType.NORMAL}
-    # A file made from a tokenizer.json has one score for all, and may list the merges instead.
-    listed = _merges(own) if "merges" in own and len(set(scores.values())) == 1 else None
-    merges = listed or [
-        (text[:cut], text[cut:])
-        for text in sorted(scores, key=lambda text: -scores[text])
-        for cut in range(1, len(text))
-        if text[:cut] in vocabulary and text[cut:] in vocabulary
-    ]
     model = BPE(vocabulary, merges, unk_token=unknown, fuse_unk=True, byte_fallback=True)
-    tokenizer, prefix = Tokenizer(model), own.get("add_space_prefix", True)
-    marks = [normalizers.Prepend("▁")] if prefix else []
+    tokenizer, marks = Tokenizer(model), [normalizers.Prepend("▁")] if prefix else []
     tokenizer.normalizer = normalizers.Sequence([*marks, normalizers.Replace(" ", "▁")])
     steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
     tokenizer.decoder = decoders.Sequence([*steps, decoders.Strip(" ", int(prefix), 0)])
     return tokenizer
 
 
+def _scored_merges(own: Mapping[str, Any], tokens: Tokens, vocabulary: dict[str, int]) -> list[Any]:
+    """SentencePiece's BPE joins the two neighbours that make the piece with the best score."""
+    pieces, normal = zip(tokens, own["scores"], strict=True), TokenType.NORMAL.value
+    scores = {text: score for (text, kind), score in pieces if kind == normal}
+    # A file made from a tokenizer.json has one score for all, and may list the merges instead.
+    listed = _merges(own) if "merges" in own and len(set(scores.values())) == 1 else None
+    return listed or [
+        (text[:cut], text[cut:])
+        for text in sorted(scores, key=lambda text: -scores[text])
+        for cut in range(1, len(text))
+        if text[:cut] in vocabulary and text[cut:] in vocabulary
+    ]
+
+
 def _merges(own: Mapping[str, Any]) -> list[Any]:
     return [tuple(merge.split(" ")) for merge in own["merges"]]
+
+
+def _word_piece_text(text: str, type: int) -> str:
+    """The file marks the pieces that begin a word, where WordPiece marks the others."""
+    if text.startswith("▁"):
+        return text[1:]
+    return f"##{text}" if type == TokenType.NORMAL and not re.fullmatch(r"\[.+\]", text) else text
+
+
+def _word_piece(own: Mapping[str, Any], vocabulary: dict[str, int]) -> Tokenizer:
+    tokenizer = Tokenizer(WordPiece(vocabulary, unk_token="[UNK]"))
+    tokenizer.normalizer = normalizers.BertNormalizer(
+        lowercase=own.get("normalizer.lowercase", True),
+        strip_accents=own.get("normalizer.strip_accents"),
+    )
+    tokenizer.pre_tokenizer = pre_tokenizers.BertPreTokenizer()
+    tokenizer.decoder = decoders.WordPiece()
+    separator, first = ((text, vocabulary[text]) for text in ("[SEP]", "[CLS]"))
+    tokenizer.post_processor = BertProcessing(separator, first)
+    return tokenizer
 
 
 def _unsupported(what: str) -> EngineError:
