@@ -279,7 +279,7 @@ PUBLISHED = [
 
 @pytest.fixture
 def quantisations(hub):
-    hub.publish("a/b", files=dict.fromkeys([*PUBLISHED, ".gitattributes"], b"-"))
+    hub.publish("a/b", files={name: name.encode() for name in (*PUBLISHED, ".gitattributes")})
 
 
 @pytest.mark.parametrize(

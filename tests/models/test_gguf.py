@@ -3,12 +3,14 @@ import pickle
 import shutil
 from contextlib import closing
 from functools import partial
+from operator import attrgetter
 
 import gguf
 import numpy as np
 import pytest
 import tokenizers
 import torch
+from safetensors.torch import save_file
 
 from engine import LLM, EngineError, SamplingParams
 from engine.inputs.tokenizer import ModelTokenizer
@@ -172,23 +174,30 @@ def test_tensors_have_the_values_that_gguf_gives(llama, tmp_path, kind):
         assert torch.equal(Reader(sources, path)(name, expected.shape).float(), expected), name
 
 
-def test_integers_stay_as_they_are_and_other_types_are_dequantised(tmp_path):
+def test_a_file_that_mixes_types_is_computed_from_as_stored(tmp_path):
     folder = save_tiny("llama", tmp_path, hidden_size=256, num_hidden_layers=1)
     kinds = {"lm_head.weight": "Q6_K", "v_proj.weight": "Q8_0", "down_proj.weight": "Q5_0"}
     values = write_gguf(folder, tmp_path / "model.gguf", "Q4_0", kinds=kinds)
     found, note = scores(tmp_path / "model.gguf")
-    assert note.endswith(
-        "float32 (dequantised from Q5_0), int4 (repacked without loss from Q4_0), "
-        "int8 (repacked without loss from Q4_0 and Q6_K and Q8_0)"
-    )
+    assert note.endswith("of Q4_0 and Q5_0 and Q6_K and Q8_0 (as stored)")
     assert np.abs(found - expected_scores(folder, values)).mean() < 0.1
+
+
+def test_experts_whose_gate_and_up_differ_in_type_are_too(tmp_path):
+    folder = save_tiny("qwen3_moe", tmp_path, mlp_only_layers=[], norm_topk_prob=True)
+    kinds = {"gate.weight": "F32", "up_proj.weight": "Q5_0"}
+    values = write_gguf(folder, tmp_path / "model.gguf", "Q8_0", kinds=kinds)
+    found, note = scores(tmp_path / "model.gguf")
+    assert note.endswith("of Q5_0 and Q8_0 (as stored)")
+    save_file(values, folder / "model.safetensors", {"format": "pt"})
+    assert np.abs(found - expected_scores(folder, {})).mean() < 0.05
 
 
 @pytest.mark.slow
 def test_workers_share_out_the_integers(llama, tmp_path):
     write_gguf(llama, path := tmp_path / "model.gguf", "Q4_0")
     (whole, _), (shared, note) = scores(path), scores(path, tensor_parallel_size=2)
-    assert note.count("(") == note.count("repacked without loss") == 1
+    assert note.endswith("of Q4_0 (as stored)")
     np.testing.assert_allclose(shared, whole, atol=0.05)
 
 
@@ -357,6 +366,34 @@ def test_a_sentencepiece_tokenizer_splits_as_sentencepiece_does(llama, tmp_path)
     for text in [*filter(None, lines), *TEXTS]:
         assert ours.encode(text) == original.encode(text, add_bos=True)
         assert ours.decode(ours.encode(text), skip_special_tokens=True) == text
+
+
+def test_a_wordpiece_tokenizer_splits_as_berts_does(llama, tmp_path):
+    from tokenizers.implementations import BertWordPieceTokenizer
+
+    words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "hello", "world", "wor", "##ld", "##s", "!", "]"]
+    stored = [w if w[0] == "[" else w[2:] if w[0] == "#" else f"▁{w}" for w in words]
+    special = dict.fromkeys(words[:4], gguf.TokenType.CONTROL)
+    path = with_vocabulary(llama, tmp_path / "m.gguf", "bert", stored, special, lambda _: None)
+    original = BertWordPieceTokenizer({word: token for token, word in enumerate(words)})
+    texts = "Héllo WORLDS! ] unknown", "wors [SEP]"
+    ours = find_checkpoint(Config(str(path))).tokenizer().encode(*texts)
+    assert (ours.ids, ours.type_ids) == attrgetter("ids", "type_ids")(original.encode(*texts))
+
+
+@pytest.mark.parametrize(
+    ("pre", "words"),
+    [
+        ("deepseek-v3", ["It", "'s", " ", "123", "4", "日本語", " camelCase", "(x", ")\n"]),
+        ("kimi-k2", ["It's", " ", "123", "4", "日本語", " camel", "Case", "(x", ")\n"]),
+        ("falcon", ["It", "'", "s", " ", "123", "4", "日本語", " camelCase", "(", "x", ")", "\n"]),
+        ("refact", ["It", "'s", " ", *"1234", "日本語", " camelCase", "(", "x", ")", "\n"]),
+    ],
+)
+def test_other_pre_tokenizers_cut_words_their_own_way(llama, tmp_path, pre, words):
+    path, *_ = byte_level(llama, tmp_path / "model.gguf", pre, 300)
+    text, splitter = "".join(words), find_checkpoint(Config(str(path))).tokenizer().pre_tokenizer
+    assert [text[slice(*span)] for _, span in splitter.pre_tokenize_str(text)] == words
 
 
 def test_chat_uses_the_files_own_template_and_tokens(llama, tmp_path):

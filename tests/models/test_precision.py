@@ -101,7 +101,7 @@ def test_a_gguf_vocabulary_is_not_rounded_again(tmp_path, kind, tied):
         (Accelerator(), {}, "bfloat16"),
     ],
 )
-def test_a_k_quant_head_takes_a_byte_a_weight_unless_asked_or_without_a_kernel(
+def test_a_k_quant_head_keeps_its_bits_unless_asked_or_without_a_kernel(
     tmp_path, device, settings, format
 ):
     save_tiny("llama", tmp_path, hidden_size=256, num_hidden_layers=1)

@@ -258,9 +258,13 @@ def test_random_experts_differ_and_are_not_copied(mixture):
 @pytest.mark.parametrize("name", ["nvfp4", "modelopt"])
 def test_a_device_without_nvfp4_expands_it(dense, tmp_path, name):
     folder, plain = quantize(dense, tmp_path, *CASES[name][:2])
-    (found, capacity), (expected, _) = scores(folder), scores(plain)
-    assert "float32 (dequantised from" in capacity.notes["weights"]
-    assert np.abs(found - expected).mean() < 0.02
+    found, expected = Loaded(folder, ops=Ops), Loaded(plain, ops=Ops)
+    assert "float32 (dequantised from" in found.note
+    for key, weight in expected.weights.items():
+        torch.testing.assert_close(found.weights[key].unpack(), weight.unpack(), rtol=BF16, atol=0)
+    (found, capacity), (expected, _) = scores(folder), scores(plain)  # The CPU has it.
+    assert "NVFP4 (as stored)" in capacity.notes["weights"]
+    assert np.abs(found - expected).mean() < 0.05
 
 
 @pytest.mark.parametrize(
@@ -346,6 +350,21 @@ def test_gptq_and_awq_experts_stay_integers(mixture, tmp_path, method, writer):
 def as_gguf(original, root, kind, kinds=None):
     values = write_gguf(original, root / "model.gguf", kind, kinds=kinds)
     return root / "model.gguf", rewrite(original, root / "plain", values)
+
+
+def test_a_device_with_integer_kernels_alone_repacks_q4_0_and_q8_0(dense, tmp_path):
+    class IntegerOps(KeepingOps):
+        stored_kinds = ()
+
+    kinds = {"v_proj.weight": "Q8_0", "down_proj.weight": "Q5_0"}
+    path, plain = as_gguf(dense, tmp_path, "Q4_0", kinds)
+    found, expected = Loaded(path, SECOND_OF_TWO, IntegerOps), Loaded(plain, SECOND_OF_TWO, Ops)
+    assert found.note == (
+        "float32 (dequantised from Q5_0), int4 (repacked without loss from Q4_0), "
+        "int8 (repacked without loss from Q4_0 and Q8_0)"
+    )
+    for key, weight in expected.weights.items():
+        assert torch.equal(found.weights[key].unpack(), weight.unpack())
 
 
 def test_a_gguf_file_keeps_its_blocks_everywhere(dense, tmp_path):

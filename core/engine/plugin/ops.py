@@ -78,8 +78,6 @@ class Ops(SamplingOps):
 
     quantizations: tuple[Quantization, ...] = ()
     """The integer formats that `pack` takes."""
-    block_kinds: tuple[str, ...] = ()
-    """The GGUF types that `pack_blocks` is given an embedding or a head in."""
     stored_kinds: tuple[str, ...] = ()
     """The kinds of `Blocks` and `Minifloats` that `pack_stored` takes, for any matrix."""
     mixed_stacks: bool = False
@@ -105,10 +103,6 @@ class Ops(SamplingOps):
     def pack_quantized(self, matrix: Quantized) -> Weight | None:
         """Copy integers from a checkpoint as they are. None: core dequantises them and says so."""
         return None
-
-    def pack_blocks(self, matrix: Blocks) -> Weight:
-        """Copy a file's blocks with every value unchanged. Core counts a byte for each weight."""
-        return self.pack(matrix.unpack(), "float32")
 
     def pack_stored(self, pieces: Sequence[Blocks | Minifloats]) -> Weight:
         """Copy a checkpoint's own bits: the pieces, one below the other. Core counts their bytes.

@@ -172,13 +172,8 @@ def _keep_stored_values(config: Config, built: BuiltModel, device: Device, ops: 
     """Narrower activations would round a float32 head again, in every step."""
     as_stored = built.parts.wide_activations and config.dtype == "auto" and not config.quantization
     for matrix in built.parts.matrices:
-        kind = built.tensors.fine_kind(matrix.pieces[0].name) if matrix.layer is None else None
-        if kind in ops.stored_kinds:
-            kind = None  # The device computes from it as from any other matrix.
-        if kind in ops.block_kinds and config.quantization != "int4":
-            matrix.as_blocks = True
-        elif kind and as_stored:
-            matrix.wide = True
+        if as_stored and matrix.layer is None:
+            matrix.wide |= built.tensors.left_in_float32(matrix.pieces[0].name)
         matrix.wide &= "float32" in device.dtypes
 
 

@@ -33,6 +33,7 @@ class CpuOps(LoweredOps):
 
     quantizations = ("int8", "int4")
     stored_kinds = stored.KINDS
+    mixed_stacks = True
 
     def __init__(self, kernels: Kernels) -> None:
         super().__init__(torch.float32, torch.device("cpu"))

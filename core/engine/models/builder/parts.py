@@ -45,8 +45,6 @@ class Matrix(Slot[Weight]):
     quantize: bool = True
     wide: bool = False
     """Keep it in float32, whatever the model's dtype."""
-    as_blocks: bool = False
-    """Keep the blocks of its one piece, which the device computes from."""
     linear: bool = False
     """It is only ever given to `Ops.linear`."""
 

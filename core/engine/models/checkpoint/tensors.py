@@ -50,12 +50,11 @@ class NamedTensors:
             return self.checkpoint.expected_storage(name, in_layer)
         return self._on_disk[name].storage if name in self._on_disk else Storage()
 
-    def fine_kind(self, name: str) -> str | None:
-        """A GGUF matrix's type, if neither 16 bits nor `Quantized` can hold it."""
-        source = self._on_disk.get(name)
-        if not source or self.checkpoint.scheme or source.dtype in ("F16", "BF16", "Q4_0", "Q8_0"):
-            return None
-        return source.dtype if any(each.labels for each in self._on_disk.values()) else None
+    def left_in_float32(self, name: str) -> bool:
+        """Whether a quantised GGUF file has this matrix as F32, which its dtype would round."""
+        source = None if self.checkpoint.scheme else self._on_disk.get(name)
+        wide = source is not None and source.dtype == "F32"
+        return wide and any(each.labels for each in self._on_disk.values())
 
     @cached_property
     def _on_disk(self) -> dict[str, Source]:

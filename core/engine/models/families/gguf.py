@@ -409,7 +409,7 @@ _BERT: Names = {
 _BERT_ENDS: Names = {
     "token_embd": "embeddings.word_embeddings",
     "position_embd": "embeddings.position_embeddings",
-    "token_types": "embeddings.token_type_embeddings",
+    "token_types": ("embeddings.token_type_embeddings", undo.as_table),
     "token_embd_norm": "embeddings.LayerNorm",
 }
 

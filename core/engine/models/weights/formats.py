@@ -39,8 +39,6 @@ class Formats:
 
     def usual(self, matrix: Matrix) -> WeightFormat:
         """Its format, as far as that does not depend on its values."""
-        if matrix.as_blocks:
-            return "int8"
         if matrix.wide:
             return "float32"
         if not (self.quantization and matrix.quantize):

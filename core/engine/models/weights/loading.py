@@ -68,9 +68,6 @@ def load_matrix(matrix: Matrix, read: ReadTensor, ops: Ops, formats: Formats) ->
         assert len(stored) == len(pieces)
         matrix.value = ops.pack_stored(stored)
         return Outcome({piece.kind for piece in stored})
-    if matrix.as_blocks and isinstance(blocks := pieces[0], Blocks) and len(pieces) == 1:
-        matrix.value = ops.pack_blocks(blocks)
-        return Outcome(labels, "repacked without loss from")
     integers = join_integers(pieces)
     allowed = integers and formats.allows(matrix, integers.bits)
     if integers and allowed and (weight := ops.pack_quantized(integers)):

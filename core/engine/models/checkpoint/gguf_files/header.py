@@ -61,7 +61,7 @@ class Header:
 
     def outputs(self, name: str) -> int | None:
         """The rows of a matrix that `find` finds."""
-        return entry.shape[-2] if (entry := self.find(f"{name}.weight")) else None
+        return (1, *entry.shape)[-2] if (entry := self.find(f"{name}.weight")) else None
 
 
 class IncompleteHeaderError(ValueError):

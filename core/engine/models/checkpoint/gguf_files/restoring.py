@@ -83,6 +83,12 @@ def flattened(_: Settings, source: Source) -> Source:
     return _computed(lambda values: values, (math.prod(_shape(source)),), source)
 
 
+def as_table(config: Settings, source: Source) -> Source:
+    """A file drops the first axis of a table that has one row."""
+    width = config["hidden_size"]
+    return _computed(lambda values: values, (math.prod(_shape(source)) // width, width), source)
+
+
 def depthwise(_: Settings, source: Source) -> Source:
     """A convolution's taps as [channels, 1, width]. Its bias is as it was."""
     channels, *width = _shape(source)

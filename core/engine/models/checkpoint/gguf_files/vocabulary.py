@@ -6,7 +6,7 @@ from typing import Any
 
 from gguf import TokenType
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, normalizers, pre_tokenizers
-from tokenizers.models import BPE, WordPiece
+from tokenizers.models import BPE, Unigram, WordPiece
 from tokenizers.processors import BertProcessing, TemplateProcessing
 
 from engine.models.checkpoint.added_tokens import INFILL_TOKENS
@@ -54,7 +54,7 @@ def _token(metadata: Mapping[str, Any], key: str) -> Any:
 def build_tokenizer(metadata: Mapping[str, Any]) -> Tokenizer:
     own = {key.removeprefix("tokenizer.ggml."): value for key, value in metadata.items()}
     kind, named = own.get("model"), tokenizer_config(metadata)
-    if kind not in ("gpt2", "llama", "gemma4", "bert"):
+    if kind not in ("gpt2", "llama", "gemma4", "bert", "t5"):
         raise _unsupported(f"a tokenizer of the kind {kind!r}")
     splitting = "gemma4" if kind == "gemma4" else own.get("pre") or "default"
     texts = own.get("tokens", ())
@@ -69,6 +69,8 @@ def build_tokenizer(metadata: Mapping[str, Any]) -> Tokenizer:
     if kind == "llama":
         merges, prefix = _scored_merges(own, tokens, vocabulary), own.get("add_space_prefix", True)
         tokenizer = _sentence_piece(vocabulary, merges, unknown, prefix)
+    elif kind == "t5":
+        tokenizer = _unigram(own)
     elif splitting == "gemma4":
         tokenizer = _sentence_piece(vocabulary, _merges(own), unknown, prefix=False)
     else:
@@ -77,7 +79,7 @@ def build_tokenizer(metadata: Mapping[str, Any]) -> Tokenizer:
     _with_added(tokenizer, metadata, tokens)
     ends = {
         "bos_token": own.get("add_bos_token", bos_by_default),
-        "eos_token": own.get("add_eos_token"),
+        "eos_token": own.get("add_eos_token", kind == "t5"),
     }
     bos, eos = ([name] if wanted and name in named else [] for name, wanted in ends.items())
     if bos or eos:
@@ -151,6 +153,20 @@ def _scored_merges(own: Mapping[str, Any], tokens: Tokens, vocabulary: dict[str,
 
 def _merges(own: Mapping[str, Any]) -> list[Any]:
     return [tuple(merge.split(" ")) for merge in own["merges"]]
+
+
+def _unigram(own: Mapping[str, Any]) -> Tokenizer:
+    pieces = list(zip(own["tokens"], own["scores"], strict=True))
+    tokenizer, steps = Tokenizer(Unigram(pieces, own.get("unknown_token_id", 2))), list[Any]()
+    if table := own.get("precompiled_charsmap"):
+        steps.append(normalizers.Precompiled(bytes(byte & 255 for byte in table)))
+    if own.get("remove_extra_whitespaces"):
+        steps += [normalizers.Replace(Regex(" +"), " "), normalizers.Strip()]
+    tokenizer.normalizer = normalizers.Sequence(steps)
+    scheme = "always" if own.get("add_space_prefix") else "never"
+    tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme=scheme)
+    tokenizer.decoder = decoders.Metaspace(prepend_scheme=scheme)
+    return tokenizer
 
 
 def _word_piece_text(text: str, type: int) -> str:
