@@ -8,7 +8,7 @@ from engine.server.protocol.base import Body, Items, Object, Refused, at_most, f
 from engine.server.protocol.json_text import Json
 from engine.server.protocol.limits import MAX_FIELDS, MAX_MESSAGES, MAX_PARTS, MAX_TOOLS
 from engine.server.protocol.prompts import CachedRequest
-from engine.server.protocol.sampling import Effort, Stops, TokenCount
+from engine.server.protocol.sampling import Effort, TokenCount
 from engine.server.protocol.tools import FunctionName
 
 # The tools that Anthropic's own servers run. Their types end in a date.
@@ -192,7 +192,7 @@ class CountTokensRequest(Body):
 class MessagesRequest(CountTokensRequest, CachedRequest):
     max_tokens: TokenCount
     stream: bool = False
-    stop_sequences: Stops = []
+    stop_sequences: Items[str] = []
     temperature: Annotated[float, Field(ge=0, le=2)] | None = None
     top_p: Annotated[float, Field(ge=0, le=1)] | None = None
     top_k: TokenCount | None = None

@@ -35,7 +35,7 @@ def as_generation(request: MessagesRequest) -> GenerationRequest:
     format = request.output_config.format or request.output_format
     params = SamplingParams(
         **request.model_dump(include={"max_tokens", "temperature", "top_p", "top_k"}),
-        stop=request.stop_sequences,
+        stop=list(filter(None, request.stop_sequences)),
         structured_outputs=json_form(format.schema_, strict=True) if format else None,
     )
     return GenerationRequest(as_conversation(request), params, request.stream, request.cache_salt)
