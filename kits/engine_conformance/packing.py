@@ -64,7 +64,7 @@ class _Trial:
         self._unproven: list[str] = []
 
     def quantized(self) -> str:
-        taken = {}
+        taken: dict[str, None] = {}
         for outputs, uses in _USES.items():
             for name, matrix in quantized_matrices(outputs, self._quick).items():
                 values = matrix.unpack()

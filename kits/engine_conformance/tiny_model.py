@@ -64,7 +64,8 @@ class TinyModel:
     attention: Attention
 
     def __call__(self, ops: Ops, **inputs: Tensor) -> Tensor:
-        return self.model(ops, **inputs)
+        logits: Tensor = self.model(ops, **inputs)
+        return logits
 
 
 def _read(name: str, shape: tuple[int, ...]) -> Tensor:
