@@ -21,7 +21,7 @@ from engine_bench.workloads import BenchRequest, Requests
 def measure_latency(config: Config, plugins: Plugins, requests: Requests, batches: Batches) -> Run:
     """Batches, one after another, streamed."""
     size, skipped = batches.batch_size, batches.num_iters_warmup
-    with AsyncLLM._from_config(config, plugins) as llm:
+    with AsyncLLM._from_config(requests.engine_config(config), plugins) as llm:
         requests.check_fits(llm.max_model_len)
         drawn = iter(requests.draw(size * (skipped + batches.num_iters), llm._model.vocab_size))
         rounds = [
@@ -38,7 +38,7 @@ def measure_latency(config: Config, plugins: Plugins, requests: Requests, batche
 
 def measure_throughput(config: Config, plugins: Plugins, requests: Requests, count: int) -> Run:
     """Every request at once, unstreamed."""
-    with AsyncLLM._from_config(config, plugins) as llm:
+    with AsyncLLM._from_config(requests.engine_config(config), plugins) as llm:
         requests.check_fits(llm.max_model_len)
         run_batch(llm, [requests.warm_up(llm._model.vocab_size)])
         timings = run_batch(llm, requests.draw(count, llm._model.vocab_size))

@@ -39,7 +39,8 @@ def measure_server(
 
     with ExitStack() as stack:
         if target.base_url is None:
-            settings = given_settings(config) | {"max_queued_requests": MAX_PROMPTS}
+            settings = given_settings(requests.engine_config(config))
+            settings |= {"max_queued_requests": MAX_PROMPTS}
             address = stack.enter_context(launch_engine(settings)).address
         else:
             address = Address(target.base_url, target.api_key)

@@ -2,12 +2,12 @@
 
 import json
 import random
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from itertools import cycle, islice
 from pathlib import Path
 from typing import Any
 
-from engine.plugin import EngineError
+from engine.plugin import Config, EngineError
 from engine_bench.options import MAX_LENGTH, Workload
 
 MAX_FILE_BYTES = 256 * 2**20
@@ -48,6 +48,12 @@ class Requests:
     def to_json(self) -> dict[str, object]:
         """The flags that would draw the same requests again."""
         return asdict(self.workload) | {"dataset_name": self.kind, "seed": self.seed}
+
+    def engine_config(self, config: Config) -> Config:
+        """Replies to random prompts repeat themselves, so those get speculation only if asked."""
+        if self._file or config.speculative_config is not None:
+            return config
+        return replace(config, speculative_config={"method": "none"})
 
     def default_count(self, concurrency: int | None) -> int:
         return len(self._file) or (4 * concurrency if concurrency else 64)

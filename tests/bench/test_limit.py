@@ -4,8 +4,8 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from engine.models.checkpoint.checkpoint import Checkpoint
 from engine.models.registry import decoder_spec, model_spec
-from engine.plugin import Peaks
-from engine_bench.limit import Limit, model_costs
+from engine.plugin import Capacity, Config, Limits, Peaks
+from engine_bench.limit import Limit, measure_limit, model_costs
 from engine_bench.timing import Timing
 from tests.support.models import load_reference
 
@@ -60,6 +60,16 @@ def test_a_separate_embedding_table_is_not_read(tiny_llama):
     sizes = {n: p.nbytes for n, p in load_reference(tiny_llama).named_parameters() if p.dim() == 2}
     costs = model_costs(model_spec(Checkpoint(tiny_llama)), sum(sizes.values()), 0)
     assert costs.step_bytes == sum(sizes.values()) - sizes["model.embed_tokens.weight"]
+
+
+@pytest.mark.parametrize(("bits", "peak"), [(4.8, "int4"), (8.5, "int8"), (16, None)])
+def test_weights_that_are_stored_quantised_get_the_integer_peak(
+    tiny_llama, monkeypatch, bits, peak
+):
+    weights = sum(p.numel() for p in load_reference(tiny_llama).parameters() if p.dim() == 2)
+    capacity = Capacity(Limits(1, 1, 1, 1), 1, 1, int(weights * bits / 8), 1, 1, {})
+    monkeypatch.setattr("engine_bench.limit.measure_peaks", lambda config: config.quantization)
+    assert measure_limit(Config(str(tiny_llama)), capacity).peaks == peak
 
 
 def test_reading_and_multiplying_may_overlap(spec):

@@ -1,7 +1,7 @@
 import pytest
 from tokenizers import Tokenizer
 
-from engine.plugin import EngineError
+from engine.plugin import Config, EngineError
 from engine_bench.options import Workload
 from engine_bench.workloads import Requests
 from tests.support.models import GPT2, real_folder
@@ -85,3 +85,11 @@ def test_flags_that_contradict_the_workload_are_refused():
         Requests(Workload(dataset_name="jsonl"), seed=0)
     with pytest.raises(EngineError, match="--prefix-len is for"):
         Requests(Workload(dataset_name="random", prefix_len=8), seed=0)
+
+
+def test_random_prompts_get_speculation_only_if_it_is_asked_for(tmp_path):
+    (file := tmp_path / "prompts.jsonl").write_text('{"prompt": "Hello"}')
+    random, real = Requests(Workload(), 0), Requests(Workload(dataset_path=file), 0)
+    default, asked = Config("m"), Config("m", speculative_config={"method": "ngram"})
+    assert random.engine_config(default).speculative_config == {"method": "none"}
+    assert (random.engine_config(asked), real.engine_config(default)) == (asked, default)
