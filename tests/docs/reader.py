@@ -63,6 +63,7 @@ class Reader:
         else:
             arguments, block = [], replace(block, code=block.code.replace(SMALL, self.model))
         if block.file:
+            Path(block.file).parent.mkdir(parents=True, exist_ok=True)
             Path(block.file).write_text(block.code, "utf-8")
         elif block.language == "python":
             program = compile(self._addressed(block.code), block.place, "exec")
