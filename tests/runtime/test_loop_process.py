@@ -1,6 +1,7 @@
 """The loop in a process of its own. The reference is the same loop on a thread."""
 
 import asyncio
+import json
 import os
 import shutil
 import signal
@@ -27,7 +28,7 @@ from engine_cpu.platform import CpuPlatform
 from tests.executor.workers import POISON, gone, tiny, workers, write_crashing_plugin
 from tests.support import pooling
 from tests.support.adapters import save_adapter
-from tests.support.server import wait_for
+from tests.support.server import serve, wait_for
 
 loops = partial(workers, module="engine.runtime.loop_child")
 SEEDED = SamplingParams(seed=1, max_tokens=40, ignore_eos=True)
@@ -241,3 +242,21 @@ def test_it_outlives_ctrl_c_but_not_its_parent(tiny_llama):
         finally:
             script.kill()
     wait_for(lambda: gone(child))
+
+
+@pytest.mark.slow
+def test_a_server_holds_a_model_to_a_tool_and_ends_it_on_ctrl_c(tiny_chat_llama):
+    schema = {"type": "object", "properties": {"n": {"enum": [7]}}, "required": ["n"]}
+    function = {"name": "pick", "parameters": schema | {"additionalProperties": False}}
+    body = {"messages": [{"role": "user", "content": "Hi"}], "tool_choice": "required"}
+    body |= {"tools": [{"type": "function", "function": function}], "parallel_tool_calls": False}
+    with serve(tiny_chat_llama, "--loop-mode=process", "--cpu-threads=1") as server:
+        reply = server.http.post("/v1/chat/completions", json=body | {"seed": 0}).json()
+        (call,) = reply["choices"][0]["message"]["tool_calls"]
+        assert json.loads(call["function"]["arguments"]) == {"n": 7}
+        assert server.metrics()["engine_steps_total"] > 0
+        (child,) = loops(server.process.pid)
+        server.process.send_signal(signal.SIGINT)
+        assert server.process.wait(60) == 0
+        assert gone(child)
+        assert "Traceback" not in server.log
