@@ -7,7 +7,6 @@ from functools import partial
 
 import numpy as np
 
-from engine.discovery.speculative import SpeculativeConfig
 from engine.models.weights.estimate import estimate
 from engine.plugin import Config, EngineError, Limits, Quantization, StepPlan
 from engine.plugin.plan import most_blocks
@@ -30,7 +29,8 @@ def size(count: float) -> str:
 
 def check_setup(config: Config, setup: Setup, free: int) -> None:
     """Refuse what cannot be served in `free` bytes, or at all. It reads no weights."""
-    if SpeculativeConfig.requested(config) and any(t.recurrent for t in setup.cache.tables):
+    speculates = config.speculative_config and config.speculative_config.get("method") != "none"
+    if speculates and any(t.recurrent for t in setup.cache.tables):
         raise EngineError(
             "Speculative decoding cannot serve a model with recurrent state, which cannot be "
             "taken back after a wrong guess. Leave out --speculative-config."
