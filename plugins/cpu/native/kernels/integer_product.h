@@ -4,6 +4,7 @@
 // into bytes that stay in L1 while every tile of rows passes over them.
 #pragma once
 
+#include "../stage.h"
 #include "formats/all.h"
 #include "integer_tile.h"
 
@@ -17,6 +18,10 @@ struct Operand {
 
 using PanelSums = float (*)[kPanel];
 
+// Whether loops written out for a format repay the time that they take to compile.
+template <class Stored>
+constexpr bool kUnrolled = kHasDotProducts && !Stored::kSlow;
+
 template <class Stored>
 __attribute__((noinline)) void add_one_row(const char* x, const char* panel, int blocks, float* out) {
   constexpr int bytes = Stored::kShape.bytes(), groups = Stored::kGroups;
@@ -24,14 +29,16 @@ __attribute__((noinline)) void add_one_row(const char* x, const char* panel, int
   F sums[kVectors][1][1];
   std::memcpy(sums, out, sizeof sums);
   const auto add_vector = [&](int vector) __attribute__((always_inline)) {
+    // Requests for what lies ahead are spread evenly over the work: a burst of them stalls the core.
+    constexpr int lines = groups > 1 ? ceil_div(bytes, 64 * kVectors) : ceil_div(bytes, 64);
+    constexpr int parts = groups > 1 ? groups : kVectors;
+    const char* ahead = panel + kLeadBytes + (groups > 1 ? vector * (bytes / kVectors) : 0);
     const Stored columns(panel, vector, nullptr);
     UNROLL for (int index = 0; index < groups; ++index) {
-      // The requests for what lies ahead are spread evenly over the work.
-      constexpr int lines = ceil_div(bytes, 64), each = ceil_div(lines, kVectors * groups);
-      UNROLL for (int i = 0; i < each; ++i) {
-        constexpr int step = ceil_div(bytes, kVectors * groups * each);
-        __builtin_prefetch(panel + kLeadBytes + ((vector * groups + index) * each + i) * step, 0, 2);
-      }
+      const int part = groups > 1 ? index : vector;
+      if (index) not_before(ahead, sums[vector][0][0]);
+      const int first = share(lines, part, parts), end = share(lines, part + 1, parts);
+      UNROLL for (int line = first; line < end; ++line) __builtin_prefetch(ahead + 64 * line, 0, 2);
       const Group group = decoded(columns, index);
       add_group<method_for(Stored::kCoding)>(
           sums[vector], x + index * sizeof(QuantizedGroup), 0, gain,
@@ -53,6 +60,16 @@ __attribute__((noinline)) void add_one_row(const char* x, const char* panel, int
   std::memcpy(out, sums, sizeof sums);
 }
 
+// Requests for memory, a little with each piece of work.
+struct Requests {
+  const char *at, *until;
+  int step;  // bytes
+
+  INLINE void some() {
+    for (until += step; at < until; at += 64) __builtin_prefetch(at, 0, 2);
+  }
+};
+
 // Decoded weights: eight lines of codes for each group, and a line for each scale and minimum.
 struct Stretch {
   static constexpr int kGroups = 16, kScales = 8, kMinima = 10, kLines = 12;
@@ -65,7 +82,8 @@ struct Stretch {
 
 template <class Stored>
 __attribute__((noinline)) void decode(const char* panel, int blocks, const uint32_t* codebook,
-                                      Stretch& out) {
+                                      Stretch& out, Requests& requests) {
+  Requests ahead = requests;
   constexpr bool in_place = Stored::kFormat == Format::Q8_0;
   out.codes = in_place ? panel : reinterpret_cast<const char*>(out.lines);
   out.group_bytes = in_place ? Stored::kShape.bytes() : sizeof out.lines[0];
@@ -77,6 +95,7 @@ __attribute__((noinline)) void decode(const char* panel, int blocks, const uint3
       to = reinterpret_cast<decltype(to)>(*to + vector * kLanes);
       asm("" : "+r"(to));  // Or every line gets an address of its own, on the stack.
       const auto decode_group = [&](int index) __attribute__((always_inline)) {
+        if (index % 2 == 0 && !in_place) ahead.some();
         const Group group = decoded(columns, index);
         const auto lines = to + index * Stretch::kLines;
         UNROLL for (int step = 0; step < (in_place ? 0 : 8); ++step)
@@ -86,28 +105,15 @@ __attribute__((noinline)) void decode(const char* panel, int blocks, const uint3
           if (Stored::kCoding.minimum) store(lines[Stretch::kMinima + run], group.minima[run]);
         }
       };
-      if constexpr (Stored::kSlow) {
+      if constexpr (!kUnrolled<Stored>) {
         _Pragma("GCC unroll 1") for (int index = 0; index < Stored::kGroups; ++index) decode_group(index);
       } else {
         UNROLL for (int index = 0; index < Stored::kGroups; ++index) decode_group(index);
       }
     }
   }
+  requests = ahead;
 }
-
-// Requests for memory, a few with each group that a tile works on.
-struct Requests {
-  const char* at;
-  int count, step;
-
-  // So that `times` calls of `some` reach all of these bytes.
-  Requests(const char* at, int bytes, int times)
-      : at(at), count(ceil_div(bytes, 64 * times)), step(ceil_div(bytes, count * times)) {}
-
-  INLINE void some() {
-    _Pragma("GCC unroll 1") for (int i = count; i > 0; --i, at += step) __builtin_prefetch(at, 0, 2);
-  }
-};
 
 // M rows times kTileVectors vectors, from `column` on.
 template <Method How, int M>
@@ -134,14 +140,13 @@ __attribute__((noinline, noclone)) void add_tile(const char* x, ptrdiff_t stride
   UNROLL for (int m = 0; m < M; ++m) {
     UNROLL for (int n = 0; n < N; ++n) store(out[m] + column + n * kLanes, sums[m][n]);
   }
-  requests.at = ahead.at;
+  requests = ahead;
 }
 
 template <Method How>
 __attribute__((noinline)) void add_stretch(Operand in, const Stretch& weights, int gain,
-                                           PanelSums out, const char* ahead, int bytes) {
+                                           PanelSums out, Requests& requests) {
   const int tiles = ceil_div(in.rows, kIntRows);
-  Requests requests(ahead, bytes, tiles * kVectors / kTileVectors * weights.groups);
   for (int tile = 0, row = 0; tile < tiles; ++tile) {
     const int count = min(kIntRows, ceil_div(in.rows - row, tiles - tile));
     with_rows<kIntRows>(count, [&]<int M>() {
@@ -157,16 +162,22 @@ inline void add_products(const Band& band, int panel, Operand in, PanelSums out)
   const char* const stored = band.panel(panel);
   const int blocks = band.blocks();
   with_integers(band.format, [&]<class Stored>() {
-    if constexpr (!Stored::kSlow) {
+    if constexpr (kUnrolled<Stored>) {
       if (in.rows == 1) return add_one_row<Stored>(in.x, stored, blocks, out[0]);
     }
     constexpr int most = Stretch::kGroups / Stored::kGroups, bytes = Stored::kShape.bytes();
+    // The next stretch is fetched meanwhile. Decoding takes about as long as two rows.
+    constexpr int in_decoding = kVectors * most * ceil_div(Stored::kGroups, 2);
+    const int in_tiles = ceil_div(in.rows, kIntRows) * kVectors / kTileVectors * Stretch::kGroups;
+    const int early = Stored::kFormat == Format::Q8_0 ? 0 : most * bytes * 2 / (in.rows + 2);
+    const int steps[2] = {ceil_div(early, in_decoding), ceil_div(most * bytes - early, in_tiles)};
     Stretch weights;
     for (int block = 0; block < blocks; block += most) {
-      const int count = min(most, blocks - block);
-      decode<Stored>(stored + block * bytes, count, band.codebook, weights);
-      add_stretch<method_for(Stored::kCoding)>(in, weights, gain_for(Stored::kCoding), out,
-                                               stored + (block + most) * bytes, count * bytes);
+      const char* next = stored + (block + most) * bytes;
+      Requests requests{next, next, steps[0]};
+      decode<Stored>(stored + block * bytes, min(most, blocks - block), band.codebook, weights, requests);
+      requests.step = steps[1];
+      add_stretch<method_for(Stored::kCoding)>(in, weights, gain_for(Stored::kCoding), out, requests);
       in.x += weights.groups * sizeof(QuantizedGroup);
     }
   });

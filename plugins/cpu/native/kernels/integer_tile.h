@@ -14,8 +14,6 @@ struct Method {
   int run;
   bool narrow;  // A run's sums fit in 16 bits.
   bool minimum;
-
-  constexpr int runs() const { return kPanel / run; }
 };
 
 constexpr Method method_for(Coding coding) {
@@ -54,7 +52,7 @@ INLINE void add_group(F (&sums)[M][N], const char* x, ptrdiff_t stride, Shorts g
   constexpr bool as_float = !How.narrow && How.run == kPanel && kHasFma;
   constexpr bool biased = !How.minimum && (How.narrow || kWeightBias);
   const auto row = [&](int m) { return reinterpret_cast<const QuantizedGroup*>(x + m * stride); };
-  UNROLL for (int run = 0; run < How.runs(); ++run) {
+  UNROLL for (int run = 0; run < kPanel / How.run; ++run) {
     I dots[M][N];
     UNROLL for (int m = 0; m < M; ++m) {
       const I start = !as_float ? I{} : How.minimum ? I(splat(kRounder)) : splat(row(m)->start);

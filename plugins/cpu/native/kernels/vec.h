@@ -290,22 +290,40 @@ INLINE I dot_bytes(I sum, I w, I a) {
 #endif
 }
 #endif
+#if defined(__AVX2__) || defined(__ARM_FEATURE_DOTPROD)
+constexpr bool kHasDotProducts = true;
+#else
+constexpr bool kHasDotProducts = false;
+#endif
 I widened(I sums, Shorts gain);
 I dot_narrow(I sums, I w, I a);
 
 // Each byte, which is below 16, picks one of the table's.
 using Table = Vector<uint8_t, 16>;
-INLINE U look_up(Table table, U indices) {
 #if defined(__AVX512F__)
+INLINE U look_up(Table table, U indices) {
   return U(_mm512_shuffle_epi8(_mm512_broadcast_i32x4(__m128i(table)), Native(indices)));
+}
 #elif defined(__AVX2__)
+INLINE U look_up(Table table, U indices) {
   return U(_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(__m128i(table)), Native(indices)));
+}
 #elif defined(__aarch64__)
-  return U(vqtbl1q_u8(table, uint8x16_t(indices)));
+INLINE U look_up(Table table, U indices) { return U(vqtbl1q_u8(table, uint8x16_t(indices))); }
 #else
+__attribute__((noinline, const)) inline U look_up(Table table, U indices) {
   Octets bytes = Octets(indices);
   for (int i = 0; i < 16; ++i) bytes[i] = table[bytes[i]];
   return U(bytes);
+}
+#endif
+
+// Keeps the compiler from using the address until it has computed the value. It costs nothing.
+INLINE void not_before(const char*& address, F value) {
+#if defined(__x86_64__)
+  asm volatile("" : "+r"(address) : "v"(value));
+#elif defined(__aarch64__)
+  asm volatile("" : "+r"(address) : "w"(value));
 #endif
 }
 
