@@ -15,8 +15,13 @@ MIB = 2**20
 def results(ours=140, limit=400, peak=1650, start=4.9):
     row = {"limit": limit, "engine": {"median": ours}, "llama": {"median": 100}}
     return {
-        "shape": "moe", "format": "Q4_K_M", "layers": 3, "rows": {"decode": row, "batch": row},
-        "file_bytes": 1000 * MIB, "kv_tokens": 10, "kv_bytes": MIB,
+        "shape": "moe",
+        "format": "Q4_K_M",
+        "layers": 3,
+        "rows": {"decode": row, "batch": row},
+        "file_bytes": 1000 * MIB,
+        "kv_tokens": 10,
+        "kv_bytes": MIB,
         "engine": {"peak_bytes": peak * MIB, "start_seconds": start},
         "llama": {"peak_bytes": 1200 * MIB, "start_seconds": 2},
     }
@@ -51,9 +56,14 @@ def test_a_shape_has_the_weights_that_transformers_gives_it(name, model_type):
     shape = shapes.SHAPES[name]
     config = AutoConfig.for_model(
         model_type,
-        hidden_size=shape.hidden, num_hidden_layers=2, vocab_size=shapes.VOCABULARY,
-        intermediate_size=shape.mlp, moe_intermediate_size=shape.mlp, head_dim=128,
-        num_key_value_heads=shape.kv_heads, tie_word_embeddings=True,
+        hidden_size=shape.hidden,
+        num_hidden_layers=2,
+        vocab_size=shapes.VOCABULARY,
+        intermediate_size=shape.mlp,
+        moe_intermediate_size=shape.mlp,
+        head_dim=128,
+        num_key_value_heads=shape.kv_heads,
+        tie_word_embeddings=True,
     )
     with torch.device("meta"):
         expected = AutoModelForCausalLM.from_config(config).num_parameters()

@@ -40,7 +40,7 @@ def loaded(model, device, **settings):
     setup = build_setup(config, [find_checkpoint(config)], device, backends, Shard())
     [built] = setup.models
     with stored_tensors(built.tensors, built.parts.names) as read:
-        load_weights(built.parts, read, setup.ops, formats_of(config, built))
+        load_weights(built.parts, read, setup.ops, formats_of(config, built, setup.ops))
     return setup, built.parts
 
 

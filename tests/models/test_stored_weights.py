@@ -91,7 +91,9 @@ class Loaded:
             if dummy
             else stored_tensors(files, parts.names) as read
         ):
-            self.note = load_weights(parts, read, self.setup.ops, formats_of(self.config, built))
+            self.note = load_weights(
+                parts, read, self.setup.ops, formats_of(self.config, built, self.setup.ops)
+            )
         self.weights = {(each.layer, each.role): each.value for each in parts.matrices}
 
     def kinds(self):

@@ -7,7 +7,7 @@ from engine.plugin.family import ModelFamily
 
 DType = Literal["float32", "bfloat16", "float16"]
 Quantization = Literal["int8", "int4"]
-WeightFormat = DType | Quantization
+WeightFormat = DType | Quantization | Literal["int5"]
 
 
 def setting(

@@ -78,6 +78,9 @@ class Ops(SamplingOps):
 
     quantizations: tuple[Quantization, ...] = ()
     """The integer formats that `pack` takes."""
+    int5_block: int | None = None
+    """If set, `pack` also takes "int5" for a matrix whose inputs divide by it. Under int4, core
+    then asks for that where errors cost most."""
     stored_kinds: tuple[str, ...] = ()
     """The kinds of `Blocks` and `Minifloats` that `pack_stored` takes, for any matrix."""
     mixed_stacks: bool = False

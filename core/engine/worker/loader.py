@@ -58,7 +58,7 @@ class Loader:
         check_setup(config, setup, self._peers.free_memory())
         dummy, forms = config.load_format == "dummy", []
         for built in setup.models:
-            formats, parts = formats_of(config, built), built.parts
+            formats, parts = formats_of(config, built, setup.ops), built.parts
             self._peers.connect(parts)
             files = built.tensors
             source = (

@@ -127,7 +127,9 @@ def _weight_bytes(config: Config, setup: Setup, quantization: Quantization) -> i
 
     def packed(config: Config) -> int:
         return sum(
-            estimate(parts.matrices, formats_of(config, built), built.tensors, setup.ops).bytes
+            estimate(
+                parts.matrices, formats_of(config, built, setup.ops), built.tensors, setup.ops
+            ).bytes
             for built in setup.models
             for parts in built.weights
         )

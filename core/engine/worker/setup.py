@@ -156,7 +156,7 @@ def build_setup(
     choose = partial(choose_backend, backends, device=device, forced=config.attention_backend)
     cache = KvCache(config, device, [m.parts for m in models], [m.parts for m in whole], choose)
     estimates = [
-        estimate(each.matrices, formats_of(config, m), m.tensors, ops)
+        estimate(each.matrices, formats_of(config, m, ops), m.tensors, ops)
         for m in models
         for each in m.weights
     ]
@@ -181,5 +181,5 @@ def _unpacked_bytes(models: Sequence[BuiltModel], ops: Ops) -> int:
     return ops.dtype.itemsize * sum(each.size for m in models for each in m.parts.constants)
 
 
-def formats_of(config: Config, built: BuiltModel) -> Formats:
-    return Formats(built.spec.num_layers, built.parts.dtype, config.quantization)
+def formats_of(config: Config, built: BuiltModel, ops: Ops) -> Formats:
+    return Formats(built.spec.num_layers, built.parts.dtype, config.quantization, ops.int5_block)

@@ -26,7 +26,7 @@ from engine_cpu.kernels import Kernels, rows_of
 from engine_cpu.ops import CpuOps
 from engine_cpu.pages import map_pages
 from engine_cpu.priority import ATTENTION
-from engine_cpu.weights import layout_for
+from engine_cpu.weights import LARGE_BLOCK, layout_for
 
 
 class CpuDevice(Device):
@@ -69,7 +69,7 @@ class CpuDevice(Device):
         multiply_adds = 4e9 * self._kernels.threads
         program = self._kernels.program()
         program.read_peak(rows_of(data))
-        program.multiply_peak(layout_for(format, 256), multiply_adds)
+        program.multiply_peak(layout_for(format, LARGE_BLOCK), multiply_adds)
         reading, multiplying = (np.diff([program.trace() for _ in range(10)]).min(0) / 1e9).tolist()
         return Peaks(data.nbytes / reading, 2 * multiply_adds / multiplying)
 

@@ -32,6 +32,7 @@ class CpuOps(LoweredOps):
     """An eager op runs the way a step does: as a recording, of that one call."""
 
     quantizations = ("int8", "int4")
+    int5_block = weights.LARGE_BLOCK
     stored_kinds = stored.KINDS
     mixed_stacks = True
 

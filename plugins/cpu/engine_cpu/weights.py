@@ -13,6 +13,8 @@ from engine_cpu.codebooks import codebook_of
 from engine_cpu.kernels import Kernels, groups_in, regular, rows_of
 from engine_cpu.pages import Slabs
 
+LARGE_BLOCK = 256
+
 
 class Placed(NamedTuple):
     """Neighbouring outputs of one format, and where they lie in a weight's bytes."""
@@ -65,12 +67,12 @@ class PanelWeight(Weight):
 
 
 def layout_for(format: WeightFormat, inputs: int) -> Format:
-    """What weights are rounded to. Blocks of 256 spend fewer bits on their scales."""
-    if format == "int4" and inputs % 256 == 0:
-        return Format.Q4_K
-    if format == "int5" and inputs % 256 == 0:
-        return Format.Q5_K
-    return Format.Q8_0 if format in ("int5", "int8") else Format[format]
+    """What weights are rounded to. Large blocks spend fewer bits on their scales."""
+    if format == "int4" and inputs % LARGE_BLOCK:
+        return Format.int4
+    return {"int4": Format.Q4_K, "int5": Format.Q5_K, "int8": Format.Q8_0}.get(format) or Format[
+        format
+    ]
 
 
 def pack(kernels: Kernels, slabs: Slabs, matrix: Tensor, format: WeightFormat) -> PanelWeight:

@@ -89,10 +89,10 @@ NB_MODULE(_native, m) {
         new (self) Rows{at<char>(data),    stride, capacity,   width, encoding,
                         at<int32_t>(live), parts,  part_stride};
       });
-  nb::class_<Band>(m, "Band")
-      .def("__init__", [](Band* self, uintptr_t data, Format format, int first, int outputs,
-                          int inputs, uintptr_t factors, uintptr_t codebook) {
-        new (self) Band{at<char>(data), format, first, outputs, inputs, at<float>(factors),
+  nb::class_<Band>(m, "Band").def(
+      "__init__", [](Band* self, uintptr_t data, Format format, int first, int outputs, int inputs,
+                     uintptr_t factors, uintptr_t codebook) {
+        new (self) Band{at<char>(data),        format, first, outputs, inputs, at<float>(factors),
                         at<uint32_t>(codebook)};
       });
   nb::class_<Matrix>(m, "Matrix").def(nb::init<std::vector<Band>>());

@@ -5,22 +5,29 @@ from torch import Tensor
 from engine.models.builder.parts import Matrix
 from engine.plugin import DType, Quantization, WeightFormat
 
-BITS = {"float32": 32, "bfloat16": 16, "float16": 16, "int8": 8.5, "int4": 4.75}
+BITS = {"float32": 32, "bfloat16": 16, "float16": 16, "int8": 8.5, "int5": 5.5, "int4": 4.75}
 """For each weight, with its share of the scales."""
 _OUTLIER = 30  # standard deviations
 
 
 class Formats:
-    """Under int4, the matrices whose errors cost most for their size stay at int8.
+    """Under int4, the matrices whose errors cost most for their size get more bits.
 
-    Those are the last layer's, and the MLP outputs that hold an outlier, which is how a model
-    makes the huge activations that its attention rests on. The latter are kept to one layer in
-    eight.
+    The head, attention's inputs and the last layers get int5, or else the last layer gets int8.
+    So do the MLP outputs that hold an outlier, which is how a model makes the huge activations
+    that its attention rests on: those get int8, in one layer of eight at most.
     """
 
-    def __init__(self, layers: int, dtype: DType, quantization: Quantization | None) -> None:
+    def __init__(
+        self,
+        layers: int,
+        dtype: DType,
+        quantization: Quantization | None,
+        int5_block: int | None = None,
+    ) -> None:
         self.asked: WeightFormat = quantization or dtype
-        self._last = layers - 1
+        self._layers = layers
+        self._int5_block = int5_block
         self._dtype = dtype
         self.quantization = quantization
         self._outliers_left = layers // 8
@@ -43,7 +50,13 @@ class Formats:
             return "float32"
         if not (self.quantization and matrix.quantize):
             return self._dtype
-        return "int8" if matrix.layer == self._last else self.quantization
+        if self.quantization != "int4":
+            return self.quantization
+        from_end = None if matrix.layer is None else self._layers - matrix.layer
+        if not self._int5_block or matrix.shape[1] % self._int5_block:
+            return "int8" if from_end == 1 else "int4"
+        late = from_end is not None and from_end <= max(self._layers // 16, 1)
+        return "int5" if late or matrix.role in ("qkv", "head") else "int4"
 
 
 def _has_outlier(matrix: Tensor) -> bool:

@@ -78,7 +78,7 @@ def load_matrix(matrix: Matrix, read: ReadTensor, ops: Ops, formats: Formats) ->
     del pieces, integers
     format = formats.choose(matrix, values)
     matrix.value = ops.pack(values, format)
-    how = "quantised again from" if format in ops.quantizations else "dequantised from"
+    how = "quantised again from" if format.startswith("int") else "dequantised from"
     return Outcome(labels, how, route.why)
 
 

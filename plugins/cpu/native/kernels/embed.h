@@ -39,9 +39,12 @@ inline void unpack(const Band& band, int row, int index, float (&w)[kPanel]) {
     const int vector = (index % groups * kPanel + i) * kPanel + column - lane;
     switch (band.format) {
       case Format::float32: w[i] = __builtin_bit_cast(float, word(i)); break;
-      case Format::bfloat16: w[i] = __builtin_bit_cast(float, word(i / 2) >> i % 2 * 16 << 16); break;
+      case Format::bfloat16:
+        w[i] = __builtin_bit_cast(float, word(i / 2) >> i % 2 * 16 << 16);
+        break;
       case Format::float16: w[i] = load_float16(block + 2 * vector)[lane]; break;
-      default: w[i] = load_fp8(block + vector)[lane] * kFp8Factor * __builtin_bit_cast(float, word(32));
+      default:
+        w[i] = load_fp8(block + vector)[lane] * kFp8Factor * __builtin_bit_cast(float, word(32));
     }
   }
 }

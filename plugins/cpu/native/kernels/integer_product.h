@@ -23,13 +23,15 @@ template <class Stored>
 constexpr bool kUnrolled = kHasDotProducts && !Stored::kSlow;
 
 template <class Stored>
-__attribute__((noinline)) void add_one_row(const char* x, const char* panel, int blocks, float* out) {
+__attribute__((noinline)) void add_one_row(const char* x, const char* panel, int blocks,
+                                           float* out) {
   constexpr int bytes = Stored::kShape.bytes(), groups = Stored::kGroups;
   const Shorts gain = Shorts{} + int16_t(gain_for(Stored::kCoding));
   F sums[kVectors][1][1];
   std::memcpy(sums, out, sizeof sums);
   const auto add_vector = [&](int vector) __attribute__((always_inline)) {
-    // Requests for what lies ahead are spread evenly over the work: a burst of them stalls the core.
+    // Requests for what lies ahead are spread evenly over the work: a burst of them stalls the
+    // core.
     constexpr int lines = groups > 1 ? ceil_div(bytes, 64 * kVectors) : ceil_div(bytes, 64);
     constexpr int parts = groups > 1 ? groups : kVectors;
     const char* ahead = panel + kLeadBytes + (groups > 1 ? vector * (bytes / kVectors) : 0);
@@ -91,7 +93,7 @@ __attribute__((noinline)) void decode(const char* panel, int blocks, const uint3
   for (int block = 0; block < blocks; ++block, panel += Stored::kShape.bytes()) {
     _Pragma("GCC unroll 1") for (int vector = 0; vector < kVectors; ++vector) {
       const Stored columns(panel, vector, codebook);
-      float(*to)[kPanel] = out.lines[block * Stored::kGroups];
+      float (*to)[kPanel] = out.lines[block * Stored::kGroups];
       to = reinterpret_cast<decltype(to)>(*to + vector * kLanes);
       asm("" : "+r"(to));  // Or every line gets an address of its own, on the stack.
       const auto decode_group = [&](int index) __attribute__((always_inline)) {
@@ -106,7 +108,8 @@ __attribute__((noinline)) void decode(const char* panel, int blocks, const uint3
         }
       };
       if constexpr (!kUnrolled<Stored>) {
-        _Pragma("GCC unroll 1") for (int index = 0; index < Stored::kGroups; ++index) decode_group(index);
+        _Pragma("GCC unroll 1") for (int index = 0; index < Stored::kGroups; ++index)
+            decode_group(index);
       } else {
         UNROLL for (int index = 0; index < Stored::kGroups; ++index) decode_group(index);
       }
@@ -117,8 +120,9 @@ __attribute__((noinline)) void decode(const char* panel, int blocks, const uint3
 
 // M rows times kTileVectors vectors, from `column` on.
 template <Method How, int M>
-__attribute__((noinline, noclone)) void add_tile(const char* x, ptrdiff_t stride, const Stretch& weights,
-                                        int16_t gain, int column, PanelSums out, Requests& requests) {
+__attribute__((noinline, noclone)) void add_tile(const char* x, ptrdiff_t stride,
+                                                 const Stretch& weights, int16_t gain, int column,
+                                                 PanelSums out, Requests& requests) {
   constexpr int N = kTileVectors;
   Requests ahead = requests;
   F sums[M][N];
@@ -151,7 +155,8 @@ __attribute__((noinline)) void add_stretch(Operand in, const Stretch& weights, i
     const int count = min(kIntRows, ceil_div(in.rows - row, tiles - tile));
     with_rows<kIntRows>(count, [&]<int M>() {
       for (int column = 0; column < kPanel; column += kTileVectors * kLanes)
-        add_tile<How, M>(in.x + row * in.stride, in.stride, weights, gain, column, out + row, requests);
+        add_tile<How, M>(in.x + row * in.stride, in.stride, weights, gain, column, out + row,
+                         requests);
     });
     row += count;
   }
@@ -175,9 +180,11 @@ inline void add_products(const Band& band, int panel, Operand in, PanelSums out)
     for (int block = 0; block < blocks; block += most) {
       const char* next = stored + (block + most) * bytes;
       Requests requests{next, next, steps[0]};
-      decode<Stored>(stored + block * bytes, min(most, blocks - block), band.codebook, weights, requests);
+      decode<Stored>(stored + block * bytes, min(most, blocks - block), band.codebook, weights,
+                     requests);
       requests.step = steps[1];
-      add_stretch<method_for(Stored::kCoding)>(in, weights, gain_for(Stored::kCoding), out, requests);
+      add_stretch<method_for(Stored::kCoding)>(in, weights, gain_for(Stored::kCoding), out,
+                                               requests);
       in.x += weights.groups * sizeof(QuantizedGroup);
     }
   });

@@ -51,7 +51,8 @@ class SegmentLinear : public Stage {
         product_(weight, outputs, epilogue, out),
         matrices_(weight.outputs() / outputs),
         cuts_(ceil_div(product_.panels,
-                       max<int>(kTaskBytes / product_.halves / weight.bands[0].panel_bytes(), 1))) {}
+                       max<int>(kTaskBytes / product_.halves / weight.bands[0].panel_bytes(), 1))) {
+  }
 
   int plan(int) override {
     const auto each_choice = [&](auto visit) {

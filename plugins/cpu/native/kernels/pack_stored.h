@@ -64,7 +64,8 @@ inline void pack_minifloats(const Sources& from, int inputs, int scales, char* t
       }
       for (int i = 0; i < 4; ++i) {
         const auto four = [&](int word) { return load<U>(words[word]) >> i % 2 * 16 & 0xffff; };
-        store(to + i * kLine + 4 * first, one_to_a_byte(four(i / 2)) | one_to_a_byte(four(2 + i / 2)) << 4);
+        store(to + i * kLine + 4 * first,
+              one_to_a_byte(four(i / 2)) | one_to_a_byte(four(2 + i / 2)) << 4);
       }
     }
   }
@@ -86,7 +87,8 @@ inline void pack_fp8(const Sources& from, int inputs, char* to) {
 
 inline StagePtr pack_stored(std::vector<StoredRows> sources, Band target) {
   std::vector<int> ends;
-  for (const StoredRows& each : sources) ends.push_back((ends.empty() ? 0 : ends.back()) + each.count);
+  for (const StoredRows& each : sources)
+    ends.push_back((ends.empty() ? 0 : ends.back()) + each.count);
   return each_row({.capacity = target.end_panel() - target.first_panel()}, 1, [=](int index) {
     const int panel = target.first_panel() + index;
     Sources from;

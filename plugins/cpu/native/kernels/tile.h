@@ -96,7 +96,8 @@ struct Tile {
     constexpr BlockShape shape = shape_of(Weights);
     for (int i = 0; i < inputs; i += shape.inputs, panel += shape.bytes()) {
       Tile block;
-      block.add(x + i * sizeof(float), stride, panel, first, min(shape.inputs, inputs - i), prefetch);
+      block.add(x + i * sizeof(float), stride, panel, first, min(shape.inputs, inputs - i),
+                prefetch);
       prefetch.advance<kLine>();
       UNROLL for (int n = 0; n < N; ++n) {
         const F scale = load(panel + shape.inputs * kPanel + (first + n) * sizeof(F)) * kFp8Factor;

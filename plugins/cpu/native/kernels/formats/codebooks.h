@@ -1,4 +1,5 @@
-// Formats with blocks of 256 weights, in which an index picks four or eight weights from a codebook.
+// Formats with blocks of 256 weights, in which an index picks four or eight weights from a
+// codebook.
 //
 // An entry of a codebook is a word. Its low nibbles are four weights, and its high ones the next
 // four, if it has eight. A nibble is the rank of a weight among the format's levels. Its fourth bit
@@ -27,7 +28,9 @@ INLINE void set_eight(Table levels, U entry, int index, Group& out) {
   out.codes[2 * index] = look_up(levels, entry & 0x0f0f0f0f);
   out.codes[2 * index + 1] = look_up(levels, entry >> 4 & 0x0f0f0f0f);
 }
-INLINE U signed_by(U entry, U signs) { return entry | spread(signs & 15) << 3 | spread(signs >> 4) << 7; }
+INLINE U signed_by(U entry, U signs) {
+  return entry | spread(signs & 15) << 3 | spread(signs >> 4) << 7;
+}
 
 // Magnitudes, as codes about `zero`, and from 8 on their negatives.
 constexpr Table both_signs(uint8_t zero, Vector<uint8_t, 8> m) {
@@ -96,7 +99,8 @@ struct IQ2_S : Indexed<Format::IQ2_S> {
 struct IQ3_XXS : Indexed<Format::IQ3_XXS> {
   using Indexed::Indexed;
   static constexpr Coding kCoding{32, 126, 64};
-  static constexpr Table kLevels = both_signs(64, Vector<uint8_t, 8>{4, 12, 20, 28, 36, 44, 52, 62});
+  static constexpr Table kLevels =
+      both_signs(64, Vector<uint8_t, 8>{4, 12, 20, 28, 36, 44, 52, 62});
   const F factor = load_float16(tail(2)) / 4;
 
   INLINE Group group(int g) const {

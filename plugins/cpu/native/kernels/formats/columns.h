@@ -39,7 +39,9 @@ class Columns {
  protected:
   INLINE U word(int index) const { return load<U>(block_ + index * kLine + vector_ * sizeof(U)); }
   // Counting from the word `first`.
-  INLINE U byte(int first, int index) const { return bits(word(first + index / 4), index % 4 * 8, 8); }
+  INLINE U byte(int first, int index) const {
+    return bits(word(first + index / 4), index % 4 * 8, 8);
+  }
   // Where the tail's fields of `size` bytes are, for these columns.
   INLINE const char* tail(int size) const {
     return block_ + kShape.words * kLine + vector_ * kLanes * size;

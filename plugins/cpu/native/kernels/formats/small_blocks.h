@@ -73,7 +73,8 @@ struct Q5_1 : FiveBits<Format::Q5_1, 1> {
   static constexpr Coding kCoding{32, 31, 0, true};
 
   INLINE Group group(int) const {
-    return with_codes({.scales = {from_float16(word(0))}, .minima = {-from_float16(word(0) >> 16)}});
+    return with_codes(
+        {.scales = {from_float16(word(0))}, .minima = {-from_float16(word(0) >> 16)}});
   }
 };
 
@@ -94,8 +95,9 @@ struct Q8_0 : Columns<Format::Q8_0> {
 };
 
 // The levels of IQ4_NL and IQ4_XS, plus 128.
-constexpr Table kUnevenLevels =
-    Table(Vector<int8_t, 16>{-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113}) ^ 128;
+constexpr Table kUnevenLevels = Table(Vector<int8_t, 16>{-127, -104, -83, -65, -49, -35, -22, -10,
+                                                         1, 13, 25, 38, 53, 69, 89, 113}) ^
+                                128;
 
 struct IQ4_NL : Columns<Format::IQ4_NL> {
   using Columns::Columns;
