@@ -49,7 +49,9 @@ def pooling_spec(checkpoint: Checkpoint, inner_decoder: InnerDecoder) -> Pooling
             pooling = Pooling(("cls",), dense, squash, labels)
     if has_modules:
         pooling = read_modules(checkpoint, hidden, pooling)
-    elif not pooling and (mode := values.get("pooling_mode")) in get_args(Mode):  # A GGUF file's.
+    elif not pooling and (mode := values.get("pooling_mode", "")) in get_args(
+        Mode
+    ):  # A GGUF file's.
         pooling = Pooling((mode,), squash="normalize")
     # With no files, sentence-transformers takes the mean.
     pooling = with_settings(checkpoint, pooling or Pooling(("mean",)))

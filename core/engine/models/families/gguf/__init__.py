@@ -1,0 +1,13 @@
+"""What the families are called in GGUF files, and what those call their keys and tensors.
+
+A setting that a file leaves out has the value that llama.cpp assumes for it.
+"""
+
+from engine.models.families.gguf import bert, deepseek, gemma, gpt, hybrids, llama
+
+GGUF_FAMILIES = {
+    name: family
+    for module in (llama, gpt, gemma, deepseek, hybrids, bert)
+    for name, family in module.FAMILIES.items()
+}
+"""By `general.architecture`."""
