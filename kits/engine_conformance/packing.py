@@ -115,15 +115,19 @@ class _Trial:
         random = torch.Generator().manual_seed(0)
         outputs, inputs = matrix.values.shape
 
-        def normal(*shape: int) -> Tensor:
-            # Off centre, or the errors of a wrong zero point would cancel.
-            return (torch.randn(shape, generator=random) + 0.5).to(self._ops.dtype)
+        def activations(rows: int) -> Tensor:
+            """Values that rounding to int8 or FP8 barely moves, so that what is judged is the
+            weights. They are off centre, or the errors of a wrong zero point would cancel."""
+            signs = torch.randint(-1, 3, (rows, inputs // 32, 32), generator=random).sign()
+            scales = 2.0 ** torch.randint(2, (rows, inputs // 32, 1), generator=random)
+            return (signs * scales).flatten(1).to(self._ops.dtype)
 
         for rows in (3,) if self._quick else (1, 3, 70):
             if op == "embed":
                 yield torch.linspace(outputs - 1, 0, rows).int(), matrix
             elif op == "linear":
-                yield normal(rows, inputs), matrix, normal(outputs) if rows == 3 else None
+                bias = torch.randn(outputs, generator=random).to(self._ops.dtype)
+                yield activations(rows), matrix, bias if rows == 3 else None
             else:
                 experts = (torch.arange(2 * rows, dtype=torch.int32).view(rows, 2) + 2) % 4 - 1
-                yield normal(rows, 1, inputs), matrix, experts, _EXPERT, None
+                yield activations(rows)[:, None], matrix, experts, _EXPERT, None
