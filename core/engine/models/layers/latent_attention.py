@@ -60,9 +60,8 @@ class Indexer:
             ops = rows.ops
 
             def rotate(flat: Tensor, count: int) -> Tensor:
-                first, rest = split(
-                    ops, ops.reshape(flat, (count, size)), rope_dim, size - rope_dim
-                )
+                by_head = ops.reshape(flat, (count, size))
+                first, rest = split(ops, by_head, rope_dim, size - rope_dim)
                 return ops.concat([ops.rope(first, *angles(rows)), rest])
 
             k = rotate(norm(rows, keys(rows, x)), 1)
@@ -126,11 +125,9 @@ class LatentAttention:
             k_rope = ops.rope(ops.reshape(k_rope, (1, rope_dim)), *angles(rows))
             k = ops.concat([ops.reshape(kv_norm(rows, kv), (1, kv_rank)), k_rope])
             ops.write_kv(*cache.scaled(ops, k, k), *cache.place)
-            q = (
-                q_norm(rows, ops.narrow(compressed, kv_rank + rope_dim, compressed.shape[1]))
-                if q_norm
-                else x
-            )
+            q = x
+            if q_norm:
+                q = q_norm(rows, ops.narrow(compressed, kv_rank + rope_dim, compressed.shape[1]))
             selected = select(rows, x, q) if select else None
             q, q_rope = split(ops, ops.reshape(queries(rows, q), (heads, size)), nope_dim, rope_dim)
             q = ops.concat([absorb(rows, q), ops.rope(q_rope, *angles(rows))])
