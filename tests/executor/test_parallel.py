@@ -70,6 +70,7 @@ def test_two_workers_give_transformers_tokens_also_after_sleep(
 
 def test_copies_share_the_load_and_the_memory_and_keep_their_prefixes(model, expected):
     hungry = {"max_num_seqs": 2**18, "max_num_batched_tokens": 128}  # Could use all memory.
+    hungry |= {"speculative_config": {"method": "none"}}  # So that a token takes a step.
     with tiny(model, **hungry) as llm:
         whole = llm._model.capacity.num_blocks
     with tiny(model, data_parallel_size=2, **hungry) as llm:
