@@ -16,6 +16,7 @@ from engine import (
 from engine.executor.executor import LocalExecutor
 from engine.grammar.masks import Grammar, _MaskMaker
 from engine.runtime import client
+from tests.support.models import ONE_TOKEN_A_STEP
 
 ENDLESS = SamplingParams(max_tokens=None, ignore_eos=True)
 SHORT = SamplingParams(max_tokens=12, ignore_eos=True, seed=0)
@@ -50,7 +51,7 @@ def llm(tiny_chat_llama):
 def gated(tiny_llama, monkeypatch):
     gate, submit = Gate(), LocalExecutor.submit
     monkeypatch.setattr(LocalExecutor, "submit", lambda *args: gate.pass_through() or submit(*args))
-    with AsyncLLM(tiny_llama, skip_tokenizer_init=True, max_num_seqs=2) as llm:
+    with AsyncLLM(tiny_llama, skip_tokenizer_init=True, max_num_seqs=2, **ONE_TOKEN_A_STEP) as llm:
         yield llm, gate
         gate.open.set()
 

@@ -30,7 +30,7 @@ def test_a_device_that_runs_ahead_gives_the_same_tokens(in_threads, tiny_llama, 
     with tiny(tiny_llama) as llm:
         expected = greedy(llm)
     monkeypatch.setattr(CpuDevice, "asynchronous", True)
-    with tiny(tiny_llama, **{f"{way}_parallel_size": 2}) as llm:
+    with tiny(tiny_llama, speculative_config=None, **{f"{way}_parallel_size": 2}) as llm:
         assert llm._model.capacity.steps_in_flight == 2
         assert greedy(llm) == expected
         llm.sleep()

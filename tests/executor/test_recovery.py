@@ -210,6 +210,7 @@ def test_a_server_outlives_a_poison_request_and_says_503_when_workers_cannot_ret
     model = shutil.copytree(tiny_chat_llama, tmp_path / "model")
     write_crashing_plugin(tmp_path)
     flags = "--distributed-executor-backend", "mp", "--served-model-name", "m"
+    flags += "--speculative-config", '{"method": "none"}'  # The replies must outlast the crashes.
     with serve(model, *flags, env={"PYTHONPATH": str(tmp_path)}) as server:
 
         def post(prompt, **more):

@@ -4,6 +4,7 @@ import psutil
 
 from engine import LLM, SamplingParams
 from engine.executor.remote import RemoteExecutor
+from tests.support.models import ONE_TOKEN_A_STEP
 
 PROMPTS = [[3, 4, 5] * 30, [7, 8], [9] * 40, list(range(20, 170))]
 POISON = [11, 299, 12]
@@ -34,7 +35,9 @@ def write_crashing_plugin(folder):
 
 
 def tiny(model, kind=LLM, **settings):
-    return kind(model, **{"skip_tokenizer_init": True, "dtype": "float32"} | settings)
+    return kind(
+        model, **{"skip_tokenizer_init": True, "dtype": "float32"} | ONE_TOKEN_A_STEP | settings
+    )
 
 
 def greedy(llm, prompts=PROMPTS, tokens=24):

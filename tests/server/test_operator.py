@@ -6,6 +6,7 @@ import pytest
 
 from engine import EngineError
 from tests.support.adapters import save_adapter
+from tests.support.models import ONE_TOKEN_A_STEP
 
 ASK = {"model": "m", "prompt": [5, 6, 7], "max_tokens": 6, "temperature": 0, "logprobs": 0}
 
@@ -58,7 +59,7 @@ def test_a_server_sleeps_and_wakes_to_the_same_answers(start):
 
 @pytest.mark.parametrize("platform", ["cpu", pytest.param("xla", marks=pytest.mark.slow)])
 def test_a_profile_has_the_ops_inside_each_step(start, tmp_path, platform):
-    with start(profile_dir=tmp_path, platform=platform, max_num_seqs=1) as http:
+    with start(profile_dir=tmp_path, platform=platform, max_num_seqs=1, **ONE_TOKEN_A_STEP) as http:
         assert http.post("/stop_profile").status_code == 409
         http.post("/start_profile").raise_for_status()
         answer(http)

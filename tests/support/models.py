@@ -18,6 +18,8 @@ SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MEDIUM = "HuggingFaceTB/SmolLM2-360M-Instruct"
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 
+ONE_TOKEN_A_STEP = {"speculative_config": {"method": "none"}}  # For tests that count steps.
+
 TINY = {
     "vocab_size": 300,
     "hidden_size": 96,

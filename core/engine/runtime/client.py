@@ -95,11 +95,12 @@ class EngineClient:
     def _take_tokens(self, request: Request, choice: Choice, now: float) -> None:
         before = len(choice.pieces)
         choice.detokenize()
-        if len(choice.pieces) == before:
+        if not (count := len(choice.pieces) - before):
             return
-        self._generated += len(choice.pieces) - before
+        self._generated += count
         if before:
-            self.latencies.inter_token_latency.observe(now - choice.last_token_time)
+            for _ in range(count):  # A step that speculates may give several.
+                self.latencies.inter_token_latency.observe((now - choice.last_token_time) / count)
         else:
             choice.first_token_time = now
             self.latencies.time_to_first_token.observe(now - request.arrival)
