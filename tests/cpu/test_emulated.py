@@ -1,4 +1,4 @@
-"""The Arm kernels, cross-compiled and run under qemu-user."""
+"""Kernels that this CPU cannot run: Arm's under qemu-user, and AVX-512's on AVX2."""
 
 import shutil
 import subprocess
@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from engine.plugin import Blocks, Ops
-from engine_cpu._native import Format
+from engine_cpu._native import Format, kernel_sets
 from engine_cpu.codebooks import codebook_of
 from engine_cpu.device import CpuDevice
 from engine_cpu.weights import layout_for
@@ -20,30 +20,47 @@ NATIVE = Path(__file__).parents[2] / "plugins/cpu/native"
 COMPILER, QEMU = "aarch64-linux-gnu-g++", "qemu-aarch64"
 TOKENS, VOCAB = 301, 333
 
-pytestmark = [
-    pytest.mark.slow,
-    pytest.mark.skipif(
-        not (shutil.which(COMPILER) and shutil.which(QEMU)),
-        reason="needs Debian's g++-aarch64-linux-gnu and qemu-user",
-    ),
-]
+COMPILE = ["-std=c++20", "-O1", "-ffp-contract=off", "-Wno-psabi", f"-I{NATIVE}"]
+PROGRAM = [NATIVE / "pool.cpp", NATIVE / "exchange.cpp", Path(__file__).with_name("block.cpp")]
+ONLY_SET = """#include "kernel_set.h"
+namespace engine::ISA { const KernelSet* kernels(); }
+std::vector<const engine::KernelSet*> engine::kernel_sets() { return {ISA::kernels()}; }
+"""
+
+pytestmark = pytest.mark.slow
 
 
 @pytest.fixture(scope="module")
-def program(tmp_path_factory):
+def arm_program(tmp_path_factory):
+    if not (shutil.which(COMPILER) and shutil.which(QEMU)):
+        pytest.skip("needs Debian's g++-aarch64-linux-gnu and qemu-user")
     folder = tmp_path_factory.mktemp("arm")
-    compile = [COMPILER, "-std=c++20", "-O2", "-ffp-contract=off", f"-I{NATIVE}"]
-    kernels = [*compile, "-c", NATIVE / "kernels/kernels.cpp"]
     sets = {"portable": [], "neon_dotprod": ["-march=armv8.2-a+dotprod"]}
-    builds = [
-        subprocess.Popen([*kernels, f"-DISA={isa}", *flags, "-o", isa], cwd=folder)
-        for isa, flags in sets.items()
-    ]
-    assert [build.wait() for build in builds] == [0, 0]
-    sources = [NATIVE / f"{name}.cpp" for name in ("pool", "exchange", "dispatch")]
-    sources.append(Path(__file__).with_name("block.cpp"))
-    subprocess.run([*compile, "-static", *sources, *sets, "-o", "block"], cwd=folder, check=True)
+    for isa, flags in sets.items():
+        kernels = ["-c", NATIVE / "kernels/kernels.cpp", f"-DISA={isa}", *flags, "-o", isa]
+        subprocess.run([COMPILER, *COMPILE, *kernels], cwd=folder, check=True)
+    link = ["-static", *PROGRAM, NATIVE / "dispatch.cpp", *sets, "-o", "block"]
+    subprocess.run([COMPILER, *COMPILE, *link], cwd=folder, check=True)
     return folder / "block"
+
+
+@pytest.fixture(scope="module", params=["neon_dotprod", "portable", "avx512", "avx512_vnni"])
+def emulated(request, tmp_path_factory):
+    """A set's name, and the command that runs block.cpp on it."""
+    isa, here = request.param, [kernels.name for kernels in kernel_sets()]
+    if not isa.startswith("avx"):
+        cpu = "cortex-a53" if isa == "portable" else "max"
+        return isa, [QEMU, "-cpu", cpu, request.getfixturevalue("arm_program")]
+    if isa in here or "avx2" not in here:
+        pytest.skip("this CPU has the set itself, or lacks AVX2 to emulate it with")
+    folder = tmp_path_factory.mktemp(isa)
+    (folder / "only_set.cpp").write_text(ONLY_SET)
+    compile = ["g++", *COMPILE, f"-DISA={isa}", "-mavx2", "-mfma", "-mf16c"]
+    flags = ["-include", Path(__file__).with_name("wide_on_avx2.h")]
+    flags += ["-DWITH_VNNI"] * isa.endswith("vnni")
+    subprocess.run([*compile, *flags, "-c", NATIVE / "kernels/kernels.cpp"], cwd=folder, check=True)
+    subprocess.run([*compile, *PROGRAM, "only_set.cpp", "kernels.o"], cwd=folder, check=True)
+    return isa, [folder / "a.out"]
 
 
 def reference(keys_only, table, qkv, gate_up, head, gains, angles):
@@ -57,7 +74,6 @@ def reference(keys_only, table, qkv, gate_up, head, gains, angles):
     return ops.gated_act("silu", attended.transpose(0, 1).flatten(1) @ gate_up.T) @ head.T
 
 
-@pytest.mark.parametrize(("cpu", "isa"), [("max", "neon_dotprod"), ("cortex-a53", "portable")])
 @pytest.mark.parametrize(
     ("format", "tolerance", "keys_only"),
     [
@@ -70,9 +86,8 @@ def reference(keys_only, table, qkv, gate_up, head, gains, angles):
         ("int4", 0.04, 0),
     ],
 )
-def test_a_block_matches_torch_and_is_batch_invariant(
-    program, cpu, isa, format, tolerance, keys_only
-):
+def test_a_block_matches_torch_and_is_batch_invariant(emulated, format, tolerance, keys_only):
+    isa, program = emulated
     torch.manual_seed(0)
     shapes = (VOCAB, 72), (320, 72), (128, 160), (VOCAB, 64)
     matrices = [torch.randn(shape) / shape[1] ** 0.5 for shape in shapes]
@@ -82,10 +97,7 @@ def test_a_block_matches_torch_and_is_batch_invariant(
 
     def run(chunk, threads):
         command = [
-            QEMU,
-            "-cpu",
-            cpu,
-            program,
+            *program,
             *map(str, (layout_for(format, 72).value, chunk, threads, keys_only)),
         ]
         return subprocess.run(command, input=given, capture_output=True, check=True).stdout
@@ -104,9 +116,8 @@ def test_a_block_matches_torch_and_is_batch_invariant(
     torch.testing.assert_close(best, logits.log_softmax(1).amax(1))
 
 
-@pytest.mark.parametrize("cpu", ["max", "cortex-a53"])
 @pytest.mark.parametrize("kind", [*GGUF, *(k for k in RARER if " " not in k), "FP8 spans", "NVFP4"])
-def test_stored_bits_multiply_as_their_library_reads_them(program, cpu, kind):
+def test_stored_bits_multiply_as_their_library_reads_them(emulated, kind):
     matrix = random_stored(kind, VOCAB, 512)
     if not isinstance(matrix, Blocks):
         matrix = replace(matrix, row_scales=None)
@@ -116,12 +127,13 @@ def test_stored_bits_multiply_as_their_library_reads_them(program, cpu, kind):
     if (entries := codebook_of(matrix.kind)) is not None:
         codebook[: len(entries)] = entries[:, 0]
     x = torch.randint(-127, 128, (19, 512), generator=torch.Generator().manual_seed(0)).float()
-    x[:, ::32] = 127  # So quantising changes none of it.
+    x[:, ::32], x[:, 1::2] = 127, 0  # So quantising changes none of it.
+    x[10:] = x[10:].roll(1, 1)
     given = b"".join(np.asarray(each).tobytes() for each in (*fields, codebook, x))
     format = Format.fp8 if matrix.kind == "FP8" else Format[matrix.kind]
 
     def run(chunk):
-        command = [QEMU, "-cpu", cpu, program, *map(str, (format.value, chunk, 2, *words, 0))]
+        command = [*emulated[1], *map(str, (format.value, chunk, 2, *words, 0))]
         return subprocess.run(command, input=given, capture_output=True, check=True).stdout
 
     output = run(19)
