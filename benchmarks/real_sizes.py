@@ -89,7 +89,7 @@ def measure_file(args: argparse.Namespace, file: Path, prompts: Prompts) -> dict
 
 def _speeds(key: str, entrants: dict[str, Entrant]) -> dict[str, Any]:
     """Ours, and llama-server's with its best settings."""
-    speeds = {}
+    speeds: dict[str, Any] = {}
     for name, entrant in sorted(entrants.items(), key=lambda item: median(item[1].speeds[key])):
         rounds = entrant.speeds[key]
         found = {"median": median(rounds), "rounds": rounds}

@@ -61,7 +61,8 @@ def _compare(
 
 def measure(args: Namespace, settings: dict[str, Any]) -> Iterator[Check]:
     settings = {"max_model_len": 1024, "kv_cache_memory_bytes": 2**27} | settings
-    with LLM(**settings) as plain, LLM(**settings | {"speculative_config": None}) as default:
+    unset: dict[str, Any] = {"speculative_config": None}
+    with LLM(**settings) as plain, LLM(**settings | unset) as default:
         for what, prompt, params, least in (
             ("editing code", _EDIT, _GREEDY, 3),
             ("prose", _EXPLAIN, _GREEDY, 0.98),
@@ -72,10 +73,8 @@ def measure(args: Namespace, settings: dict[str, Any]) -> Iterator[Check]:
     if args.model != options.MODEL:
         return
     settings["model"] = options.LARGER_MODEL
-    with (
-        LLM(**settings) as plain,
-        LLM(**settings | {"speculative_config": {"model": args.model}}) as fast,
-    ):
+    drafted: dict[str, Any] = {"speculative_config": {"model": args.model}}
+    with LLM(**settings) as plain, LLM(**settings | drafted) as fast:
         for text, prompt in ("copying and editing code", _EDIT), ("prose", _EXPLAIN):
             what = f"As the draft model of SmolLM2-360M, {text}"
             yield _compare(what, (plain, fast), prompt, _GREEDY, 1, 0)

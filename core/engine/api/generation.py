@@ -78,7 +78,8 @@ def _next_turn(
     cache_salt: str | None,
 ) -> Submission:
     calls, form = _calls(chat), params.structured_outputs
-    prompt = render(model, format, chat) | {"cache_salt": cache_salt}
+    prompt = render(model, format, chat)
+    prompt["cache_salt"] = cache_salt
     tokenizer = model.tokenizer
     assert tokenizer  # Or there would be no prompt.
     thinking = format.thinking_after(prompt["prompt"], continued=chat.continue_final_message)

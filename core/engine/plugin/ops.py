@@ -13,7 +13,7 @@ A later release may add kinds, so an override passes a `kind` that it does not k
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Literal, get_args
+from typing import Literal, cast, get_args
 
 import torch
 from torch import Tensor
@@ -127,7 +127,7 @@ class Ops(SamplingOps):
             host = replace(weight, tensors=tuple(tensor.cpu() for tensor in weight.tensors))
             return lambda: replace(host, tensors=tuple(t.to(self.device) for t in host.tensors))
         if weight.format in get_args(DType):
-            return partial(self.pack, weight.unpack().cpu(), weight.format)
+            return partial(self.pack, weight.unpack().cpu(), cast(DType, weight.format))
         return None
 
     # Primitives
