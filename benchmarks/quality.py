@@ -144,12 +144,12 @@ def open_llama_cpp(model: str, width: str) -> Iterator[tuple[Logits, int]]:
         net.close()
 
 
-def table(results: Mapping[str, Any]) -> Table:
+def table(results: Mapping[str, Any], *, targets: bool = True) -> Table:
     rows = []
     for width, both in results["widths"].items():
         ours, theirs = both["engine"], both["llama"]
         met = ""
-        if width in MOST_KL:
+        if targets and width in MOST_KL:
             close = ours["kl"] <= MOST_KL[width] * theirs["kl"]
             met = verdict(close and ours["weight_bytes"] <= theirs["weight_bytes"])
         for name, row, last in (

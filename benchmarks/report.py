@@ -1,4 +1,7 @@
-"""Write the figures in benchmarks/results into the docs, between their markers."""
+"""Write the figures in benchmarks/results into the docs, between their markers.
+
+The docs get no targets: those are for each benchmark's own output.
+"""
 
 import argparse
 import json
@@ -43,21 +46,27 @@ def blocks(found: Sequence[Results], docs: Path) -> dict[str, list[str]]:
             peaks = ", ".join(f"{_peaks(each)} with {width}" for width, each in widths.items())
             kernels = next(iter(widths.values()))["notes"]["kernels"]
             machine = _machine(results, f"{peaks}. Our kernels: {kernels}")
-            texts["compare"] += [comparison.table(results).markdown(), machine]
+            texts["compare"] += [comparison.table(results, targets=False).markdown(), machine]
         elif results["benchmark"] == "quality":
-            texts["quality"].append(quality.table(results).markdown())
+            texts["quality"].append(quality.table(results, targets=False).markdown())
+        elif results["benchmark"] == "gguf_quality":
+            texts["quality"].append(_checks(results["model"], results["checks"]))
         elif results["benchmark"] == "real_sizes":
             real_sizes.append(results)
         else:
             checks_by_model[results["model"]] += results["checks"]
-    texts["checks"] = [checks.table(*each).markdown() for each in checks_by_model.items()]
+    texts["checks"] = [_checks(*each) for each in checks_by_model.items()]
     if real_sizes:
         tables = real_size_tables.speed_table, real_size_tables.footprint_table
-        texts["real_sizes"] = [table(real_sizes).markdown() for table in tables]
+        texts["real_sizes"] = [table(real_sizes, targets=False).markdown() for table in tables]
         latest = max(real_sizes, key=lambda results: results["date"])
         texts["real_sizes"].append(_machine(latest, f"{_peaks(latest)} in integers"))
         texts["headline"] = [real_size_tables.headline(real_sizes).markdown()]
     return texts
+
+
+def _checks(model: str, measured: Sequence[Results]) -> str:
+    return checks.table(model, measured, targets=False).markdown()
 
 
 def _peaks(results: Results) -> str:

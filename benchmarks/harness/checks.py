@@ -48,9 +48,10 @@ def run_checks(
     options.run_main(main)
 
 
-def table(model: str, checks: Iterable[Mapping[str, Any]]) -> Table:
+def table(model: str, checks: Iterable[Mapping[str, Any]], *, targets: bool = True) -> Table:
     rows = [
         [each["what"], each["width"], each["measured"], f"{each['target']}: {verdict(each['met'])}"]
         for each in checks
     ]
-    return Table(model_label(model), ["", "Weights", "Measured", "Target"], rows)
+    head = ["", "Weights", "Measured"] + ["Target"] * targets
+    return Table(model_label(model), head, [row[: len(head)] for row in rows])

@@ -15,7 +15,7 @@ _NAMES = {"engine": "engine", "llama": "llama-server", "openvino": "OpenVINO Gen
 _COLOURS = {"engine": "#2563eb", "llama": "#8b95a5", "openvino": "#cfd5de"}
 
 
-def table(results: Mapping[str, Any]) -> Table:
+def table(results: Mapping[str, Any], *, targets: bool = True) -> Table:
     scale = 1 if model_label(results["model"]) == model_label(MODEL) else OTHER_MODELS
     lines = []
     for key, row in ROWS.items():
@@ -24,24 +24,31 @@ def table(results: Mapping[str, Any]) -> Table:
                 continue
             ours = found["engine"]["median"]
             share, target = ours / found["limit"], scale * row.over_llama[width]
-            llama = against(ours, found.get("llama"), target, excused=share >= row.share)
-            openvino = against(ours, found.get("openvino"), OVER_OPENVINO)
+            llama = against(ours, found.get("llama"), target, targets, excused=share >= row.share)
+            openvino = against(ours, found.get("openvino"), OVER_OPENVINO, targets)
             limit = f"{share:.0%} of {found['limit']:,.0f}"
             lines.append([row.title, width, f"{ours:,.0f}", limit, *llama, *openvino])
     head = ["", "Weights", "engine", "Share of the limit"]
-    head += [_NAMES["llama"], "Ratio (target)", _NAMES["openvino"], "Ratio (target)"]
+    ratio = "Ratio (target)" if targets else "Ratio"
+    head += [_NAMES["llama"], ratio, _NAMES["openvino"], ratio]
     rounds = f"median of {results['rounds']} rounds" if results["rounds"] > 1 else "one round"
     return Table(f"{model_label(results['model'])}, tokens a second, {rounds}", head, lines)
 
 
 def against(
-    ours: float, theirs: Mapping[str, float] | None, target: float, *, excused: bool = False
+    ours: float,
+    theirs: Mapping[str, float] | None,
+    target: float,
+    shown: bool,
+    *,
+    excused: bool = False,
 ) -> list[str]:
+    """Their speed, and ours over it, with the target if that is `shown`."""
     if theirs is None:
         return ["-", "-"]
     ratio = ours / theirs["median"]
     outcome = "met by the share" if excused and ratio < target else verdict(ratio >= target)
-    return [f"{theirs['median']:,.0f}", f"{ratio:.2f}x ({target:g}x: {outcome})"]
+    return [f"{theirs['median']:,.0f}", f"{ratio:.2f}x" + f" ({target:g}x: {outcome})" * shown]
 
 
 def plot(results: Mapping[str, Any], file: Path) -> None:

@@ -25,36 +25,39 @@ def allowed_memory(file_bytes: int, kv_bytes: int) -> float:
     return 1.1 * file_bytes + (550 << 20) + kv_bytes
 
 
-def speed_table(measured: Measured) -> Table:
+def speed_table(measured: Measured, *, targets: bool = True) -> Table:
     lines = []
     for results in _in_order(measured):
         for key, row in ROWS.items():
             if found := results["rows"].get(key):
                 ours, target = found["engine"]["median"], row.over_llama[results["format"]]
                 share = ours / found["limit"]
-                llama = against(ours, found.get("llama"), target, excused=share >= row.share)
+                llama = against(
+                    ours, found.get("llama"), target, targets, excused=share >= row.share
+                )
                 limit = f"{share:.0%} of {found['limit']:,.0f}"
                 lines.append([_name(results), row.title, f"{ours:,.0f}", limit, *llama])
-    head = ["", "", "engine", "Share of the limit", "llama-server", "Ratio (target)"]
+    head = ["", "", "engine", "Share of the limit", "llama-server", "Ratio" + " (target)" * targets]
     return Table("Tokens a second", head, lines)
 
 
-def footprint_table(measured: Measured) -> Table:
+def footprint_table(measured: Measured, *, targets: bool = True) -> Table:
     lines = []
     for results in _in_order(measured):
         size, ours, theirs = results["file_bytes"], results["engine"], results.get("llama")
         most = allowed_memory(size, results["kv_tokens"] * results["kv_bytes"])
         met = verdict(ours["peak_bytes"] <= most)
-        memory = f"{ours['peak_bytes'] / size:.2f} ({most / size:.2f}: {met})"
+        memory = f"{ours['peak_bytes'] / size:.2f}" + f" ({most / size:.2f}: {met})" * targets
         start, their_memory, their_start = f"{ours['start_seconds']:.1f}", "-", "-"
         if theirs:
             latest = theirs["start_seconds"] + _LATER_START_SECONDS
-            start += f" ({latest:.1f}: {verdict(ours['start_seconds'] <= latest)})"
+            start += f" ({latest:.1f}: {verdict(ours['start_seconds'] <= latest)})" * targets
             their_memory = f"{theirs['peak_bytes'] / size:.2f}"
             their_start = f"{theirs['start_seconds']:.1f}"
         lines.append([_name(results), f"{size >> 20:,}", memory, their_memory, start, their_start])
-    head = ["", "File, MiB", "Memory / file (target)", "llama-server's"]
-    return Table("Peak memory and start", [*head, "Start, s (target)", "llama-server's"], lines)
+    note = " (target)" * targets
+    head = ["", "File, MiB", f"Memory / file{note}", "llama-server's"]
+    return Table("Peak memory and start", [*head, f"Start, s{note}", "llama-server's"], lines)
 
 
 def headline(measured: Measured) -> Table:

@@ -1,4 +1,5 @@
 import json
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -7,7 +8,7 @@ import pytest
 
 from benchmarks import report
 from benchmarks.harness import comparison
-from benchmarks.harness.options import MODEL
+from benchmarks.harness.options import MODEL, RESULTS
 from benchmarks.harness.rows import ROWS, rows_that_fit
 from engine import EngineError
 from tests.support.models import save_tiny_llama
@@ -31,6 +32,14 @@ def results(model, ours, llama, openvino, limit):
 def test_a_target_is_met_by_the_ratio_or_the_share(model, ours, limit, over_llama, over_openvino):
     [row] = comparison.table(results(model, ours, 100, 140, limit)).rows
     assert (row[5], row[7]) == (over_llama, over_openvino)
+
+
+def test_the_docs_get_the_saved_figures_without_their_targets(tmp_path):
+    saved = report.read_results(RESULTS)
+    texts = report.blocks(saved, tmp_path)
+    text = "".join(paragraph for block in texts.values() for paragraph in block)
+    assert all(check["measured"] in text for each in saved for check in each.get("checks", ()))
+    assert not re.search(r"(?i)target|missed|\bmet\b", text)
 
 
 def test_the_report_replaces_only_what_lies_between_markers():

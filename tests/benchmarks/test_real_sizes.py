@@ -1,4 +1,5 @@
 import math
+import re
 
 import pytest
 import torch
@@ -49,6 +50,10 @@ def test_the_headline_comes_from_the_real_sizes(tmp_path):
     texts = report.blocks([saved], tmp_path)
     assert "Qwen3-30B-A3B, 3 of 48 layers, Q4_K_M | 140 (1.4x) | -" in texts["headline"][0]
     assert "30 GB/s and 400 GOP/s" in texts["real_sizes"][-1].replace("\n", " ")
+    speeds, footprints, _ = texts["real_sizes"]
+    assert "| 1.40x |" in speeds
+    assert "| 1.65 " in footprints
+    assert not re.search("target|MISSED|: met", speeds + footprints)
 
 
 @pytest.mark.parametrize(("name", "model_type"), [("dense", "qwen3"), ("moe", "qwen3_moe")])

@@ -126,7 +126,7 @@ def test_a_command_is_parsed_by_the_real_cli_and_not_run():
         (r"route \w+ (/[\w/.]*?)/?(?:[\s:{]|$)", ["docs/serving.md", "docs/workloads.md"]),
         (r"metric engine_(\w+)", ["docs/reference/http.md"]),
         (r"variable (ENGINE_\w+)", ["docs/reference/cli.md"]),
-        (r"extra \S+\[(.+)\]", ["README.md"]),
+        (r"extra \S+\[(.+)\]", ["docs/platforms.md"]),
     ],
     ids=["routes", "metrics", "variables", "extras"],
 )
