@@ -73,10 +73,13 @@ def measure_file(args: argparse.Namespace, file: Path, prompts: Prompts) -> dict
         for slots, keys in (_SHORT_SLOTS, short), (_LONG_SLOT, set(args.rows) & {"long"}):
             if not keys:
                 continue
+            settings = args.llama_settings
+            if settings and "decode" in results["rows"]:  # The long prompt takes it minutes.
+                settings = [results["rows"]["decode"]["llama"]["settings"]]
             with ExitStack() as peers:
                 theirs = {
                     each: start(peers, llama_cpp.serve_file(file, f"{slots} {each}"), prompts)
-                    for each in args.llama_settings
+                    for each in settings
                 }
                 for key in keys:
                     entrants = {_OURS: ours, **theirs}
@@ -84,7 +87,7 @@ def measure_file(args: argparse.Namespace, file: Path, prompts: Prompts) -> dict
                     results["rows"][key] = _speeds(key, entrants)
                 if theirs:
                     results.setdefault("llama", _footprint(*theirs.values()))
-        return results | {_OURS: _footprint(ours)}
+        return results | {"ours": _footprint(ours)}
 
 
 def _speeds(key: str, entrants: dict[str, Entrant]) -> dict[str, Any]:

@@ -44,7 +44,7 @@ def speed_table(measured: Measured, *, targets: bool = True) -> Table:
 def footprint_table(measured: Measured, *, targets: bool = True) -> Table:
     lines = []
     for results in _in_order(measured):
-        size, ours, theirs = results["file_bytes"], results["engine"], results.get("llama")
+        size, ours, theirs = results["file_bytes"], results["ours"], results.get("llama")
         most = allowed_memory(size, results["kv_tokens"] * results["kv_bytes"])
         met = verdict(ours["peak_bytes"] <= most)
         memory = f"{ours['peak_bytes'] / size:.2f}" + f" ({most / size:.2f}: {met})" * targets

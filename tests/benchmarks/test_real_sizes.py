@@ -23,7 +23,7 @@ def results(ours=140, limit=400, peak=1650, start=4.9):
         "file_bytes": 1000 * MIB,
         "kv_tokens": 10,
         "kv_bytes": MIB,
-        "engine": {"peak_bytes": peak * MIB, "start_seconds": start},
+        "ours": {"peak_bytes": peak * MIB, "start_seconds": start},
         "llama": {"peak_bytes": 1200 * MIB, "start_seconds": 2},
     }
 
