@@ -111,3 +111,13 @@ def test_so_is_a_killed_peer_and_the_memory_has_no_name(tmp_path):
     assert ours
     assert all(line.endswith("(deleted)") for line in ours)
     peers.close()
+
+
+@pytest.mark.parametrize(("size", "one_host"), [(2, False), (3, False), (3, True)])
+def test_a_group_knows_whether_its_sums_depend_on_the_batch(size, one_host):
+    def work(_, peers):
+        x = data(peers.group.rank, 8, 256)
+        return peers.batch_invariant, torch.equal(peers.all_reduce(x[:1]), peers.all_reduce(x)[:1])
+
+    for claimed, found in on_ranks(size, work, one_host=one_host):
+        assert claimed == found

@@ -116,7 +116,7 @@ def test_a_block_matches_torch_and_is_batch_invariant(emulated, format, toleranc
     torch.testing.assert_close(best, logits.log_softmax(1).amax(1))
 
 
-@pytest.mark.parametrize("kind", [*GGUF, *(k for k in RARER if " " not in k), "FP8 spans", "NVFP4"])
+@pytest.mark.parametrize("kind", [*GGUF, *RARER, "FP8 spans", "NVFP4"])
 def test_stored_bits_multiply_as_their_library_reads_them(emulated, kind):
     matrix = random_stored(kind, VOCAB, 512)
     if not isinstance(matrix, Blocks):

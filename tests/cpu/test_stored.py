@@ -118,3 +118,17 @@ def test_experts_may_have_gates_of_another_kind(ops):
     got = ops.segment_linear(x, ops.pack_stored(pieces), chosen[:, None], 128)[:, 0]
     expected = torch.einsum("ri,roi->ro", x, stack[chosen])
     assert (got - expected).norm() < 1e-5 * expected.norm()
+
+
+@pytest.mark.parametrize("kind", ["Q4_K", "MXFP4", "NVFP4", "FP8 spans"])
+def test_a_piece_whose_tensors_do_not_fill_its_shape_is_refused(kind):
+    ops, good = CpuDevice("auto", 1).ops("float32"), random_stored(kind, 4, 256)
+    fields = {name: each for name, each in vars(good).items() if torch.is_tensor(each)}
+    for pieces in (
+        [replace(good, shape=(5, 256))],
+        [random_stored(kind, 4, 512), good],
+        *([replace(good, **{name: each[:3]})] for name, each in fields.items()),
+        *([replace(good, **{name: each.half()})] for name, each in fields.items()),
+    ):
+        with pytest.raises(ValueError, match=f"not a {good.kind} matrix"):
+            ops.pack_stored(pieces)

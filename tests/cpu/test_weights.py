@@ -89,3 +89,8 @@ def test_rows_that_divide_by_256_are_rounded_to_large_blocks(format, kind, isa):
     # On Gaussian weights, llama.cpp's quantisers leave 0.0713 and 0.0361.
     error = (found - matrix)[4:].norm() / matrix[4:].norm()
     assert error < {"Q4_K": 0.0713, "Q5_K": 0.0361}[kind]
+
+
+def test_int5_refuses_rows_that_end_inside_a_block():
+    with pytest.raises(ValueError, match="multiple of 256"):
+        CpuDevice("auto", 1).ops("float32").pack(torch.ones(32, 288), "int5")

@@ -261,6 +261,14 @@ def test_a_gguf_file_that_passes_is_downloaded_and_then_starts_without_the_hub(h
     assert not hub.asked
 
 
+def test_a_gguf_file_with_an_unknown_tensor_is_not_downloaded(hub, gguf, tmp_path):
+    other = gguf.read_bytes().replace(b"blk.0.ffn_up.", b"blk.0.ffn_zz.", 1)
+    hub.publish("a/b", files={gguf.name: other})
+    with pytest.raises(EngineError, match=r"the tensor blk\.0\.ffn_zz\.weight"):
+        tiny_llm("a/b:F32")
+    assert not list((tmp_path / "cache").rglob("*.gguf"))
+
+
 def test_a_gguf_file_that_would_not_fit_is_not_downloaded(hub, gguf, tmp_path, monkeypatch):
     hub.publish("a/b", files={gguf.name: gguf.read_bytes()})
     monkeypatch.setattr(CpuDevice, "free_memory", lambda device: 100_000)

@@ -4,6 +4,7 @@ import shutil
 from contextlib import closing
 from functools import partial
 from operator import attrgetter
+from unittest.mock import Mock
 
 import gguf
 import numpy as np
@@ -172,6 +173,55 @@ def test_tensors_have_the_values_that_gguf_gives(llama, tmp_path, kind):
     assert sources.keys() == values.keys()
     for name, expected in values.items():
         assert torch.equal(Reader(sources, path)(name, expected.shape).float(), expected), name
+
+
+def test_nvfp4_is_multiplied_by_the_scales_beside_it(tmp_path):
+    sizes = {"num_hidden_layers": 1, "num_experts": 3, "moe_intermediate_size": 64}
+    folder = save_tiny("qwen3_moe", tmp_path, **sizes, mlp_only_layers=[])
+    scales = {"attn_k.scale": [0.5], "ffn_up_exps.scale": [2, 3, 4], "attn_q.input_scale": [9]}
+
+    def more(writer):
+        for name, values in (scales | {"attn_v.v_scale": [7]}).items():
+            writer.add_tensor(f"blk.0.{name}", np.float32(values))
+
+    kinds = dict.fromkeys(("q_proj.weight", "k_proj.weight", "up_proj.weight"), "NVFP4")
+    values = write_gguf(folder, path := tmp_path / "model.gguf", kinds=kinds, more=more)
+    values["model.layers.0.self_attn.k_proj.weight"] *= 0.5
+    for expert, scale in enumerate(scales["ffn_up_exps.scale"]):
+        values[f"model.layers.0.mlp.experts.{expert}.up_proj.weight"] *= scale
+    sources = find_checkpoint(Config(str(path))).sources()
+    assert sources.keys() == values.keys()
+    assert all(torch.equal(sources[name].tensor(), each) for name, each in values.items())
+
+    scales["ffn_up_exps.scale"] = [2, 3]
+    write_gguf(folder, path, kinds=kinds, more=more)
+    with pytest.raises(EngineError, match=r"ffn_up_exps.scale as F32 \[2\]"):
+        start(path)
+
+
+def test_a_file_that_was_replaced_in_deep_sleep_is_read_afresh(llama, tmp_path):
+    def reply(llm):
+        [output] = llm.generate([TOKENS], SamplingParams(max_tokens=2, temperature=0, logprobs=1))
+        return output.outputs
+
+    write_gguf(llama, path := tmp_path / "model.gguf")
+    with tiny_llm(path) as llm:
+        expected = reply(llm)
+        llm.sleep(2)
+        write_gguf(llama, path, more=lambda writer: writer.add_rope_freq_base(77))
+        with pytest.raises(EngineError, match="a model with another rope_parameters"):
+            llm.wake_up()
+        write_gguf(llama, path, more=lambda writer: writer.add_name("moves the tensors" * 9))
+        llm.wake_up()
+        assert reply(llm) == expected
+
+
+def test_a_file_that_cannot_be_mapped_is_not_called_damaged(llama, tmp_path, monkeypatch):
+    write_gguf(llama, path := tmp_path / "model.gguf")
+    read = Reader(find_checkpoint(Config(str(path))).sources(), path)
+    monkeypatch.setattr("mmap.mmap", Mock(side_effect=OSError(12, "Cannot allocate memory")))
+    with pytest.raises(EngineError, match=r"refused to map .*Cannot allocate memory"):
+        read("model.norm.weight", (64,))
 
 
 def test_a_file_that_mixes_types_is_computed_from_as_stored(tmp_path):

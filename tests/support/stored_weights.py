@@ -29,7 +29,6 @@ RARER = {
     "IQ2_S": (256, 82, [0]),
     "IQ3_XXS": (256, 98, [0]),
     "IQ3_S": (256, 110, [0]),
-    "GGUF NVFP4": (64, 36, []),
 }
 KINDS = ["FP8 blocks", "FP8 spans", "FP8 rows", "MXFP4", "NVFP4", *GGUF]
 
@@ -54,8 +53,6 @@ def random_stored(kind, outputs, inputs, device="cpu"):
             data[..., start : start + 2] = (scales(*signs.shape) * signs).half().view(torch.uint8)
         if kind == "GGUF MXFP4":
             data[..., 0] = integers(118, 124, *data.shape[:2])
-        if kind == "GGUF NVFP4":
-            data[..., :4] &= 0x7F
         if kind == "IQ1_M":  # The top nibble of its factor.
             data[..., -1] = data[..., -1] & 15 | 0x10
         return Blocks(kind.split()[-1], shape, data.flatten(1))

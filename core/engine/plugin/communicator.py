@@ -36,6 +36,12 @@ class Communicator:
         self.backend = self.connect(backend)
         self._sending: Any = None
 
+    @property
+    def batch_invariant(self) -> bool:
+        """True if a row's sum has the same bits in any x. torch's backends add three or more ranks
+        in an order that depends on x's size."""
+        return self.group.size <= 2
+
     def connect(self, backend: str) -> Any:
         """Meet the peers, and return torch's `ProcessGroupGloo` or the like."""
         group, kinds = self.group, distributed.distributed_c10d

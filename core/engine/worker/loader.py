@@ -44,15 +44,18 @@ class Loader:
         self._shard = Shard.of_rank(config, rank)
         self._peers = Peers(device, self._shard, rendezvous)
         choose = AttentionSelector(rendezvous.least).choose
+        self._checkpoints = checkpoints
         self._build = partial(
-            build_setup, config, checkpoints, device, backends, self._shard, choose
+            build_setup, device=device, backends=backends, shard=self._shard, choose_backend=choose
         )
         self._pages = 0  # Until the first `runners`.
         self._notes: dict[str, str] = {}
 
     def load(self) -> Setup:
         """Build the models and read their weights."""
-        config, setup = self._config, self._build()
+        if self._pages:  # The files may have been replaced during sleep.
+            self._checkpoints = [checkpoint.reopened() for checkpoint in self._checkpoints]
+        config, setup = self._config, self._build(self._config, self._checkpoints)
         if not self._pages:
             self._replays = Replays(config, self._device, setup.limits, self._rank)
         check_setup(config, setup, self._peers.free_memory())
@@ -103,6 +106,7 @@ class Loader:
         # Compiled code, transformers' models and other attentions bring kernels of their own.
         foreign = self._config.compile or self._config.attention_backend
         native = all(built.spec.recordable for built in setup.models)
+        invariant = self._device.batch_invariant and self._peers.batch_invariant
         return Capacity(
             limits=self._limits,
             block_size=setup.cache.page_tokens,
@@ -116,7 +120,7 @@ class Loader:
             stages=self._shard.pipeline.size,
             rope_switch=setup.models[0].parts.rope_switch,
             kept_edits=kept_edits(self._device),
-            batch_invariant=self._device.batch_invariant and native and not foreign,
+            batch_invariant=invariant and native and not foreign,
         )
 
     def _runnable(self, setup: Setup, built: BuiltModel) -> tuple[Runnable, GraphWrapper]:

@@ -55,6 +55,10 @@ class Peers:
         stage = shard.tensor.size * shard.context.size
         self._pipeline = self._join("pipeline", shard.pipeline, stage)
 
+    @property
+    def batch_invariant(self) -> bool:
+        return all(group.batch_invariant for group in (self._tensor, self._context) if group)
+
     def free_memory(self) -> int:
         """For its weights and cache: its share of what was free at first, and later all that is."""
         free, self._free = self._free, None

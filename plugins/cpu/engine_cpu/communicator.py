@@ -24,6 +24,10 @@ class SharedMemory(Communicator):
         self.exchange = Exchange(memory.data_ptr(), group.rank, group.size, file)
         super().__init__(group, "gloo")
 
+    @property
+    def batch_invariant(self) -> bool:
+        return True  # It adds in order of rank.
+
     def all_reduce(self, x: Tensor) -> Tensor:
         return self._ops.all_reduce(x, self) if _fits(x, 1) else super().all_reduce(x)
 

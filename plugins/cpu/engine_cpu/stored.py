@@ -27,6 +27,8 @@ def pack_stored(kernels: Kernels, slabs: Slabs, pieces: Sequence[Piece]) -> Pane
         logger.warning("A matrix mixes FP8 with another kind, so it is held in float32.")
         return pack(kernels, slabs, torch.cat([piece.unpack() for piece in pieces]), "float32")
     pieces = [_readable(piece) for piece in pieces]
+    for piece in pieces:
+        _check(piece, pieces[0].shape[1])
     runs = [list(run) for _, run in groupby(pieces, lambda piece: (type(piece), piece.kind))]
     inputs, outputs, size, placed = pieces[0].shape[1], 0, 0, []
     for run in runs:
@@ -50,14 +52,6 @@ def pack_stored(kernels: Kernels, slabs: Slabs, pieces: Sequence[Piece]) -> Pane
 
 def _readable(piece: Piece) -> Piece:
     """With each row's bytes side by side, and FP8's scales by block. A view stays a view."""
-    if isinstance(piece, Blocks) and piece.kind == "NVFP4":
-        # Four scales, and then for each 16 inputs 8 bytes: low nibbles first, high ones after.
-        blocks = piece.data.unflatten(1, (-1, 36))
-        halves = blocks[..., 4:].unflatten(2, (4, 8))
-        codes = torch.cat([halves & 15, halves >> 4], dim=-1).flatten(1)
-        scales = blocks[..., :4].flatten(1) & 0x7F
-        scales = scales.where(scales != 0x7F, 0)
-        return Minifloats("NVFP4", piece.shape, codes[:, ::2] | codes[:, 1::2] << 4, scales)
     if isinstance(piece, Blocks):
         return Blocks(piece.kind, piece.shape, _dense_rows(piece.data))
     scales = piece.scales
@@ -65,6 +59,29 @@ def _readable(piece: Piece) -> Piece:
         scales = scales.expand(-1, -(-piece.shape[1] // _FP8_BLOCK))
     values, scales = _dense_rows(piece.values), _dense_rows(scales)
     return Minifloats(piece.kind, piece.shape, values, scales, piece.row_scales)
+
+
+def _check(piece: Piece, inputs: int) -> None:
+    """The kernels take a piece's shape on trust, and would read past tensors that are smaller."""
+    outputs, octets = piece.shape[0], torch.uint8
+    if isinstance(piece, Blocks):
+        row = panel_bytes(_FORMATS[piece.kind], inputs) // PANEL
+        # NVFP4 comes only as `Minifloats`.
+        fits = piece.kind != "NVFP4" and _is(piece.data, octets, outputs, row)
+    elif piece.kind == "FP8":
+        fits = _is(piece.values, octets, outputs, inputs)
+        fits &= _is(piece.scales, torch.float32, outputs, -(-inputs // _FP8_BLOCK))
+    else:
+        run, factors = 16 if piece.kind == "NVFP4" else 32, piece.row_scales
+        fits = inputs % run == 0 and _is(piece.values, octets, outputs, inputs // 2)
+        fits &= _is(piece.scales, octets, outputs, inputs // run)
+        fits &= factors is None or _is(factors, torch.float32, outputs)
+    if not fits or piece.shape[1] != inputs:
+        raise ValueError(f"These tensors are not a {piece.kind} matrix of {[outputs, inputs]}.")
+
+
+def _is(tensor: Tensor, dtype: torch.dtype, *shape: int) -> bool:
+    return tensor.dtype == dtype and tensor.shape == shape
 
 
 def _dense_rows(tensor: Tensor) -> Tensor:
@@ -88,4 +105,4 @@ def _factors(run: Sequence[Piece], before: int) -> Tensor:
         for piece in run
     ]
     after = -(before + sum(map(len, own))) % PANEL
-    return torch.cat([torch.ones(before), *own, torch.ones(after)])
+    return torch.cat([torch.ones(before), *own, torch.ones(after)]).float()

@@ -14,6 +14,7 @@ from engine_cpu.kernels import Kernels, groups_in, regular, rows_of
 from engine_cpu.pages import Slabs
 
 LARGE_BLOCK = 256
+_ROUNDED = {"int4": "Q4_K", "int5": "Q5_K", "int8": "Q8_0"}
 
 
 class Placed(NamedTuple):
@@ -70,9 +71,9 @@ def layout_for(format: WeightFormat, inputs: int) -> Format:
     """What weights are rounded to. Large blocks spend fewer bits on their scales."""
     if format == "int4" and inputs % LARGE_BLOCK:
         return Format.int4
-    return {"int4": Format.Q4_K, "int5": Format.Q5_K, "int8": Format.Q8_0}.get(format) or Format[
-        format
-    ]
+    if format == "int5" and inputs % LARGE_BLOCK:  # A matmul would read past its activations.
+        raise ValueError(f"int5 needs a multiple of {LARGE_BLOCK} inputs, not {inputs}.")
+    return Format[_ROUNDED.get(format, format)]
 
 
 def pack(kernels: Kernels, slabs: Slabs, matrix: Tensor, format: WeightFormat) -> PanelWeight:

@@ -6,7 +6,7 @@ import math
 from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -37,7 +37,11 @@ class Checkpoint:
     """Overrules a config.json that ties the head to the embedding."""
 
     def __reduce__(self) -> tuple[type, tuple[Any, ...]]:
-        return type(self), (self.folder, self.config, self.untied)
+        return type(self), tuple(getattr(self, field.name) for field in fields(self))
+
+    def reopened(self) -> Checkpoint:
+        """The same model, with the weights that its files hold now."""
+        return self  # It keeps no file's header.
 
     def read_json(self, name: str) -> dict[str, Any]:
         """The object in one of its JSON files; empty if there is no such file."""

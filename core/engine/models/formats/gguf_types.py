@@ -39,11 +39,12 @@ GGUF_TYPES = {type.value: _from_library(type) for type in GGML_QUANT_SIZES}
 """By their numbers in a file."""
 
 
-def as_matrix(format: BlockFormat, data: Tensor) -> Blocks | Minifloats:
-    """`data` is uint8 [outputs, the bytes of a row]."""
+def as_matrix(format: BlockFormat, data: Tensor, factors: Tensor | None) -> Blocks | Minifloats:
+    """`data` is uint8 [outputs, the bytes of a row]. NVFP4 may have `factors`, for equal runs of
+    its rows."""
     shape = len(data), data.shape[1] // format.block_bytes * format.block
     if format.name == "NVFP4":
-        return _nvfp4(shape, data)
+        return _nvfp4(shape, data, factors)
     return Blocks(format.name, shape, data, partial(_unpack_rows, format))
 
 
@@ -52,7 +53,7 @@ def _unpack_rows(format: BlockFormat, data: Tensor) -> Tensor:
     return format.unpack(data.reshape(-1, format.block_bytes)).reshape(len(data), -1)
 
 
-def _nvfp4(shape: tuple[int, int], data: Tensor) -> Minifloats:
+def _nvfp4(shape: tuple[int, int], data: Tensor, factors: Tensor | None) -> Minifloats:
     """Devices know it as `Minifloats`. A block is four unsigned scales, of which 127 means zero,
     and then 8 bytes for each, with the first 8 inputs in the low nibbles."""
     import torch
@@ -61,4 +62,6 @@ def _nvfp4(shape: tuple[int, int], data: Tensor) -> Minifloats:
     runs, scales = body.reshape(len(data), -1, 8), scales.flatten(1)
     codes = torch.cat([runs & 15, runs >> 4], dim=-1).flatten(1)
     values, scales = codes[:, ::2] | codes[:, 1::2] << 4, (scales & 127) * (scales != 127)
-    return Minifloats("NVFP4", shape, values, scales, torch.ones(len(data)))
+    factors = torch.ones(1, dtype=torch.float32) if factors is None else factors
+    row_scales = factors.repeat_interleave(len(data) // len(factors))
+    return Minifloats("NVFP4", shape, values, scales, row_scales)

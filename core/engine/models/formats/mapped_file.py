@@ -13,6 +13,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from engine.plugin import EngineError
+
 if TYPE_CHECKING:
     from torch import Tensor
 
@@ -32,7 +34,13 @@ class MappedFile:
         mapping = self._mapping() if self._mapping else None
         if mapping is None:
             with self.path.open("rb") as file:
-                mapping = mmap.mmap(file.fileno(), 0, mmap.MAP_PRIVATE | _NO_RESERVE)
+                try:
+                    mapping = mmap.mmap(file.fileno(), 0, mmap.MAP_PRIVATE | _NO_RESERVE)
+                except OSError as error:
+                    raise EngineError(
+                        f"The system refused to map {self.path} ({error.strerror}). Raise the "
+                        "process's limits (ulimit -v and -d), or copy the model to a local disk."
+                    ) from error
             self._mapping = weakref.ref(mapping)
         return mapping
 

@@ -6,7 +6,7 @@ import json
 import re
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -32,8 +32,15 @@ class GgufCheckpoint(Checkpoint):
     families: Mapping[str, GgufFamily] = field(default_factory=dict)
     """The architectures that it may have."""
 
-    def __reduce__(self) -> tuple[type, tuple[Any, ...]]:
-        return type(self), (self.folder, self.config, self.untied, self.families)
+    def reopened(self) -> Checkpoint:
+        fresh = replace(self)
+        ours, theirs = self.hf_config, fresh.hf_config
+        if changed := sorted(key for key in ours | theirs if ours.get(key) != theirs.get(key)):
+            raise EngineError(
+                f"{self.folder} is now a model with another {changed[0]}. Put the old file back, "
+                "or start the engine again."
+            )
+        return fresh
 
     def weight_files(self) -> list[Path]:
         name = self.folder.name

@@ -3,7 +3,7 @@
 import math
 import re
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache, partial
 from typing import Any
 
@@ -21,6 +21,7 @@ Names = Mapping[str, str | tuple[str, Callable[..., Source]]]
 stands for each matrix of a stack."""
 
 ENDS: Names = {"token_embd": "model.embed_tokens", "output_norm": "model.norm", "output": "lm_head"}
+_UNUSED = (".input_scale", ".k_scale", ".v_scale")  # For rounding activations and the KV cache.
 
 
 @dataclass(frozen=True)
@@ -50,14 +51,15 @@ class GgufFamily:
         return config | (self.config(config, header) if self.config else {})
 
     def sources(self, header: Header, config: Mapping[str, Any]) -> dict[str, Source]:
-        """Under transformers' names. A name that is not known stays, so that it can be refused."""
+        """Under transformers' names. It refuses a tensor that it does not know."""
         layers, source = config["num_hidden_layers"], partial(_source, cache(MappedFile))
         predictors = range(layers, header.keys.count("block_count"))
         left = {
             name: entry
             for name, entry in header.entries.items()
-            if name not in ROPE_TENSORS and _layer(name) not in predictors
+            if not (name in ROPE_TENSORS or name.endswith(_UNUSED) or _layer(name) in predictors)
         }
+        _attach_factors(left)
         scopes = [(f"blk.{i}.", f"{self.layers}.{i}.", self.tensors) for i in range(layers)]
         found = {}
         for theirs, ours, names in [("", "", self.ends), *scopes]:
@@ -69,7 +71,9 @@ class GgufFamily:
                     found |= {ours + name.format(i): source(matrix) for i, matrix in each}
                 else:
                     found[ours + name] = source(*entries)
-        return {name: source(entry) for name, entry in left.items()} | found
+        if left:
+            raise unsupported(f"the tensor {min(left)}")
+        return found
 
 
 def family_of(header: Header, families: Mapping[str, GgufFamily]) -> GgufFamily:
@@ -85,6 +89,16 @@ def _layer(name: str) -> int:
     return int(found[1]) if (found := re.match(r"blk\.(\d{1,9})\.", name)) else -1
 
 
+def _attach_factors(entries: dict[str, Entry]) -> None:
+    """Move each NVFP4 matrix's `.scale` into its entry."""
+    for name, entry in list(entries.items()):
+        beside = name.removesuffix(".weight") + ".scale"
+        if entry.format.name == "NVFP4" and (factors := entries.pop(beside, None)):
+            if factors.format.name != "F32" or factors.shape != (math.prod(entry.shape[:-2]),):
+                raise unsupported(f"{beside} as {factors.format.name} {list(factors.shape)}")
+            entries[name] = replace(entry, factors=factors)
+
+
 def _take(
     entries: dict[str, Entry], prefix: str, names: Names
 ) -> Iterator[tuple[str, Callable[..., Source] | None, list[Entry]]]:
@@ -98,9 +112,13 @@ def _take(
 
 
 def _matrices(stack: Entry) -> Iterator[Entry]:
-    (count, outputs, inputs), path, format = stack.shape, stack.path, stack.format
-    size = stack.nbytes // count
-    return (Entry(path, stack.offset + i * size, format, (outputs, inputs)) for i in range(count))
+    def part(whole: Entry, index: int) -> Entry:
+        offset = whole.offset + index * whole.nbytes // count
+        factors = whole.factors and part(whole.factors, index)
+        return Entry(whole.path, offset, whole.format, whole.shape[1:] or (1,), factors)
+
+    count, _, _ = stack.shape
+    return (part(stack, index) for index in range(count))
 
 
 def _source(files: Callable[..., MappedFile], entry: Entry) -> Source:
@@ -111,7 +129,8 @@ def _source(files: Callable[..., MappedFile], entry: Entry) -> Source:
         return Source(read, shape, dtype=format.name, extents=(extent,))
 
     def read_blocks() -> Piece:
-        matrix = as_matrix(format, extent.view("uint8", (math.prod(shape[:-1]), -1)))
+        factors = _source(files, entry.factors).tensor() if entry.factors else None
+        matrix = as_matrix(format, extent.view("uint8", (math.prod(shape[:-1]), -1)), factors)
         return matrix if len(shape) > 1 else matrix.unpack()[0]
 
     return Source(read_blocks, shape, Storage((format,)), (format.name,), format.name, (extent,))

@@ -32,6 +32,8 @@ class Entry:
     format: BlockFormat
     shape: tuple[int, ...]
     """Slowest axis first, as in torch."""
+    factors: "Entry | None" = None
+    """For NVFP4: a float32 that multiplies the matrix, or one for each matrix of a stack."""
 
     @property
     def nbytes(self) -> int:
