@@ -73,6 +73,14 @@ def test_outputs_and_counts_are_those_of_a_thread(llm, expected):
         assert getattr(llm.stats(), name) == getattr(stats, name)
 
 
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT, signal.SIGHUP])
+def test_a_signal_to_every_process_of_a_service_leaves_it_to_drain(llm, expected, number):
+    before = loops()
+    before[0].send_signal(number)
+    assert mixed(llm) == expected[0]
+    assert loops() == before
+
+
 def test_an_abort_frees_the_blocks(llm):
     before = llm.stats().finished["abort"]
     stream = llm.stream("Go on", ENDLESS)

@@ -188,6 +188,9 @@ def main() -> NoReturn:
     module, descriptor, parent_id, name = sys.argv[1:]
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    # systemd and Slurm signal every process, and the parent needs this one while it drains.
+    for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+        signal.signal(number, lambda *_: None)  # A compiler that it starts would inherit SIG_IGN.
     end = socket.socket(fileno=int(descriptor))
     end.setblocking(True)
     end.set_inheritable(False)
