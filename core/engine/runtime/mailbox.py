@@ -123,7 +123,11 @@ class Mailbox(ABC):
         for seq in changed:
             if seq.finish_reason is not None:
                 self._live.pop(seq, None)
-        self._on_output(changed)
+        try:
+            self._on_output(changed)
+        except BaseException:  # The engine fails, and their consumers have yet to hear anything.
+            self._live |= dict.fromkeys(changed)
+            raise
 
     def _post(self, work: Callable[[], None]) -> bool:
         with self._posting:
