@@ -7,6 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from engine.discovery import Plugins, build_config, resolve_options, settings_of
+from engine.discovery.settings import Setting
 from engine.plugin import Config, EngineError
 
 
@@ -33,6 +34,7 @@ def test_defaults_are_the_dataclass_s_own():
         ("quantization", "None", None),
         ("platform", " My-NPU", "my_npu"),
         ("model", Path("a/B"), "a/B"),
+        ("model", Path("a/B "), "a/B "),
         ("revision", "0123", "0123"),
         ("revision", "none", "none"),
         ("enforce_eager", " Yes", True),
@@ -57,6 +59,13 @@ def test_defaults_are_the_dataclass_s_own():
 def test_a_value_is_read_as_people_type_it(name, typed, meant):
     value = getattr(build(**{name: typed}), name)
     assert (value, type(value)) == (meant, type(meant))
+
+
+def test_a_plugins_whole_number_may_have_any_bounds():
+    tiles = Setting("tiles", int, 1, "", {"gt": 0.5, "lt": float("inf")})
+    assert tiles.parse("3") == 3
+    with pytest.raises(EngineError, match=r"more than 0\.5"):
+        tiles.parse(0)
 
 
 @pytest.mark.parametrize(

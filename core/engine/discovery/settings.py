@@ -2,6 +2,7 @@
 
 import json
 import logging
+import operator
 import os
 import re
 import reprlib
@@ -12,7 +13,7 @@ from difflib import get_close_matches
 from fractions import Fraction
 from pathlib import Path
 from types import NoneType, UnionType
-from typing import Annotated, Any, Literal, Union, get_args, get_origin, get_type_hints
+from typing import Any, Literal, Union, get_args, get_origin, get_type_hints
 
 from engine.discovery.vllm import INSTEAD, NEEDLESS
 from engine.plugin import EngineError, Platform
@@ -85,15 +86,15 @@ class Setting:
         return not free_text and value.strip().lower() == "none"
 
     def _parse_one(self, value: object) -> Any:
-        from pydantic import AllowInfNan, Field, TypeAdapter  # Help and Tab do without it.
+        from pydantic import FiniteFloat, TypeAdapter  # Help and Tab do without it.
 
         kind: Any = Literal[self.choices] if self.choices else self.kind
-        if kind is float:
-            kind = Annotated[float, AllowInfNan(False)]
-        bounds: Mapping[str, Any] = self.bounds
-        adapter: TypeAdapter[Any] = TypeAdapter(Annotated[kind, Field(**bounds)])
+        adapter: TypeAdapter[Any] = TypeAdapter(FiniteFloat if kind is float else kind)
         with suppress(ValueError, TypeError, LookupError, RecursionError):
-            return adapter.validate_python(self._normalise(value))
+            result = adapter.validate_python(self._normalise(value))
+            # Pydantic takes no bound on an int that is not itself one, such as 0.5 or infinity.
+            if all(getattr(operator, key)(result, limit) for key, limit in self.bounds.items()):
+                return result
         shown = "empty" if value is None or value == "" else reprlib.repr(value)
         message = f"{self.name} ({self.flag}) is {shown}, but must be {self.accepts}."
         advice = isinstance(value, str) and INSTEAD.get(f"{self.name}={value.strip().lower()}")
@@ -109,7 +110,7 @@ class Setting:
             raise TypeError
         if not isinstance(value, str | os.PathLike):
             return value
-        if not (text := os.fspath(value).strip()):
+        if not (text := value.strip() if isinstance(value, str) else os.fspath(value)):
             raise ValueError
         if self.kind is int:
             return _quantity(text.lower(), _BYTES) if self.is_size else _quantity(text, _COUNTS)
