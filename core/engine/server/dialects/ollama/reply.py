@@ -14,7 +14,7 @@ from engine.server.protocol.json_text import (
     Json,
     write_json,
 )
-from engine.server.protocol.logprobs import Scores, chat_logprobs
+from engine.server.protocol.logprobs import chat_logprobs
 from engine.server.protocol.tools import read_arguments
 
 _RENAMES = {"structured_outputs": "format", "reasoning_effort": "think", "stop": "options.stop"}
@@ -62,18 +62,20 @@ class _Lines:
                 lambda error: _encoded(error_body(error)),
                 lambda: _encoded(self.line()),
             )
-        events = [event async for event in self._events()]
+        events, scores = [], []
+        async for event in self._events():
+            events.append(event)
+            scores += self._scores(event)  # All at once, a long reply's would stall every stream.
         cut_off, calls = _whole_calls(events)
         content = "".join(event.content for event in events) + cut_off
         thinking = "".join(event.reasoning for event in events)
-        scores = [each for event in events for each in event.logprobs]
         return self.line(content, thinking, scores, calls) | self._ending
 
     def line(
         self,
         content: str = "",
         thinking: str = "",
-        scores: Sequence[Scores] = (),
+        scores: Sequence[Json] = (),
         calls: Sequence[Json] = (),
     ) -> Json:
         said = _given(thinking=thinking, tool_calls=calls)
@@ -85,9 +87,12 @@ class _Lines:
             "model": self._request.model or self._job.model,
             "created_at": datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%S.%fZ"),
             **said,
-            **_given(logprobs=chat_logprobs(scores, self._request.top_logprobs)),
+            **_given(logprobs=scores),
             "done": False,
         }
+
+    def _scores(self, event: ReplyEvent) -> list[Json]:
+        return chat_logprobs(event.logprobs, self._request.top_logprobs)
 
     async def _chunks(self) -> AsyncIterator[bytes]:
         calling = []  # Ollama's API has no part of a call, so they wait.
@@ -95,7 +100,7 @@ class _Lines:
             if event.calls:
                 calling.append(event)
             if event.content or event.reasoning or event.logprobs:
-                yield _encoded(self.line(event.content, event.reasoning, event.logprobs))
+                yield _encoded(self.line(event.content, event.reasoning, self._scores(event)))
         if calling:
             cut_off, calls = _whole_calls(calling)
             yield _encoded(self.line(cut_off, calls=calls))
