@@ -15,7 +15,7 @@ from torch import Tensor
 from engine.plugin import Ops, Step
 from engine_conformance.capture import INPUT_AXES, Capture
 from engine_conformance.guards import Layout
-from engine_conformance.op_arguments import Arguments, Matrix, OpArguments, Table
+from engine_conformance.op_arguments import Arguments, MatrixArgument, OpArguments, Table
 from engine_conformance.op_calls import VIEWS, OpCalls, as_tuple, each_argument, show_argument
 
 _LEAD, _GAP = 3, 8  # Elements before each run of values, and in all between one and the next.
@@ -62,7 +62,7 @@ def _capture_and_replay(
         if isinstance(argument, Table | Tensor):
             values = argument.values if isinstance(argument, Table) else argument
             return values.to(calls.ops.device)
-        return calls.weight(argument) if isinstance(argument, Matrix) else argument
+        return calls.weight(argument) if isinstance(argument, MatrixArgument) else argument
 
     placed = each_argument(place, arguments)
 

@@ -9,19 +9,19 @@ from engine.plugin import EngineError
 from engine_conformance.report import Result, Status
 
 
-class Outcome(Exception):
+class NotPassed(Exception):
     status: Status
 
 
-class Failed(Outcome):
+class Failed(NotPassed):
     status = "failed"
 
 
-class Declined(Outcome):
+class Declined(NotPassed):
     status = "declined"
 
 
-class NotRun(Outcome):
+class NotRun(NotPassed):
     status = "not run"
 
 
@@ -37,7 +37,7 @@ class Case:
         status: Status
         try:
             status, detail = "passed", self.function() or ""
-        except Outcome as outcome:
+        except NotPassed as outcome:
             status, detail = outcome.status, str(outcome)
         except Exception as error:
             status, detail = "failed", explain(error)
@@ -55,7 +55,7 @@ def known_case(name: str, variant: str, outcome: Exception) -> Case:
 
 
 def explain(error: Exception) -> str:
-    if isinstance(error, Outcome | EngineError):
+    if isinstance(error, NotPassed | EngineError):
         return str(error)
     frame = traceback.extract_tb(error.__traceback__)[-1]
     return f"raised {type(error).__name__}: {error} ({frame.filename}:{frame.lineno})"

@@ -15,7 +15,7 @@ Arguments = tuple[Any, ...]
 
 
 @dataclass(frozen=True, eq=False)
-class Matrix:
+class MatrixArgument:
     """To be packed by the ops under test."""
 
     values: Tensor
@@ -47,7 +47,11 @@ class OpArguments:
 
     def routers(self) -> Iterator[Arguments]:
         """For `linear`: some models choose their experts in float32."""
-        yield self._normal(19, 104).float(), Matrix(self._matrix(12, 104).values, wide=True), None
+        yield (
+            self._normal(19, 104).float(),
+            MatrixArgument(self._matrix(12, 104).values, wide=True),
+            None,
+        )
 
     def of(self, op: str) -> Iterator[Arguments]:
         yield from getattr(self, f"_{op}")()
@@ -214,6 +218,6 @@ class OpArguments:
         indices[0], indices[-1] = 0, bound - 1
         return indices
 
-    def _matrix(self, outputs: int, inputs: int) -> Matrix:
+    def _matrix(self, outputs: int, inputs: int) -> MatrixArgument:
         values = torch.randn(outputs, inputs, generator=self._random) * inputs**-0.5
-        return Matrix(values.to(self._model))
+        return MatrixArgument(values.to(self._model))

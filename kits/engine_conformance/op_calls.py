@@ -12,7 +12,7 @@ from engine_conformance.case import Failed, NotRun, expect, explain
 from engine_conformance.checked_platform import Variant
 from engine_conformance.comparison import expect_close, tolerance
 from engine_conformance.guards import Guarded, Layout
-from engine_conformance.op_arguments import Arguments, Matrix, Table
+from engine_conformance.op_arguments import Arguments, MatrixArgument, Table
 from engine_conformance.reference import ReferenceOps
 
 STATEFUL = (
@@ -68,7 +68,7 @@ class OpCalls:
             elif isinstance(argument, Tensor):
                 guarded.append(Guarded(argument, self.ops.device, layout))
             else:
-                return self.weight(argument) if isinstance(argument, Matrix) else argument
+                return self.weight(argument) if isinstance(argument, MatrixArgument) else argument
             return guarded[-1].tensor
 
         wanted = self.expected(arguments)
@@ -85,7 +85,7 @@ class OpCalls:
 
     def expected(self, arguments: Arguments) -> tuple[Tensor, ...]:
         def widen(argument: Any) -> Any:
-            if isinstance(argument, Matrix):
+            if isinstance(argument, MatrixArgument):
                 return self._reference_weight(argument)
             value = argument.values if isinstance(argument, Table) else argument
             return (
@@ -101,14 +101,14 @@ class OpCalls:
         expect(got.dtype == right, f"{name} is {got.dtype}, not {right}")
         # Only a matmul may round its activations to int8.
         variant = self._variant if self.op in MATMULS else Variant(self._variant.dtype)
-        wide = any(isinstance(each, Matrix) and each.wide for each in arguments)
+        wide = any(isinstance(each, MatrixArgument) and each.wide for each in arguments)
         expect_close(name, got, want, tolerance(Variant("float32") if wide else variant))
 
-    def _pack(self, matrix: Matrix) -> Weight:
+    def _pack(self, matrix: MatrixArgument) -> Weight:
         format = "float32" if matrix.wide else self._variant.format
         return matrix.packed or self.ops.pack(matrix.values.clone(), format)
 
-    def _unpack(self, matrix: Matrix) -> Weight:
+    def _unpack(self, matrix: MatrixArgument) -> Weight:
         # A quantised op answers to what was packed. Another case holds that to the original.
         rounded = self._variant.quantization and not matrix.packed
         values = self.weight(matrix).unpack() if rounded else matrix.values
@@ -151,7 +151,7 @@ def show_argument(argument: Any) -> str:
     match argument:
         case list():
             return f"[{', '.join(map(show_argument, argument))}]"
-        case Matrix():
+        case MatrixArgument():
             return f"weight{list(argument.values.shape)}"
         case Table():
             return show_argument(argument.values)

@@ -11,7 +11,7 @@ from engine_conformance.case import Case, Declined, Failed, NotRun, expect
 from engine_conformance.checked_platform import Variant
 from engine_conformance.checkpoint_matrices import quantized_matrices, stored_matrices
 from engine_conformance.comparison import expect_close
-from engine_conformance.op_arguments import Arguments, Matrix
+from engine_conformance.op_arguments import Arguments, MatrixArgument
 from engine_conformance.op_calls import OpCalls
 
 # The error of a packed row, over the row's RMS: the largest, and the RMS of all of them.
@@ -105,13 +105,13 @@ class _Trial:
         expect_close(f"{title}.unpack()", unpacked, values, rounding)
         for op in uses:
             calls = OpCalls(self._ops, op, self._variant, [*self._failed])
-            listed = self._arguments(op, Matrix(values, packed=weight))
+            listed = self._arguments(op, MatrixArgument(values, packed=weight))
             try:
                 calls.check(((each, "strided") for each in listed), calls.run_eagerly)
             except Failed as failure:
                 raise Failed(f"{title}, in {failure}") from failure
 
-    def _arguments(self, op: str, matrix: Matrix) -> Iterator[Arguments]:
+    def _arguments(self, op: str, matrix: MatrixArgument) -> Iterator[Arguments]:
         random = torch.Generator().manual_seed(0)
         outputs, inputs = matrix.values.shape
 

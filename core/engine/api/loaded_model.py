@@ -71,10 +71,8 @@ class LoadedModel:
         declared = checkpoint.read_json("tokenizer_config.json").get(INFILL_TOKENS, {})
         self._infill = Infill(tokenizer, declared)
         if template := load_chat_template(checkpoint, tokenizer.named_tokens, config.chat_template):
-            images, variables = (
-                self.processor.images is not None,
-                config.default_chat_template_kwargs,
-            )
+            images = self.processor.images is not None
+            variables = config.default_chat_template_kwargs
             self.chat_template = template
             self._chat_prompts = ChatPrompts(template, tokenizer, images, variables)
 

@@ -40,7 +40,7 @@ def clear() -> None:
     print(printable(f"Removed {count} {'entry' if count == 1 else 'entries'} from {folder}."))
 
 
-def _describe(entry: store.Entry) -> dict[str, Any]:
+def _describe(entry: store.CacheEntry) -> dict[str, Any]:
     found = {
         "name": entry.folder.name,
         "factors": {},

@@ -44,7 +44,7 @@ def _worker(rank: int, worker: Report) -> list[str]:
 
 
 def _plugin(plugin: Report) -> list[str]:
-    offers = [
+    provided = [
         f"{title}: {', '.join(plugin[key])}"
         for key, title in (
             ("platforms", "platforms"),
@@ -53,7 +53,7 @@ def _plugin(plugin: Report) -> list[str]:
         )
         if plugin[key]
     ]
-    state = "broken" if plugin["fault"] else "; ".join(offers)
+    state = "broken" if plugin["fault"] else "; ".join(provided)
     return [plugin["name"], f"{plugin['distribution']} {plugin['version']}", state]
 
 

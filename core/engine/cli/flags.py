@@ -53,8 +53,8 @@ def with_settings(
     parameters = list(plain)
     for kind in hints.values():
         if kind in (*_WITH_MODEL, PlatformOptions):
-            offered = (engine_settings if kind in _WITH_MODEL else platform_settings)(plugins())
-            groups[kind] = [setting for setting in offered if setting.name not in taken]
+            available = (engine_settings if kind in _WITH_MODEL else platform_settings)(plugins())
+            groups[kind] = [setting for setting in available if setting.name not in taken]
         if kind in _WITH_MODEL:
             parameters = [_model_argument(groups[kind][0]), *plain, _CONFIG_FILE]
     settings = [setting for group in groups.values() for setting in group]

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 from engine.discovery import supervisor
 from engine.discovery.settings import Setting
-from engine.discovery.supervisor import Job, Outcome, as_detection, last_line, supervise
+from engine.discovery.supervisor import ProbeJob, ProbeOutcome, as_detection, last_line, supervise
 from engine.plugin import Detection, EngineError
 
 TIMEOUT_VARIABLE = "ENGINE_PROBE_TIMEOUT"
@@ -17,7 +17,7 @@ DEFAULT_TIMEOUT = 30.0  # Seconds. Waking the driver of several idle GPUs is slo
 _GRACE = 30.0  # Seconds for the supervisor to start, on a machine under load.
 
 
-def probe(jobs: Sequence[Job]) -> list[Detection]:
+def probe(jobs: Sequence[ProbeJob]) -> list[Detection]:
     """Detect platforms, all at once.
 
     Always from a fresh interpreter, so that no verdict depends on what the caller has loaded.
@@ -57,7 +57,7 @@ def _can_fork() -> bool:
     return alone and signal.getsignal(signal.SIGCHLD) == signal.SIG_DFL
 
 
-def _supervise_afresh(jobs: Sequence[Job], timeout: float) -> list[Outcome]:
+def _supervise_afresh(jobs: Sequence[ProbeJob], timeout: float) -> list[ProbeOutcome]:
     python_path = os.environ.get("PYTHONPATH", "")
     request = json.dumps({"jobs": jobs, "timeout": timeout, "python_path": python_path})
     # The supervisor ends its children when this pipe closes: on Ctrl-C, or when we are killed.
@@ -87,7 +87,7 @@ def _supervise_afresh(jobs: Sequence[Job], timeout: float) -> list[Outcome]:
     if process.returncode or not output:
         cause = last_line(errors) or f"it {_ending(process.returncode)}"
         raise EngineError(f"The process that looks for hardware failed: {cause}")
-    outcomes: list[Outcome] = json.loads(last_line(output))
+    outcomes: list[ProbeOutcome] = json.loads(last_line(output))
     return outcomes
 
 
@@ -103,7 +103,7 @@ def _timeout() -> float:
         ) from None
 
 
-def _failure(outcome: Outcome, timeout: float) -> str:
+def _failure(outcome: ProbeOutcome, timeout: float) -> str:
     if "raised" in outcome:
         return f"raised {outcome['raised']}"
     how = _ending(outcome["status"]) if "status" in outcome else f"gave no answer in {timeout:g} s"

@@ -44,17 +44,17 @@ def select_platform(plugins: Plugins, requested: str | None) -> Selection:
 
 def survey(plugins: Plugins, only: str | None = None) -> list[Verdict]:
     """Every platform's verdict, best first, then those of the plugins that did not load."""
-    offered = [
+    candidates = [
         (plugin, platform)
         for plugin in plugins.installed
         for platform in plugin.platforms
         if only in (None, platform.name)
     ]
-    offered.sort(key=lambda pair: (-pair[1].priority, pair[1].name))
-    detections = probe([(plugin.target, platform.name) for plugin, platform in offered])
+    candidates.sort(key=lambda pair: (-pair[1].priority, pair[1].name))
+    detections = probe([(plugin.target, platform.name) for plugin, platform in candidates])
     verdicts = [
         Verdict(platform.name, plugin, platform, detection)
-        for (plugin, platform), detection in zip(offered, detections, strict=True)
+        for (plugin, platform), detection in zip(candidates, detections, strict=True)
     ]
     for plugin in plugins.installed:
         if plugin.fault:

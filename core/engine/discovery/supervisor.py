@@ -22,11 +22,11 @@ import pluggy
 
 from engine.plugin import Detection, DeviceInfo, Status, hookspecs
 
-Job = tuple[str, str | None]
+ProbeJob = tuple[str, str | None]
 """A plugin, as `module` or `module:object`, and the platform to detect. None: only load it."""
 
 
-class Outcome(TypedDict, total=False):
+class ProbeOutcome(TypedDict, total=False):
     """How a job ended: exactly one of the first four, and `printed`."""
 
     result: Any
@@ -38,7 +38,9 @@ class Outcome(TypedDict, total=False):
     """The last line that it wrote to standard output or error."""
 
 
-def supervise(jobs: Sequence[Job], timeout: float, lifeline: int | None = None) -> list[Outcome]:
+def supervise(
+    jobs: Sequence[ProbeJob], timeout: float, lifeline: int | None = None
+) -> list[ProbeOutcome]:
     """Run the jobs, all at once, and give up on them if the pipe `lifeline` closes."""
     selector, children = selectors.PollSelector(), []
     try:
@@ -61,7 +63,7 @@ def supervise(jobs: Sequence[Job], timeout: float, lifeline: int | None = None) 
 
 
 class _Child:
-    def __init__(self, job: Job, timeout: float) -> None:
+    def __init__(self, job: ProbeJob, timeout: float) -> None:
         (self.answer_pipe, answer_end), (self.print_pipe, print_end) = os.pipe(), os.pipe()
         self._answer, self._printed, self.done = b"", b"", False
         self._pid = os.fork()
@@ -93,7 +95,7 @@ class _Child:
             self.done = not chunk or chunk.endswith(b"\n")
         return bool(chunk)
 
-    def end(self) -> Outcome:
+    def end(self) -> ProbeOutcome:
         """Kill it, with whatever it started."""
         with suppress(ProcessLookupError, PermissionError):
             os.killpg(self._pid, signal.SIGKILL)
@@ -101,12 +103,12 @@ class _Child:
         os.close(self.print_pipe)
         printed = last_line(self._printed)[-300:]
         if not self.done:  # Not waited for: a process that is stuck in a driver may never die.
-            return Outcome(timed_out=True, printed=printed)
+            return ProbeOutcome(timed_out=True, printed=printed)
         _, status = os.waitpid(self._pid, 0)
         if not self._answer.endswith(b"\n"):
-            return Outcome(status=os.waitstatus_to_exitcode(status), printed=printed)
-        outcome: Outcome = json.loads(self._answer)
-        return outcome | Outcome(printed=printed)
+            return ProbeOutcome(status=os.waitstatus_to_exitcode(status), printed=printed)
+        outcome: ProbeOutcome = json.loads(self._answer)
+        return outcome | ProbeOutcome(printed=printed)
 
 
 def new_manager() -> pluggy.PluginManager:
@@ -123,15 +125,15 @@ def _attempt(target: str, name: str | None) -> str:
         platforms = {p.name: p for found in manager.hook.engine_platforms() for p in found}
         if name is None:
             manager.hook.engine_attention_backends()
-            return json.dumps(Outcome(result=None))
+            return json.dumps(ProbeOutcome(result=None))
         found = platforms[name].detect()
         if not isinstance(found, Detection) or found.status not in get_args(Status):
             raise TypeError(f"detect() returned {found!r}, not a Detection with a known status")
-        answer = json.dumps(Outcome(result=asdict(found)))
+        answer = json.dumps(ProbeOutcome(result=asdict(found)))
         as_detection(json.loads(answer)["result"])  # Fail here, where the blame is clear.
         return answer
     except BaseException as error:
-        return json.dumps(Outcome(raised=f"{type(error).__name__}: {error}"))
+        return json.dumps(ProbeOutcome(raised=f"{type(error).__name__}: {error}"))
 
 
 def as_detection(result: dict[str, Any]) -> Detection:

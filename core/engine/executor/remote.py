@@ -85,7 +85,6 @@ class RemoteExecutor(Executor):
         self._answering_rank = answering_rank(model.config)
         self._launcher = launcher
         self._files = LocalFiles(model.checkpoints, model.adapters)
-        self._weights_dropped = False
         self._copies = copies
         self._load_seconds = math.inf
         self._agreed: list[int] = []  # The numbers that the workers agreed on at first.
@@ -131,10 +130,7 @@ class RemoteExecutor(Executor):
         self._early = plan
 
     def call(self, method: str, *arguments: object) -> list[Any]:
-        if method == "sleep":
-            self._weights_dropped = arguments == (2,)
-        elif method == "wake" and self._weights_dropped:
-            self._files.accept()
+        self._files.before_call(method, arguments)
         try:
             self.check()
             self._send((method, *arguments))

@@ -41,10 +41,14 @@ class LocalFiles:
                 paths += checkpoint.weight_files()
         self._paths = [path.absolute() for path in paths if not hub_commit(path)]
         self._stamps = self._read()
+        self._dropped = False
 
-    def accept(self) -> None:
-        """Take them as they are now: the workers are about to load them on purpose."""
-        self._stamps = self._read()
+    def before_call(self, method: str, arguments: tuple[object, ...]) -> None:
+        """Workers that wake from a level 2 sleep load the files on purpose, as they are by then."""
+        if method == "sleep":
+            self._dropped = arguments == (2,)
+        elif method == "wake" and self._dropped:
+            self._stamps = self._read()
 
     def check(self) -> None:
         """A file that is gone is left to the worker that needs it."""

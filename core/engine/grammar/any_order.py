@@ -33,7 +33,7 @@ def lark_any_order(schema: dict[str, Any], *, exact: bool) -> str:
     """An expression for a schema that has been `simplified`. Unless `exact`, an object's
     `patternProperties` and its number of properties may go unenforced."""
     try:
-        rules = "\n".join(_Writer(schema, exact).lines())
+        rules = "\n".join(_AnyOrderWriter(schema, exact).lines())
     except (AttributeError, KeyError, OverflowError, RecursionError, TypeError) as error:
         raise refusal("its references or limits cannot be followed") from error
     return f'%lark {{\n%llguidance {{"ignore_once": true}}\n%ignore /{WHITESPACE}/\n{rules}\n}}'
@@ -41,11 +41,11 @@ def lark_any_order(schema: dict[str, Any], *, exact: bool) -> str:
 
 def alternatives(root: dict[str, Any]) -> Callable[[list[Schema]], list[tuple[Parts, list[str]]]]:
     """Gives each way to fit all of some parts of `root`, with the types that it allows."""
-    writer = _Writer(root, exact=False)
+    writer = _AnyOrderWriter(root, exact=False)
     return lambda schemas: [(way, _types(way)) for way in writer._ways(schemas, frozenset())]
 
 
-class _Writer:
+class _AnyOrderWriter:
     def __init__(self, root: dict[str, Any], exact: bool) -> None:
         self._root = root
         self._exact = exact

@@ -26,12 +26,12 @@ def lark_pairs(
     """An expression for a schema that has been `simplified`, and then lines with the rules that it
     uses. Unless `exact`, some limits go unenforced."""
     try:
-        return _Writer(tool, schema, pairs, spelling, exact).written()
+        return _PairsWriter(tool, schema, pairs, spelling, exact).written()
     except (AttributeError, KeyError, OverflowError, RecursionError, TypeError) as error:
         raise refusal("its references or limits cannot be followed") from error
 
 
-class _Writer:
+class _PairsWriter:
     def __init__(
         self, tool: str, root: dict[str, Any], pairs: Pairs, spelling: Spelling, exact: bool
     ) -> None:

@@ -128,9 +128,8 @@ def _get(url: SplitResult, deadline: float) -> bytes | str:
             stream = cleanup.enter_context(closing(details["return_value"]))
             if time.monotonic() >= deadline:
                 raise TimeoutError
-            copy = cleanup.enter_context(
-                stream.get_extra_info("socket").dup()
-            )  # TLS takes its own.
+            # A copy, since TLS takes the socket over.
+            copy = cleanup.enter_context(stream.get_extra_info("socket").dup())
             timer = threading.Timer(deadline - time.monotonic(), _hang_up, [copy])
             timer.start()
             cleanup.callback(timer.cancel)

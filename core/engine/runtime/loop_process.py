@@ -41,7 +41,6 @@ class LoopProcess(Mailbox):
         self._model, self._config = model, model.config
         self._surroundings = os.getcwd(), dict(os.environ)
         self._files = LocalFiles(model.checkpoints, model.adapters)
-        self._weights_dropped = False
         self._recovery = Recovery(self._closing)
         self._child: ChildProcess | None = None
         self._lost = WorkerLostError("The loop's process has not started.")
@@ -153,10 +152,7 @@ class LoopProcess(Mailbox):
         self._publish(seqs)
 
     def _call(self, method: str, *arguments: object) -> list[Any]:
-        if method == "sleep":
-            self._weights_dropped = arguments == (2,)
-        elif method == "wake" and self._weights_dropped:
-            self._files.accept()
+        self._files.before_call(method, arguments)
         try:
             return list(self._ask(("call", method, *arguments)))
         except WorkerLostError as lost:

@@ -29,7 +29,7 @@ class Line:
     refusal: ApiError | None = None
 
 
-class _Request(Object):
+class _BatchRequest(Object):
     custom_id: str | int
     method: str = "POST"
     url: str
@@ -96,21 +96,20 @@ async def _answer(service: Service, line: Line) -> tuple[Json, ApiError | None]:
     if refusal := line.refusal:
         fault = {"code": refusal.code, "message": f"Line {line.number}: {refusal}"}
         return {"response": None, "error": fault}, refusal
-    request, job = _checked(read_json(line.text)), Job(service, f"req_{secrets.token_hex(12)}")
-    try:
-        status, cause = 200, None
-        body = await _ENDPOINTS[request.url].answer(job, request.body)
-    except Exception as error:
-        cause = job.explain(error)
-        status, body = cause.status, cause.body()
-    finally:
-        job.close()
+    request = _checked(read_json(line.text))
+    with Job(service, f"req_{secrets.token_hex(12)}") as job:
+        try:
+            status, cause = 200, None
+            body = await _ENDPOINTS[request.url].answer(job, request.body)
+        except Exception as error:
+            cause = job.explain(error)
+            status, body = cause.status, cause.body()
     response = {"status_code": status, "request_id": job.id, "body": body}
     return {"response": response, "error": None}, cause
 
 
-def _checked(data: object) -> _Request:
-    request = _Request.parse(data)
+def _checked(data: object) -> _BatchRequest:
+    request = _BatchRequest.parse(data)
     request.url = request.url.strip().lower()
     if request.method.strip().upper() != "POST":
         raise ApiError("`method` must be POST.", code="invalid_method")

@@ -101,12 +101,8 @@ class Job:
         if request.params.structured_outputs is None:  # Only tools can have made a grammar.
             self.renames["structured_outputs"] = "tools"
         ready = await self.run(prepare, service.loaded, service.format, request)
-        params, choices, scores, group = (
-            ready.params,
-            len(ready.prompts) * ready.params.n,
-            0,
-            object(),
-        )
+        params = ready.params
+        choices, scores, group = len(ready.prompts) * params.n, 0, object()
         self._n, self._readers = params.n, ready.new_reader and defaultdict(ready.new_reader)
         with service.room_for(choices):
             for prompt in ready.prompts:

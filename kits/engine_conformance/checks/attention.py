@@ -37,8 +37,8 @@ def _cases(checked: CheckedPlatform, device: Device, variant: Variant) -> Iterat
         for name in [forced] if forced else dict.fromkeys(listed):
             yield Case(name, label, partial(_backend, checked, device, name, specs))
     for feature, spec in feature_specs(variant.dtype).items():
-        offered = [forced] if forced else device.attention_priority(spec)
-        for name in sorted((backends.keys() & offered) - {_REFERENCE}):
+        candidates = [forced] if forced else device.attention_priority(spec)
+        for name in sorted((backends.keys() & candidates) - {_REFERENCE}):
             if feature in backends[name].features:
                 run = partial(_feature, checked, device, backends[name], spec)
                 yield Case(f"{name}: {feature}", str(variant), run)

@@ -251,7 +251,7 @@ def test_a_later_releases_entry_is_left_alone_by_a_start_but_can_be_cleared(devi
     assert later.exists()
     assert "WARNING" not in caplog.text
     with pytest.raises(store.DamagedError, match="another release wrote it"):
-        store.Entry(later.parent).read()
+        store.CacheEntry(later.parent).read()
     assert store.clear(cache) == 2
 
 
@@ -389,7 +389,7 @@ def test_a_server_hits_on_another_port_and_outlives_a_truncated_entry(tiny_llama
     assert "graphs traced 0, pieces compiled 0, cache hits 1" in log_of_a_correct_server()
     os.truncate(code, code.stat().st_size // 2)
     assert "Rebuilding the damaged cache entry" in log_of_a_correct_server()
-    assert store.Entry(only_entry(cache)).read()
+    assert store.CacheEntry(only_entry(cache)).read()
 
 
 @pytest.mark.slow

@@ -15,7 +15,7 @@ from engine.graph.compile.graphs import CompiledGraphs
 from engine.graph.compile.key import factors_of
 from engine.graph.compile.model_part import ModelPart
 from engine.graph.compile.program import CompiledModel, Program
-from engine.graph.compile.store import DamagedError, Entry, cache_folder, why_missed
+from engine.graph.compile.store import CacheEntry, DamagedError, cache_folder, why_missed
 from engine.plugin import Compiler, Config, Device, EngineError, GraphWrapper, Inductor, Limits
 
 logger = logging.getLogger("engine")
@@ -68,7 +68,7 @@ class PartCompiler:
 
     def _obtain(self, part: ModelPart) -> CompiledModel | None:
         factors = factors_of(self._config, part, self._compiler, self._device.describe())
-        entry = Entry.of(cache_folder(), factors)
+        entry = CacheEntry.of(cache_folder(), factors)
         with suppress(DamagedError):
             return self._load(entry)
         with entry.lock():
@@ -96,7 +96,7 @@ class PartCompiler:
                 )
             return model
 
-    def _load(self, entry: Entry) -> CompiledModel:
+    def _load(self, entry: CacheEntry) -> CompiledModel:
         code = entry.read()
         try:
             model = CompiledModel(Program.from_bytes(code), self._compiler)

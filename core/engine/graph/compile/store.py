@@ -42,11 +42,11 @@ class DamagedError(Exception):
 
 
 @dataclass(frozen=True)
-class Entry:
+class CacheEntry:
     folder: Path
 
     @classmethod
-    def of(cls, root: Path, factors: Factors) -> "Entry":
+    def of(cls, root: Path, factors: Factors) -> "CacheEntry":
         key = _checksum(json.dumps([VERSION, factors], sort_keys=True).encode())
         return cls(root / f"{factors['part']}-rank{factors['rank']}-{key[:20]}")
 
@@ -58,7 +58,7 @@ class Entry:
 
     def read(self) -> bytes:
         factors, checksum = self._facts()
-        if self != Entry.of(self.folder.parent, factors):
+        if self != CacheEntry.of(self.folder.parent, factors):
             raise DamagedError("its factors do not match its name")
         if _checksum(code := self._file(_CODE)) != checksum:
             raise DamagedError(f"{_CODE} fails its checksum")
@@ -136,7 +136,7 @@ class Entry:
             raise DamagedError(f"{name} cannot be read: {error.strerror}") from error
 
 
-def entries(root: Path) -> list[Entry]:
+def entries(root: Path) -> list[CacheEntry]:
     return [entry for entry in _begun(root) if entry.exists()]
 
 
@@ -145,13 +145,13 @@ def clear(root: Path) -> int:
     return sum(entry.remove() for entry in _begun(root))
 
 
-def _begun(root: Path) -> list[Entry]:
+def _begun(root: Path) -> list[CacheEntry]:
     """The entries, and those of which there is only a lock or an unfinished copy."""
     try:
         names = {found[1] for name in os.listdir(root) if (found := _OURS.fullmatch(name))}
     except OSError:
         return []
-    return [Entry(root / name) for name in sorted(names)]
+    return [CacheEntry(root / name) for name in sorted(names)]
 
 
 def why_missed(root: Path, factors: Factors) -> str:

@@ -4,9 +4,7 @@ from starlette.requests import Request
 
 from engine.server.endpoint import Reply
 from engine.server.job import Job
-from engine.server.protocol.json_text import (
-    Json,
-)
+from engine.server.protocol.json_text import Json
 
 
 async def list_models(job: Job, request: Request) -> Reply:

@@ -10,10 +10,7 @@ from engine.server.dialects.anthropic.request import as_conversation, as_generat
 from engine.server.endpoint import Reply, Stream
 from engine.server.errors import ApiError
 from engine.server.job import Job
-from engine.server.protocol.json_text import (
-    Json,
-    named_event,
-)
+from engine.server.protocol.json_text import Json, named_event
 
 _RENAMES = {
     "prompt": "messages",

@@ -9,10 +9,7 @@ from engine.outputs.message_reader import ReplyEvent
 from engine.server.endpoint import Reply, Stream
 from engine.server.job import Job
 from engine.server.protocol.base import Items, Object, Refused, at_most
-from engine.server.protocol.json_text import (
-    Json,
-    data_event,
-)
+from engine.server.protocol.json_text import Json, data_event
 from engine.server.protocol.limits import MAX_INPUTS
 from engine.server.protocol.sampling import ChoicesRequest
 

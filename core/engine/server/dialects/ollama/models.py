@@ -8,9 +8,7 @@ from starlette.requests import Request
 from engine.server.dialects.ollama.body import OllamaShowRequest
 from engine.server.endpoint import Reply
 from engine.server.job import Job
-from engine.server.protocol.json_text import (
-    Json,
-)
+from engine.server.protocol.json_text import Json
 from engine.server.service import Service
 
 # Programs compare it with the release of Ollama that brought a feature.

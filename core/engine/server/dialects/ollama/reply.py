@@ -10,10 +10,7 @@ from engine.server.dialects.ollama.request import from_chat, from_generate
 from engine.server.endpoint import Reply, Stream
 from engine.server.errors import ApiError
 from engine.server.job import Job
-from engine.server.protocol.json_text import (
-    Json,
-    write_json,
-)
+from engine.server.protocol.json_text import Json, write_json
 from engine.server.protocol.logprobs import chat_logprobs
 from engine.server.protocol.tools import read_arguments
 

@@ -4,13 +4,7 @@ from collections.abc import Iterator
 
 from engine.api import SamplingParams
 from engine.api.generation import Gap, GenerationRequest
-from engine.inputs.conversation import (
-    ChatMessage,
-    Conversation,
-    ImagePart,
-    ToolCall,
-    ToolSpec,
-)
+from engine.inputs.conversation import ChatMessage, Conversation, ImagePart, ToolCall, ToolSpec
 from engine.server.dialects.ollama.body import (
     OllamaChatRequest,
     OllamaGenerateRequest,

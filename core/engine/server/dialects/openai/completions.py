@@ -8,13 +8,7 @@ from collections.abc import AsyncIterator
 
 from engine.api import RequestOutput
 from engine.api.generation import Gap
-from engine.inputs.conversation import (
-    ChatMessage,
-    Conversation,
-    ImagePart,
-    ToolCall,
-    ToolChoice,
-)
+from engine.inputs.conversation import ChatMessage, Conversation, ImagePart, ToolCall, ToolChoice
 from engine.outputs.message_reader import ReplyEvent
 from engine.outputs.parser import CallDelta
 from engine.server.dialects.openai.chat_body import (
@@ -27,10 +21,7 @@ from engine.server.dialects.openai.completion_body import CompletionRequest
 from engine.server.dialects.openai.text_logprobs import CompletionLogprobs
 from engine.server.endpoint import Reply, Stream
 from engine.server.job import Job
-from engine.server.protocol.json_text import (
-    Json,
-    data_event,
-)
+from engine.server.protocol.json_text import Json, data_event
 from engine.server.protocol.logprobs import chat_logprobs
 from engine.server.protocol.prompts import each_prompt
 from engine.server.protocol.sampling import ChoicesRequest

@@ -8,9 +8,7 @@ from engine.server.endpoint import Reply
 from engine.server.errors import ApiError
 from engine.server.job import Job
 from engine.server.protocol.base import Body, Items, at_most
-from engine.server.protocol.json_text import (
-    Json,
-)
+from engine.server.protocol.json_text import Json
 from engine.server.protocol.limits import MAX_TOKENIZE
 from engine.server.protocol.logprobs import token_text
 from engine.server.protocol.prompts import TokenId

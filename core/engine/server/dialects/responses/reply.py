@@ -14,11 +14,7 @@ from engine.server.dialects.responses.tools_body import HostedTool
 from engine.server.endpoint import Reply, Stream
 from engine.server.errors import ApiError
 from engine.server.job import Job
-from engine.server.protocol.json_text import (
-    Json,
-    named_event,
-    write_reply,
-)
+from engine.server.protocol.json_text import Json, named_event, write_reply
 
 _RENAMES = {
     "prompt": "input",

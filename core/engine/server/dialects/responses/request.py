@@ -4,12 +4,7 @@ from collections.abc import Iterable, Iterator
 from itertools import groupby
 
 from engine.api.generation import GenerationRequest
-from engine.inputs.conversation import (
-    ChatMessage,
-    Conversation,
-    ImagePart,
-    ToolCall,
-)
+from engine.inputs.conversation import ChatMessage, Conversation, ImagePart, ToolCall
 from engine.server.dialects.responses.body import (
     CustomCallItem,
     FunctionCallItem,

@@ -8,9 +8,7 @@ from engine.server.dialects.responses.store import Record
 from engine.server.endpoint import Reply
 from engine.server.errors import ApiError
 from engine.server.job import Job
-from engine.server.protocol.json_text import (
-    write_json,
-)
+from engine.server.protocol.json_text import write_json
 
 _LIMITS = {str(number): number for number in range(1, 101)}
 
