@@ -27,6 +27,7 @@ _MASKS = frozenset({"gqa", "window", "chunk", "soft_cap"})
 
 class TritonBackend(AttentionBackend):
     name = "triton"
+    batch_invariant = True
     features = (
         _PAGES | _MASKS | {"fp8_kv", "sinks", "lookahead", "partial"}
         | {"encoder", "indexer", "conv", "ssm"}

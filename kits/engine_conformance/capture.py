@@ -25,6 +25,7 @@ class Capture:
     def __init__(self, device: Device, ops: Ops, attention: Attention, quick: bool) -> None:
         self.device, self.ops, self.attention, self.quick = device, ops, attention, quick
         block, wrapper = attention.block_size, device.graph_wrapper(ops, [attention])
+        self.several_outputs = wrapper.several_outputs
         self._asked = asked = Limits(24, 3, 3, block + 24) if quick else Limits(45, 4, 7, 600)
         self.limits = limits = wrapper.constrain(asked)
         wider = any(new > old for new, old in zip(astuple(limits), astuple(asked), strict=True))

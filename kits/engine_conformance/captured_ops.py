@@ -66,17 +66,17 @@ def _capture_and_replay(
 
     placed = each_argument(place, arguments)
 
-    def function(index: int, ops: Ops, **values: Tensor) -> Tensor:
+    def function(index: int | None, ops: Ops, **values: Tensor) -> Any:
         given = each_argument(lambda a: a.read(ops, values) if isinstance(a, _Input) else a, placed)
-        return as_tuple(getattr(ops, calls.op)(*given))[index]
+        results = getattr(ops, calls.op)(*given)
+        return results if index is None else as_tuple(results)[index]
 
     tensors = view.inputs | {name: each.buffer for name, each in inputs.items()}
     axes = dict.fromkeys(inputs, INPUT_AXES["token_ids"]) | INPUT_AXES
     count = len(calls.expected(arguments))
     capture.attention.prepare(view.batch)
-    steps = [
-        Step(partial(function, i), tensors, axes, view.batch.device.counts) for i in range(count)
-    ]
+    indices = [None] if capture.several_outputs else range(count)
+    steps = [Step(partial(function, i), tensors, axes, view.batch.device.counts) for i in indices]
     replays = [capture.new_wrapper().capture(step, bucket) for step in steps]
 
     for turn, plan in enumerate(islice(capture.plans(bucket), capture.quick, 3)):
@@ -88,10 +88,11 @@ def _capture_and_replay(
             live = live[0], live[1] % rows
         for each, values in zip(inputs.values(), _row_tensors(live), strict=True):
             each.fill(values)
-        for index, (replay, want) in enumerate(zip(replays, calls.expected(live), strict=True)):
+        results = (result[:rows].cpu() for replay in replays for result in as_tuple(replay()))
+        for index, (got, want) in enumerate(zip(results, calls.expected(live), strict=True)):
             name = f"result {index}" if count > 1 else "the result"
             where = f"replayed with {rows} of {bucket.tokens} rows live, {name}"
-            calls.judge(where, replay()[:rows].cpu(), want, live)
+            calls.judge(where, got, want, live)
 
 
 class _Input:

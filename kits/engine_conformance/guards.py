@@ -28,7 +28,11 @@ class Guarded:
         self._before = torch.full((runs * pitch + 2 * _MARGIN,), guard, dtype=source.dtype)
         inside(self._before).copy_(source)
         self._buffer = self._before.to(device, copy=True)
-        self.tensor = inside(self._buffer)
+        self.tensor, self._expected = inside(self._buffer), inside(self._before)
+
+    def allow_changes(self) -> None:
+        """Take its values as they now are, so that only the guards count."""
+        self._expected.copy_(self.tensor)
 
     def intact(self) -> bool:
         return torch.equal(self._buffer.cpu().view(torch.uint8), self._before.view(torch.uint8))

@@ -45,6 +45,13 @@ def check_pack(ops: Ops, variant: Variant) -> None:
             expect(error <= typical, complaint)
         else:
             expect_close(name, values, original.to(getattr(torch, variant.dtype)), 0)
+        _check_offload(ops, weight, title)
+
+
+def _check_offload(ops: Ops, weight: Weight, title: str) -> None:
+    values = weight.unpack().cpu().clone()
+    if restore := ops.offload(weight):
+        expect_close(f"after offload, {title}.unpack()", restore().unpack(), values, 0)
 
 
 def checkpoint_cases(ops: Ops, variant: Variant, quick: bool, failed: list[str]) -> Iterator[Case]:
@@ -110,6 +117,7 @@ class _Trial:
                 calls.check(((each, "strided") for each in listed), calls.run_eagerly)
             except Failed as failure:
                 raise Failed(f"{title}, in {failure}") from failure
+        _check_offload(self._ops, weight, title)
 
     def _arguments(self, op: str, matrix: MatrixArgument) -> Iterator[Arguments]:
         random = torch.Generator().manual_seed(0)

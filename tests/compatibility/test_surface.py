@@ -8,7 +8,7 @@ import pytest
 import engine.plugin
 from tools.checkout import ROOT
 from tools.surface.__main__ import main
-from tools.surface.facts import CURRENT, read, write
+from tools.surface.facts import CURRENT, Break, read, write
 from tools.surface.listing import (
     SLOW,
     STUBS,
@@ -45,6 +45,13 @@ def test_every_release_still_holds(listed):
 
 def test_every_release_of_the_python_api_still_holds(stubs):
     assert list(broken_python(stubs)) == []
+
+
+def test_a_mention_in_the_changelog_does_not_excuse_a_break():
+    flag = "command engine serve --api-key"
+    assert Break(flag, "is gone").is_named((ROOT / "CHANGELOG.md").read_text("utf-8"))
+    facts = {s: t for s, t in read(CURRENT.read_text("utf-8")).items() if s != flag}
+    assert f"{flag}: is gone (since 0.1)" in broken_facts(facts)
 
 
 def test_nothing_is_public_by_accident(listed):

@@ -54,6 +54,7 @@ def test_a_plugin_with_no_fault_passes_the_whole_check_in_every_dtype():
         ("shared scratch", "ops", {"gated_act"}, "overwrites the result of the call before"),
         ("crash", "ops", {"gated_act"}, r"ZeroDivisionError: no tiles \(.*faulty_device.py:\d+\)"),
         ("ignored token mask", "sampling", {"mask_logits"}, "not -inf"),
+        ("masks whole words", "sampling", {"mask_logits"}, "to the guard beside it"),
         ("top-k off by one", "sampling", {"sample"}, "top-k [13]"),
         ("ignored min-p", "sampling", {"sample"}, "min-p 0.05"),
         ("padding writes KV", "attention", {"faulty"}, "passes without padding rows"),
@@ -93,6 +94,7 @@ LEARNED, EXPERTS = f"{DENSE}, learned positions", f"{DENSE}, experts"
             dict.fromkeys((DENSE, LEARNED, EXPERTS), "layer 0, reshape"),
         ),
         slowly("replay keeps its first experts", "segment_linear", {}),
+        slowly("replay swaps outputs", "add_rms_norm", {}),
         slowly("replay joins backwards", "concat", {}),
         slowly(
             "fusion drops bias", "linear", dict.fromkeys((DENSE, LEARNED), "layer 0, linear (qkv)")
@@ -160,6 +162,13 @@ def test_two_ranks_are_not_forced_on_a_platform_that_serving_would_not_give_two(
 def test_a_router_is_held_to_float32_in_a_narrower_model():
     (failure,) = check("narrow router", "ops", dtype="bfloat16").failures
     assert failure.detail.startswith("linear(float32[19, 104], weight[12, 104]")
+
+
+@slow
+def test_a_weight_must_come_back_from_offload_as_it_was():
+    failures = check("offload rounds", "ops").failures
+    assert {"pack", "pack_quantized"} <= {failure.name for failure in failures}
+    assert all(failure.detail.startswith("after offload") for failure in failures)
 
 
 def test_coarse_quantisation_is_the_fault_of_pack_and_not_of_linear():

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from engine.plugin import COMPOSITES, Fusion, Ops, Step, fuse, record, split
+from engine.plugin import COMPOSITES, Communicator, Fusion, Ops, Step, fuse, record, split
 
 OPS = Ops(torch.float32, torch.device("cpu"))
 RANDOM = torch.Generator().manual_seed(0)
@@ -89,6 +89,39 @@ def test_a_fused_call_follows_what_it_reads_and_precedes_its_readers(reads_sum, 
         return ops.concat([ops.rms_norm(total, between if makes_gain else GAIN, 1e-5), between])
 
     assert fused_ops(model, add_norm) == left
+
+
+def test_a_parameter_cannot_stand_for_a_value_of_the_same_match():
+    def gated(ops, x, up):
+        return ops.binary("mul", ops.unary("relu", x), up)
+
+    def squared(ops, x):
+        y = ops.unary("relu", x)
+        return ops.binary("mul", y, y)
+
+    def scaled_by_the_sum(ops, x):
+        total = ops.binary("add", x, x)
+        return ops.rms_norm(total, total, 1e-5)
+
+    assert fused_ops(squared, gated) == "unary binary"
+    assert fused_ops(scaled_by_the_sum, add_norm) == "binary rms_norm"
+
+
+def test_calls_that_use_a_communicator_keep_their_order():
+    peers = Communicator.__new__(Communicator)
+
+    def twice(ops, x, peers):
+        return ops.all_reduce(ops.all_reduce(x, peers), peers)
+
+    def model(ops, x):
+        first, between = ops.all_reduce(x, peers), ops.all_reduce(x, peers)
+        return ops.binary("add", ops.all_reduce(first, peers), between)
+
+    def left(model):
+        return [call.op for call in fuse(recorded(model), [Fusion("twice", twice)]).calls]
+
+    assert left(lambda ops, x: twice(ops, x, peers)) == ["twice"]
+    assert left(model) == [*3 * ["all_reduce"], "binary"]
 
 
 def test_a_call_that_keeps_its_name_is_not_fused_twice():

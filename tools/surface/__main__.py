@@ -20,9 +20,8 @@ def main() -> None:
     stubs = listing.list_python()
     facts = gather([*listing.list_interfaces().items(), *listing.list_files().items()])
     if found := [*listing.broken_python(stubs), *listing.broken_facts(facts)]:
-        sys.exit(
-            "\n  ".join(["Nothing was written. Undo these, or name them in CHANGELOG.md:", *found])
-        )
+        fix = f"Undo these, or name them in CHANGELOG.md and copy the lines to {listing.MEANT}:"
+        sys.exit("\n  ".join([f"Nothing was written. {fix}", *found]))
     files = {CURRENT: write(facts)}
     if version:
         files[RELEASED / version / "surface.txt"] = write(facts)

@@ -17,6 +17,8 @@ from tools.surface.python import MODULES, python_breaks, stubs
 from tools.surface.routes import pooling_facts, server_facts
 
 STUBS = ROOT / "tests/compatibility/python"
+MEANT = ROOT / "tests/compatibility/breaks.txt"
+"""The breaks that are meant, each as it is reported."""
 SLOW = ("file ", "pooled ")
 """How the subjects of `list_files` begin."""
 
@@ -70,4 +72,8 @@ def broken_facts(current: Facts, wanted: Callable[[str], bool] = bool) -> Iterat
 
 def _unannounced(version: str, found: Iterable[Break]) -> Iterator[str]:
     since = (ROOT / "CHANGELOG.md").read_text("utf-8").partition(f"\n## {version}\n")[0]
-    return (f"{each} (since {version})" for each in sorted(found) if not each.is_named(since))
+    meant = MEANT.read_text("utf-8").splitlines()
+    for each in sorted(found):
+        # A changelog mentions much that it does not break, so that alone excuses nothing.
+        if (line := f"{each} (since {version})") not in meant or not each.is_named(since):
+            yield line

@@ -171,8 +171,9 @@ def _fused(fusion: Fusion, pattern: _Pattern, bound: _Bound) -> Call | None:
 
 
 def _hides_nothing(fused: Call, matched: Sequence[Call], recording: Recording) -> bool:
-    lost = (value for call in matched for value in call.outputs if value not in fused.outputs)
-    return all(
+    """No value that the fused call does not give is needed, and it reads none of its own."""
+    made = {value for call in matched for value in call.outputs}
+    return made.isdisjoint(fused.inputs()) and all(
         value not in recording.outputs and set(recording.readers(value)).issubset(matched)
-        for value in lost
+        for value in made.difference(fused.outputs)
     )

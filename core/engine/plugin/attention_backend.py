@@ -26,6 +26,9 @@ class AttentionBackend(ABC):
     head_sizes: range | tuple[int, ...] | None = None
     """Core refuses the backend for any other head size. None: all of them."""
 
+    batch_invariant: bool = False
+    """True if, on a device that is `batch_invariant`, a token gets the same bits in any step."""
+
     def refusal(self, spec: AttentionSpec, device: Device) -> str | None:
         """Any further reason why it cannot serve this spec on this device, or None."""
         return None

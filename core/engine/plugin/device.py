@@ -32,8 +32,8 @@ class Device(ABC):
     """True if ops return before they have run, so the host should plan one step ahead."""
 
     batch_invariant: bool = False
-    """True if its ops and its preferred attention give a token the same bits in any step.
-    Speculation then changes no output, and is on by default."""
+    """True if its ops give a token the same bits in any step. If the attention backends that are
+    chosen do too, speculation changes no output, and is on by default."""
 
     shares_memory: bool = False
     """True if its memory is the machine's own, which other programs need too. By default the KV

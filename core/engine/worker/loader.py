@@ -103,10 +103,10 @@ class Loader:
         return runners
 
     def capacity(self, setup: Setup, host_blocks: int) -> Capacity:
-        # Compiled code, transformers' models and other attentions bring kernels of their own.
-        foreign = self._config.compile or self._config.attention_backend
-        native = all(built.spec.recordable for built in setup.models)
+        # Compiled code and transformers' models bring kernels of their own.
+        native = not self._config.compile and all(built.spec.recordable for built in setup.models)
         invariant = self._device.batch_invariant and self._peers.batch_invariant
+        invariant &= all(group.choice.backend.batch_invariant for group in setup.cache.groups)
         return Capacity(
             limits=self._limits,
             block_size=setup.cache.page_tokens,
@@ -120,7 +120,7 @@ class Loader:
             stages=self._shard.pipeline.size,
             rope_switch=setup.models[0].parts.rope_switch,
             kept_edits=kept_edits(self._device),
-            batch_invariant=invariant and native and not foreign,
+            batch_invariant=invariant and native,
         )
 
     def _runnable(self, setup: Setup, built: BuiltModel) -> tuple[Runnable, GraphWrapper]:

@@ -55,9 +55,7 @@ class ModelWorker(Worker):
         self._runners: list[Runner] = []  # The model's, and then its draft model's.
         self._host: HostBlocks | None = None
         self._restore_weights: Callable[[], None] | None = None  # While they are on the host.
-        self._early: tuple[StepPlan, Mapping[Output, torch.Tensor]] | None = (
-            None  # With the model's output.
-        )
+        self._early: tuple[StepPlan, Mapping[Output, torch.Tensor]] | None = None
         self._steps: list[Span] | None = None  # While it profiles.
         self._stop_profile: Callable[[], list[Span]] = list
 

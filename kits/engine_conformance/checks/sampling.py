@@ -42,11 +42,11 @@ def _op(ops: Ops, op: str, vocabularies: tuple[int, ...]) -> str:
             if isinstance(argument, ndarray)
         }
         placed = (guarded[i].tensor if i in guarded else a for i, a in enumerate(arguments))
-        first, *others = placed
-        if method not in ("sample", "logprobs"):  # The others may overwrite it.
-            first = first.clone()
-        result = getattr(ops, method)(first, *others)
-        expect(all(each.intact() for each in guarded.values()), "it writes to an input")
+        result = getattr(ops, method)(*placed)
+        if method not in ("sample", "logprobs"):  # The others may overwrite their first argument.
+            guarded[0].allow_changes()
+        intact = all(each.intact() for each in guarded.values())
+        expect(intact, "it writes to an input, or to the guard beside it")
         return tuple(map(as_tensor, result)) if isinstance(result, tuple) else as_tensor(result)
 
     native = op in ops.native()

@@ -14,6 +14,7 @@ _MOST_HEAD_SIZE = 1024  # As in native/kernels/rope.h.
 
 class CpuBackend(AttentionBackend):
     name = "cpu"
+    batch_invariant = True
     features = frozenset(
         {"gqa", "window", "chunk", "soft_cap", "sinks", "lookahead", "sparse", "partial"}
         | {"encoder", "mla", "indexer", "conv", "ssm", "shared_pages", "block_copies", "fp8_kv"}

@@ -72,6 +72,11 @@ class FaultyOps(Ops):
             pieces = sorted(pieces, key=lambda piece: piece.kind)
         return super().pack_stored(pieces)
 
+    def offload(self, weight):
+        if self.fault == "offload rounds" and weight.format == "float32":
+            weight = replace(weight, tensors=(weight.tensors[0].bfloat16().float(),))
+        return super().offload(weight)
+
     def linear(self, x, weight, bias=None):
         if self.fault == "ragged tail":
             x = x.clone()
@@ -147,6 +152,10 @@ class FaultyOps(Ops):
     def mask_logits(self, logits, rows, bits):
         if self.fault == "ignored token mask":
             return logits
+        if self.fault == "masks whole words":
+            logits.as_strided((1,), (1,), logits.storage_offset() + logits.numel()).fill_(
+                -torch.inf
+            )
         return super().mask_logits(logits, rows, bits)
 
     def sample(self, logits, settings):
@@ -212,6 +221,7 @@ class FaultyAttention(Attention):
 class FaultyGraphs(GraphWrapper):
     def __init__(self, ops, attention):
         self.ops, self.attention, self.fault = ops, attention, ops.fault
+        self.several_outputs = self.fault == "replay swaps outputs"
 
     def buckets(self, limits):
         largest = Bucket.largest(limits)
@@ -239,7 +249,10 @@ class FaultyGraphs(GraphWrapper):
                 results = result if isinstance(result, tuple) else (result,)
                 values.update(zip(call.outputs, results, strict=False))
             self.attention.frozen_lengths = None
-            return values[recording.outputs[0]]
+            outputs = tuple(values[value] for value in recording.outputs)
+            if self.several_outputs and recording.calls[-1].op == "add_rms_norm":
+                outputs = outputs[::-1]
+            return outputs if len(outputs) > 1 else outputs[0]
 
         return replay
 
