@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from types import ModuleType
 
+import engine.graph
 import engine.plugin
 import engine_triton
 
@@ -25,7 +26,7 @@ READING_ORDER = (
 
 
 def api_page() -> Iterator[str]:
-    sources = _sources(engine.plugin)
+    sources = _sources(engine.plugin) | _sources(engine.graph)
     for module in dict.fromkeys(["hookspecs", *READING_ORDER, *sources]):
         if entries := list(_entries(engine.plugin, module, sources)):
             title = "hooks" if module == "hookspecs" else module.replace("_", " ")

@@ -42,7 +42,7 @@ class Runtime(Mock):
         def call():
             self.contexts.add(getattr(self.thread, "device", 0))
 
-        return SimpleNamespace(record=call, synchronize=call)
+        return SimpleNamespace(record=call, query=call, synchronize=call)
 
 
 @pytest.fixture

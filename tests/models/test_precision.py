@@ -97,7 +97,7 @@ def test_a_gguf_vocabulary_is_not_rounded_again(tmp_path, kind, tied):
     ("device", "settings", "format"),
     [
         (CpuDevice("auto", 1), {}, "int8"),
-        (CpuDevice("auto", 1), {"quantization": "int4"}, "int4"),
+        (CpuDevice("auto", 1), {"quantization": "int4"}, "int5"),
         (Accelerator(), {}, "bfloat16"),
     ],
 )

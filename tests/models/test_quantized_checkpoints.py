@@ -260,7 +260,7 @@ def test_mxfp4_experts_are_transformers_values(tmp_path):
     with tiny_llm(folder) as llm:
         params = SamplingParams(max_tokens=1, logprobs=1, prompt_logprobs=5)
         [output] = llm.generate([{"prompt_token_ids": TOKENS[0]}], params)
-        assert "dequantised from MXFP4" in llm.notes["weights"]
+        assert "MXFP4 (as stored)" in llm.notes["weights"]
     assert_matches(output, load_eagerly(plain))
 
 

@@ -266,6 +266,7 @@ def launches(folder, settings):
             toy.replays, toy.replayed, toy.queued, toy.syncs = 0, 0, 0, 0
             pending = worker.submit(StepPlan(ids, starts, lens, tables, np.array(rows, np.int32)))
             toy.queue.clear()  # They are counted, and need not run.
+            toy.queue.append(lambda: None)  # But the host must find the device still busy.
             pending.result()
             seen[name] = toy.replayed, toy.replays, toy.queued - toy.replayed, toy.syncs
     return seen

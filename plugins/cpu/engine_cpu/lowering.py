@@ -81,7 +81,7 @@ class Lowering:
                 out = encoded(*outputs) if call.op == "all_reduce" else plain(*outputs)
                 most = EXCHANGE_BUFFER_BYTES // max(4 * math.prod(shape[1:]), 1)
                 for first in range(0, shape[0], most):
-                    program.offer(peers, x, first, most)
+                    program.publish(peers, x, first, most)
                     getattr(program, call.op)(peers, out, first, most)
             case "rope" | "write_kv" | "rope_write_kv":
                 program.rope_write_kv(

@@ -98,8 +98,8 @@ struct KernelSet {
   StagePtr (*scan)(Rows x, Rows decay, Rows b, Rows c, States states, Sequences sequences,
                    Rows out);
 
-  // A collective is `offer`, then one of the others, over up to `most` rows from `first` on.
-  StagePtr (*offer)(Exchange peers, Rows x, int first, int most);
+  // A collective is `publish`, then one of the others, over up to `most` rows from `first` on.
+  StagePtr (*publish)(Exchange peers, Rows x, int first, int most);
   StagePtr (*all_reduce)(Exchange peers, Rows encoded, int first, int most);
   StagePtr (*all_gather)(Exchange peers, Rows out, int first, int most);
 

@@ -168,7 +168,7 @@ NB_MODULE(_native, m) {
       .def("select_keys", adds(&KernelSet::select_keys))
       .def("convolve", adds(&KernelSet::convolve))
       .def("scan", adds(&KernelSet::scan))
-      .def("offer", adds(&KernelSet::offer))
+      .def("publish", adds(&KernelSet::publish))
       .def("all_reduce", adds(&KernelSet::all_reduce))
       .def("all_gather", adds(&KernelSet::all_gather))
       .def("sample", adds(&KernelSet::sample))

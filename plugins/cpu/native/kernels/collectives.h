@@ -42,7 +42,7 @@ StagePtr in_round(std::optional<Exchange> peers, Rows rows, int first, int most,
   return std::make_unique<Round<Body>>(peers, rows, first, most, body);
 }
 
-inline StagePtr offer(Exchange peers, Rows x, int first, int most) {
+inline StagePtr publish(Exchange peers, Rows x, int first, int most) {
   return in_round({}, x, first, most, [=](int row, int part, int index) {
     std::memcpy(peers.outgoing() + index * x.width, x.row(row, part), 4 * x.width);
   });

@@ -62,7 +62,7 @@ const KernelSet* kernels() {
       .select_keys = make<SelectKeys>,
       .convolve = convolve,
       .scan = scan,
-      .offer = offer,
+      .publish = publish,
       .all_reduce = all_reduce,
       .all_gather = all_gather,
       .sample = sample,

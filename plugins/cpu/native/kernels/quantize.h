@@ -26,7 +26,7 @@ struct BestGrid {
   Grid grid;
   F error = splat(__builtin_inff());
 
-  INLINE void offer(F scale, F zero, F its_error) {
+  INLINE void consider(F scale, F zero, F its_error) {
     const I better = its_error < error;
     grid.scale = better ? scale : grid.scale;
     grid.zero = better ? zero : grid.zero;
@@ -34,7 +34,7 @@ struct BestGrid {
   }
 };
 
-// Rounds the weights to `grid`, refits the grid to those levels by least squares, and offers it.
+// Rounds the weights to `grid`, refits the grid to those levels by least squares, and considers it.
 template <bool WithZero>
 INLINE void refine(const F (&w)[kPanel], F sum_w, const Grid& grid, BestGrid& best) {
   const F inverse = grid.inverse();
@@ -61,7 +61,7 @@ INLINE void refine(const F (&w)[kPanel], F sum_w, const Grid& grid, BestGrid& be
   const F scale = grid.scale + qr / qq;
   // Where the levels are all alike, the fit divides by nothing and lands anywhere.
   const I sane = (scale > grid.scale / 2) & (scale < grid.scale * 2);
-  best.offer(scale, grid.zero + shift, sane ? rr - qr * qr / qq : splat(__builtin_inff()));
+  best.consider(scale, grid.zero + shift, sane ? rr - qr * qr / qq : splat(__builtin_inff()));
 }
 
 inline Grid fit_int8(const F (&w)[kPanel]) {
