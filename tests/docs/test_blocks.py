@@ -4,9 +4,11 @@ import os
 import re
 import sys
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 
+from engine.models.formats.gguf_types import GGUF_TYPES
 from tests.docs.pages import EXAMPLES, PAGES, TUTORIAL, Block, blocks
 from tests.docs.reader import ADDRESS, Reader, Servers
 from tests.support.adapters import save_adapter
@@ -29,7 +31,8 @@ def reader(servers, tmp_path, monkeypatch, capfd):
     monkeypatch.setenv("ENGINE_CACHE_DIR", str(tmp_path / "cache"))
     monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=os.pathsep)
     monkeypatch.setenv("no_proxy", "127.0.0.1", prepend=",")
-    return Reader(servers, capfd, SMALL)
+    with patch.dict(GGUF_TYPES):  # A page adds one.
+        yield Reader(servers, capfd, SMALL)
 
 
 @pytest.mark.parametrize("page", QUICK + [pytest.param(p, marks=pytest.mark.slow) for p in SLOW])

@@ -255,13 +255,19 @@ def test_fewer_bits_can_be_asked_for(original, tmp_path):
     assert "int4 (quantised again from compressed-tensors)" in capacity.notes["weights"]
 
 
-def test_mxfp4_experts_are_transformers_values(tmp_path):
+@pytest.mark.parametrize(
+    ("kinds", "note", "atol"),
+    [((), "dequantised from MXFP4", 1e-3), (("MXFP4",), "MXFP4 (as stored)", 0.04)],
+    ids=["float activations", "8-bit activations"],
+)
+def test_mxfp4_experts_are_transformers_values(tmp_path, monkeypatch, kinds, note, atol):
+    monkeypatch.setattr("engine_cpu.ops.CpuOps.stored_kinds", kinds)
     folder, plain = save_mxfp4_gpt_oss(tmp_path)
     with tiny_llm(folder) as llm:
         params = SamplingParams(max_tokens=1, logprobs=1, prompt_logprobs=5)
         [output] = llm.generate([{"prompt_token_ids": TOKENS[0]}], params)
-        assert "MXFP4 (as stored)" in llm.notes["weights"]
-    assert_matches(output, load_eagerly(plain))
+        assert note in llm.notes["weights"]
+    assert_matches(output, load_eagerly(plain), atol)
 
 
 @pytest.mark.parametrize(
