@@ -85,7 +85,7 @@ def test_a_checkpoints_integers_are_kept(in_threads, tmp_path):
 def test_stacks_of_mxfp4_experts_are_shared_out(in_threads, tmp_path):
     folder, plain = save_mxfp4_gpt_oss(tmp_path)
     for output in served(folder, 3)[0]:
-        assert_matches(output, load_eagerly(plain))
+        assert_matches(output, load_eagerly(plain), 0.04)  # The CPU rounds their activations.
 
 
 def loaded(folder, rank, size):
