@@ -170,7 +170,7 @@ def test_the_wheel_runs_on_the_oldest_cpus(from_wheels, tiny_llama):
 from engine_cpu._native import Format, Pool, Program, kernel_sets
 for kernels in kernel_sets():
     program = Program(kernels, Pool(2))
-    for format in Format.float32, Format.bfloat16, Format.int8:
+    for format in Format.float32, Format.bfloat16, Format.Q8_0:
         program.multiply_peak(format, 1e6)
     program.run()
     print(kernels.name)

@@ -11,6 +11,7 @@ from tokenizers.models import WordLevel
 from engine import LLM, SamplingParams
 from engine.discovery.speculative import SpeculativeConfig
 from engine.executor.checkpoints import find_checkpoints
+from engine.models.registry import model_spec
 from engine.plugin import Config, EngineError
 from engine.scheduler import Sampling, Sequence
 from engine.scheduler.proposers import look_up
@@ -216,7 +217,7 @@ def test_a_vision_model_may_have_a_draft_but_not_be_one(tmp_path):
     model = save_tiny_vlm(tmp_path / "model", "gemma3")
     with pytest.raises(EngineError, match="must read and write text only"):
         find_checkpoints(Config(str(model), speculative_config={"model": str(model)}))
-    size = find_checkpoints(Config(str(model)))[0].vocab_size
+    size = model_spec(find_checkpoints(Config(str(model)))[0]).vocab_size
     draft = {"model": str(save_tiny("mistral", tmp_path / "draft", vocab_size=size))}
     chats = [question(noise(40, 30, seed), "What is this?") for seed in (0, 1, 0)]
     bias = {3: 30.0, 4: 30.0}

@@ -332,7 +332,7 @@ def launch(model, context=96, before=(), **environment):
     command = [*before, sys.executable, "-c", _CHILD, str(model), str(context)]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
     return subprocess.Popen(
-        command, env=os.environ | environment, cwd=Path(__file__).parents[2], **pipes
+        command, env=os.environ | environment, cwd=Path(__file__).parents[3], **pipes
     )
 
 
