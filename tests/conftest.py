@@ -47,3 +47,9 @@ def hf_tokenizer(tiny_chat_llama):
     from transformers import PreTrainedTokenizerFast
 
     return PreTrainedTokenizerFast.from_pretrained(tiny_chat_llama)
+
+
+@pytest.fixture
+def untimed_guesses(monkeypatch):
+    """Speculation keeps its assumed costs, so what it guesses does not depend on the clock."""
+    monkeypatch.setattr("engine.scheduler.speculation.BreakEven.observe", lambda *_: None)

@@ -40,6 +40,7 @@ def test_a_device_that_runs_ahead_gives_the_same_tokens(in_threads, tiny_llama, 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("way", ["tensor", "pipeline", "decode_context"])
+@pytest.mark.usefixtures("untimed_guesses")
 def test_a_draft_model_is_divided_too(in_threads, tiny_llama, way):
     with tiny(tiny_llama) as llm:
         expected = greedy(llm)

@@ -43,11 +43,10 @@ def update(hub, repo, folder):
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("untimed_guesses")
 def test_new_workers_load_the_commits_of_the_model_the_draft_and_the_adapter(
-    hub, tiny_llama, retrained, tmp_path, monkeypatch
+    hub, tiny_llama, retrained, tmp_path
 ):
-    # Or the number of guesses would depend on how long steps take.
-    monkeypatch.setattr("engine.scheduler.speculation.BreakEven.chance", lambda *_: 0.3)
     for seed in range(2):
         save_adapter(tiny_llama, tmp_path / f"adapter{seed}", seed)
     first = {"a/model": tiny_llama, "a/draft": tiny_llama, "a/lora": tmp_path / "adapter0"}

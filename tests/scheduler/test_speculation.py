@@ -151,6 +151,7 @@ def test_a_recurrent_model_is_refused(tmp_path):
 
 
 @pytest.mark.parametrize("family", ["gemma3n_text", "llama4_text", "deepseek_v32"])
+@pytest.mark.usefixtures("untimed_guesses")
 def test_guesses_cross_windows_and_chunks(tmp_path, family):
     save_tiny(family, tmp_path)
     bias = {3: 9.0, 4: 9.0}
@@ -213,6 +214,7 @@ def test_a_model_that_writes_no_text_neither_guesses_nor_is_guessed(tiny_llama, 
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("untimed_guesses")
 def test_a_vision_model_may_have_a_draft_but_not_be_one(tmp_path):
     model = save_tiny_vlm(tmp_path / "model", "gemma3")
     with pytest.raises(EngineError, match="must read and write text only"):
@@ -233,6 +235,7 @@ def test_a_vision_model_may_have_a_draft_but_not_be_one(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("untimed_guesses")
 def test_a_windowed_draft_serves_adapters_over_quantised_weights(tiny_llama, tmp_path):
     save_adapter(tiny_llama, tmp_path / "adapter")
     draft = {"model": str(save_tiny("mistral", tmp_path / "draft"))}
@@ -262,6 +265,7 @@ def speculation(request, tmp_path_factory):
 
 
 @pytest.mark.parametrize("platform", ["cpu", pytest.param("xla", marks=pytest.mark.slow)])
+@pytest.mark.usefixtures("untimed_guesses")
 def test_output_is_identical_with_and_without(tiny_llama, speculation, platform):
     prompts = [[7, 8, 9] * 4, list(range(40)), [5]]
     narrow = {"logit_bias": {3: 9.0, 4: 9.0, 5: 9.0}}
@@ -288,6 +292,7 @@ def test_output_is_identical_with_and_without(tiny_llama, speculation, platform)
 
 
 @pytest.mark.parametrize("drafts", [False, True])
+@pytest.mark.usefixtures("untimed_guesses")
 def test_sampled_output_has_the_models_distribution(tiny_llama, tmp_path, drafts):
     """Pearson's test of three-token replies, against transformers' probabilities. The draft is an
     unrelated model, so that keeping its guesses too readily would show."""
