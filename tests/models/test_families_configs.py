@@ -60,6 +60,8 @@ OLDER = [
             "sliding_window_pattern": 4,
         },
     ),
+    ("gemma4_text", {"attention_k_eq_v": True, "num_global_key_value_heads": 2}),
+    ("gemma4_text", {"global_head_dim": 256, "num_global_key_value_heads": 2}),
     ("llama4_text", {"no_rope_layers": [], "interleave_moe_layer_step": 2}),
     ("deepseek_v3", {"rope_scaling": YARN | {"mscale": 1.0, "mscale_all_dim": 1.0}}),
     ("mamba2", {"time_step_limit": [0.0, math.inf]}),
@@ -82,7 +84,9 @@ def test_missing_and_older_keys_mean_what_they_do_to_transformers(family, change
     assert_read_as_transformers_reads(bare(family, **changes))
 
 
-@pytest.mark.parametrize("family", ["gemma3_text", "gemma3n_text"])
+@pytest.mark.parametrize(
+    "family", ["gemma3_text", "gemma3n_text", "gemma4_text", "gemma4_unified_text"]
+)
 def test_a_gemma_text_config_may_leave_out_everything(family):
     assert_read_as_transformers_reads({"model_type": family})
 
@@ -106,6 +110,9 @@ def test_a_gemma_text_config_may_leave_out_everything(family):
         ("gemma3_text", {"rope_parameters": {"rope_type": "yarn"}}, "rope_parameters"),
         ("gemma3n_text", {"num_kv_shared_layers": 38}, "num_kv_shared_layers = 38"),
         ("gemma3n_text", {"altup_active_idx": 1}, "altup_active_idx = 1"),
+        ("gemma4_text", {"use_bidirectional_attention": "all"}, "use_bidirectional_attention"),
+        ("gemma4_text", {"per_layer_config": {"1": {"sliding_window": 4}}}, "one sliding_window"),
+        ("gemma4_text", {"per_layer_config": {"1": {"head_dim": 4}}}, "the same heads"),
         ("gpt2", {"add_cross_attention": True}, "add_cross_attention"),
         ("mixtral", {"num_experts_per_tok": 17}, "only 16 experts"),
         ("deepseek_v3", {"scoring_func": "softmax"}, "scoring_func = 'softmax'"),

@@ -119,7 +119,7 @@ def test_workers_that_share_each_layer_give_the_same_logits(folder, whole, axis,
 
 def test_stages_give_the_same_logits_or_are_refused(folder, whole):
     stages = (worker(folder, Shard(pipeline=Share(rank, 2))) for rank in range(2))
-    if folder.name == "gemma3n_text":
+    if folder.name in ("gemma3n_text", "gemma4_text"):
         with pytest.raises(EngineError, match="--pipeline-parallel-size"):
             next(stages)
     else:

@@ -30,6 +30,7 @@ SWITCH = 42  # longrope's. `assert_parity` has prompts on both sides, and a repl
 _YARN = {"rope_type": "yarn", "factor": 16.0, "original_max_position_embeddings": 64}
 _SLIDING = {"use_sliding_window": True, "sliding_window": WINDOW}
 _GEMMA = {"head_dim": 32, "sliding_window": WINDOW}
+_GEMMA4 = _GEMMA | {"head_dim": 16, "global_head_dim": 32, "final_logit_softcapping": 3.0}
 _ALTERNATING = ["sliding_attention", "full_attention"]
 _DEEPSEEK = {
     "num_key_value_heads": 4,
@@ -104,6 +105,21 @@ TINY_FAMILIES = {
         "laurel_rank": 8,
         "final_logit_softcapping": 3.0,
     },
+    "gemma4_text": _GEMMA4
+    | {
+        "num_hidden_layers": 4,
+        "layer_types": _ALTERNATING * 2,
+        "num_kv_shared_layers": 2,
+        "use_double_wide_mlp": True,
+        "vocab_size_per_layer_input": VOCAB,
+        "hidden_size_per_layer_input": 8,
+        "enable_moe_block": True,
+        "num_experts": 6,
+        "top_k_experts": 2,
+        "moe_intermediate_size": 32,
+    },
+    "gemma4_unified_text": _GEMMA4
+    | {"layer_types": _ALTERNATING, "attention_k_eq_v": True, "num_global_key_value_heads": 1},
     "llama4_text": {
         "head_dim": 16,
         "attention_chunk_size": WINDOW,

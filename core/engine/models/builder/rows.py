@@ -30,6 +30,10 @@ class Rows:
         """All of the step's tokens."""
         return self._whole or self
 
+    def keep(self, name: str, value: Tensor) -> None:
+        """Make a value of all the step's tokens an input, for later layers."""
+        self._inputs = {**self._inputs, name: value}
+
     def once(self, key: Hashable, make: Callable[[], Tensor]) -> Tensor:
         """One result for all the layers that ask for it by this key."""
         if key not in self._made:

@@ -69,6 +69,14 @@ class Shard:
             )
         return self.tensor.of(count)
 
+    def require_one_stage(self) -> None:
+        if self.pipeline.size > 1:
+            raise EngineError(
+                "This model's later layers read the inputs or the KV cache of earlier ones, so it "
+                "cannot be cut into stages. Leave out --pipeline-parallel-size, and use "
+                "--tensor-parallel-size."
+            )
+
     @property
     def first(self) -> bool:
         """Whether its stage takes token ids in."""

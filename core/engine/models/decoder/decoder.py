@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from operator import itemgetter
 from typing import TYPE_CHECKING, Any
 
-from engine.models.builder.parts import Parts
+from engine.models.builder.parts import Constant, Parts
 from engine.models.builder.rows import Rows
 from engine.models.builder.spec import Model, ModelSpec
+from engine.models.checkpoint.stored import Stored
 from engine.models.layers.block import Block, BlockSpec
-from engine.models.layers.norm import Norm, NormLayer
+from engine.models.layers.norm import NoNorm, Norm, NormLayer, build_norm
 from engine.models.layers.vocabulary import EmbeddingSpec, Head
 from engine.plugin import EngineError
 
@@ -20,7 +21,7 @@ if TYPE_CHECKING:
 
     from engine.plugin import Ops
 
-LayerSpec = tuple[tuple[Norm, BlockSpec], ...]
+LayerSpec = tuple[tuple[Norm | None, BlockSpec], ...]
 """Each block takes the norm of the residual stream, and adds its result to the stream."""
 
 
@@ -33,6 +34,8 @@ class DecoderSpec(ModelSpec):
     """None: it has no logits to give."""
     fits_float16: bool = True
     """Whether the published models' activations stay below float16's 65,504."""
+    stream_gain: str | None = None
+    """The name of a number that multiplies the stream after each layer, with {} for the layer."""
 
     def build(self, parts: Parts) -> Model:
         if parts.dtype == "float16" and not (self.fits_float16 or parts.wide_activations):
@@ -46,14 +49,17 @@ class DecoderSpec(ModelSpec):
         own = shard.pipeline.of(self.num_layers)
         parts.local = shard.first
         embed = self.embedding.build(parts, hidden)
-        norms, blocks = [], []
+        norms, blocks, gains = [], [], dict[int, Constant]()
         for index, layer in enumerate(self.layers):
             parts.layer, parts.local = index, index in own
             for norm, block in layer:
-                built = norm.build(parts, hidden), block.build(parts, hidden)
+                built = build_norm(norm, parts, hidden), block.build(parts, hidden)
                 if parts.local:
                     norms.append(built[0])
                     blocks.append(built[1])
+            if self.stream_gain:
+                gain = parts.vector("gain", Stored(self.stream_gain.format(index), (1,)))
+                gains |= {len(blocks) - 1: gain} if parts.local else {}
         parts.layer, parts.local = None, shard.last
         norms.append(self.final_norm.build(parts, hidden))
         outputs = self.build_outputs(parts)
@@ -65,6 +71,7 @@ class DecoderSpec(ModelSpec):
             tuple(blocks),
             outputs if shard.last else None,
             None if parts.every_row else last_mix,
+            gains,
         )
 
     def build_outputs(self, parts: Parts) -> Callable[[Rows, Tensor], Any]:
@@ -89,13 +96,15 @@ class Decoder:
     """One pipeline stage of it."""
 
     embed: Callable[[Rows], Tensor]
-    norms: tuple[NormLayer, ...]
+    norms: tuple[NormLayer | NoNorm, ...]
     """The one before each block, and the final one."""
     blocks: tuple[Block, ...]
     outputs: Callable[[Rows, Tensor], Any] | None
     """None: another stage follows, and takes the residual stream."""
     narrow_after: int | None
     """The last block that writes state. Once it has, only the logit rows go on."""
+    gains: Mapping[int, Constant] = field(default_factory=dict)
+    """What multiplies the stream after some of the blocks."""
 
     def __call__(self, ops: Ops, **inputs: Tensor) -> Any:
         rows = Rows(ops, inputs)
@@ -107,6 +116,8 @@ class Decoder:
             if index == self.narrow_after:
                 rows, (x, residual) = rows.for_logits(x, residual)
             x = block.finish(rows, x)
+            if gain := self.gains.get(index):
+                x, residual = (ops.binary("mul", each, gain.value) for each in (x, residual))
             if self.outputs or index + 1 < len(self.blocks):
                 x, residual = self.norms[index + 1].add(rows, x, residual)
         if self.outputs:

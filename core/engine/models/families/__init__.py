@@ -6,7 +6,7 @@ To add one, write it beside `llama.py` with the help of `reading.py`, and list i
 from collections.abc import Callable
 
 from engine.models.decoder.decoder import DecoderSpec
-from engine.models.families import deepseek, gemma, gpt, hybrids, llama, llama4, qwen
+from engine.models.families import deepseek, gemma, gemma4, gpt, hybrids, llama, llama4, qwen
 from engine.models.families.multimodal import text_of
 from engine.models.hf_config import HfConfig
 
@@ -28,6 +28,10 @@ DECODERS: dict[str, Callable[[HfConfig], DecoderSpec]] = {
     "Gemma3ForCausalLM": gemma.gemma3,
     "Gemma3nForCausalLM": gemma.gemma3n,
     "Gemma3nForConditionalGeneration": text_of(gemma.gemma3n),
+    "Gemma4ForCausalLM": gemma4.gemma4,
+    "Gemma4ForConditionalGeneration": text_of(gemma4.gemma4),
+    "Gemma4UnifiedForCausalLM": gemma4.gemma4_unified,
+    "Gemma4UnifiedForConditionalGeneration": text_of(gemma4.gemma4_unified),
     "Llama4ForCausalLM": llama4.llama4,
     "Llama4ForConditionalGeneration": text_of(llama4.llama4),
     "DeepseekV3ForCausalLM": deepseek.deepseek_v3,

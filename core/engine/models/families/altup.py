@@ -13,18 +13,16 @@ from engine.models.builder.rows import Rows
 from engine.models.builder.spec import Model
 from engine.models.checkpoint.stored import Stored
 from engine.models.decoder.decoder import DecoderSpec
-from engine.models.layers.block import Function
-from engine.models.layers.norm import Norm
+from engine.models.layers.norm import Norm, build_norm
+from engine.models.layers.per_layer_inputs import PerLayerGate, PerLayerInputs, WithPerLayerInputs
 from engine.models.layers.projection import projection, split
-from engine.models.layers.vocabulary import Embedding
-from engine.plugin import EngineError
 
 if TYPE_CHECKING:
     from torch import Tensor
 
     from engine.plugin import Activation, Ops
 
-    Layer = Callable[[Rows, list[Tensor], Tensor], tuple[Rows, list[Tensor], Tensor]]
+    Layer = Callable[[Rows, list[Tensor]], tuple[Rows, list[Tensor]]]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,10 +30,7 @@ class AltUpSpec(DecoderSpec):
     """Each of its `layers` is an attention and an MLP."""
 
     streams: int
-    per_layer_size: int
-    """The width of a layer's own input."""
-    per_layer_vocab_size: int
-    """Later tokens take the first token's row of those inputs."""
+    per_layer_inputs: PerLayerInputs
     laurel_rank: int
     scales_output: bool
     last_kv_layer: int
@@ -44,13 +39,11 @@ class AltUpSpec(DecoderSpec):
     eps: float
 
     def build(self, parts: Parts) -> Model:
-        if parts.shard.pipeline.size > 1:
-            raise EngineError(
-                "This model's later layers read the KV cache of earlier ones, so it cannot be cut "
-                "into stages. Leave out --pipeline-parallel-size, and use --tensor-parallel-size."
-            )
+        parts.shard.require_one_stage()
         hidden = self.hidden_size
-        embed, per_layer_inputs = self.embedding.build(parts, hidden), self._per_layer_inputs(parts)
+        embed = WithPerLayerInputs(self.embedding, self.per_layer_inputs, self.vocab_size).build(
+            parts, hidden
+        )
         spread, merge = (
             [_linear(parts, f"model.{name}.{i}", hidden, hidden) for i in range(self.streams - 1)]
             for name in ("altup_projections", "altup_unembed_projections")
@@ -62,10 +55,9 @@ class AltUpSpec(DecoderSpec):
         def model(ops: Ops, **inputs: Tensor) -> Any:
             rows = Rows(ops, inputs)
             x = embed(rows)
-            own = per_layer_inputs(rows, x)
             streams = [x, *(_as_long_as(ops, x, project(rows, x)) for project in spread)]
             for layer in layers:
-                rows, streams, own = layer(rows, streams, own)
+                rows, streams = layer(rows, streams)
             x, *others = streams
             others = [_as_long_as(ops, x, f(rows, y)) for f, y in zip(merge, others, strict=True)]
             total = reduce(partial(ops.binary, "add"), others, x)
@@ -73,33 +65,11 @@ class AltUpSpec(DecoderSpec):
 
         return model
 
-    def _per_layer_inputs(self, parts: Parts) -> Function:
-        """From the embedding to [tokens, layers * per_layer_size]."""
-        import torch
-
-        size, width = self.per_layer_size, self.num_layers * self.per_layer_size
-        table = Embedding("model.embed_tokens_per_layer", self.per_layer_vocab_size, size**0.5)
-        look_up, ids = table.build(parts, width), torch.arange(self.vocab_size, dtype=torch.int32)
-        places = parts.constant("embedding", lambda _: ids * (ids < table.vocab_size), wide=True)
-        project = _linear(parts, "model.per_layer_model_projection", width, self.hidden_size)
-        norm = Norm("model.per_layer_projection_norm", self.eps).build(parts, size)
-
-        def per_layer_inputs(rows: Rows, x: Tensor) -> Tensor:
-            ops = rows.ops
-            x = ops.binary("mul", project(rows, x), self.hidden_size**-0.5)
-            x = ops.reshape(norm(rows, ops.reshape(x, (self.num_layers, size))), (width,))
-            found = look_up(
-                Rows(ops, {"token_ids": ops.take_rows(places.value, rows["token_ids"])})
-            )
-            return ops.binary("mul", ops.binary("add", x, found), 0.5**0.5)
-
-        return per_layer_inputs
-
     def _layer(self, parts: Parts, index: int) -> Layer:
         parts.layer = index
         name, hidden, count = f"model.layers.{index}", self.hidden_size, self.streams
         (norm, attention), (mlp_norm, mlp) = (
-            (norm.build(parts, hidden), block.build(parts, hidden))
+            (build_norm(norm, parts, hidden), block.build(parts, hidden))
             for norm, block in self.layers[index]
         )
         router_norm, laurel_norm, own_norm = (
@@ -113,14 +83,11 @@ class AltUpSpec(DecoderSpec):
             small.matrix.quantize = False
         left = _linear(parts, f"{name}.laurel.linear_left", self.laurel_rank, hidden)
         right = _linear(parts, f"{name}.laurel.linear_right", hidden, self.laurel_rank)
-        gate = _linear(parts, f"{name}.per_layer_input_gate", self.per_layer_size, hidden)
-        back = _linear(parts, f"{name}.per_layer_projection", hidden, self.per_layer_size)
+        own = PerLayerGate(index, self.per_layer_inputs.size, self.activation).build(parts, hidden)
         scale = parts.vector("altup", Stored(f"{name}.altup.correct_output_scale", (hidden,)))
         narrows = index == self.last_kv_layer and not parts.every_row
 
-        def layer(
-            rows: Rows, streams: list[Tensor], own: Tensor
-        ) -> tuple[Rows, list[Tensor], Tensor]:
+        def layer(rows: Rows, streams: list[Tensor]) -> tuple[Rows, list[Tensor]]:
             ops = rows.ops
             add, mul = partial(ops.binary, "add"), partial(ops.binary, "mul")
 
@@ -135,7 +102,7 @@ class AltUpSpec(DecoderSpec):
             normed = norm(rows, streams[0])
             x = attention.mix(rows, normed) if attention.mix else normed
             if narrows:
-                rows, (x, normed, own, *streams) = rows.for_logits(x, normed, own, *streams)
+                rows, (x, normed, *streams) = rows.for_logits(x, normed, *streams)
             laurel = add(normed, laurel_norm(rows, right(rows, left(rows, normed))))
             x = mul(add(add(streams[0], attention.finish(rows, x)), laurel), 0.5**0.5)
             x = add(x, mlp.finish(rows, mlp_norm(rows, x)))
@@ -143,10 +110,9 @@ class AltUpSpec(DecoderSpec):
             news = ops.binary("sub", x, streams[0])
             gains = split(ops, add(corrector(rows, route(x)), 1), *[1] * count)
             first, *others = (add(mul(news, g), s) for g, s in zip(gains, streams, strict=True))
-            x = gate(rows, mul(first, scale.value) if self.scales_output else first)
-            mine = ops.narrow(own, index * self.per_layer_size, (index + 1) * self.per_layer_size)
-            x = own_norm(rows, back(rows, mul(ops.unary(self.activation, x), mine)))
-            return rows, [first, *(add(other, x) for other in others)], own
+            x = own.finish(rows, mul(first, scale.value) if self.scales_output else first)
+            x = own_norm(rows, x)
+            return rows, [first, *(add(other, x) for other in others)]
 
         return layer
 

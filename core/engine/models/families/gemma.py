@@ -11,6 +11,7 @@ from engine.models.hf_config import HfConfig
 from engine.models.layers.block import BlockSpec, Normed
 from engine.models.layers.mlp import ACTIVATIONS
 from engine.models.layers.norm import Norm
+from engine.models.layers.per_layer_inputs import PerLayerInputs
 from engine.models.layers.rope import Rope
 
 _DEFAULTS = {
@@ -27,7 +28,7 @@ _DEFAULTS = {
 
 
 def gemma2(config: HfConfig) -> DecoderSpec:
-    config = _prepared(config).with_defaults(
+    config = prepared(config).with_defaults(
         max_position_embeddings=8192, final_logit_softcapping=30, attn_logit_softcapping=50
     )
     windows = read.windows(config, lambda i: i % 2 == 0)
@@ -42,9 +43,9 @@ def gemma2(config: HfConfig) -> DecoderSpec:
 
 
 def gemma3(config: HfConfig) -> DecoderSpec:
-    config = _prepared(config).with_defaults(vocab_size=262_208, max_position_embeddings=131_072)
+    config = prepared(config).with_defaults(vocab_size=262_208, max_position_embeddings=131_072)
     config.require("attn_logit_softcapping", None)
-    local = _local_layers(config, config.count("sliding_window_pattern", 6))
+    local = local_layers(config, config.count("sliding_window_pattern", 6))
     scale, window = config.number("query_pre_attn_scalar") ** -0.5, config.count("sliding_window")
 
     def blocks(i: int) -> tuple[BlockSpec, BlockSpec]:
@@ -73,14 +74,12 @@ def gemma3n(config: HfConfig) -> DecoderSpec:
         max_position_embeddings=32_768,
         final_logit_softcapping=30,
     )
-    config = _prepared(config)
+    config = prepared(config)
     config.require("altup_active_idx", 0)
-    local = _local_layers(config, 5)
+    local = local_layers(config, 5)
     count = len(local)
-    writers = count - config.count("num_kv_shared_layers", 15, least=0)
-    last_of_kind = {local[i]: i for i in range(writers)}
-    if len(last_of_kind) < len(set(local)):
-        config.refuse("num_kv_shared_layers", "each kind of layer needs one that stores keys")
+    sources = kv_sources(config, local, 15)
+    writers = sources.count(None)
     if isinstance(config.values["intermediate_size"], list):
         sizes = config.each("intermediate_size", count, HfConfig.count)
     else:
@@ -97,7 +96,7 @@ def gemma3n(config: HfConfig) -> DecoderSpec:
             i,
             rope=_rope(config, local[i]),
             norms=(q, k, read.norm(config, None)) if i < writers else (q, None, None),
-            shares_kv_of=None if i < writers else last_of_kind[local[i]],
+            shares_kv_of=sources[i],
             scale=1.0,
             window=config.count("sliding_window") if local[i] else None,
         )
@@ -109,8 +108,12 @@ def gemma3n(config: HfConfig) -> DecoderSpec:
     return AltUpSpec(
         **{field.name: getattr(spec, field.name) for field in fields(spec)},
         streams=config.count("altup_num_inputs", 4),
-        per_layer_size=config.count("hidden_size_per_layer_input", 256),
-        per_layer_vocab_size=config.count("vocab_size_per_layer_input", 262_144),
+        per_layer_inputs=PerLayerInputs(
+            count,
+            config.count("hidden_size_per_layer_input", 256),
+            config.count("vocab_size_per_layer_input", 262_144),
+            spec.final_norm.eps,
+        ),
         laurel_rank=config.count("laurel_rank", 64),
         scales_output=config.flag("altup_correct_scale", True),
         last_kv_layer=writers - 1,
@@ -119,18 +122,27 @@ def gemma3n(config: HfConfig) -> DecoderSpec:
     )
 
 
-def _prepared(config: HfConfig) -> HfConfig:
+def prepared(config: HfConfig) -> HfConfig:
     """Some also have a hidden_act, which is not the one that they use."""
     config.choice("hidden_activation", ACTIVATIONS, usual := "gelu_pytorch_tanh")
     activation = config.text("hidden_activation") or usual
     return HfConfig({**_DEFAULTS, **config.values, "hidden_act": activation})
 
 
-def _local_layers(config: HfConfig, period: int) -> list[bool]:
+def local_layers(config: HfConfig, period: int) -> list[bool]:
     usual = [
         f"{'sliding' if (i + 1) % period else 'full'}_attention" for i in read.layer_indices(config)
     ]
     return read.layer_types(config, {"sliding_attention": True, "full_attention": False}, usual)
+
+
+def kv_sources(config: HfConfig, local: list[bool], usual: int) -> list[int | None]:
+    """For each layer, the one whose keys and values it uses, if it has none of its own."""
+    writers = len(local) - config.count("num_kv_shared_layers", usual, least=0)
+    last_of_kind = {local[i]: i for i in range(writers)}
+    if len(last_of_kind) < len(set(local)):
+        config.refuse("num_kv_shared_layers", "each kind of layer needs one that stores keys")
+    return [None if i < writers else last_of_kind[kind] for i, kind in enumerate(local)]
 
 
 def _rope(config: HfConfig, local: bool) -> Rope:

@@ -21,6 +21,8 @@ def rope_settings(config: HfConfig) -> HfConfig:
 def read_rope(config: HfConfig, head_size: int, partial: bool = False) -> Rope:
     """With `partial`, the family lets partial_rotary_factor leave some of a head unrotated."""
     rope, context = rope_settings(config), config.count("max_position_embeddings")
+    if rope.text("rope_type") == "proportional":
+        return _proportional(rope, head_size)
     if not partial:
         rope.require("partial_rotary_factor", 1)
     dim = int(head_size * rope.number("partial_rotary_factor", 1))
@@ -75,6 +77,14 @@ def read_rope(config: HfConfig, head_size: int, partial: bool = False) -> Rope:
     if rope.has("short_factor"):  # The first Phi-3 models called it yarn.
         kinds["yarn"] = longrope
     return rope.choice("rope_type" if rope.text("rope_type") else "type", kinds, "default")()
+
+
+def _proportional(rope: HfConfig, head_size: int) -> Rope:
+    share = rope.number("partial_rotary_factor", 1)
+    if share > 1 or head_size % 2:
+        rope.refuse("partial_rotary_factor", f"it must leave whole pairs of {head_size} elements")
+    turning = int(share * head_size // 2)
+    return Rope(rope.number("rope_theta", 10_000), rope.number("factor", 1), turning=turning)
 
 
 def yarn_gain(factor: float, strength: float) -> float:

@@ -37,6 +37,8 @@ class SelfAttention:
     """(n, s): a query at position p is lengthened by 1 + s * log(1 + (p + 1) // n)."""
     shares_kv_of: int | None = None
     """The earlier layer whose keys and values it uses, if it has none of its own."""
+    keys_as_values: bool = False
+    """The keys' projection gives the values too."""
 
     # As in `AttentionSpec`.
     scale: float | None = None
@@ -81,7 +83,8 @@ class SelfAttention:
             if cache.source:
                 q = ops.rope(q, *rope(rows)) if rope else q
             else:
-                k, v = part(heads, kv_heads, k_norm), part(heads + kv_heads, kv_heads, v_norm)
+                values = heads if self.keys_as_values else heads + kv_heads
+                k, v = part(heads, kv_heads, k_norm), part(values, kv_heads, v_norm)
                 k, v = cache.scaled(ops, k, v)
                 if rope:
                     q = ops.rope_write_kv(q, k, v, *rope(rows), *cache.place)
@@ -110,6 +113,7 @@ class SelfAttention:
         wanted: dict[str, tuple[int, Sequence[int]]] = {"q": (self.heads * size, reordered(own))}
         if self.shares_kv_of is None:
             wanted["k"] = self.kv_heads * size, reordered(own_kv)
+        if self.shares_kv_of is None and not self.keys_as_values:
             wanted["v"] = self.kv_heads * size, elements(own_kv, size)
         if self.fused:
             (q, q_rows), (k, k_rows), (v, v_rows) = wanted.values()

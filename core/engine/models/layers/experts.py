@@ -16,6 +16,7 @@ from engine.models.checkpoint.stored import Stored, flatten, flatten_transposed
 from engine.models.formats.block_formats import GROUP
 from engine.models.layers.block import Block
 from engine.models.layers.mlp import GatedMlp
+from engine.models.layers.norm import Norm
 from engine.models.layers.projection import (
     as_range,
     padded,
@@ -46,6 +47,8 @@ class Experts:
     are held within the limit."""
     weighs_inputs: bool = False
     """The router's weights multiply what goes into the experts, not what comes out."""
+    norm: Norm | None = None
+    """Of the experts' input, but not the router's."""
 
     # How the checkpoint stores it.
     matrices: tuple[str, ...] = ("gate_proj", "up_proj", "down_proj")
@@ -72,6 +75,7 @@ class Experts:
         adds = whole or not tensor.rank  # Of the workers that share an expert, one adds it for all.
         down_bias = self._bias(parts, downs[0], held, adds) if self.bias else None
         shared = self.shared.build(parts, hidden).finish if self.shared else None
+        norm = self.norm.build(parts, hidden) if self.norm else None
         plain = not (self.bias or self.clamped or self.weighs_inputs)
         fused = plain and inner % GROUP == hidden % GROUP == 0  # What `Ops.moe` covers.
 
@@ -91,6 +95,7 @@ class Experts:
         def mixture(rows: Rows, x: Tensor) -> Tensor:
             ops, (experts, weights) = rows.ops, route(rows, x)
             experts = renumber(ops, experts) if renumber else experts
+            x = norm(rows, x) if norm else x
             if fused:
                 result = ops.moe(self.activation, x, experts, weights, gate_up.value, down.value)
             else:
@@ -160,13 +165,14 @@ def _renumbering(parts: Parts, held: range, count: int) -> Callable[[Ops, Tensor
         return torch.tensor(places, dtype=torch.int32).repeat(count, 1)
 
     table = parts.shared(("experts", count), lambda: parts.constant("experts", make, wide=True))
+    return lambda ops, experts: look_up(ops, table.value, experts)
 
-    def renumber(ops: Ops, experts: Tensor) -> Tensor:
-        # `gather` wants a table for each token. The rows are all alike, so any expert picks one.
-        first = ops.reshape(ops.narrow(experts, 0, 1), ())
-        return ops.gather(ops.take_rows(table.value, first), experts)
 
-    return renumber
+def look_up(ops: Ops, table: Tensor, experts: Tensor) -> Tensor:
+    """A value for each of the chosen experts. Every row of `table`, [experts, experts], lists them
+    all: `gather` wants a row for each token, and so any expert picks one."""
+    first = ops.reshape(ops.narrow(experts, 0, 1), ())
+    return ops.gather(ops.take_rows(table, first), experts)
 
 
 @cache  # Every layer wants the same, which can be a million rows.

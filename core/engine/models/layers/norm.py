@@ -67,3 +67,18 @@ class NormLayer:
             total = ops.binary("add", x, residual)
             return self(rows, total), total
         return ops.add_rms_norm(x, residual, self.weight.value, self.eps)
+
+
+class NoNorm:
+    """In the place of one, before a block that takes the residual stream as it is."""
+
+    def __call__(self, rows: Rows, x: Tensor) -> Tensor:
+        return x
+
+    def add(self, rows: Rows, x: Tensor, residual: Tensor) -> tuple[Tensor, Tensor]:
+        total = rows.ops.binary("add", x, residual)
+        return total, total
+
+
+def build_norm(norm: Norm | None, parts: Parts, size: int) -> NormLayer | NoNorm:
+    return norm.build(parts, size) if norm else NoNorm()

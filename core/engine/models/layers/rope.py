@@ -40,6 +40,8 @@ class Rope:
     """What rotated elements are multiplied by."""
     rotary_dim: int | None = None
     """How many of a head's elements are rotated. None: all."""
+    turning: int | None = None
+    """How many pairs turn at all, at the frequencies that they would have if all did."""
     interleaved: bool = False
     """The checkpoint pairs neighbouring elements."""
     axes: tuple[int, ...] | None = None
@@ -89,6 +91,8 @@ class Rope:
             trained, short, long = self.longrope
             is_long = (rows < context)[:, None] & (context > trained)
             scaled = frequencies / torch.where(is_long, torch.tensor(long), torch.tensor(short))
+        if self.turning is not None:
+            scaled[self.turning :] = 0
         angles = (rows % context).float()[:, None] * scaled
         unrotated = torch.zeros(len(rows), (head_size - dim) // 2)
         cos, sin = angles.cos() * self.attention_factor, angles.sin() * self.attention_factor
