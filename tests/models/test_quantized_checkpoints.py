@@ -399,7 +399,7 @@ def test_modelopts_stacks_of_experts_are_read(tmp_path, axes):
         ("hf_quant_config.json", modelopt("NVFP4_AWQ"), "hf_quant_config.json has .* 'NVFP4_AWQ'"),
         ("hf_quant_config.json", modelopt("NVFP4", group_size=32), "NVFP4 group_size '32'"),
         ("hf_quant_config.json", modelopt("W4A16_AWQ"), "ModelOpt quant_algo 'W4A16_AWQ'"),
-        ("hf_quant_config.json", modelopt("MIXED_PRECISION"), "'MIXED_PRECISION'"),
+        ("hf_quant_config.json", modelopt("MIXED_PRECISION"), "no quantized_layers"),
         ("quantize_config.json", {"bits": 4, "checkpoint_format": "marlin"}, "layout 'marlin'"),
         ("quant_config.json", {"w_bit": 4, "version": "GEMV"}, "AWQ version 'gemv'"),
         ("quantization_config.json", {"quant_method": "exl3"}, "'exl3'"),

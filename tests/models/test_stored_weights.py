@@ -218,6 +218,24 @@ def test_layers_and_experts_keep_their_minifloats(mixture, tmp_path, name):
         assert weight.unpack().std() == pytest.approx(0.02, rel=0.25)
 
 
+def test_modelopt_may_give_each_module_its_own_format(mixture, tmp_path):
+    def writer(weight):
+        return (modelopt_fp4 if next(experts) else fp8)(weight)
+
+    names = [name for name in load_file(mixture / "model.safetensors") if "_proj" in name]
+    experts = (".experts." in name for name in names)
+    listed = {
+        f"model.language_model.layers.{layer}.{module}": {"quant_algo": algorithm}
+        for layer in range(2)
+        for module, algorithm in (("self_attn", "FP8"), ("mlp.experts", "W4A16_NVFP4"))
+    }
+    config = {"quant_algo": "MIXED_PRECISION", "quantized_layers": listed}
+    folder, plain = quantize(mixture, tmp_path, config, writer)
+    found, random = checked(folder, plain, rtol=BF16), Loaded(folder, load_format="dummy")
+    assert found.note == "FP8 and NVFP4 (as stored)"
+    assert random.setup.weight_bytes == found.setup.loaded_bytes()
+
+
 def test_a_head_keeps_its_minifloats_too(dense, tmp_path):
     config, writer, *_ = CASES["channel"]
     found = checked(*quantize(dense, tmp_path, config, writer, "lm_head.weight"), SECOND_OF_TWO)

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from engine.models.formats.block_formats import (
@@ -25,6 +25,7 @@ _COMPRESSED = (
     *_FP4,
 )
 _SKIP_LISTS = ("modules_to_not_convert", "ignored_layers", "ignore", "exclude_modules")
+_TEXT_MODEL = re.compile(r"^(model\.)?language_model\.(model\.)?")  # within a multimodal one
 
 
 @dataclass(frozen=True)
@@ -46,6 +47,9 @@ class Scheme:
     """What its layers are expected to have, if they are FP8 or FP4."""
     skipped: tuple[re.Pattern[str], ...] = ()
     """These match the start of the name of a module that the quantiser passed over."""
+    by_module: Mapping[str, BlockFormat | None] = field(default_factory=dict, hash=False)
+    """If it mixes formats: those of the modules that it quantised, and of all within them.
+    Any other has `floats`."""
 
     @property
     def integers(self) -> BlockFormat | None:
@@ -56,6 +60,11 @@ class Scheme:
         module = name.removesuffix(".weight")
         if self.name == "MXFP4" and ".experts." not in name:
             return None
+        if self.by_module:
+            parts = _unprefixed(module).split(".")
+            around = (".".join(parts[:end]) for end in range(len(parts), 0, -1))
+            listed = (self.by_module[each] for each in around if each in self.by_module)
+            return next(listed, self.floats)
         skipped = any(each.match(module) for each in self.skipped)
         return None if skipped else self.floats or self.integers
 
@@ -95,6 +104,8 @@ class _UnreadableError(Exception):
 
 
 def _weights(config: HfConfig) -> Scheme:
+    if (config.text("quant_algo") or "").upper() == "MIXED_PRECISION":
+        return _mixed_modelopt(config)
     modelopt = config.has("quant_algo")  # Its older versions name no method.
     match (config.text("quant_method") or "modelopt" * modelopt).lower():
         case "fp8" | "fbgemm_fp8":
@@ -118,16 +129,37 @@ def _weights(config: HfConfig) -> Scheme:
         case "compressed-tensors":
             return _compressed_tensors(config)
         case "modelopt":
-            # With no algorithm, only the KV cache was calibrated.
-            algorithm = (config.text("quant_algo") or "FP8").upper()
-            _allow("ModelOpt quant_algo", algorithm, _MODELOPT)
-            if algorithm.endswith("NVFP4"):
-                _allow("NVFP4 group_size", str(_group_size(config) or 16), ("16",))
-                return Scheme("NVFP4", floats=NVFP4)
-            size = _group_size(config) or 128
-            return _fp8(((size, size),) if algorithm == "FP8_PB_WO" else ())
+            return _modelopt(config)
         case method:
             raise _UnreadableError("quant_method", method, _METHODS)
+
+
+def _modelopt(config: HfConfig) -> Scheme:
+    # With no algorithm, only the KV cache was calibrated.
+    algorithm = (config.text("quant_algo") or "FP8").upper()
+    _allow("ModelOpt quant_algo", algorithm, _MODELOPT)
+    if algorithm.endswith("NVFP4"):
+        _allow("NVFP4 group_size", str(_group_size(config) or 16), ("16",))
+        return Scheme("NVFP4", floats=NVFP4)
+    size = _group_size(config) or 128
+    return _fp8(((size, size),) if algorithm == "FP8_PB_WO" else ())
+
+
+def _mixed_modelopt(config: HfConfig) -> Scheme:
+    """Each module has an algorithm of its own. A tensor's type tells FP4 from FP8."""
+    listed = config.nested("quantized_layers")
+    schemes = {_unprefixed(name): _modelopt(listed.nested(name)) for name in listed.values}
+    if not schemes:
+        config.refuse("quantized_layers", "MIXED_PRECISION needs each module's quant_algo there")
+    before = _block(config, "weight_block_size")  # If it was made from an FP8 model.
+    blocks = {*before, *(block for scheme in schemes.values() for block in scheme.blocks)}
+    formats = {name: scheme.floats for name, scheme in schemes.items()}
+    others = _fp8(before).floats if before else None
+    return Scheme("NVFP4", tuple(sorted(blocks)), floats=others, by_module=formats)
+
+
+def _unprefixed(module: str) -> str:
+    return _TEXT_MODEL.sub("", module).removeprefix("model.")
 
 
 def _fp8(blocks: tuple[tuple[int, int], ...]) -> Scheme:
@@ -141,7 +173,8 @@ def _skipped(config: HfConfig) -> tuple[re.Pattern[str], ...]:
         listed = config.get(key)
         for entry in map(str, listed if isinstance(listed, list) else ()):
             if not entry.startswith("re:"):
-                names.append(re.escape(entry).replace(r"\*", ".*"))
+                within = _TEXT_MODEL.sub("", entry) or entry
+                names.append(re.escape(within).replace(r"\*", ".*"))
                 continue
             try:
                 patterns.append(re.compile(entry.removeprefix("re:")))
