@@ -7,6 +7,7 @@ from engine import LLM, SamplingParams
 from engine.models.families import DECODERS
 from engine_attention.reference_attention import ReferenceAttention
 from tests.support.families import (
+    EACH_FAMILY,
     SIZES,
     TINY_FAMILIES,
     WINDOW,
@@ -17,6 +18,7 @@ from tests.support.families import (
     tiny_llm,
 )
 from tests.support.models import load_reference, real_folder
+from tests.support.routed_families import UNDER_OTHER_NAMES
 from tests.support.texts import english
 
 ODD = {"hidden_size": 72, "intermediate_size": 52}
@@ -65,7 +67,7 @@ VARIANTS = {
 }
 
 
-@pytest.fixture(scope="module", params=TINY_FAMILIES)
+@pytest.fixture(scope="module", params=EACH_FAMILY)
 def folder(request, tmp_path_factory):
     return save_tiny(request.param, tmp_path_factory.mktemp(request.param))
 
@@ -108,7 +110,8 @@ def test_every_text_architecture_has_a_tiny_model():
     from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES as names
 
     texts = {name for name in DECODERS if not name.endswith("ForConditionalGeneration")}
-    assert {names[family] for family in TINY_FAMILIES} == texts
+    # Those for which transformers has no such class are in test_routed_families.py.
+    assert texts - {names[family] for family in TINY_FAMILIES} == set(UNDER_OTHER_NAMES)
 
 
 @pytest.mark.parametrize(

@@ -22,6 +22,7 @@ from tests.support.families import (
     tiny_config,
 )
 from tests.support.published import DEEPSEEK_BLOCKS, DEEPSEEK_INDEXER
+from tests.support.routed_families import OLDER_KEYS, ROUTED_BLOCKS
 
 SHAPE = {
     "vocab_size": 1000,
@@ -40,6 +41,7 @@ NEEDED = {
     "deepseek_v3": DEEPSEEK_BLOCKS,
     "deepseek_v32": DEEPSEEK_BLOCKS | DEEPSEEK_INDEXER,
     "granitemoehybrid": EXPERTS,
+    **ROUTED_BLOCKS,
 }
 YARN = {"type": "yarn", "factor": 40, "original_max_position_embeddings": 4096}
 FACTORS = {"short_factor": [1.5] * 48, "long_factor": [4] * 48}
@@ -67,6 +69,7 @@ OLDER = [
     ("mamba2", {"time_step_limit": [0.0, math.inf]}),
     ("granitemoehybrid", {"layer_types": ["mamba", "attention"] * 20}),
     ("lfm2", {"full_attn_idxs": [2, 5], "block_ff_dim": 6656, "tie_embedding": False}),
+    *OLDER_KEYS,
 ]
 
 

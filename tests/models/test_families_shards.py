@@ -21,7 +21,7 @@ from engine.models.weights.loading import load_weights
 from engine.plugin import Batch, BatchArrays, Bucket, Ops
 from engine_attention.reference_attention import ReferenceAttention
 from engine_attention.reference_recurrence import ReferenceRecurrence
-from tests.support.families import SIZES, TINY_FAMILIES, save_tiny
+from tests.support.families import EACH_FAMILY, SIZES, save_tiny
 
 LENGTH, BLOCK, CPU = 40, 8, torch.device("cpu")
 TOKENS = torch.arange(260, 260 + LENGTH, dtype=torch.int32).flip(0)
@@ -92,7 +92,7 @@ def worker(folder, shard=Shard(), peers=None, dtype="float32"):  # noqa: B008
     return lambda **more: model(ops, token_ids=TOKENS, **inputs, **more)
 
 
-@pytest.fixture(scope="module", params=TINY_FAMILIES)
+@pytest.fixture(scope="module", params=EACH_FAMILY)
 def folder(request, tmp_path_factory):
     return save_tiny(request.param, tmp_path_factory.mktemp("shards") / request.param)
 

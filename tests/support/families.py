@@ -6,10 +6,12 @@ from pathlib import Path
 from unittest.mock import patch
 
 import numpy as np
+import pytest
 
 from engine import LLM, SamplingParams
 from engine.scheduler import Scheduler
 from tests.support.models import load_reference, reference_logprobs
+from tests.support.routed_families import ROUTED_FAMILIES, SLOW_FAMILIES
 
 VOCAB = 300
 SIZES = {
@@ -154,8 +156,14 @@ TINY_FAMILIES = {
         "block_multiple_of": 32,
         "conv_bias": True,
     },
+    **ROUTED_FAMILIES,
 }
 """By transformers' model type: what each adds to `SIZES`."""
+
+EACH_FAMILY = [
+    pytest.param(name, marks=pytest.mark.slow if name in SLOW_FAMILIES else ())
+    for name in TINY_FAMILIES
+]
 
 
 def tiny_config(family: str) -> dict:

@@ -42,6 +42,10 @@ class HfConfig:
         """Fill in the keys that the file leaves out. A null in it stays, and turns one off."""
         return HfConfig({**defaults, **self.values}, self._file)
 
+    def with_values(self, **values: Any) -> HfConfig:
+        """With these keys set, whatever the file says."""
+        return HfConfig({**self.values, **values}, self._file)
+
     def has(self, key: str) -> bool:
         return key in self._values
 

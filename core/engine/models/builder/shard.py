@@ -1,5 +1,6 @@
 """Which part of a model one worker holds."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from engine.plugin import Config, EngineError
@@ -68,6 +69,16 @@ class Shard:
                 "experts to share out. Lower it, or leave out --enable-expert-parallel."
             )
         return self.tensor.of(count)
+
+    def layers(self, starts: Sequence[int], count: int) -> range:
+        """Those of its stage, which begins at one of `starts`."""
+        if self.pipeline.size > len(starts):
+            raise EngineError(
+                f"--pipeline-parallel-size is {self.pipeline.size}, but the model can be cut into "
+                f"at most {len(starts)} stages. Lower it."
+            )
+        own = self.pipeline.of(len(starts))
+        return range(starts[own.start], starts[own.stop] if own.stop < len(starts) else count)
 
     def require_one_stage(self) -> None:
         if self.pipeline.size > 1:

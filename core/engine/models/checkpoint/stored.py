@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -68,9 +69,10 @@ class Stored:
 
     def read_pieces(self, read: ReadTensor) -> list[Piece]:
         """Its rows, as views of the file and with the file's own bits, as far as they can be."""
-        return [
-            take_columns(each, self.columns) for each in take_rows(self._whole(read), self.rows)
-        ]
+        return self._cut(self._whole(read))
+
+    def _cut(self, whole: Piece | Reordered) -> list[Piece]:
+        return [take_columns(each, self.columns) for each in take_rows(whole, self.rows)]
 
     def _whole(self, read: ReadTensor) -> Piece | Reordered:
         from engine.models.checkpoint.reader import Reader
@@ -102,6 +104,12 @@ def flatten_transposed(stack: Tensor) -> Tensor:
     return stack.transpose(-1, -2).contiguous().flatten(0, -2)
 
 
+def read_pieces(pieces: Sequence[Stored], read: ReadTensor) -> list[Piece]:
+    """`Stored.read_pieces` of each. Two tensors whose rows take turns are decoded only once."""
+    whole = lru_cache(2)(lambda uncut: uncut._whole(read))
+    return [each for piece in pieces for each in piece._cut(whole(replace(piece, rows=None)))]
+
+
 def read_floats(pieces: Sequence[Stored], read: ReadTensor) -> Tensor:
     """The pieces, one below the other, in float32."""
-    return join_floats([each for piece in pieces for each in piece.read_pieces(read)]).float()
+    return join_floats(read_pieces(pieces, read)).float()

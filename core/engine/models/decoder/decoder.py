@@ -36,6 +36,8 @@ class DecoderSpec(ModelSpec):
     """Whether the published models' activations stay below float16's 65,504."""
     stream_gain: str | None = None
     """The name of a number that multiplies the stream after each layer, with {} for the layer."""
+    stage_starts: tuple[int, ...] | None = None
+    """The layers with which a pipeline stage may begin. None: any."""
 
     def build(self, parts: Parts) -> Model:
         if parts.dtype == "float16" and not (self.fits_float16 or parts.wide_activations):
@@ -46,7 +48,7 @@ class DecoderSpec(ModelSpec):
         shard, hidden = parts.shard, self.hidden_size
         if not shard.last:
             parts.outputs = ("residual",)
-        own = shard.pipeline.of(self.num_layers)
+        own = shard.layers(self.stage_starts or range(self.num_layers), self.num_layers)
         parts.local = shard.first
         embed = self.embedding.build(parts, hidden)
         norms, blocks, gains = [], [], dict[int, Constant]()

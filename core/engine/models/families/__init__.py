@@ -6,7 +6,21 @@ To add one, write it beside `llama.py` with the help of `reading.py`, and list i
 from collections.abc import Callable
 
 from engine.models.decoder.decoder import DecoderSpec
-from engine.models.families import deepseek, gemma, gemma4, gpt, hybrids, llama, llama4, qwen
+from engine.models.families import (
+    deepseek,
+    gemma,
+    gemma4,
+    glm,
+    gpt,
+    hybrids,
+    llama,
+    llama4,
+    mimo,
+    minimax,
+    nemotron,
+    qwen,
+    step,
+)
 from engine.models.families.multimodal import text_of
 from engine.models.hf_config import HfConfig
 
@@ -39,4 +53,17 @@ DECODERS: dict[str, Callable[[HfConfig], DecoderSpec]] = {
     "Mamba2ForCausalLM": hybrids.mamba2,
     "GraniteMoeHybridForCausalLM": hybrids.granite_hybrid,
     "Lfm2ForCausalLM": hybrids.lfm2,
+    "Lfm2MoeForCausalLM": hybrids.lfm2_moe,
+    "NemotronHForCausalLM": nemotron.nemotron_h,
+    "Glm4MoeForCausalLM": glm.glm4_moe,
+    "Glm4MoeLiteForCausalLM": glm.glm4_moe_lite,
+    "GlmMoeDsaForCausalLM": glm.glm5,
+    "KimiK25ForConditionalGeneration": text_of(deepseek.deepseek_v3),
+    "Kimi_K25ForConditionalGeneration": text_of(deepseek.deepseek_v3),  # transformers' name
+    "MiniMaxM2ForCausalLM": minimax.minimax_m2,
+    "MiMoForCausalLM": mimo.mimo,
+    "MiMoV2FlashForCausalLM": mimo.mimo_v2_flash,
+    "Step3p5ForCausalLM": step.step3p5,
+    "Step3p7FlashForCausalLM": text_of(step.step3p5),
+    "Step3p7ForConditionalGeneration": text_of(step.step3p5),
 }

@@ -1,50 +1,64 @@
-"""DeepSeek V3, which is also R1 and V3.1, and V3.2."""
+"""DeepSeek V3, which is also R1 and V3.1, and V3.2. Kimi K2 is a V3."""
 
+from collections.abc import Callable
 from dataclasses import replace
 
 from engine.models.decoder.decoder import DecoderSpec, LayerSpec
 from engine.models.families import reading as read
 from engine.models.families.rope import read_rope, rope_settings, yarn_gain
 from engine.models.hf_config import HfConfig
+from engine.models.layers.block import BlockSpec
 from engine.models.layers.experts import Experts
 from engine.models.layers.latent_attention import Indexer, LatentAttention
 
 
 def deepseek_v3(config: HfConfig, indexed: bool = False) -> DecoderSpec:
-    config = config.with_defaults(max_position_embeddings=4096, q_lora_rank=1536)
-    config.require("scoring_func", "sigmoid")
-    config.require("topk_method", "noaux_tc")
-    config.require("moe_layer_freq", 1)
-    layers, first = read.layer_indices(config), config.count("first_k_dense_replace", 3, least=0)
-    usual, kinds = ["dense" if i < first else "sparse" for i in layers], {"dense": 0, "sparse": 1}
-    sparse = config.each("mlp_layer_types", len(layers), lambda c, k: c.choice(k, kinds), usual)
+    config = config.with_defaults(
+        max_position_embeddings=4096,
+        q_lora_rank=1536,
+        n_group=8,
+        topk_group=4,
+        routed_scaling_factor=2.5,
+    )
 
-    def layer(i: int) -> LayerSpec:
-        mlp = _experts(config, i) if sparse[i] else read.mlp(config, i)
-        return read.layer(config, i, _attention(config, i, indexed), mlp)
+    def attention(i: int) -> LatentAttention:
+        return replace(latent_attention(config, i), indexer=indexer(config, i) if indexed else None)
 
-    # Layers that predict further tokens follow the model's own.
-    extra = min(config.count("num_nextn_predict_layers", 1, least=0), len(layers))
-    ignored = tuple(f"model.layers.{len(layers) + i}.*" for i in range(extra))
-    return read.decoder(config, layer, ignored=("*inv_freq", *ignored))
+    return mixture(config, attention)
 
 
 def deepseek_v32(config: HfConfig) -> DecoderSpec:
     config.require("rope_interleave", True)
-    config.count("q_lora_rank")  # The indexer reads the compressed queries.
+    config.count("q_lora_rank")  # It has no default here.
     return deepseek_v3(config.with_defaults(max_position_embeddings=163_840), indexed=True)
 
 
-def _attention(config: HfConfig, i: int, indexed: bool) -> LatentAttention:
+def mixture(config: HfConfig, attention: Callable[[int], BlockSpec]) -> DecoderSpec:
+    """A few dense layers and then experts, around any attention."""
+    layers, first = read.layer_indices(config), config.count("first_k_dense_replace", 3, least=0)
+    sparse = read.sparse_layers(config, [int(i >= first) for i in layers])
+    shared = config.count("n_shared_experts", 1, least=0)
+
+    def layer(i: int) -> LayerSpec:
+        mlp = experts(config, i, shared) if sparse[i] else read.mlp(config, i)
+        return read.layer(config, i, attention(i), mlp)
+
+    extra = config.count("num_nextn_predict_layers", 1, least=0)
+    return read.decoder(config, layer, ignored=read.predicting_layers(len(layers), extra))
+
+
+def indexer(config: HfConfig, i: int) -> Indexer:
+    config.count("q_lora_rank")  # It reads the compressed queries.
+    size = config.count("index_head_dim", least=config.count("qk_rope_head_dim") + 1)
+    heads, top_k = config.count("index_n_heads"), config.count("index_topk")
+    return Indexer(f"model.layers.{i}.self_attn.indexer", heads, size, top_k)
+
+
+def latent_attention(config: HfConfig, i: int) -> LatentAttention:
     name = f"model.layers.{i}.self_attn"
     nope_dim, rope_dim = config.count("qk_nope_head_dim"), config.count("qk_rope_head_dim")
     rope = read_rope(config, rope_dim)
     gain = yarn_gain(rope.factor, rope_settings(config).amount("mscale_all_dim", 0))
-    indexer = None
-    if indexed:
-        size = config.count("index_head_dim", least=rope_dim + 1)
-        heads, top_k = config.count("index_n_heads"), config.count("index_topk")
-        indexer = Indexer(f"{name}.indexer", heads, size, top_k)
     return LatentAttention(
         name,
         config.count("num_attention_heads"),
@@ -56,31 +70,14 @@ def _attention(config: HfConfig, i: int, indexed: bool) -> LatentAttention:
         replace(rope, interleaved=config.flag("rope_interleave", True)),
         scale=(nope_dim + rope_dim) ** -0.5 * gain**2,
         bias=config.flag("attention_bias", False),
-        indexer=indexer,
     )
 
 
-def _experts(config: HfConfig, i: int) -> Experts:
+def experts(config: HfConfig, i: int, shared: int) -> Experts:
+    """Every token also uses `shared` more."""
+    config.require("scoring_func", "sigmoid")
+    config.require("topk_method", "noaux_tc")
     name, size = f"model.layers.{i}.mlp", config.count("moe_intermediate_size")
-    groups, kept = config.count("n_group", 8), config.count("topk_group", 4)
-    router = read.router(
-        config,
-        f"{name}.gate",
-        "n_routed_experts",
-        scoring="sigmoid",
-        normalized=config.flag("norm_topk_prob", True),
-        scale=config.number("routed_scaling_factor", 2.5),
-        groups=(groups, kept),
-        wide=True,
-    )
-    each, rest = divmod(router.experts, groups)
-    if rest or each < 2:
-        config.refuse(
-            "n_group", f"the {router.experts} experts must make equal groups of 2 or more"
-        )
-    if kept > groups or kept * each < router.top_k:
-        config.refuse("topk_group", f"it must pick {router.top_k} experts from {groups} groups")
-    shared = None
-    if count := config.count("n_shared_experts", 1, least=0):
-        shared = read.mlp(config, i, name=f"{name}.shared_experts", size=count * size)
-    return Experts(f"{name}.experts", router, size, read.activation(config), shared)
+    router = read.corrected_router(config, f"{name}.gate", "n_routed_experts")
+    mlp = read.mlp(config, i, name=f"{name}.shared_experts", size=shared * size) if shared else None
+    return Experts(f"{name}.experts", router, size, read.activation(config), mlp)

@@ -15,6 +15,7 @@ _OTHER_TOWERS = (
     "visual",
     "audio_tower",
     "multi_modal_projector",
+    "mm_projector",
     "embed_vision",
     "embed_audio",
 )

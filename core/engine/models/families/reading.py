@@ -89,6 +89,50 @@ def router(
     return ExpertRouter(name, experts, top_k, **{"wide": wide} | changes)
 
 
+def corrected_router(config: HfConfig, name: str, key: str = "num_local_experts") -> ExpertRouter:
+    """DeepSeek V3's: sigmoid scores, with a learned correction for the choice alone."""
+    groups, kept = config.count("n_group", 1), config.count("topk_group", 1)
+    made = router(
+        config,
+        name,
+        key,
+        scoring="sigmoid",
+        normalized=config.flag("norm_topk_prob", True),
+        scale=config.number("routed_scaling_factor", 1),
+        groups=(groups, kept),
+        wide=True,
+    )
+    each, rest = divmod(made.experts, groups)
+    if rest or each < 2:
+        config.refuse("n_group", f"the {made.experts} experts must make equal groups of 2 or more")
+    if kept > groups or kept * each < made.top_k:
+        config.refuse("topk_group", f"it must pick {made.top_k} experts from {groups} groups")
+    return made
+
+
+def switches(
+    config: HfConfig, key: str, meanings: Mapping[str, int], older: str, usual: Sequence[int]
+) -> list[int]:
+    """0 or 1 for each layer. `key` lists words for them, and `older` the numbers."""
+    count = config.layer_count()
+    if config.has(key):
+        return config.each(key, count, lambda item, name: int(item.choice(name, meanings)))
+    if not isinstance(config.get(older), list):
+        config.require(older, 1)
+        return list(usual)
+    return config.each(older, count, lambda item, name: min(item.count(name, least=0), 1))
+
+
+def sparse_layers(config: HfConfig, usual: Sequence[int]) -> list[int]:
+    """1 for each layer that has experts."""
+    return switches(config, "mlp_layer_types", {"dense": 0, "sparse": 1}, "moe_layer_freq", usual)
+
+
+def predicting_layers(layers: int, extra: int) -> tuple[str, ...]:
+    """For `ModelSpec.ignored`: the layers after the model's own, which predict further tokens."""
+    return "*inv_freq", *(f"model.layers.{layers + i}.*" for i in range(min(extra, 64)))
+
+
 def layer(config: HfConfig, index: int, mixer: BlockSpec, feed_forward: BlockSpec) -> LayerSpec:
     return (
         (norm(config, f"model.layers.{index}.input_layernorm"), mixer),

@@ -11,10 +11,11 @@ from engine.models.builder.parts import Constant, Linear, Parts
 from engine.models.builder.rows import Rows
 from engine.models.builder.state import LayerCache
 from engine.models.checkpoint.stored import Stored
+from engine.models.layers.across_heads import JointNorm
 from engine.models.layers.block import Block, Function
 from engine.models.layers.kv_scales import add_scales
 from engine.models.layers.norm import Norm
-from engine.models.layers.projection import elements, projection
+from engine.models.layers.projection import elements, projection, trim
 from engine.models.layers.rope import Rope
 
 if TYPE_CHECKING:
@@ -31,7 +32,7 @@ class SelfAttention:
     bias: bool = False
     out_bias: bool | None = None
     """None: the same as `bias`."""
-    norms: tuple[Norm | None, Norm | None, Norm | None] = (None, None, None)
+    norms: tuple[Norm | JointNorm | None, Norm | JointNorm | None, Norm | None] = (None, None, None)
     """Of each head's query, key and value, before they are rotated."""
     temperature: tuple[int, float] | None = None
     """(n, s): a query at position p is lengthened by 1 + s * log(1 + (p + 1) // n)."""
@@ -39,6 +40,8 @@ class SelfAttention:
     """The earlier layer whose keys and values it uses, if it has none of its own."""
     keys_as_values: bool = False
     """The keys' projection gives the values too."""
+    value_size: int | None = None
+    """If values are shorter than keys. The cache holds them with zeros after."""
 
     # As in `AttentionSpec`.
     scale: float | None = None
@@ -58,8 +61,8 @@ class SelfAttention:
         own, own_kv = parts.shard.tensor.heads(self.heads, self.kv_heads)
         heads, kv_heads = len(own), len(own_kv)
         qkv = self._qkv(parts, hidden, own, own_kv)
-        name, columns = f"{self.name}.{self.out}", elements(own, size)
-        stored = projection(name, hidden, self.heads * size, None, columns, self.transposed)
+        name, columns = f"{self.name}.{self.out}", elements(own, width := self.value_size or size)
+        stored = projection(name, hidden, self.heads * width, None, columns, self.transposed)
         bias = self.bias if self.out_bias is None else self.out_bias
         out = parts.linear("out", stored, bias=bias, row_parallel=True)
         order = self._order
@@ -91,9 +94,8 @@ class SelfAttention:
                 else:
                     ops.write_kv(k, v, *cache.place)
             q = scale_queries(rows, q) if scale_queries else q
-            return ops.reshape(
-                cache.attend(ops, q, sinks.value if sinks else None), (heads * size,)
-            )
+            result = cache.attend(ops, q, sinks.value if sinks else None)
+            return ops.reshape(trim(ops, result, width), (heads * width,))
 
         if cache.source:  # It writes no state, so it needs no row but its own.
             return Block(None, lambda rows, x: out(rows, mix(rows, x)))
@@ -114,7 +116,9 @@ class SelfAttention:
         if self.shares_kv_of is None:
             wanted["k"] = self.kv_heads * size, reordered(own_kv)
         if self.shares_kv_of is None and not self.keys_as_values:
-            wanted["v"] = self.kv_heads * size, elements(own_kv, size)
+            width = self.value_size or size
+            values = (head * width + i if i < width else -1 for head in own_kv for i in range(size))
+            wanted["v"] = self.kv_heads * width, list(values)
         if self.fused:
             (q, q_rows), (k, k_rows), (v, v_rows) = wanted.values()
             rows = chain(q_rows, (q + row for row in k_rows), (q + k + row for row in v_rows))

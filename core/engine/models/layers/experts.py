@@ -14,8 +14,8 @@ from engine.models.builder.parts import Constant, Matrix, Parts
 from engine.models.builder.rows import Rows
 from engine.models.checkpoint.stored import Stored, flatten, flatten_transposed
 from engine.models.formats.block_formats import GROUP
-from engine.models.layers.block import Block
-from engine.models.layers.mlp import GatedMlp
+from engine.models.layers.block import Block, Function
+from engine.models.layers.mlp import GatedMlp, Mlp, activate, capped_gated_act
 from engine.models.layers.norm import Norm
 from engine.models.layers.projection import (
     as_range,
@@ -34,17 +34,40 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True)
+class Latent:
+    """Two matrices, between which the experts work on narrower vectors. Every worker has both."""
+
+    enter: str
+    leave: str
+    size: int
+    bias: bool = False
+
+    def build(self, parts: Parts, hidden: int) -> tuple[Function, Function]:
+        return (
+            parts.linear("latent", projection(self.enter, self.size, hidden), bias=self.bias),
+            parts.linear("latent_out", projection(self.leave, hidden, self.size), bias=self.bias),
+        )
+
+
+@dataclass(frozen=True)
 class Experts:
     name: str
     router: ExpertRouter
     size: int
     activation: Activation
-    shared: GatedMlp | None = None
+    shared: GatedMlp | Mlp | None = None
     """An expert that every token uses."""
     bias: bool = False
     clamped: tuple[float, float] | None = None
     """(a, limit), in place of `activation`: gate * sigmoid(a * gate) * (up + 1), of values that
     are held within the limit."""
+    cap: float | None = None
+    """As in `capped_gated_act`."""
+    gated: bool = True
+    """Without a gate, an expert has only two matrices."""
+    squared: bool = False
+    """The activation of an expert with no gate is."""
+    latent: Latent | None = None
     weighs_inputs: bool = False
     """The router's weights multiply what goes into the experts, not what comes out."""
     norm: Norm | None = None
@@ -53,16 +76,20 @@ class Experts:
     # How the checkpoint stores it.
     matrices: tuple[str, ...] = ("gate_proj", "up_proj", "down_proj")
     """Each expert's three; or two tensors that hold all the experts: gate and up, and down."""
-    layout: Literal["plain", "transposed", "interleaved"] = "plain"
-    """Of the two. Interleaved ones are transposed, and the gate's outputs alternate with up's."""
+    layout: Literal["plain", "transposed", "interleaved", "apart"] = "plain"
+    """Of the two. Interleaved ones are transposed, and the gate's outputs alternate with up's.
+    Apart, they are three: the gates have a tensor of their own."""
 
     def build(self, parts: Parts, hidden: int) -> Block:
         route, tensor = self.router.build(parts, hidden), parts.shard.tensor
+        shared = self.shared.build(parts, hidden).finish if self.shared else None
+        enter, leave = self.latent.build(parts, hidden) if self.latent else (None, None)
+        hidden = self.latent.size if self.latent else hidden
         held, whole = parts.shard.experts(self.router.experts), parts.shard.whole_experts
         own = range(self.size) if whole else tensor.of(self.size, GROUP)
         renumber = _renumbering(parts, held, self.router.experts) if whole else None
-        inner, used = 2 * len(own), self.router.top_k / self.router.experts
-        separate = len(self.matrices) == 3
+        inner, used = (1 + self.gated) * len(own), self.router.top_k / self.router.experts
+        separate = len(self.matrices) == 2 + self.gated and self.layout != "apart"
         gate_ups, downs = (self._separate if separate else self._stacked)(hidden, held, own)
         if separate:  # Those of other workers too.
             everyone = range(self.router.experts)
@@ -74,9 +101,8 @@ class Experts:
         gate_up_bias = self._bias(parts, gate_ups[0], held) if self.bias else None
         adds = whole or not tensor.rank  # Of the workers that share an expert, one adds it for all.
         down_bias = self._bias(parts, downs[0], held, adds) if self.bias else None
-        shared = self.shared.build(parts, hidden).finish if self.shared else None
         norm = self.norm.build(parts, hidden) if self.norm else None
-        plain = not (self.bias or self.clamped or self.weighs_inputs)
+        plain = self.gated and not (self.bias or self.clamped or self.cap or self.weighs_inputs)
         fused = plain and inner % GROUP == hidden % GROUP == 0  # What `Ops.moe` covers.
 
         def unfused(ops: Ops, x: Tensor, experts: Tensor, weights: Tensor) -> Tensor:
@@ -96,17 +122,23 @@ class Experts:
             ops, (experts, weights) = rows.ops, route(rows, x)
             experts = renumber(ops, experts) if renumber else experts
             x = norm(rows, x) if norm else x
+            own = enter(rows, x) if enter else x
             if fused:
-                result = ops.moe(self.activation, x, experts, weights, gate_up.value, down.value)
+                result = ops.moe(self.activation, own, experts, weights, gate_up.value, down.value)
             else:
-                result = unfused(ops, x, experts, weights)
+                result = unfused(ops, own, experts, weights)
             if tensor.size > 1:
                 result = ops.all_reduce(result, parts.tensor_peers.value)
+            result = leave(rows, result) if leave else result
             return ops.binary("add", result, shared(rows, x)) if shared else result
 
         return Block(None, mixture)
 
     def _activate(self, ops: Ops, x: Tensor) -> Tensor:
+        if not self.gated:
+            return activate(ops, self.activation, x, self.squared)
+        if self.cap:
+            return capped_gated_act(ops, self.activation, x, self.cap)
         if not self.clamped:
             return ops.gated_act(self.activation, x)
         (slope, limit), half = self.clamped, x.shape[-1] // 2
@@ -115,19 +147,19 @@ class Experts:
         return ops.binary("mul", gate, ops.binary("add", ops.binary("max", up, -limit), 1))
 
     def _separate(self, hidden: int, held: range, own: range) -> tuple[list[Stored], list[Stored]]:
-        gate, up, down = self.matrices
-        up_rows = as_range([*own, *padding(2 * len(own))])
+        *gates, up, down = self.matrices
+        up_rows = as_range([*own, *padding((1 + self.gated) * len(own))])
         down_rows = as_range([*range(hidden), *padding(hidden)])
         gate_ups, downs = [], []
         for expert in held:
             name = f"{self.name}.{expert}"
-            gate_ups.append(projection(f"{name}.{gate}", self.size, hidden, own))
+            gate_ups += [projection(f"{name}.{gate}", self.size, hidden, own) for gate in gates]
             gate_ups.append(projection(f"{name}.{up}", self.size, hidden, up_rows))
             downs.append(projection(f"{name}.{down}", hidden, self.size, down_rows, own))
         return gate_ups, downs
 
     def _stacked(self, hidden: int, held: range, own: range) -> tuple[list[Stored], list[Stored]]:
-        count, size, plain = self.router.experts, self.size, self.layout == "plain"
+        count, size, plain = self.router.experts, self.size, self.layout in ("plain", "apart")
 
         def stack(name: str, outputs: int, inputs: int, *parts: range) -> Stored:
             return Stored(
@@ -138,13 +170,21 @@ class Experts:
                 viewed_shape=(count * outputs, inputs),
             )
 
+        *firsts, down = self.matrices
+        second = replace(stack(down, hidden, size, range(hidden)), columns=own)
+        if self.layout == "apart":
+            gates, ups = (stack(name, size, hidden, range(size)) for name in firsts)
+            pieces = []
+            for expert in held:
+                rows = range(expert * size + own.start, expert * size + own.stop)
+                ending = as_range([*rows, *padding(2 * len(own))])
+                pieces += [replace(gates, rows=rows), replace(ups, rows=ending)]
+            return pieces, [second]
         if self.layout == "interleaved":
             halves = [range(2 * own.start + half, 2 * own.stop, 2) for half in (0, 1)]
         else:
             halves = [own, range(size + own.start, size + own.stop)]
-        gate_up, down = self.matrices
-        second = replace(stack(down, hidden, size, range(hidden)), columns=own)
-        return [stack(gate_up, 2 * size, hidden, *halves)], [second]
+        return [stack(firsts[0], 2 * size, hidden, *halves)], [second]
 
     def _bias(self, parts: Parts, stack: Stored, held: range, adds: bool = True) -> Constant | None:
         count, outputs = self.router.experts, stack.shape[-1]

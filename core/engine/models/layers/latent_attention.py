@@ -36,23 +36,31 @@ _EPS = 1e-6  # Of the norms inside the block, whatever rms_norm_eps is.
 
 @dataclass(frozen=True)
 class Indexer:
-    """A cheap attention that picks the keys which the real one will see. Every worker runs it."""
+    """A cheap attention that picks the keys which the real one will see. Every worker runs it.
+
+    Layers with equal ones share a selection, which the first of them makes.
+    """
 
     name: str
     heads: int
     head_size: int
     top_k: int
+    interleaved: bool = False
+    """As in `Rope`."""
 
     def build(
         self, parts: Parts, hidden: int, rank: int, rope: Rope, rope_dim: int
     ) -> Callable[[Rows, Tensor, Tensor], Tensor]:
         """Takes the block's input and its compressed queries, [tokens, rank]."""
         name, heads, size = self.name, self.heads, self.head_size
-        queries = parts.linear("indexer", projection(f"{name}.wq_b", heads * size, rank))
-        keys = parts.linear("indexer", projection(f"{name}.wk", size, hidden))
+        turned = replace(rope, interleaved=self.interleaved).order(rope_dim)
+        order = as_range([*turned, *range(rope_dim, size)])
+        wanted = [head * size + i for head in range(heads) for i in order]
+        queries = parts.linear("indexer", projection(f"{name}.wq_b", heads * size, rank, wanted))
+        keys = parts.linear("indexer", projection(f"{name}.wk", size, hidden, order))
         weights = parts.linear("indexer", projection(f"{name}.weights_proj", heads, hidden))
         weights.matrix.quantize = False
-        norm = Norm(f"{name}.k_norm", _EPS, layer_norm=True).build(parts, size)
+        norm = Norm(f"{name}.k_norm", _EPS, layer_norm=True).build(parts, size, order)
         angles = rope.build(parts, rope_dim)
         cache = parts.kv_cache(heads, 1, size, size**-0.5, kind="indexer", top_k=self.top_k)
 
@@ -113,7 +121,8 @@ class LatentAttention:
 
         select = top_k = None
         if self.indexer and rank:
-            select = self.indexer.build(parts, hidden, rank, self.rope, rope_dim)
+            build = partial(self.indexer.build, parts, hidden, rank, self.rope, rope_dim)
+            select = parts.shared(self.indexer, build)
             top_k = self.indexer.top_k
         more = {"kind": "mla", "value_size": kv_rank, "top_k": top_k}
         cache = parts.kv_cache(heads, 1, kv_rank + rope_dim, self.scale, **more)
@@ -128,7 +137,7 @@ class LatentAttention:
             q = x
             if q_norm:
                 q = q_norm(rows, ops.narrow(compressed, kv_rank + rope_dim, compressed.shape[1]))
-            selected = select(rows, x, q) if select else None
+            selected = rows.once(self.indexer, partial(select, rows, x, q)) if select else None
             q, q_rope = split(ops, ops.reshape(queries(rows, q), (heads, size)), nope_dim, rope_dim)
             q = ops.concat([absorb(rows, q), ops.rope(q_rope, *angles(rows))])
             return cache.attend(ops, q, selected=selected)  # [tokens, heads, kv_rank]

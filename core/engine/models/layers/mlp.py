@@ -15,7 +15,7 @@ from engine.models.layers.projection import projection, split
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from engine.plugin import Activation
+    from engine.plugin import Activation, Ops
 
 ACTIVATIONS: dict[str, Activation] = {
     "silu": "silu",
@@ -38,6 +38,8 @@ class GatedMlp:
     """Two names if the first matrix holds both the gate and the up projection."""
     sparsity: float = 0
     """The share of a row's gates that are cut off, were they normally distributed."""
+    cap: float | None = None
+    """As in `capped_gated_act`."""
 
     def build(self, parts: Parts, hidden: int) -> Block:
         size, kind = self.size, self.activation
@@ -50,6 +52,10 @@ class GatedMlp:
         gate_up = parts.linear("gate_up", *halves, bias=self.bias)
         stored = projection(last, hidden, size, columns=own)
         down = parts.linear("down", stored, bias=self.bias, row_parallel=True)
+        if cap := self.cap:
+            return Block(
+                None, lambda r, x: down(r, capped_gated_act(r.ops, kind, gate_up(r, x), cap))
+            )
         if not self.sparsity:
             return Block(None, lambda r, x: down(r, r.ops.gated_act(kind, gate_up(r, x))))
         import torch
@@ -84,6 +90,8 @@ class Mlp:
     activation: Activation
     bias: bool = True
     transposed: bool = False
+    squared: bool = False
+    """Its activation is."""
 
     def build(self, parts: Parts, hidden: int) -> Block:
         own, kind = parts.shard.tensor.of(self.size, GROUP), self.activation
@@ -91,4 +99,16 @@ class Mlp:
         up = parts.linear("up", stored, bias=self.bias)
         stored = projection(self.down, hidden, self.size, None, own, self.transposed)
         down = parts.linear("down", stored, bias=self.bias, row_parallel=True)
-        return Block(None, lambda rows, x: down(rows, rows.ops.unary(kind, up(rows, x))))
+        return Block(None, lambda r, x: down(r, activate(r.ops, kind, up(r, x), self.squared)))
+
+
+def activate(ops: Ops, kind: Activation, x: Tensor, squared: bool) -> Tensor:
+    x = ops.unary(kind, x)
+    return ops.binary("mul", x, x) if squared else x
+
+
+def capped_gated_act(ops: Ops, kind: Activation, x: Tensor, cap: float) -> Tensor:
+    """`Ops.gated_act`, but neither of the product's two factors may be larger than `cap`."""
+    gate, up = split(ops, x, *[x.shape[-1] // 2] * 2)
+    up = ops.binary("max", ops.binary("min", up, cap), -cap)
+    return ops.binary("mul", ops.binary("min", ops.unary(kind, gate), cap), up)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
@@ -18,6 +17,8 @@ if TYPE_CHECKING:
     from torch import Tensor
 
     from engine.plugin import Activation
+
+_LARGEST = 3.4e38  # of float32. Some configs write 1e308 for infinity.
 
 
 def _convolution(
@@ -114,7 +115,7 @@ class Mamba2:
             b, c = ops.reshape(b, (groups, state)), ops.reshape(c, (groups, state))
             step = ops.unary("softplus", ops.binary("add", ops.cast(step, wide), step_bias.value))
             step = ops.binary("max", step, shortest) if shortest else step
-            step = ops.binary("min", step, longest) if longest < math.inf else step
+            step = ops.binary("min", step, longest) if longest < _LARGEST else step
             decay = ops.unary("exp", ops.binary("mul", step, rates.value))
             stepped = ops.binary("mul", x, ops.reshape(step, (heads, 1)))
             y = ops.scan(stepped, decay, b, c, *cache.place)

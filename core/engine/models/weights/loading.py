@@ -11,6 +11,7 @@ import torch
 
 from engine.models.builder.parts import Matrix, Parts
 from engine.models.checkpoint.reader import RandomReader, Reader, ReadTensor
+from engine.models.checkpoint.stored import read_pieces
 from engine.models.formats.mapped_file import read_ahead
 from engine.models.formats.pieces import Piece, join_floats, join_integers
 from engine.models.weights.formats import Formats
@@ -85,14 +86,15 @@ def load_matrix(matrix: Matrix, read: ReadTensor, ops: Ops, formats: Formats) ->
 def _read_pieces(matrix: Matrix, read: ReadTensor, route: Route) -> list[Piece]:
     if isinstance(read, RandomReader):  # In one piece: joining experts would copy most of a model.
         return [read.matrix(route.kept[0][0] if route.kept else None, matrix.shape)]
-    return [piece for stored in matrix.pieces for piece in stored.read_pieces(read)]
+    return read_pieces(matrix.pieces, read)
 
 
 def _reading_ahead(matrices: list[Matrix], read: Reader) -> Iterator[Matrix]:
     """Each matrix once the disk has delivered it. The disk goes on to the next ones meanwhile."""
 
     def fetch(matrix: Matrix) -> Matrix:
-        read_ahead(each for piece in matrix.pieces for each in read.source(piece.name).extents)
+        names = dict.fromkeys(piece.name for piece in matrix.pieces)
+        read_ahead(each for name in names for each in read.source(name).extents)
         return matrix
 
     with ThreadPoolExecutor(1, "read-ahead") as thread:
