@@ -30,6 +30,8 @@ CASES = {
     "gemma2": ("gemma2", GEMMA),
     "gemma3": ("gemma3_text", GEMMA),
     "gemma3n": ("gemma3n_text", {}),
+    "gemma4": ("gemma4_text", {}),
+    "gemma4 unified": ("gemma4_unified_text", {}),
     "llama4": ("llama4_text", {"attention_chunk_size": 8192, "floor_scale": 8192}),
     "deepseek2": ("deepseek_v3", {"rope_parameters": YARN}),
     "deepseek32": ("deepseek_v32", {"rope_parameters": YARN}),

@@ -16,6 +16,8 @@ ARCHITECTURES = {
     "mixtral": "llama",
     "gemma3_text": "gemma3",
     "gemma3n_text": "gemma3n",
+    "gemma4_text": "gemma4",
+    "gemma4_unified_text": "gemma4",
     "llama4_text": "llama4",
     "deepseek_v3": "deepseek2",
     "deepseek_v32": "deepseek32",
@@ -48,8 +50,8 @@ _KEYS = {
     "embedding_scale": "embedding_multiplier",
     "residual_scale": "residual_multiplier",
     "logit_scale": "logits_scaling",
-    "expert_count": "num_local_experts n_routed_experts",
-    "expert_used_count": "num_experts_per_tok",
+    "expert_count": "num_local_experts num_experts n_routed_experts",
+    "expert_used_count": "num_experts_per_tok top_k_experts",
     "expert_feed_forward_length": "moe_intermediate_size intermediate_size",
     "expert_shared_count": "n_shared_experts",
     "expert_group_count": "n_group",
@@ -69,6 +71,13 @@ _KEYS = {
     "rope.scaling.factor": "factor",
     "rope.scaling.original_context_length": "original_max_position_embeddings",
 }
+_GEMMA4 = {
+    "layer_scalar": "layer_output_scale.weight",
+    "router.scale": "ffn_gate_inp.scale",
+    "router.per_expert_scale": "ffn_down_exps.scale",
+    "experts.gate_up_proj": "ffn_gate_up_exps.weight",
+    "experts.down_proj": "ffn_down_exps.weight",
+}
 
 
 def convert(folder, path, kind="F32", **more_keys):
@@ -79,7 +88,8 @@ def convert(folder, path, kind="F32", **more_keys):
     [architecture] = (key for key, known in gguf.MODEL_ARCH_NAMES.items() if known == like)
     writer, names = gguf.GGUFWriter(path, name), gguf.get_tensor_name_map(architecture, 8)
     tensors, stacks = load_file(folder / "model.safetensors"), {}
-    for key, value in (_keys(name, config, tensors) | more_keys).items():
+    keys = _keys(name, config, tensors) | more_keys
+    for key, value in keys.items():
         writer.add_key_value(f"{name}.{key}", value, gguf.GGUFValueType.get_type(value))
     for stored in sorted(tensors, key=lambda each: [part.zfill(4) for part in each.split(".")]):
         for own, tensor in _converted(name, config, stored, tensors[stored]):
@@ -87,6 +97,9 @@ def convert(folder, path, kind="F32", **more_keys):
     rope = config.get("rope_parameters") or {}
     for length in ("short", "long") if "long_factor" in rope else ():
         stacks[f"rope_factors_{length}.weight"] = [torch.tensor(rope[f"{length}_factor"])]
+    if name == "gemma4":
+        pairs = keys["attention.key_length"] // 2
+        stacks["rope_freqs.weight"] = [torch.where(torch.arange(pairs) < pairs // 4, 1, 1e30)]
     for own, stack in stacks.items():
         values = (torch.stack(stack) if stack[1:] else stack[0]).contiguous().numpy()
         fits = values.ndim > 1 and values.shape[-1] % 32 == 0 and own.startswith("blk.")
@@ -134,6 +147,15 @@ def _keys(name, config, tensors):
             shares = config["activation_sparsity_pattern"]
             cuts = [NormalDist().inv_cdf(share) if share else -torch.inf for share in shares]
             keys["activation_sparsity_scale"] = cuts
+        case "gemma4":
+            layers, table = range(len(kinds)), config["per_layer_config"]
+            own = [config | table.get(str(i), {}) for i in layers]
+            gates = (tensors[f"model.layers.{i}.mlp.gate_proj.weight"] for i in layers)
+            keys["feed_forward_length"] = list(map(len, gates))
+            keys["attention.head_count_kv"] = [each["num_key_value_heads"] for each in own]
+            for end, layer in ("", own[-1]), ("_swa", own[0]):
+                for key in "attention.key_length", "rope.dimension_count":
+                    keys[key + end] = layer["head_dim"]
         case "deepseek2" | "deepseek32":
             turned = config["qk_rope_head_dim"]
             keys["attention.key_length"] = config["kv_lora_rank"] + turned
@@ -158,6 +180,8 @@ def _converted(architecture, config, name, tensor):
         tensor = tensor.view(config.get("n_groups") or config["mamba_n_groups"], -1)
     if name.endswith((".A_log", ".D")):
         tensor = (-tensor.exp() if name.endswith("log") else tensor)[:, None]
+    if architecture == "gemma4" and (own := _GEMMA4.get(name.split(".", 3)[-1])):
+        return [(f"blk.{layer}.{own}", tensor)]
     if name.endswith("_proj"):  # Llama 4's experts.
         name, tensor = f"{name}.weight", tensor.mT
     if re.search(r"experts\.gate_up_proj|input_linear", name):

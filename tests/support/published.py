@@ -16,6 +16,8 @@ def _longrope(**more):
 
 
 _GEMMA = {"model_type": "gemma3_text"}
+_GEMMA4 = {"model_type": "gemma4_text", "attention_k_eq_v": True, "sliding_window": 1024}
+_GEMMA4 |= {"hidden_size_per_layer_input": 0}
 _SCOUT_ROPE = {"rope_type": "llama3", "factor": 16.0, "original_max_position_embeddings": 8192}
 _SCOUT_ROPE |= {"high_freq_factor": 1.0, "low_freq_factor": 1.0}
 DEEPSEEK_BLOCKS = {
@@ -40,6 +42,11 @@ PUBLISHED = {
     | {"head_dim": 128, "sliding_window": 1024, "query_pre_attn_scalar": 168},
     "gemma-3n-e2b": _shape(30, 2048, [8192] * 30, 8, 2, 262_400, 32_768)
     | {"model_type": "gemma3n_text", "num_kv_shared_layers": 10},
+    "gemma-4-26b-a4b": _shape(30, 2816, 2112, 16, 8, 262_144, 262_144, **_GEMMA4)
+    | {"num_global_key_value_heads": 2, "enable_moe_block": True, "num_experts": 128}
+    | {"top_k_experts": 8, "moe_intermediate_size": 704},
+    "gemma-4-31b": _shape(60, 5376, 21_504, 32, 16, 262_144, 262_144, **_GEMMA4)
+    | {"num_global_key_value_heads": 4},
     "gpt-oss-20b": _shape(24, 2880, 2880, 64, 8, 201_088, 131_072)
     | {"model_type": "gpt_oss", "num_local_experts": 32, "num_experts_per_tok": 4},
     "llama-4-scout": _shape(48, 5120, 8192, 40, 8, 202_048, 10_485_760)
@@ -68,7 +75,25 @@ PUBLISHED = {
 BILLIONS = dict(
     zip(
         PUBLISHED,
-        (1.0, 27, 4.46, 20.9, 108, 671, 671, 6.94, 1.17, 3.8, 3.8, 7.6, 30.5, 7.24, 0.13),
+        (
+            1.0,
+            27,
+            4.46,
+            25.2,
+            30.7,
+            20.9,
+            108,
+            671,
+            671,
+            6.94,
+            1.17,
+            3.8,
+            3.8,
+            7.6,
+            30.5,
+            7.24,
+            0.13,
+        ),
         strict=True,
     )
 )

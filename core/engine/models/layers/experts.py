@@ -5,7 +5,7 @@ Either way every worker sees every token, and their results are added up.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
 from typing import TYPE_CHECKING, Literal
@@ -31,6 +31,8 @@ if TYPE_CHECKING:
     from torch import Tensor
 
     from engine.plugin import Activation, Ops
+
+_SEPARATE, _STACKS = ("gate_proj", "up_proj", "down_proj"), ("gate_up_proj", "down_proj")
 
 
 @dataclass(frozen=True)
@@ -74,13 +76,28 @@ class Experts:
     """Of the experts' input, but not the router's."""
 
     # How the checkpoint stores it.
-    matrices: tuple[str, ...] = ("gate_proj", "up_proj", "down_proj")
+    matrices: tuple[str, ...] = _SEPARATE
     """Each expert's three; or two tensors that hold all the experts: gate and up, and down."""
     layout: Literal["plain", "transposed", "interleaved", "apart"] = "plain"
     """Of the two. Interleaved ones are transposed, and the gate's outputs alternate with up's.
     Apart, they are three: the gates have a tensor of their own."""
 
     def build(self, parts: Parts, hidden: int) -> Block:
+        return self._as_stored(parts.stored)._build(parts, hidden)
+
+    def _as_stored(self, names: Container[str]) -> Experts:
+        """Quantisers take stacks apart, and transformers can save a model either way."""
+        if (
+            self.matrices == _STACKS
+            and not self.bias
+            and f"{self.name}.0.down_proj.weight" in names
+        ):
+            return replace(self, matrices=_SEPARATE)
+        if len(self.matrices) == 3 and f"{self.name}.gate_up_proj" in names:
+            return replace(self, matrices=_STACKS)
+        return self
+
+    def _build(self, parts: Parts, hidden: int) -> Block:
         route, tensor = self.router.build(parts, hidden), parts.shard.tensor
         shared = self.shared.build(parts, hidden).finish if self.shared else None
         enter, leave = self.latent.build(parts, hidden) if self.latent else (None, None)

@@ -25,6 +25,7 @@ _ROPE_KEYS = (
     *("rope.freq_base", "rope.freq_base_swa", "rope.dimension_count", "rope.scale_linear"),
     *("rope.scaling.type", "rope.scaling.factor", "rope.scaling.attn_factor"),
     *("rope.scaling.original_context_length", "rope.scaling.finetuned"),
+    "rope.dimension_count_swa",
 )
 # llama.cpp's converter writes these, but it does not read them.
 _UNREAD_ROPE_KEYS = tuple(
@@ -37,6 +38,7 @@ _POOLING_MODES = (None, "mean", "cls", "lasttoken")
 _END_TOKENS = (
     *("<|im_end|>", "<|endoftext|>", "<|end_of_text|>", "<|eot_id|>", "<|eom_id|>", "<|eot|>"),
     *("<|eom|>", "<end_of_turn>", "<|return|>", "<|call|>"),
+    *("<eos>", "<turn|>", "<|tool_response>"),
 )
 
 

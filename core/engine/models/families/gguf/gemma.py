@@ -1,4 +1,4 @@
-"""Gemma 2, 3 and 3n."""
+"""Gemma 2, 3, 3n and 4."""
 
 from statistics import NormalDist
 
@@ -9,6 +9,7 @@ from engine.models.families.gguf.usual import (
     LLAMA_TENSORS,
     Json,
 )
+from engine.models.hf_config import HfConfig
 
 _GEMMA_NORMS = {
     "attn_norm": "input_layernorm",
@@ -23,12 +24,15 @@ _GEMMA: Names = {
     **{key: (name, undo.less_one) for key, name in _GEMMA_NORMS.items()},
 }
 _GEMMA_ENDS: Names = {**ENDS, "output_norm": ("model.norm", undo.less_one)}
-_GEMMA3N: Names = {
+_PER_LAYER: Names = {
     **LLAMA_TENSORS,
     **_GEMMA_NORMS,
     "inp_gate": "per_layer_input_gate",
     "proj": "per_layer_projection",
     "post_norm": "post_per_layer_input_norm",
+}
+_GEMMA3N: Names = {
+    **_PER_LAYER,
     "altup_correct_coef": "altup.correction_coefs",
     "altup_correct_scale.weight": "altup.correct_output_scale",
     "altup_predict_coef": "altup.prediction_coefs",
@@ -38,13 +42,29 @@ _GEMMA3N: Names = {
     "laurel_r": "laurel.linear_right",
     "laurel_post_norm": "laurel.post_laurel_norm",
 }
-_GEMMA3N_ENDS: Names = {
+_PER_LAYER_ENDS: Names = {
     **ENDS,
     "per_layer_token_embd": "model.embed_tokens_per_layer",
     "per_layer_model_proj": "model.per_layer_model_projection",
     "per_layer_proj_norm": "model.per_layer_projection_norm",
+}
+_GEMMA3N_ENDS: Names = {
+    **_PER_LAYER_ENDS,
     "altup_proj": "model.altup_projections.{}",
     "altup_unembd_proj": "model.altup_unembed_projections.{}",
+}
+_GEMMA4: Names = {
+    **_PER_LAYER,
+    "layer_output_scale.weight": "layer_scalar",
+    "ffn_gate_inp": "router.proj",
+    "ffn_gate_inp.scale": "router.scale",
+    "ffn_down_exps.scale": "router.per_expert_scale",
+    "ffn_gate_up_exps.weight": "experts.gate_up_proj",
+    "ffn_gate_exps.weight ffn_up_exps.weight": ("experts.gate_up_proj", undo.halves),
+    "ffn_down_exps.weight": "experts.down_proj",
+    "pre_ffw_norm_2": "pre_feedforward_layernorm_2",
+    "post_ffw_norm_1": "post_feedforward_layernorm_1",
+    "post_ffw_norm_2": "post_feedforward_layernorm_2",
 }
 
 
@@ -102,8 +122,54 @@ def _gemma3n(config: Json, header: Header) -> Json:
     }
 
 
+def _gemma4(config: Json, header: Header) -> Json:
+    """The shared keys describe the full layers, whose still pairs have a divisor of 1e30."""
+    keys, kinds = header.keys, _layer_types(header, 6)
+    local = keys.count("attention.key_length_swa")
+    keys.require("rope.dimension_count_swa", local)
+
+    def each(key: str) -> list[int]:
+        listed = isinstance(keys.get(key), list)
+        return (
+            keys.each(key, len(kinds), HfConfig.count) if listed else [keys.count(key)] * len(kinds)
+        )
+
+    sizes, shared = (
+        each("feed_forward_length"),
+        keys.count("attention.shared_kv_layers", 0, least=0),
+    )
+    heads = [
+        {"head_dim": config["head_dim"] if "full" in kind else local, "num_key_value_heads": count}
+        for kind, count in zip(kinds, each("attention.head_count_kv"), strict=True)
+    ]
+    experts = header.find("ffn_down_exps.weight")
+    return {
+        "layer_types": kinds,
+        "per_layer_config": {str(index): own for index, own in enumerate(heads)},
+        "num_key_value_heads": heads[0]["num_key_value_heads"],
+        "sliding_window": keys.count("attention.sliding_window"),
+        "rope_parameters": {
+            "full_attention": config["rope_parameters"],
+            "sliding_attention": {"rope_theta": keys.get("rope.freq_base_swa", 10_000)},
+        },
+        "attention_k_eq_v": f"blk.{kinds.index('full_attention')}.attn_v.weight"
+        not in header.entries,
+        "num_kv_shared_layers": shared,
+        "intermediate_size": sizes[0],
+        "use_double_wide_mlp": sizes[-1] != sizes[0],
+        "final_logit_softcapping": keys.get("final_logit_softcapping", 30) or None,
+        "hidden_size_per_layer_input": keys.get("embedding_length_per_layer_input", 0),
+        "vocab_size_per_layer_input": header.outputs("per_layer_token_embd"),
+        "enable_moe_block": experts is not None,
+        "num_experts": config.get("num_local_experts"),
+        "top_k_experts": config.get("num_experts_per_tok"),
+        "per_expert_scale": experts is not None and experts.format.name != "NVFP4",
+    }
+
+
 FAMILIES = {
     "gemma2": GgufFamily("Gemma2ForCausalLM", "gemma2", _GEMMA, _gemma2, _GEMMA_ENDS),
     "gemma3": GgufFamily("Gemma3ForCausalLM", "gemma3_text", _GEMMA, _gemma3, _GEMMA_ENDS),
     "gemma3n": GgufFamily("Gemma3nForCausalLM", "gemma3n_text", _GEMMA3N, _gemma3n, _GEMMA3N_ENDS),
+    "gemma4": GgufFamily("Gemma4ForCausalLM", "gemma4_text", _GEMMA4, _gemma4, _PER_LAYER_ENDS),
 }
