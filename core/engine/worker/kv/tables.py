@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from engine.plugin import AttentionSpec, Retention
 
 _TABLE_COST = 0.02  # One more table costs the host about as much as this share of memory is worth.
-_MOST_TABLES = 8  # for one kind of layer
+_MOST_TABLES = 10  # for one kind of layer
 _STATE_SPACING = 256  # Tokens between the recurrent states that can be cached, where we may choose.
 
 
@@ -43,8 +43,9 @@ def plan_tables(layers: Sequence[AttentionSpec]) -> Tables:
     def layout(most_bytes: int) -> tuple[float, int, dict[Retention, int]]:
         counts = {kind: fewest(members, most_bytes) for kind, members in paged.items()}
         page = max(deal(paged[kind], count)[0] for kind, count in counts.items())
-        tables, needed = sum(counts.values()), sum(sizes[i] for m in paged.values() for i in m)
-        return page * tables / needed + _TABLE_COST * tables, page, counts
+        # Every kind counts alike: in a long context, a few full layers hold most of the pages.
+        taken = (page * counts[kind] / sum(sizes[i] for i in paged[kind]) for kind in paged)
+        return sum(taken) / len(paged) + _TABLE_COST * sum(counts.values()), page, counts
 
     paged = {kind: members for kind, members in classes.items() if not kind.recurrent}
     candidates = {deal(m, count)[0] for m in paged.values() for count in range(1, _MOST_TABLES + 1)}
