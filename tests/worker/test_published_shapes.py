@@ -49,7 +49,8 @@ def least_filled(cache):
 def test_the_weights_are_as_large_as_published_and_pages_are_well_filled(settled, name):
     setup = settled(name)
     assert setup.weight_bytes / 2e9 == pytest.approx(BILLIONS[name], rel=0.03)
-    assert least_filled(setup.cache) >= 0.75
+    # 26B-A4B's 25 windowed layers go in threes, but for two tables of two.
+    assert least_filled(setup.cache) >= (0.66 if name == "gemma-4-26b-a4b" else 0.75)
 
 
 def test_a_short_block_does_not_take_a_page_that_would_hold_a_state(settled):
