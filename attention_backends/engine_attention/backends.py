@@ -30,7 +30,7 @@ class TritonBackend(AttentionBackend):
     batch_invariant = True
     features = (
         _PAGES | _MASKS | {"fp8_kv", "sinks", "lookahead", "partial"}
-        | {"encoder", "indexer", "conv", "ssm"}
+        | {"encoder", "indexer", "conv", "ssm", "delta"}
     )  # fmt: skip
 
     def refusal(self, spec: AttentionSpec, device: Device) -> str | None:
@@ -52,10 +52,11 @@ class TritonBackend(AttentionBackend):
     def create(self, spec: AttentionSpec, device: Device) -> Attention:
         from engine_attention.sparse_attention import TritonIndexer
         from engine_attention.triton_attention import TritonAttention
+        from engine_attention.triton_delta import TritonDeltaRule
         from engine_attention.triton_recurrence import TritonRecurrence
 
         if spec.recurrent:
-            return TritonRecurrence(spec, device)
+            return (TritonDeltaRule if spec.kind == "delta" else TritonRecurrence)(spec, device)
         return (TritonIndexer if spec.kind == "indexer" else TritonAttention)(spec, device)
 
 

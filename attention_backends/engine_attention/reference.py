@@ -15,7 +15,7 @@ class ReferenceBackend(AttentionBackend):
     name = "reference"
     features = frozenset(
         {"gqa", "fp8_kv", "window", "chunk", "soft_cap", "sinks", "lookahead", "sparse", "partial"}
-        | {"encoder", "mla", "indexer", "conv", "ssm", "shared_pages", "block_copies"}
+        | {"encoder", "mla", "indexer", "conv", "ssm", "delta", "shared_pages", "block_copies"}
     )
 
     def refusal(self, spec: AttentionSpec, device: Device) -> str | None:

@@ -41,6 +41,29 @@ class ReferenceRecurrence(Attention):
 
         return self._run(layer, x, advance)
 
+    def delta_rule(
+        self,
+        layer: int,
+        queries: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        log_decay: Tensor,
+        strengths: Tensor,
+    ) -> Tensor:
+        group = self.spec.num_heads // self.spec.num_kv_heads
+        q, k = (
+            _unit(x.float()).repeat_interleave(group, dim=1)[:, :, None] for x in (queries, keys)
+        )
+        decay = log_decay.float().exp()[:, :, None]
+
+        def advance(state: Tensor, row: int) -> tuple[Tensor, Tensor]:
+            state = state * decay[row]
+            change = (values[row] - (state * k[row]).sum(dim=2)) * strengths[row, :, None]
+            state = state + change[..., None] * k[row]
+            return state, (state * q[row]).sum(dim=2) * keys.shape[2] ** -0.5
+
+        return self._run(layer, values, advance)
+
     def _run(
         self, layer: int, x: Tensor, advance: Callable[[Tensor, int], tuple[Tensor, Tensor]]
     ) -> Tensor:
@@ -57,3 +80,7 @@ class ReferenceRecurrence(Attention):
                 if ends_block and table[position // size] >= 0:
                     states[table[position // size]] = state
         return output
+
+
+def _unit(x: Tensor) -> Tensor:
+    return x * (x.square().sum(dim=-1, keepdim=True) + 1e-6).rsqrt()

@@ -10,9 +10,9 @@ from torch import Tensor
 
 from engine.plugin import Attention, AttentionSpec, Device
 
-_STATE_TILE = 2048  # Elements of a head's state in one program.
+STATE_TILE = 2048  # Elements of a head's state in one program.
 _CHANNELS, _TOKENS = 64, 32  # A convolution's tile.
-_LAYOUT = ["query_starts", "seq_lens", "block_tables"]
+LAYOUT = ["query_starts", "seq_lens", "block_tables"]
 
 
 class TritonRecurrence(Attention):
@@ -44,7 +44,7 @@ class TritonRecurrence(Attention):
     def scan(self, layer: int, x: Tensor, decay: Tensor, b: Tensor, c: Tensor) -> Tensor:
         out, (_, heads, head_size) = x.new_empty(x.shape), x.shape
         width = triton.next_power_of_2(self._size)
-        tile = min(triton.next_power_of_2(head_size), math.ceil(_STATE_TILE / width))
+        tile = min(triton.next_power_of_2(head_size), math.ceil(STATE_TILE / width))
         _scan[self.batch.bucket.seqs, heads, triton.cdiv(head_size, tile)](
             x, decay, b, c, out, *self._layout(layer),
             *x.stride()[:2], decay.stride(0), *b.stride()[:2], *c.stride()[:2],
@@ -60,7 +60,7 @@ class TritonRecurrence(Attention):
         return states, *lengths, tables, tables.stride(0), states.stride(0)
 
 
-@triton.jit(do_not_specialize=["table_stride"], do_not_specialize_on_alignment=_LAYOUT)
+@triton.jit(do_not_specialize=["table_stride"], do_not_specialize_on_alignment=LAYOUT)
 def _convolve(
     x: tl.tensor, taps: tl.tensor, out: tl.tensor, states: tl.tensor,
     query_starts: tl.tensor, seq_lens: tl.tensor, block_tables: tl.tensor,
@@ -108,7 +108,7 @@ def _convolve(
         tl.store(target_state, state.to(tl.float32) + shifted, cells)
 
 
-@triton.jit(do_not_specialize=["table_stride"], do_not_specialize_on_alignment=_LAYOUT)
+@triton.jit(do_not_specialize=["table_stride"], do_not_specialize_on_alignment=LAYOUT)
 def _scan(
     x: tl.tensor, decay: tl.tensor, b: tl.tensor, c: tl.tensor, out: tl.tensor, states: tl.tensor,
     query_starts: tl.tensor, seq_lens: tl.tensor, block_tables: tl.tensor,

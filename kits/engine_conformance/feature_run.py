@@ -53,6 +53,7 @@ def feature_specs(dtype: DType) -> dict[str, AttentionSpec]:
             state, kind="conv", num_heads=1, num_kv_heads=1, head_size=77, state_size=3
         ),
         "ssm": replace(state, kind="ssm", head_size=10, state_size=20),
+        "delta": replace(state, kind="delta", head_size=40, state_size=20),
     }
 
 
@@ -194,6 +195,11 @@ class FeatureRun:
         elif spec.kind == "ssm":
             b, c = (rows(groups, spec.state_size or 0) for _ in range(2))
             got, want = both("scan", rows(heads, size), rows(heads).sigmoid(), b, c)
+        elif spec.kind == "delta":  # One layer has a decay for each head, and one for each column.
+            q, k = (rows(groups, spec.state_size or 0) for _ in range(2))
+            logs = rows(heads, q.shape[2] if layer else 1).abs() / -8
+            strengths = rows(heads).sigmoid().to(activations).float()
+            got, want = both("delta_rule", q, k, 16 * rows(heads, size), logs, strengths)
         else:
             keys = rows(groups, size)
             both("write_kv", keys, keys if spec.kind in ("mla", "indexer") else rows(groups, size))

@@ -16,7 +16,7 @@ from engine_conformance.op_arguments import Arguments, MatrixArgument, Table
 from engine_conformance.reference import ReferenceOps
 
 STATEFUL = (
-    *("write_kv", "attend", "rope_write_kv", "select_keys", "convolve", "scan"),
+    *("write_kv", "attend", "rope_write_kv", "select_keys", "convolve", "scan", "delta_rule"),
     *("all_reduce", "all_gather", "all_reduce_add_rms_norm"),
 )
 VIEWS = ("narrow", "reshape")

@@ -20,6 +20,8 @@ class Comparison:
     """Shared pages start as NaN, and every table entry that a step cannot see names block 0,
     which stays so."""
 
+    decays = 1  # For each head of the delta rule.
+
     def __init__(self, backend, spec, context=48, seqs=3):
         self.spec, self.device = spec, HostDevice()
         assert refusal(backend, spec, self.device) is None
@@ -116,6 +118,11 @@ class Comparison:
             x, decay = random(heads, size), random(heads).sigmoid()
             b, c = random(groups, spec.state_size), random(groups, spec.state_size)
             return lambda attention: attention.scan(1, x, decay, b, c)
+        if spec.kind == "delta":
+            q, k = random(groups, spec.state_size), random(groups, spec.state_size)
+            logs = random(heads, self.decays, dtype=torch.float32).abs() / -8
+            rest = 8 * random(heads, size), logs, random(heads, dtype=torch.float32).sigmoid()
+            return lambda attention: attention.delta_rule(1, q, k, *rest)
 
         queries, keys, weights = random(heads, size), random(groups, size), random(heads)
         if spec.kind == "indexer":  # Small integers: sums are exact, and many are equal.

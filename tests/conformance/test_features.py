@@ -57,6 +57,9 @@ FAULTS = {
     "indexer": around("select", lambda select, layer, q, weights: select(layer, q, weights.abs())),
     "conv": around("convolve", lambda convolve, layer, x, taps: convolve(0, x, taps)),
     "ssm": with_arrays(lambda a: replace(a, block_tables=a.block_tables * 0)),
+    "delta": around(
+        "delta_rule", lambda rule, at, q, k, v, logs, b: rule(at, q, k, v, logs[..., :1], b)
+    ),
 }
 
 

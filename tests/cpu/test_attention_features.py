@@ -30,6 +30,8 @@ SPECS = {
     "indexer": replace(BASE, kind="indexer", num_kv_heads=1, num_heads=9, top_k=50),
     "conv": replace(BASE, kind="conv", num_heads=1, num_kv_heads=1, head_size=333, state_size=3),
     "ssm": replace(BASE, kind="ssm", head_size=19, state_size=7, block_size=50),
+    "delta": replace(BASE, kind="delta", head_size=83, state_size=21, block_size=50),
+    "delta by column": replace(BASE, kind="delta", num_kv_heads=6, head_size=64, state_size=20),
 }
 IMAGE = 12  # With a lookahead, tokens see to the end of their run of this many.
 
@@ -47,6 +49,10 @@ def inputs(spec, length):
     if spec.kind == "ssm":
         b_and_c = (normal(kv_heads, spec.state_size) for _ in range(2))
         return [normal(heads, size), normal(heads).sigmoid(), *b_and_c]
+    if spec.kind == "delta":
+        q_and_k = (normal(kv_heads, spec.state_size) for _ in range(2))
+        logs = -(normal(heads, spec.state_size if heads == kv_heads else 1) ** 6) / 8  # Up to -500.
+        return [*q_and_k, 8 * normal(heads, size), logs, normal(heads).sigmoid()]
     qkv = [normal(heads, size), normal(kv_heads, size), normal(kv_heads, size)]
     if spec.kind == "indexer":  # Small whole numbers: scores are exact, and many are equal.
         return [each.round() for each in (*qkv, normal(heads))]
@@ -65,6 +71,8 @@ def compute(attention, arguments):
         return attention.convolve(1, *arguments, constants.view(4, -1))
     if spec.kind == "ssm":
         return attention.scan(1, *arguments)
+    if spec.kind == "delta":
+        return attention.delta_rule(1, *arguments)
     queries, keys, values, *more = arguments
     attention.write(1, keys, keys if spec.kind in ("mla", "indexer") else values)
     if spec.kind == "indexer":

@@ -32,9 +32,10 @@ SHAPE = {
     "num_attention_heads": 32,
 }
 EXPERTS = {"num_local_experts": 16, "num_experts_per_tok": 2}
+QWEN_EXPERTS = {"num_experts": 16, "num_experts_per_tok": 2, "moe_intermediate_size": 768}
 NEEDED = {
     "mixtral": EXPERTS,
-    "qwen3_moe": {"num_experts": 16, "num_experts_per_tok": 2, "moe_intermediate_size": 768},
+    **dict.fromkeys(("qwen3_moe", "qwen3_next", "qwen3_5_moe_text"), QWEN_EXPERTS),
     "gpt2": {"n_embd": 4096, "n_head": 32, "n_layer": 40},
     "gpt_oss": EXPERTS,
     "llama4_text": EXPERTS | {"intermediate_size_mlp": 2048},
@@ -116,6 +117,9 @@ def test_a_gemma_text_config_may_leave_out_everything(family):
         ("gemma4_text", {"use_bidirectional_attention": "all"}, "use_bidirectional_attention"),
         ("gemma4_text", {"per_layer_config": {"1": {"sliding_window": 4}}}, "one sliding_window"),
         ("gemma4_text", {"per_layer_config": {"1": {"head_dim": 4}}}, "the same heads"),
+        ("qwen3_5_text", {"linear_num_key_heads": 5}, "linear_num_key_heads = 5"),
+        ("qwen3_5_text", {"attn_output_gate": False}, "attn_output_gate = False"),
+        ("qwen3_5_text", {"output_gate_type": "sigmoid"}, "output_gate_type = 'sigmoid'"),
         ("gpt2", {"add_cross_attention": True}, "add_cross_attention"),
         ("mixtral", {"num_experts_per_tok": 17}, "only 16 experts"),
         ("deepseek_v3", {"scoring_func": "softmax"}, "scoring_func = 'softmax'"),

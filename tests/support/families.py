@@ -49,6 +49,21 @@ _DEEPSEEK = {
     "num_experts_per_tok": 3,
     "rope_parameters": _YARN | {"rope_theta": 1e3, "mscale": 1.0, "mscale_all_dim": 0.7},
 }
+_DELTA = {
+    "num_hidden_layers": 3,
+    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+    "head_dim": 32,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 6,
+    "linear_key_head_dim": 24,
+    "linear_value_head_dim": 16,
+}
+_QWEN_EXPERTS = {
+    "num_experts": 6,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 32,
+    "shared_expert_intermediate_size": 64,
+}
 
 TINY_FAMILIES = {
     "llama": {},
@@ -73,6 +88,9 @@ TINY_FAMILIES = {
         "num_experts_per_tok": 2,
         "mlp_only_layers": [0],
     },
+    "qwen3_next": _DELTA | _QWEN_EXPERTS | {"mlp_only_layers": [1], "norm_topk_prob": False},
+    "qwen3_5_text": _DELTA,
+    "qwen3_5_moe_text": _DELTA | _QWEN_EXPERTS,
     "gpt2": {"n_inner": 96, "scale_attn_by_inverse_layer_idx": True},
     "gpt_oss": {
         "head_dim": 16,

@@ -81,6 +81,10 @@ def layer(dtype, name):
         elif spec.kind == "ssm":
             b = empty(rows, groups, spec.state_size, dtype=wide)
             cache.scan(0, queries.float(), empty(rows, heads, dtype=wide), b, b)
+        elif spec.kind == "delta":
+            for decays in 1, spec.state_size:
+                logs = empty(rows, heads, decays, dtype=wide)
+                cache.delta_rule(0, keys, keys, queries, logs, empty(rows, heads, dtype=wide))
         elif spec.kind == "indexer":
             cache.select(0, queries, empty(rows, heads, dtype=dtype))
         else:

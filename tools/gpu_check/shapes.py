@@ -111,4 +111,5 @@ LAYERS: dict[str, tuple[int, int, int, dict[str, Any]]] = {
     "indexer": (64, 1, 128, {"kind": "indexer", "top_k": 2048}),
     "conv": (1, 1, 4352, {"kind": "conv", "state_size": 3}),
     "ssm": (64, 1, 64, {"kind": "ssm", "state_size": 128}),
+    "delta": (32, 16, 128, {"kind": "delta", "state_size": 128}),
 }

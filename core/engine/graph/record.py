@@ -76,6 +76,8 @@ def _result_of(op: str, args: Mapping[str, Any], activations: torch.dtype) -> An
             return replace(result, dtype=torch.float32) if spec.partial else result
         case "select_keys":
             return replace(_like(args["weights"], args["attention"].spec.top_k), dtype=torch.int32)
+        case "delta_rule":
+            return _like(args["values"])
         case "binary":
             return _like(args["a"])
         case "embed":

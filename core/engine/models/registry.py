@@ -61,7 +61,7 @@ def architecture(values: Mapping[str, Any]) -> str:
     kind = str(values.get("model_type"))
     stem = kind.removesuffix("_text").replace("_", "")
     usual = (f"{stem}forcausallm", f"{stem}lmheadmodel")
-    return next((name for name in DECODERS if name.lower() in usual), kind)
+    return next((name for name in DECODERS if name.lower().replace("_", "") in usual), kind)
 
 
 def _added_family(values: Mapping[str, Any], added: Iterable[ModelFamily]) -> ModelFamily | None:

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 Array = TypeVar("Array")
 
 
-AttentionKind = Literal["standard", "encoder", "mla", "indexer", "conv", "ssm"]
+AttentionKind = Literal["standard", "encoder", "mla", "indexer", "conv", "ssm", "delta"]
 """How a layer mixes tokens: see `AttentionSpec`."""
 
 
@@ -32,8 +32,9 @@ class AttentionSpec:
     - indexer: `write` (keys only, one head), `select`.
     - conv: `convolve`, with one head of `head_size` channels.
     - ssm: `scan`. `num_kv_heads` counts the groups of heads that share B and C.
+    - delta: `delta_rule`. `num_kv_heads` counts the groups of heads that share queries and keys.
 
-    The last two are recurrent: a block holds one float32 state, which follows the latest token
+    The last three are recurrent: a block holds one float32 state, which follows the latest token
     computed in that block. A step starts from the block of the position before its first (from
     zeros at position 0), and stores a state in each block that it reaches, unless the table has -1
     there. Neighbouring entries may be the same block.
@@ -68,7 +69,7 @@ class AttentionSpec:
     top_k: int | None = None
     """How many keys an indexer selects. With it, mla layers pass `selected` to `forward`."""
     state_size: int | None = None
-    """conv: the earlier inputs that it keeps. ssm: the state for each element of a head."""
+    """conv: the earlier inputs that it keeps. ssm, delta: the state for each element of a head."""
     partial: bool = False
     """Other workers hold some of the blocks, and their table entries and slots are -1. A result is
     then float32 and one element wider: last comes the log of the sum of the exponentials of the
@@ -80,7 +81,7 @@ class AttentionSpec:
 
     @property
     def recurrent(self) -> bool:
-        return self.kind in ("conv", "ssm")
+        return self.kind in ("conv", "ssm", "delta")
 
     @property
     def state_shape(self) -> tuple[int, ...]:
@@ -245,5 +246,24 @@ class Attention(ABC):
 
         x and the result are [tokens, heads, head_size], `decay` is [tokens, heads], and b and c
         are [tokens, kv_heads, state_size].
+        """
+        raise NotImplementedError
+
+    def delta_rule(
+        self,
+        layer: int,
+        queries: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        log_decay: Tensor,
+        strengths: Tensor,
+    ) -> Tensor:
+        """Token by token, each head's state S, [head_size, state_size], is multiplied by
+        exp(log_decay), gains strength * outer(v - S @ k, k), and gives S @ q / sqrt(state_size).
+        A query or key x counts as x / sqrt(x . x + 1e-6). It works in float32.
+
+        Queries and keys are [tokens, kv_heads, state_size], and values and the result are [tokens,
+        heads, head_size]. `strengths` are [tokens, heads]. `log_decay` is [tokens, heads, 1], or
+        [tokens, heads, state_size] with one for each column of S. These two may be float32.
         """
         raise NotImplementedError

@@ -35,7 +35,8 @@ Reduction = Literal["mean", "sum", "max"]
 PRIMITIVES = (
     *("embed", "linear", "unary", "binary", "reduce", "cast", "concat", "take_rows"),
     *("narrow", "reshape", "top_k", "gather", "segment_linear"),
-    *("write_kv", "attend", "select_keys", "convolve", "scan", "all_reduce", "all_gather"),
+    *("write_kv", "attend", "select_keys", "convolve", "scan", "delta_rule"),
+    *("all_reduce", "all_gather"),
 )
 COMPOSITES = (
     *("rms_norm", "add_rms_norm", "layer_norm", "gated_act", "rope", "rope_write_kv"),
@@ -237,6 +238,19 @@ class Ops(SamplingOps):
     ) -> Tensor:
         """`Attention.scan`."""
         return attention.scan(layer, x, decay, b, c)
+
+    def delta_rule(
+        self,
+        queries: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        log_decay: Tensor,
+        strengths: Tensor,
+        attention: Attention,
+        layer: int,
+    ) -> Tensor:
+        """`Attention.delta_rule`."""
+        return attention.delta_rule(layer, queries, keys, values, log_decay, strengths)
 
     def all_reduce(self, x: Tensor, peers: Communicator) -> Tensor:
         """`Communicator.all_reduce`."""

@@ -233,6 +233,18 @@ class Program:
     def convolve(
         self, x: Rows, taps: Rows, states: States, sequences: Sequences, out: Rows, /
     ) -> None: ...
+    def delta_rule(
+        self,
+        queries: Rows,
+        keys: Rows,
+        values: Rows,
+        log_decay: Rows,
+        strengths: Rows,
+        states: States,
+        sequences: Sequences,
+        out: Rows,
+        /,
+    ) -> None: ...
     def scan(
         self,
         x: Rows,

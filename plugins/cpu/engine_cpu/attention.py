@@ -72,6 +72,18 @@ class CpuAttention(Attention):
     def scan(self, layer: int, x: Tensor, decay: Tensor, b: Tensor, c: Tensor) -> Tensor:
         return self._ops.scan(x.float(), decay.float(), b.float(), c.float(), self, layer)
 
+    def delta_rule(
+        self,
+        layer: int,
+        queries: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        log_decay: Tensor,
+        strengths: Tensor,
+    ) -> Tensor:
+        q, k, v, logs, gains = (x.float() for x in (queries, keys, values, log_decay, strengths))
+        return self._ops.delta_rule(q, k, v, logs, gains, self, layer).to(values.dtype)
+
     # What the kernels are given
 
     def cache(self, layer: int) -> KvCache:

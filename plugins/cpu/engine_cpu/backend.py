@@ -17,7 +17,8 @@ class CpuBackend(AttentionBackend):
     batch_invariant = True
     features = frozenset(
         {"gqa", "window", "chunk", "soft_cap", "sinks", "lookahead", "sparse", "partial"}
-        | {"encoder", "mla", "indexer", "conv", "ssm", "shared_pages", "block_copies", "fp8_kv"}
+        | {"encoder", "mla", "indexer", "conv", "ssm", "delta"}
+        | {"shared_pages", "block_copies", "fp8_kv"}
     )
 
     def refusal(self, spec: AttentionSpec, device: Device) -> str | None:

@@ -108,6 +108,11 @@ class Lowering:
                 x, decay, b, c = map(read, ("x", "decay", "b", "c"))
                 states = attention.states(args["layer"])
                 program.scan(x, decay, b, c, *states, plain(*outputs))
+            case "delta_rule":
+                names = "queries", "keys", "values", "log_decay", "strengths"
+                q, k, v, logs, strengths = map(read, names)
+                states = attention.states(args["layer"])
+                program.delta_rule(q, k, v, logs, strengths, *states, plain(*outputs))
             case _:
                 raise NotImplementedError(f"{call.op} has no lowering")
 

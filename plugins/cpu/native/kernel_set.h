@@ -97,6 +97,8 @@ struct KernelSet {
   StagePtr (*convolve)(Rows x, Rows taps, States states, Sequences sequences, Rows out);
   StagePtr (*scan)(Rows x, Rows decay, Rows b, Rows c, States states, Sequences sequences,
                    Rows out);
+  StagePtr (*delta_rule)(Rows queries, Rows keys, Rows values, Rows log_decay, Rows strengths,
+                         States states, Sequences sequences, Rows out);
 
   // A collective is `publish`, then one of the others, over up to `most` rows from `first` on.
   StagePtr (*publish)(Exchange peers, Rows x, int first, int most);

@@ -179,7 +179,8 @@ struct KvCache {
   }
 };
 
-// One recurrent layer's view of the cache. A state is float32 [heads, state_size, head_size].
+// One recurrent layer's view of the cache. A state is float32 [heads, state_size, head_size],
+// which the delta rule cuts into panels.
 struct States {
   char* data;
   ptrdiff_t block_stride;

@@ -168,6 +168,7 @@ NB_MODULE(_native, m) {
       .def("select_keys", adds(&KernelSet::select_keys))
       .def("convolve", adds(&KernelSet::convolve))
       .def("scan", adds(&KernelSet::scan))
+      .def("delta_rule", adds(&KernelSet::delta_rule))
       .def("publish", adds(&KernelSet::publish))
       .def("all_reduce", adds(&KernelSet::all_reduce))
       .def("all_gather", adds(&KernelSet::all_gather))

@@ -19,6 +19,7 @@ from engine.models.families import (
     minimax,
     nemotron,
     qwen,
+    qwen3_5,
     step,
 )
 from engine.models.families.multimodal import text_of
@@ -36,6 +37,11 @@ DECODERS: dict[str, Callable[[HfConfig], DecoderSpec]] = {
     "Qwen2VLForConditionalGeneration": text_of(qwen.qwen2_vl),
     "Qwen2_5_VLForConditionalGeneration": text_of(qwen.qwen2_vl),
     "Qwen3VLForConditionalGeneration": text_of(qwen.qwen3_vl),
+    "Qwen3NextForCausalLM": qwen3_5.qwen3_next,
+    "Qwen3_5ForCausalLM": qwen3_5.qwen3_5,
+    "Qwen3_5ForConditionalGeneration": text_of(qwen3_5.with_axes(qwen3_5.qwen3_5)),
+    "Qwen3_5MoeForCausalLM": qwen3_5.qwen3_5_moe,
+    "Qwen3_5MoeForConditionalGeneration": text_of(qwen3_5.with_axes(qwen3_5.qwen3_5_moe)),
     "GPT2LMHeadModel": gpt.gpt2,
     "GptOssForCausalLM": gpt.gpt_oss,
     "Gemma2ForCausalLM": gemma.gemma2,

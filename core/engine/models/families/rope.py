@@ -92,10 +92,11 @@ def yarn_gain(factor: float, strength: float) -> float:
     return 1 + 0.1 * strength * math.log(max(factor, 1))
 
 
-def read_mrope(config: HfConfig, head_size: int, interleaved: bool) -> Rope:
+def read_mrope(config: HfConfig, head_size: int, interleaved: bool, partial: bool = False) -> Rope:
     """M-RoPE: mrope_section says how many pairs follow time, height and width. They lie in three
     runs or, if `interleaved`, take turns for as long as height and width last."""
-    rope, settings, pairs = read_rope(config, head_size), rope_settings(config), head_size // 2
+    rope, settings = read_rope(config, head_size, partial), rope_settings(config)
+    pairs = (rope.rotary_dim or head_size) // 2
     counts = settings.each("mrope_section", 3, lambda item, key: item.count(key, least=0))
     if rope.longrope:
         settings.refuse("mrope_section", "engine does not implement that with longrope")

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain
 from typing import TYPE_CHECKING
 
@@ -42,6 +42,8 @@ class SelfAttention:
     """The keys' projection gives the values too."""
     value_size: int | None = None
     """If values are shorter than keys. The cache holds them with zeros after."""
+    gated: bool = False
+    """Each head's query is followed by a gate, whose sigmoid multiplies the head's result."""
 
     # As in `AttentionSpec`.
     scale: float | None = None
@@ -95,7 +97,11 @@ class SelfAttention:
                     ops.write_kv(k, v, *cache.place)
             q = scale_queries(rows, q) if scale_queries else q
             result = cache.attend(ops, q, sinks.value if sinks else None)
-            return ops.reshape(trim(ops, result, width), (heads * width,))
+            result = ops.reshape(trim(ops, result, width), (heads * width,))
+            if not self.gated:
+                return result
+            gate = ops.narrow(x, x.shape[1] - heads * size, x.shape[1])
+            return ops.binary("mul", result, ops.unary("sigmoid", gate))
 
         if cache.source:  # It writes no state, so it needs no row but its own.
             return Block(None, lambda rows, x: out(rows, mix(rows, x)))
@@ -129,6 +135,11 @@ class SelfAttention:
                 projection(f"{self.name}.{part}_proj", outputs, hidden, own_rows)
                 for part, (outputs, own_rows) in wanted.items()
             ]
+        if self.gated:  # The gates come last.
+            q_rows = reordered(range(2 * own.start, 2 * own.stop, 2))
+            gates = [(2 * head + 1) * size + element for head in own for element in range(size)]
+            both = replace(pieces[0], shape=(2 * self.heads * size, hidden))
+            pieces = [replace(both, rows=q_rows), *pieces[1:], replace(both, rows=gates)]
         return parts.linear("qkv", *pieces, bias=self.bias)
 
     def _cache(self, parts: Parts, own: range, own_kv: range) -> LayerCache:

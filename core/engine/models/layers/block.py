@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, NamedTuple, Protocol
 from engine.models.builder.parts import Parts
 from engine.models.builder.rows import Rows
 from engine.models.layers.norm import Norm
+from engine.models.layers.projection import projection
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -50,3 +51,22 @@ class Scaled:
     def build(self, parts: Parts, hidden: int) -> Block:
         mix, finish = self.block.build(parts, hidden)
         return Block(mix, lambda rows, x: rows.ops.binary("mul", finish(rows, x), self.factor))
+
+
+@dataclass(frozen=True)
+class Gated:
+    """A block that works row by row, times the sigmoid of one number that its input gives."""
+
+    block: BlockSpec
+    gate: str
+    """The matrix that gives the number."""
+
+    def build(self, parts: Parts, hidden: int) -> Block:
+        finish = self.block.build(parts, hidden).finish
+        gate = parts.linear("gates", projection(self.gate, 1, hidden))
+        gate.matrix.quantize = False
+
+        def gated(rows: Rows, x: Tensor) -> Tensor:
+            return rows.ops.binary("mul", finish(rows, x), rows.ops.unary("sigmoid", gate(rows, x)))
+
+        return Block(None, gated)

@@ -14,8 +14,8 @@ from engine.models.builder.parts import Constant, Matrix, Parts
 from engine.models.builder.rows import Rows
 from engine.models.checkpoint.stored import Stored, flatten, flatten_transposed
 from engine.models.formats.block_formats import GROUP
-from engine.models.layers.block import Block, Function
-from engine.models.layers.mlp import GatedMlp, Mlp, activate, capped_gated_act
+from engine.models.layers.block import Block, BlockSpec, Function
+from engine.models.layers.mlp import activate, capped_gated_act
 from engine.models.layers.norm import Norm
 from engine.models.layers.projection import (
     as_range,
@@ -57,7 +57,7 @@ class Experts:
     router: ExpertRouter
     size: int
     activation: Activation
-    shared: GatedMlp | Mlp | None = None
+    shared: BlockSpec | None = None
     """An expert that every token uses."""
     bias: bool = False
     clamped: tuple[float, float] | None = None

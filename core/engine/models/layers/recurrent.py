@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 from engine.models.builder.parts import Parts
 from engine.models.builder.rows import Rows
-from engine.models.checkpoint.stored import Stored
+from engine.models.checkpoint.stored import Stored, read_floats
 from engine.models.formats.block_formats import GROUP
 from engine.models.layers.block import Block, Function
 from engine.models.layers.projection import as_range, elements, projection, split
@@ -21,16 +20,15 @@ if TYPE_CHECKING:
 _LARGEST = 3.4e38  # of float32. Some configs write 1e308 for infinity.
 
 
-def _convolution(
-    parts: Parts, name: str, channels: int, own: Sequence[int], width: int, bias: bool
-) -> Function:
-    stored = Stored(f"{name}.weight", (channels, 1, width), as_range(own))
-    parts.names.add(stored.name)
+def convolution(parts: Parts, *pieces: Stored, bias: bool = False) -> Function:
+    """Each piece is some channels' taps, stored as [channels, 1, width]."""
+    parts.names.update(piece.name for piece in pieces)
     taps = parts.constant(
-        "taps", lambda read: stored.read(read)[:, 0].T.float().contiguous(), wide=True
+        "taps", lambda read: read_floats(pieces, read)[:, 0].T.contiguous(), wide=True
     )
-    added = parts.vector("taps", stored.bias()) if bias else None
-    cache = parts.recurrent_state("conv", (len(own), width - 1))
+    added = parts.vector("taps", *(piece.bias() for piece in pieces)) if bias else None
+    channels = sum(piece.result_shape[0] for piece in pieces)
+    cache = parts.recurrent_state("conv", (channels, pieces[0].shape[2] - 1))
 
     def convolve(rows: Rows, x: Tensor) -> Tensor:
         x = rows.ops.convolve(x, taps.value, *cache.place)
@@ -52,7 +50,8 @@ class ShortConvolution:
         thirds = [third * hidden + i for third in range(3) for i in own]
         stored = projection(f"{name}.in_proj", 3 * hidden, hidden, thirds)
         project = parts.linear("in", stored, bias=self.bias)
-        convolve = _convolution(parts, f"{name}.conv", hidden, own, self.width, self.bias)
+        taps = Stored(f"{name}.conv.weight", (hidden, 1, self.width), own)
+        convolve = convolution(parts, taps, bias=self.bias)
         stored = projection(f"{name}.out_proj", hidden, hidden, columns=own)
 
         def mix(rows: Rows, x: Tensor) -> Tensor:
@@ -91,9 +90,8 @@ class Mamba2:
         wanted = [*mine, *(inner + i for i in convolved), *elements(own, 1, inner + channels)]
         stored = projection(f"{name}.in_proj", inner + channels + self.heads, hidden, wanted)
         project = parts.linear("in", stored, bias=self.bias)
-        convolve = _convolution(
-            parts, f"{name}.conv1d", channels, convolved, self.width, self.convolution_bias
-        )
+        taps = Stored(f"{name}.conv1d.weight", (channels, 1, self.width), as_range(convolved))
+        convolve = convolution(parts, taps, bias=self.convolution_bias)
         per_head = Stored(f"{name}.dt_bias", (self.heads,), own)
         step_bias = parts.vector("ssm", per_head, wide=True)
         stored = replace(per_head, name=f"{name}.A_log", view=lambda log: -log.float().exp())

@@ -46,7 +46,8 @@ def trial_failure(backend: AttentionBackend, spec: AttentionSpec, device: Device
     limits, extras = Limits(2 * block + 8, 2, 1, 2 * block), ["lookahead"] * spec.lookahead
     buffers = StepBuffers(device, limits, [Addressing(block)], extras)
 
-    width, formula, run = {"conv": _conv, "ssm": _ssm}.get(spec.kind, _attention)(spec, device)
+    recurrences = {"conv": _conv, "ssm": _ssm, "delta": _delta}
+    width, formula, run = recurrences.get(spec.kind, _attention)(spec, device)
     dtype = torch.float32 if spec.kind == "ssm" else device.ops(spec.dtype).dtype
     whole = torch.randn(2, 2 * block, width, generator=torch.Generator().manual_seed(0)).to(dtype)
     lens = np.zeros(2, np.int32)
@@ -150,3 +151,28 @@ def _ssm(spec: AttentionSpec, device: Device) -> _Case:
         )
 
     return sum(widths), formula, lambda attention, rows: attention.scan(0, *split(rows))
+
+
+def _delta(spec: AttentionSpec, device: Device) -> _Case:
+    heads, groups, size = spec.num_heads, spec.num_kv_heads, spec.state_size or 0
+    widths = [groups * size, groups * size, heads * spec.head_size, heads, heads]
+
+    def split(rows: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
+        q, k, v, decay, strengths = rows.split(widths, dim=1)
+        q, k = (each.unflatten(1, (groups, size)) for each in (q, k))
+        logs = decay.float().abs()[..., None] * -0.1
+        return q, k, v.unflatten(1, (heads, -1)), logs, strengths.float().sigmoid()
+
+    def formula(rows: Tensor) -> Tensor:
+        """With no state: what the tokens write is the solution of a triangular system."""
+        q, k, v, logs, strengths = (each.transpose(0, 1) for each in split(rows))
+        q, k = (x / x.norm(dim=2, keepdim=True) for x in (q, k))
+        q, k = (x.repeat_interleave(heads // groups, dim=0) for x in (q, k))
+        decay, strengths = (logs.cumsum(1) - logs.cumsum(1).mT).exp().tril(), strengths[..., None]
+        written = torch.linalg.solve_triangular(
+            strengths * decay * (k @ k.mT), strengths * v, upper=False, unitriangular=True
+        )
+        return (decay * (q @ k.mT) @ written).transpose(0, 1) * size**0.5
+
+    # Results are of the order of 1 / size, and the tolerance is for those of 1.
+    return sum(widths), formula, lambda a, rows: a.delta_rule(0, *split(rows)).float() * size

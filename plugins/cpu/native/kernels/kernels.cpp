@@ -1,6 +1,7 @@
 // Compiled once for each instruction set, into the namespace ISA.
 #include "attention.h"
 #include "collectives.h"
+#include "delta_rule.h"
 #include "elementwise.h"
 #include "embed.h"
 #include "indexer.h"
@@ -62,6 +63,7 @@ const KernelSet* kernels() {
       .select_keys = make<SelectKeys>,
       .convolve = convolve,
       .scan = scan,
+      .delta_rule = delta_rule,
       .publish = publish,
       .all_reduce = all_reduce,
       .all_gather = all_gather,
