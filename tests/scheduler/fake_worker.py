@@ -211,6 +211,9 @@ class FakeWorker:
                     table, slots = source[copy[start]]
                     assert table == copy[0]
                     target[copy[end]] = table, dict(slots)
+        for source, target in () if plan.copies is None else plan.copies.tolist():
+            table, slots = self._pages[source] if source >= 0 else (None, {})
+            self._pages[target] = table, dict(slots)
 
     def _items(self, plan):
         items = [

@@ -10,7 +10,7 @@ import pytest
 
 from engine.plugin import Retention
 from engine.plugin.plan import SHORT_ROPE, most_blocks
-from engine.scheduler import ImageSpan, Sampling, Sequence
+from engine.scheduler import ImageSpan, Sampling, Sequence, snapshots
 from engine.scheduler.sampling import mix
 from tests.scheduler.fake_worker import (
     FULL,
@@ -177,6 +177,7 @@ def serve(scheduler, worker, traffic, random):
         news = {seq for seq in seqs if before[seq] != (len(seq.tokens), seq.finish_reason)}
         assert (set(changed), len(changed)) == (news, len(news))
         held = {block for seq in seqs for table in seq.blocks for block in table.values()}
+        held |= {c[0] for cs in scheduler._kv._copies._copies.values() for c in cs if c[0] >= 0}
         assert scheduler.pool.used == len(held)
         # A prompt may have to wait for blocks until the shorter ones that passed it have ended.
         decoding = (seq for seq in scheduler.running if seq not in scheduler._batch.prefilling)
@@ -220,7 +221,9 @@ def check(request, switch):
     "seeds", [range(50), pytest.param(range(50, 300), marks=pytest.mark.slow)], ids=["few", "many"]
 )
 @pytest.mark.parametrize("tables", TABLES)
-def test_no_sequence_is_harmed_or_starved_and_no_block_leaks(tables, seeds):
+def test_no_sequence_is_harmed_or_starved_and_no_block_leaks(tables, seeds, monkeypatch):
+    monkeypatch.setattr(snapshots, "_REPLY_OPENING", 2)
+    monkeypatch.setattr(snapshots, "_LEAST_GAIN", 1)
     seen = Counter()
     for seed in seeds:
         random = Random(f"{tables} {seed}")
@@ -240,6 +243,8 @@ def test_no_sequence_is_harmed_or_starved_and_no_block_leaks(tables, seeds):
         seen.update(asdict(scheduler.counts), hits=scheduler.counts.cached_tokens)
         seen.update(preemptions=scheduler.counts.preemptions, early_plans=worker.early_plans)
         seen.update(kept_edits=sum(plan.kept_edits is not None for plan in worker.plans))
+        if RECURRENT in TABLES[tables]:
+            seen.update(copies=sum(plan.copies is not None for plan in worker.plans))
     rare = {name for name, count in seen.items() if count < 10}
     excused = (
         {"drafts", "draft_tokens", "accepted_tokens"} if RECURRENT in TABLES[tables] else set()

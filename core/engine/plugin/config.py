@@ -103,8 +103,8 @@ class Config:
     )
     mamba_cache_mode: Literal["none", "align", "all"] = setting(
         "align",
-        help="Which recurrent states the prefix cache keeps: none, that at the last block's edge "
-        "in each step, or those of all blocks.",
+        help="Which recurrent states the prefix cache keeps: none; those where a step, a prompt or "
+        "a reply ends; or those of all blocks too.",
     )
     swap_space: float = setting(
         0.0,

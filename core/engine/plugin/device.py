@@ -64,6 +64,10 @@ class Device(ABC):
         """This many zero bytes, for a KV cache that several attentions share."""
         return torch.zeros(size, dtype=torch.uint8, device=self.torch_device)
 
+    def copy(self, source: Tensor | None, target: Tensor) -> None:
+        """Copy between two runs of `pages`, in order with the steps. None stands for zeros."""
+        target[...] = 0 if source is None else source
+
     def attention_priority(self, spec: AttentionSpec) -> Sequence[str]:
         """The names of attention backends, best first. One that is not installed is skipped.
 

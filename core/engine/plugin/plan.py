@@ -163,6 +163,9 @@ class StepPlan:
     """The same, copied back after the saves and before the step."""
     kept_edits: KeptEdits | None = None
     """Applied before `edits`."""
+    copies: ndarray | None = None
+    """[copies, 2]: source block (-1: zeros), target block. Made in order, after the loads and
+    before the step. Only a model with a recurrent table has them."""
 
 
 @dataclass(frozen=True, slots=True)

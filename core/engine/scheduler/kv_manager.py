@@ -1,8 +1,8 @@
 """Which blocks each sequence holds, in every block table, and what a new one can reuse."""
 
 from bisect import bisect_right
-from collections.abc import Iterable
-from typing import Literal
+from collections.abc import Container, Iterable
+from typing import Any, Literal
 
 import numpy as np
 
@@ -12,6 +12,7 @@ from engine.scheduler.block_pool import BlockPool, Key
 from engine.scheduler.counts import Counts
 from engine.scheduler.host_tier import HostTier
 from engine.scheduler.sequence import Sequence
+from engine.scheduler.snapshots import PendingCopies, SnapshotIndex, choose_mark
 
 StateCaching = Literal["none", "align", "all"]
 
@@ -40,6 +41,7 @@ class KvManager:
         self._sharing = prefix_caching and not unusable
         # With the prefix cache off, the host's tier still serves those that were preempted.
         self._swapping = capacity.host_blocks > 0 and not (unusable or self._recurrent)
+        self._takes_snapshots = self._sharing and self._recurrent
         self._all_states = state_caching == "all"
         lengths = range(1, limits.max_model_len + 1)
         self.max_length = bisect_right(lengths, capacity.num_blocks, key=self.most_blocks)
@@ -54,6 +56,8 @@ class KvManager:
         size = self._capacity.host_blocks
         self._host = HostTier(size, self._counts) if size else None
         self.pool = BlockPool(self._capacity.num_blocks, self._host.save if self._host else None)
+        self.snapshots = SnapshotIndex((self.pool.size + size) // len(self._kinds))
+        self._copies = PendingCopies(self.pool)
         self._free_rows = list(range(self.max_running))
         self._grown: list[Sequence] = []
 
@@ -65,24 +69,35 @@ class KvManager:
             for kind in self._kinds
         )
 
-    def cached_length(self, seq: Sequence) -> int:
-        """The longest prefix that every table can serve. The cache holds KV, not logits: a
-        position whose logits are wanted must be computed."""
+    def cached_length(
+        self, seq: Sequence, stored: Container[Key] = (), ends: Iterable[int] = ()
+    ) -> int:
+        """The longest prefix that every table can serve, if it also had the `stored` blocks, whose
+        snapshots have the lengths `ends`. The cache holds KV, not logits: a position whose logits
+        are wanted must be computed."""
         if self._capacity.rope_switch:  # What it can reuse depends on that.
             seq.choose_rope(self._capacity.rope_switch)
         if not (self._sharing or (self._swapping and seq.cached_tokens is not None)):
             return 0
-        size, pool, host = self._size, self.pool, self._host or ()
-        length = seq.first_row
+        size, length = self._size, seq.first_row
+
+        def first_gap(length: int) -> int | None:
+            return next((i for i, key in self.missing(seq, length) if key not in stored), None)
+
         while length := seq.cut(length - length % size):
             if length % size:
                 continue
             # A prefix that reaches past a missing block needs it, or else is longer than this one.
-            gaps = (i for i, key in self._keys(seq, length) if key not in pool and key not in host)
-            if (gap := next(gaps, None)) is None:
+            if (gap := first_gap(length)) is None:
                 break
             length = gap * size
-        return length
+        ends = (end for end in self._snapshot_ends(seq, length, ends) if first_gap(end) is None)
+        return next(ends, length)
+
+    def missing(self, seq: Sequence, length: int) -> Iterable[tuple[int, Key]]:
+        """Of the blocks that let a sequence go on from a length, those that are not in memory."""
+        pool, host = self.pool, self._host or ()
+        return ((i, k) for i, k in self._keys(seq, length) if k not in pool and k not in host)
 
     def will_serve(self, ahead: Sequence, seq: Sequence, cached: int) -> bool:
         """Whether a prompt under way is about to cache the block after `seq`'s cached prefix."""
@@ -95,8 +110,9 @@ class KvManager:
 
     def can_admit(self, seq: Sequence, prefilling: Iterable[Sequence]) -> bool:
         """Whether `admit` would succeed."""
-        found = (self.pool.find(key) for _, key in self._keys(seq, self.cached_length(seq)))
-        return self._fits(seq, [block for block in found if block is not None], prefilling)
+        cached = self.cached_length(seq)
+        found = (self.pool.find(key) for _, key in self._keys(seq, cached))
+        return self._fits(seq, cached, [block for block in found if block is not None], prefilling)
 
     def admit(self, seq: Sequence, prefilling: Iterable[Sequence]) -> bool:
         """Give a sequence its cached prefix, if there is room for the rest of its prompt and of
@@ -104,7 +120,7 @@ class KvManager:
         pool, cached = self.pool, self.cached_length(seq)
         hits = [(index, key, pool.find(key)) for index, key in self._keys(seq, cached)]
         present = [block for _, _, block in hits if block is not None]
-        if not self._fits(seq, present, prefilling):
+        if not self._fits(seq, cached, present, prefilling):
             return False
         pool.share(present)
         if self._host is not None:
@@ -118,8 +134,13 @@ class KvManager:
                 self._host.load(key, block)
                 pool.cache(block, key)
             self._put(seq, key[0], index, block)
-        seq.computed = seq.room = cached
+        seq.computed, seq.room = cached, self._count(cached) * self._size
         seq.cached_blocks, seq.draft_lag = cached // self._size, 0
+        if self._takes_snapshots:
+            seq.mark = choose_mark(seq, self._size)
+            if cached % self._size:
+                self.snapshots.add(seq, cached, self._size)
+                self._go_on_in_copies(seq)
         return True
 
     def allocatable(self, seq: Sequence, stop: int) -> int:
@@ -139,16 +160,10 @@ class KvManager:
         have, last = seq.room // self._size, (stop - 1) // self._size
         if self._releases_early:
             self._grown.append(seq)
-        if last < have:
-            return
-        for table, kind in enumerate(self._kinds):
-            if kind.recurrent:
-                self._tables[table][seq.table_row, have:last] = -1
-                if have and not self._sharing:  # No one else can want the old state.
-                    self._put(seq, table, last, seq.blocks[table].pop(have - 1))
-            for index in self._fresh(kind, have, last + 1):
-                self._put(seq, table, index, self.pool.allocate())
-        seq.room = (last + 1) * self._size
+        if last >= have:
+            self._grow(seq, have, last)
+        if seq.computed == seq.mark and self.pool.free >= len(self._kinds) and self._snapshot(seq):
+            self._go_on_in_copies(seq)
 
     def cache_planned(self, seq: Sequence) -> None:
         """Let others find, at once, the KV that has been planned for a sequence."""
@@ -158,6 +173,8 @@ class KvManager:
     def free(self, seq: Sequence) -> None:
         if self._sharing or (self._swapping and seq.finish_reason is None):
             self._cache_full(seq)
+        if not self._copies.pop(seq) and self._takes_snapshots and not seq.pooling:
+            self._snapshot(seq)
         # The end of a sequence is evicted before its start.
         held = sorted((entry for table in seq.blocks for entry in table.items()), reverse=True)
         self.pool.release(block for _, block in held)
@@ -179,17 +196,60 @@ class KvManager:
         rows = np.array([seq.table_row for seq in seqs], np.intp)
         return tuple([table[rows, :width] for table in self._tables])
 
-    def take_copies(self) -> tuple[np.ndarray | None, np.ndarray | None]:
-        """The `saves` and `loads` of the very next plan."""
-        return self._host.take_copies() if self._host else (None, None)
+    def take_copies(self) -> dict[str, Any]:
+        """The `saves`, `loads` and `copies` of the very next plan."""
+        saves, loads = self._host.take_copies() if self._host else (None, None)
+        return {"saves": saves, "loads": loads, "copies": self._copies.take()}
 
-    def _fits(self, seq: Sequence, hits: list[int], prefilling: Iterable[Sequence]) -> bool:
+    def _grow(self, seq: Sequence, have: int, last: int) -> None:
+        for table, kind in enumerate(self._kinds):
+            if kind.recurrent:
+                self._tables[table][seq.table_row, have:last] = -1
+                if have and not self._sharing:  # No one else can want the old state.
+                    self._put(seq, table, last, seq.blocks[table].pop(have - 1))
+            for index in self._fresh(kind, have, last + 1):
+                self._put(seq, table, index, self.pool.allocate())
+        seq.room = (last + 1) * self._size
+
+    def _snapshot(self, seq: Sequence) -> bool:
+        """Cache the blocks in which a sequence has stopped. True if it may write them no more."""
+        index, inside = divmod(seq.computed, self._size)
+        if not inside or seq.computed > len(seq.tokens):
+            return False
+        self.snapshots.add(seq, seq.computed, self._size)
+        digest = seq.hash_at(seq.computed, self._size)
+        for table, held in enumerate(seq.blocks):
+            self.pool.cache(held[index], (table, digest))
+        return True
+
+    def _go_on_in_copies(self, seq: Sequence) -> None:
+        index = seq.computed // self._size
+        for table, held in enumerate(seq.blocks):
+            self._copies.add(seq, held[index], block := self.pool.allocate())
+            self._put(seq, table, index, block)
+
+    def _snapshot_ends(self, seq: Sequence, least: int, others: Iterable[int]) -> list[int]:
+        """The lengths above `least` at which a sequence might find a snapshot, longest first."""
+        size = self._size
+        if not self._takes_snapshots:
+            return []
+        if self.most_blocks(seq.prefill_end) + len(self._kinds) > self.pool.size:
+            return []  # There would never be room for the copies.
+        ends = set(others)
+        for edge in range(least, seq.first_row, size):
+            ends.update(self.snapshots.after(seq.hash_at(edge, size)))
+        return sorted((e for e in ends if least < e == seq.cut(e) <= seq.first_row), reverse=True)
+
+    def _fits(
+        self, seq: Sequence, cached: int, hits: list[int], prefilling: Iterable[Sequence]
+    ) -> bool:
         # A block is left for each running sequence, or the newcomer would soon be preempted.
         reserve = (self.max_running - len(self._free_rows)) * len(self._kinds)
         for other in prefilling:
             reserve += max(self.most_blocks(other.prefill_end) - sum(map(len, other.blocks)), 0)
         needed = self.most_blocks(seq.prefill_end) - self.pool.count_held(hits)
-        return needed + reserve <= self.pool.free
+        copies = len(self._kinds) if cached % self._size else 0
+        return needed + copies + reserve <= self.pool.free
 
     def _cache_and_release(self, seq: Sequence) -> None:
         """Cache what earlier steps have filled, and let go of what no later one will read."""
@@ -214,11 +274,11 @@ class KvManager:
         seq.cached_blocks = full
 
     def _keys(self, seq: Sequence, length: int) -> Iterable[tuple[int, Key]]:
-        """The blocks, by rising index, that let a sequence go on from a block's edge."""
-        count = length // self._size
+        """The blocks, by rising index, that let a sequence go on from a length."""
+        count, size = self._count(length), self._size
         firsts = [max(min(self._first_read(kind, length), count - 1), 0) for kind in self._kinds]
         for index in range(min(firsts), count):
-            digest = seq.hash_of(index, self._size)
+            digest = seq.hash_of(index, size) if index < count - 1 else seq.hash_at(length, size)
             for table, first in enumerate(firsts):
                 if index >= first:
                     yield index, (table, digest)

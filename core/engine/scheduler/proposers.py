@@ -78,7 +78,6 @@ class DraftModel:
             if sample and seq.editor is not None:
                 edits.send(row, seq.editor.after(seq.proposal), length - seq.prompt_len)
         short = np.array([SHORT_ROPE in seq.token_inputs for seq in seqs], np.int32)
-        saves, loads = self._kv.take_copies()
         plan = StepPlan(
             token_ids=np.array([token for chunk in chunks for token in chunk], np.int32),
             query_starts=starts,
@@ -89,8 +88,7 @@ class DraftModel:
             edits=edits.sent(),
             token_inputs={SHORT_ROPE: short.repeat(np.diff(starts))} if short.any() else {},
             draft=True,
-            saves=saves,
-            loads=loads,
+            **self._kv.take_copies(),
         )
         guesses: list[int] = self._submit(plan).result().token_ids.tolist()
         return guesses

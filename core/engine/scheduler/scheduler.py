@@ -245,17 +245,25 @@ class Scheduler:
 
     def _prefill(self, step: ScheduledStep) -> None:
         """Add chunks of prompts. The oldest prompt and much shorter ones go first by turns."""
-        batch, prefilling, before = self._batch, self._batch.prefilling, len(step.seqs)
+        batch, prefilling = self._batch, self._batch.prefilling
         if not (prefilling or batch.waiting):
             return
+        for marked in [seq for seq in prefilling if seq.computed == seq.mark]:  # All but done.
+            if not (self._has_room(step) and self._add_chunk(step, marked)):
+                return
+        before, paused = len(step.seqs), 0
         while self._shorter_turn and prefilling and self._has_room(step):
             seq = batch.admit_shorter() or prefilling[-1]
             if seq is prefilling[0] or not self._add_chunk(step, seq):
                 break
         shorter = step.seqs[before:]
-        while self._has_room(step) and (prefilling or batch.admit_next()):
-            if prefilling[0] in shorter or not self._add_chunk(step, prefilling[0]):
+        while self._has_room(step) and (prefilling[paused:] or batch.admit_next()):
+            if (seq := prefilling[paused]) in shorter:
                 break
+            if not self._add_chunk(step, seq):
+                if seq.computed != seq.mark:
+                    break
+                paused += 1
         self._shorter_turn = not shorter and len(step.seqs) > before
 
     def _has_room(self, step: ScheduledStep) -> bool:
@@ -269,7 +277,8 @@ class Scheduler:
         tokens = self._limits.max_tokens - len(step.token_ids)
         rows = self._limits.max_logit_rows - len(step.owners)
         end = seq.prefill_end
-        stop = self._kv.allocatable(seq, min(end, seq.computed + tokens, seq.first_row + rows))
+        goal = seq.mark if seq.computed < seq.mark else end
+        stop = self._kv.allocatable(seq, min(goal, seq.computed + tokens, seq.first_row + rows))
         if stop < end:
             stop = 0 if self._limits.whole_prompts else seq.cut(stop)
         if stop > seq.computed:

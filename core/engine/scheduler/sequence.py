@@ -104,7 +104,9 @@ class Sequence:
         self.blocks: list[dict[int, int]] = []  # For each table, the blocks it holds, by index.
         self.room = 0  # Positions that its tables reach.
         self.cached_blocks = 0  # How far the prefix cache has been told about them.
+        self.mark = -1  # Where in its prompt a step is to end, so that the state there is cached.
         self._hashes = [root_hash(cache_salt)]
+        self._inner_hashes: dict[int, bytes] = {}  # By length, of prefixes that end inside a block.
 
         # Speculation.
         self.proposal: list[int] = []  # Guesses that a step in flight is checking.
@@ -130,6 +132,15 @@ class Sequence:
             hashes.append(block_hash(hashes[-1], self.tokens[start:stop], extras))
         return hashes[block + 1]
 
+    def hash_at(self, length: int, block_size: int) -> bytes:
+        """The hash of so many of its tokens."""
+        start = length - length % block_size
+        parent = self.hash_of(start // block_size - 1, block_size)
+        if start < length and length not in self._inner_hashes:
+            extras = self._extras(start, length)
+            self._inner_hashes[length] = block_hash(parent, self.tokens[start:length], extras)
+        return self._inner_hashes.get(length, parent)
+
     def choose_rope(self, switch: int) -> None:
         """Set it on its side of `Capacity.rope_switch`. It must hold no blocks."""
         short = len(self.tokens) <= switch
@@ -138,6 +149,7 @@ class Sequence:
             others = {name: v for name, v in self.token_inputs.items() if name != SHORT_ROPE}
             self.token_inputs = others | {SHORT_ROPE: 1} if short else others
             del self._hashes[1:]
+            self._inner_hashes.clear()
             self._note_extras()
 
     def images_in(self, start: int, stop: int) -> list[ImageSpan]:

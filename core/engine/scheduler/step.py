@@ -85,7 +85,7 @@ class ScheduledStep:
             rows = np.array(self.logit_rows, np.int32)
         ids, lens = np.array(self.token_ids, np.int32), np.array(self.seq_lens, np.int32)
         more = {} if all(map(_IS_PLAIN, self.seqs)) else self._optional_fields()
-        more["saves"], more["loads"] = kv.take_copies()
+        more |= kv.take_copies()
         return StepPlan(ids, starts, lens, kv.tables(self.seqs, max(self.seq_lens)), rows, **more)
 
     def complete(self, awaiting_masks: Container[Sequence]) -> StepPlan:

@@ -129,6 +129,9 @@ class ModelWorker(Worker):
             raise RuntimeError("The worker is not running.")
         if self._host is not None:
             self._host.copy(plan)
+        if plan.copies is not None:
+            assert self._setup is not None
+            self._setup.cache.copy(plan.copies)
         return self._runners[plan.draft].forward(plan)
 
     def _start_runners(self, loader: Loader, setup: Setup) -> None:

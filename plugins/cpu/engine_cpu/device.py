@@ -50,6 +50,9 @@ class CpuDevice(Device):
     def pages(self, size: int) -> Tensor:
         return map_pages(size)
 
+    def copy(self, source: Tensor | None, target: Tensor) -> None:
+        target.numpy()[...] = 0 if source is None else source.numpy()  # As in `upload`.
+
     def attention_priority(self, spec: AttentionSpec) -> Sequence[str]:
         return ATTENTION
 

@@ -5,6 +5,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
 
+from numpy import ndarray
+from torch import Tensor
+
 from engine.models.builder.parts import Parts
 from engine.models.builder.state import LayerCache
 from engine.plugin import Attention, AttentionSpec, Config, Device, EngineError
@@ -51,7 +54,8 @@ class KvCache:
         for spec in (each.spec for each in stores if self._context.size > 1):
             if not (spec.partial or spec.recurrent):
                 raise _indivisible(spec)
-        self._shared = len(self.tables) > 1 or len(stores) < len(caches)
+        self._shared = len(self.tables) > 1 or len(stores) < len(caches) or self.tables[0].recurrent
+        self._memory: Tensor | None = None  # The pages, if they are shared.
 
         # Blocks must be equally long for all, so those that would choose shorter ones are told.
         paged = dict.fromkeys(self._typed(each.spec) for each in stores if not each.spec.recurrent)
@@ -89,6 +93,7 @@ class KvCache:
     def allocate(self, pages: int) -> None:
         """Make room for this many pages, dropping any earlier cache."""
         memory = self._device.pages(pages * self.page_bytes) if self._shared else None
+        self._memory = memory
         for group in self.groups:
             attention, split = group.attention, group.addressing.split
             if memory is None:
@@ -96,6 +101,13 @@ class KvCache:
             else:
                 blocks = memory.view(pages * split, self.page_bytes // split)
                 attention.share(blocks[:, group.offset : group.offset + attention.block_bytes])
+
+    def copy(self, copies: ndarray) -> None:
+        """Make `StepPlan.copies`."""
+        assert self._memory is not None
+        pages = self._memory.view(-1, self.page_bytes)
+        for source, target in copies.tolist():
+            self._device.copy(pages[source] if source >= 0 else None, pages[target])
 
     def most_pages(self) -> int | None:
         """How many fit within `Device.largest_allocation`, if there is one."""
