@@ -1,10 +1,12 @@
-"""Qwen3.5 as it is published: inside a multimodal model, and with adapters."""
+"""Qwen3.5 as it is published: inside a multimodal model, as GGUF files, and with adapters."""
+
+from statistics import median
 
 import pytest
 import torch
 from safetensors.torch import load_file
 
-from engine import SamplingParams
+from engine import EngineError, SamplingParams
 from tests.support.adapters import save_adapter
 from tests.support.checkpoints import rewrite
 from tests.support.families import (
@@ -17,6 +19,7 @@ from tests.support.families import (
     shake,
     tiny_llm,
 )
+from tests.support.gguf_families import convert
 
 pytestmark = pytest.mark.slow
 
@@ -63,3 +66,54 @@ def test_an_adapter_may_change_every_projection(tmp_path, family):
     with tiny_llm(folder, lora_modules=[f"tuned={tmp_path / 'adapter'}"]) as llm:
         [output] = llm.generate([PROMPT], PARAMS, lora_request="tuned")
     assert_matches(output, reference)
+
+
+def generated(path, **settings):
+    with tiny_llm(path, max_model_len=128, **settings) as llm:
+        return llm.generate([PROMPT], PARAMS)[0], llm.notes["weights"]
+
+
+@pytest.mark.parametrize(
+    ("family", "changes", "merged"),
+    [
+        ("qwen3_5_text", {"rope_parameters": ROPE}, True),
+        ("qwen3_5_moe_text", {}, False),
+        ("qwen3_next", {"mlp_only_layers": [], "norm_topk_prob": True}, False),
+    ],
+)
+def test_a_gguf_file_matches_and_keeps_its_blocks(tmp_path, family, changes, merged):
+    reference = load_eagerly(save_tiny(family, tmp_path, **changes))
+    output, _ = generated(convert(tmp_path, tmp_path / "wide.gguf", merged=merged))
+    assert_matches(output, reference)
+    rounded, note = generated(convert(tmp_path, tmp_path / "narrow.gguf", "Q8_0", merged))
+    assert "Q8_0 (as stored)" in note
+    assert "quantised" not in note
+    pairs = zip(PROMPT[1:], output.prompt_logprobs[1:], rounded.prompt_logprobs[1:], strict=True)
+    # Rounding may change a token's experts, and so a few rows by a lot.
+    assert median(abs(a[token].logprob - b[token].logprob) for token, a, b in pairs) < 0.1
+
+
+def test_workers_share_out_the_heads_of_a_gguf_file(tmp_path):
+    """Each has three of the six, so its two key heads do not come round evenly."""
+    path = convert(save_tiny("qwen3_5_text", tmp_path), tmp_path / "model.gguf")
+    assert_matches(generated(path, tensor_parallel_size=2)[0], load_eagerly(tmp_path))
+
+
+def test_an_adapter_fits_a_gguf_file_or_is_refused(tmp_path):
+    folder = save_tiny("qwen3_5_text", tmp_path / "model")
+    path = convert(folder, tmp_path / "model.gguf")
+    reference = save_adapter(folder, tmp_path / "inputs", target_modules=r".*\.in_proj\w*")
+    with tiny_llm(path, lora_modules=[f"tuned={tmp_path / 'inputs'}"]) as llm:
+        assert_matches(llm.generate([PROMPT], PARAMS, lora_request="tuned")[0], reference)
+    save_adapter(folder, tmp_path / "outputs", target_modules=["out_proj"])
+    with pytest.raises(EngineError, match=r"linear_attn\.out_proj.*merge it"):
+        tiny_llm(path, lora_modules=[f"tuned={tmp_path / 'outputs'}"])
+
+
+@pytest.mark.parametrize(
+    ("keys", "message"),
+    [({"prism.hadamard.version": 1}, "rotated"), ({"ssm.state_size": 16}, "192 rows, not 160")],
+)
+def test_a_gguf_file_that_would_be_misread_is_refused(tmp_path, keys, message):
+    with pytest.raises(EngineError, match=message):
+        tiny_llm(convert(save_tiny("qwen3_5_text", tmp_path), tmp_path / "model.gguf", **keys))

@@ -11,9 +11,14 @@ import gguf
 import torch
 from safetensors.torch import load_file
 
+from tests.support.gguf_delta import delta_keys, delta_tensors
+
 ARCHITECTURES = {
     **{name: name for name in ("smollm3", "phi3", "gpt2", "gemma2", "mamba2", "lfm2", "bert")},
     "mixtral": "llama",
+    "qwen3_next": "qwen3next",
+    "qwen3_5_text": "qwen35",
+    "qwen3_5_moe_text": "qwen35moe",
     "gemma3_text": "gemma3",
     "gemma3n_text": "gemma3n",
     "gemma4_text": "gemma4",
@@ -80,7 +85,7 @@ _GEMMA4 = {
 }
 
 
-def convert(folder, path, kind="F32", **more_keys):
+def convert(folder, path, kind="F32", merged=False, **more_keys):
     """The layers' matrices whose rows are whole blocks get the type `kind`."""
     config = json.loads((folder / "config.json").read_text())
     name = ARCHITECTURES[config["model_type"]]
@@ -89,6 +94,8 @@ def convert(folder, path, kind="F32", **more_keys):
     writer, names = gguf.GGUFWriter(path, name), gguf.get_tensor_name_map(architecture, 8)
     tensors, stacks = load_file(folder / "model.safetensors"), {}
     keys = _keys(name, config, tensors) | more_keys
+    if "linear_num_key_heads" in config:
+        keys, tensors = delta_keys(config) | keys, delta_tensors(config, tensors, merged)
     for key, value in keys.items():
         writer.add_key_value(f"{name}.{key}", value, gguf.GGUFValueType.get_type(value))
     for stored in sorted(tensors, key=lambda each: [part.zfill(4) for part in each.split(".")]):

@@ -55,6 +55,20 @@ def test_other_kinds_of_layer_generate_as_transformers_does(tmp_path, family):
     assert_matches(output, load_eagerly(folder))
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["qwen3_5_moe_text"])
+def test_the_delta_rules_families_generate_as_transformers_does(tmp_path, family):
+    """The prompt is a chunk and a few tokens more."""
+    small = {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"]}
+    heads = {"linear_num_key_heads": 1, "linear_num_value_heads": 2}
+    folder = save_tiny(family, tmp_path / family, **small, **heads)
+    settings = {"max_model_len": 32, "max_num_batched_tokens": 17, "max_num_seqs": 2}
+    params = SamplingParams(max_tokens=2, temperature=0, ignore_eos=True, logprobs=5)
+    with tiny_llm(folder, platform="interpreted", **settings) as llm:
+        (output,) = llm.generate([{"prompt_token_ids": list(range(5, 24))}], params)
+    assert_matches(output, load_eagerly(folder))
+
+
 def test_ops_conform():
     assert ("ops", "linear") in passed(only=["ops"], dtype=["float16"])
 

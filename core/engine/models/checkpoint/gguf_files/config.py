@@ -25,7 +25,7 @@ _ROPE_KEYS = (
     *("rope.freq_base", "rope.freq_base_swa", "rope.dimension_count", "rope.scale_linear"),
     *("rope.scaling.type", "rope.scaling.factor", "rope.scaling.attn_factor"),
     *("rope.scaling.original_context_length", "rope.scaling.finetuned"),
-    "rope.dimension_count_swa",
+    *("rope.dimension_count_swa", "rope.dimension_sections"),
 )
 # llama.cpp's converter writes these, but it does not read them.
 _UNREAD_ROPE_KEYS = tuple(
@@ -46,6 +46,8 @@ def shared_config(header: Header) -> dict[str, Any]:
     keys, entries = header.keys, header.entries
     if "token_embd.weight" not in entries:
         raise unsupported("no token_embd.weight")
+    if keys.has("prism.hadamard.version"):
+        raise unsupported("weights that expect their inputs to be rotated (prism.hadamard)")
     if (pooling := keys.count("pooling_type", 0, least=0)) >= len(_POOLING_MODES):
         raise unsupported("a reranker's head")
     config = {ours: keys.get(key) for key, ours in _KEYS.items() if keys.has(key)}

@@ -15,10 +15,11 @@ from engine.models.formats.mapped_file import Extent, MappedFile
 from engine.models.formats.pieces import Piece
 from engine.models.formats.source import Source, Storage
 
-Names = Mapping[str, str | tuple[str, Callable[..., Source]]]
+Name = str | tuple[str, Callable[..., Source]]
+Names = Mapping[str, Name | list[Name]]
 """From GGUF's name for a module or a tensor to transformers', perhaps with a function of
 `restoring`. That may join several, whose names are then separated by spaces. A name with `{}` in it
-stands for each matrix of a stack."""
+stands for each matrix of a stack. A list is of the tensors that were made into one."""
 
 ENDS: Names = {"token_embd": "model.embed_tokens", "output_norm": "model.norm", "output": "lm_head"}
 _UNUSED = (".input_scale", ".k_scale", ".v_scale")  # For rounding activations and the KV cache.
@@ -104,11 +105,13 @@ def _take(
 ) -> Iterator[tuple[str, Callable[..., Source] | None, list[Entry]]]:
     """Remove the entries that have these names."""
     for theirs, ours in names.items():
-        name, restore = (ours, None) if isinstance(ours, str) else ours
         for end in ("", ".weight", ".bias"):
             wanted = [prefix + each + end for each in theirs.split()]
             if all(each in entries for each in wanted):
-                yield name + end, restore, list(map(entries.pop, wanted))
+                taken = list(map(entries.pop, wanted))
+                for each in ours if isinstance(ours, list) else [ours]:
+                    name, restore = (each, None) if isinstance(each, str) else each
+                    yield name + end, restore, taken
 
 
 def _matrices(stack: Entry) -> Iterator[Entry]:

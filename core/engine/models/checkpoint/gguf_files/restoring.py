@@ -95,20 +95,34 @@ def depthwise(_: Settings, source: Source) -> Source:
     return _computed(lambda taps: taps, (channels, 1, *width), source) if width else source
 
 
+def picked(rows: np.ndarray, *sources: Source) -> Source:
+    """These of the tensors' rows, which are counted through."""
+    if len(shapes := {_shape(source)[1:] for source in sources}) > 1:
+        raise ValueError(f"rows of {sorted(shapes)} belong to one matrix")
+    return _reordered(lambda: rows, (len(rows), *shapes.pop()), *sources)
+
+
 def _joined(first: Source, second: Source, run: int) -> Source:
     """`run` rows of each in turn."""
     *stack, outputs, inputs = shape = _shape(first)
     if _shape(second) != shape:
         raise ValueError(f"matrices of {list(shape)} and {list(_shape(second))} are a pair")
 
-    def read() -> Reordered:
-        rows = np.arange(2 * math.prod(shape[:-1])).reshape(2, -1, run)
-        return Reordered([_rows(first), _rows(second)], rows.swapaxes(0, 1).ravel())
+    def order() -> np.ndarray:
+        return np.arange(2 * math.prod(shape[:-1])).reshape(2, -1, run).swapaxes(0, 1).ravel()
 
-    formats = (*first.storage.formats, *second.storage.formats)
-    storage = Storage(formats if len(formats) == 2 else ())
-    labels, extents = first.labels + second.labels, first.extents + second.extents
-    return Source(read, (*stack, 2 * outputs, inputs), storage, labels, extents=extents)
+    return _reordered(order, (*stack, 2 * outputs, inputs), first, second)
+
+
+def _reordered(order: Callable[[], np.ndarray], shape: tuple[int, ...], *parts: Source) -> Source:
+    formats = tuple(format for part in parts for format in part.storage.formats)
+    return Source(
+        lambda: Reordered(list(map(_rows, parts)), order()),
+        shape,
+        Storage(formats if len(formats) == len(parts) else ()),
+        tuple(label for part in parts for label in part.labels),
+        extents=tuple(extent for part in parts for extent in part.extents),
+    )
 
 
 def _computed(compute: Callable[..., Tensor], shape: tuple[int, ...], *sources: Source) -> Source:
