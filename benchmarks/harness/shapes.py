@@ -29,7 +29,7 @@ FORMATS = ("Q4_K_M", "Q4_0", "Q8_0", "MXFP4")
 TOKENIZER = "openai-community/gpt2"
 VOCABULARY = 50_304
 
-_HEADS, _HEAD_SIZE = 32, 128
+_DELTA_KEY_HEADS, _DELTA_SIZE, _DELTA_TAPS = 16, 128, 4
 _EMBEDDING = "token_embd.weight"
 _RUN, _POOL = 256, 4096  # weights drawn at once (whole blocks of every type), and runs in a pool
 _DEVIATION = 0.02
@@ -47,11 +47,24 @@ class Shape:
     kv_heads: int
     experts: int = 0
     chosen_experts: int = 0
+    heads: int = 32
+    head_size: int = 128
+    delta_heads: int = 0
+    """With these it is a Qwen3.5: three layers in four have the delta rule, and not attention."""
+
+    def attends(self, layer: int) -> bool:
+        return not self.delta_heads or layer % 4 == 3
 
 
 SHAPES = {
     "dense": Shape("Qwen3-4B", 10, 36, hidden=2560, mlp=9728, kv_heads=8),
     "moe": Shape("Qwen3-30B-A3B", 3, 48, 2048, 768, kv_heads=4, experts=128, chosen_experts=8),
+    "qwen3.5": Shape(
+        "Qwen3.5-27B", 4, 64, 5120, 17_408, 4, heads=24, head_size=256, delta_heads=48
+    ),
+    "qwen3.5-moe": Shape(
+        "Qwen3.5-35B-A3B", 4, 40, 2048, 512, 2, 256, 8, heads=16, head_size=256, delta_heads=32
+    ),
 }
 
 
@@ -82,25 +95,59 @@ def write_file(file: Path, shape: Shape, format: str, layers: int) -> None:
 
 
 def tensor_sizes(shape: Shape, layers: int) -> dict[str, tuple[int, ...]]:
-    hidden, queries, keys = shape.hidden, _HEADS * _HEAD_SIZE, shape.kv_heads * _HEAD_SIZE
-    stack, suffix = ((shape.experts,), "_exps") if shape.experts else ((), "")
-    layer: dict[str, tuple[int, ...]] = {
-        "attn_norm": (hidden,),
-        "attn_q": (queries, hidden),
+    sizes = {_EMBEDDING: (VOCABULARY, shape.hidden), "output_norm.weight": (shape.hidden,)}
+    for index in range(layers):
+        mixer = _attention_sizes(shape) if shape.attends(index) else _delta_sizes(shape)
+        for name, size in ({"attn_norm": (shape.hidden,)} | mixer | _mlp_sizes(shape)).items():
+            end = {"ssm_a": "", "ssm_dt": ".bias"}.get(name, ".weight")
+            sizes[f"blk.{index}.{name}{end}"] = size
+    return sizes
+
+
+def _attention_sizes(shape: Shape) -> dict[str, tuple[int, ...]]:
+    hidden, size = shape.hidden, shape.head_size
+    queries, keys = shape.heads * size, shape.kv_heads * size
+    return {
+        "attn_q": (2 * queries if shape.delta_heads else queries, hidden),  # With their gates.
         "attn_k": (keys, hidden),
         "attn_v": (keys, hidden),
-        "attn_q_norm": (_HEAD_SIZE,),
-        "attn_k_norm": (_HEAD_SIZE,),
+        "attn_q_norm": (size,),
+        "attn_k_norm": (size,),
         "attn_output": (hidden, queries),
-        "ffn_norm": (hidden,),
-        f"ffn_gate{suffix}": (*stack, shape.mlp, hidden),
-        f"ffn_up{suffix}": (*stack, shape.mlp, hidden),
-        f"ffn_down{suffix}": (*stack, hidden, shape.mlp),
     }
-    if shape.experts:
-        layer["ffn_gate_inp"] = (shape.experts, hidden)
-    sizes = {f"blk.{i}.{name}.weight": size for i in range(layers) for name, size in layer.items()}
-    return {_EMBEDDING: (VOCABULARY, hidden), "output_norm.weight": (hidden,), **sizes}
+
+
+def _delta_sizes(shape: Shape) -> dict[str, tuple[int, ...]]:
+    hidden, heads, inner = shape.hidden, shape.delta_heads, shape.delta_heads * _DELTA_SIZE
+    channels = 2 * _DELTA_KEY_HEADS * _DELTA_SIZE + inner
+    return {
+        "attn_qkv": (channels, hidden),
+        "attn_gate": (inner, hidden),
+        "ssm_beta": (heads, hidden),
+        "ssm_alpha": (heads, hidden),
+        "ssm_conv1d": (channels, _DELTA_TAPS),
+        "ssm_dt": (heads,),
+        "ssm_a": (heads,),
+        "ssm_norm": (_DELTA_SIZE,),
+        "ssm_out": (hidden, inner),
+    }
+
+
+def _mlp_sizes(shape: Shape) -> dict[str, tuple[int, ...]]:
+    hidden = shape.hidden
+
+    def gated(suffix: str, *stack: int) -> dict[str, tuple[int, ...]]:
+        ups = {f"ffn_{part}{suffix}": (*stack, shape.mlp, hidden) for part in ("gate", "up")}
+        return ups | {f"ffn_down{suffix}": (*stack, hidden, shape.mlp)}
+
+    sizes: dict[str, tuple[int, ...]] = {}
+    sizes["post_attention_norm" if shape.delta_heads else "ffn_norm"] = (hidden,)
+    if not shape.experts:
+        return sizes | gated("")
+    sizes |= gated("_exps", shape.experts) | {"ffn_gate_inp": (shape.experts, hidden)}
+    return sizes | (
+        gated("_shexp") | {"ffn_gate_inp_shexp": (hidden,)} if shape.delta_heads else {}
+    )
 
 
 @cache
@@ -108,7 +155,7 @@ def choose_types(shape: Shape, format: str, layers: int) -> dict[str, Type]:
     """What llama-quantize would make of each tensor, asked of a bf16 file with a hole for data."""
     sizes = tensor_sizes(shape, layers)
     types = {
-        name: Type.F32 if len(size) == 1 or "gate_inp" in name else Type.BF16
+        name: Type.F32 if len(size) == 1 or "gate_inp" in name or "conv1d" in name else Type.BF16
         for name, size in sizes.items()
     }
     with tempfile.TemporaryDirectory() as folder:
@@ -132,20 +179,21 @@ def file_bytes(shape: Shape, format: str, layers: int) -> int:
 def costs(shape: Shape, format: str, layers: int, batch: int = 1) -> Costs:
     """A step of `batch` tokens reads the experts that they are expected to choose between them."""
     types, chosen = choose_types(shape, format, layers), shape.chosen_experts / (shape.experts or 1)
-    read, layer_weights = 0.0, 0.0
+    read, weights = 0.0, [0.0] * layers
     for name, size in tensor_sizes(shape, layers).items():
         used = chosen if "_exps" in name else 1
         read += _bytes(size, types[name]) * (1 - (1 - used) ** batch)
-        if name.startswith("blk.0.") and len(size) > 1:
-            layer_weights += math.prod(size) * used
-    keys_and_values = 2 * shape.kv_heads * _HEAD_SIZE
+        if name.startswith("blk.") and len(size) > 1:
+            weights[int(name.split(".")[1])] += math.prod(size) * used
+    keys_and_values = 2 * shape.kv_heads * shape.head_size
+    attending = sum(map(shape.attends, range(layers)))
     return Costs(
         step_bytes=int(read),
-        kv_bytes=2 * keys_and_values * layers,
-        prompt_ops=2 * int((layers - 1) * layer_weights + keys_and_values * shape.hidden),
-        output_ops=2 * int(layers * layer_weights + VOCABULARY * shape.hidden),
-        attention_ops=4 * _HEADS * _HEAD_SIZE,
-        layers=layers,
+        kv_bytes=2 * keys_and_values * attending,
+        prompt_ops=2 * int(sum(weights[:-1]) + keys_and_values * shape.hidden),
+        output_ops=2 * int(sum(weights) + VOCABULARY * shape.hidden),
+        attention_ops=4 * shape.heads * shape.head_size,
+        layers=max(attending, 1),
     )
 
 
@@ -154,21 +202,25 @@ def _bytes(size: tuple[int, ...], type: Type) -> int:
 
 
 def _write_header(file: Path, shape: Shape, layers: int, types: Mapping[str, Type]) -> GGUFWriter:
-    writer = GGUFWriter(file, "qwen3moe" if shape.experts else "qwen3")
+    writer = GGUFWriter(
+        file, ("qwen35" if shape.delta_heads else "qwen3") + "moe" * bool(shape.experts)
+    )
     writer.add_block_count(layers)
     writer.add_context_length(40_960)
     writer.add_embedding_length(shape.hidden)
     writer.add_feed_forward_length(shape.mlp * (shape.chosen_experts or 1))
-    writer.add_head_count(_HEADS)
+    writer.add_head_count(shape.heads)
     writer.add_head_count_kv(shape.kv_heads)
-    writer.add_key_length(_HEAD_SIZE)
-    writer.add_value_length(_HEAD_SIZE)
+    writer.add_key_length(shape.head_size)
+    writer.add_value_length(shape.head_size)
     writer.add_rope_freq_base(1e6)
     writer.add_layer_norm_rms_eps(1e-6)
     if shape.experts:
         writer.add_expert_count(shape.experts)
         writer.add_expert_used_count(shape.chosen_experts)
         writer.add_expert_feed_forward_length(shape.mlp)
+    if shape.delta_heads:
+        _add_delta_keys(writer, shape)
     _add_vocabulary(writer)
     for name, size in tensor_sizes(shape, layers).items():
         stored = quant_shape_to_byte_shape(size, types[name])
@@ -177,6 +229,18 @@ def _write_header(file: Path, shape: Shape, layers: int, types: Mapping[str, Typ
     writer.write_kv_data_to_file()
     writer.write_ti_data_to_file()
     return writer
+
+
+def _add_delta_keys(writer: GGUFWriter, shape: Shape) -> None:
+    writer.add_rope_dimension_count(shape.head_size // 4)
+    writer.add_rope_dimension_sections([11, 11, 10, 0])
+    writer.add_ssm_conv_kernel(_DELTA_TAPS)
+    writer.add_ssm_state_size(_DELTA_SIZE)
+    writer.add_ssm_group_count(_DELTA_KEY_HEADS)
+    writer.add_ssm_time_step_rank(shape.delta_heads)
+    writer.add_ssm_inner_size(shape.delta_heads * _DELTA_SIZE)
+    if shape.experts:
+        writer.add_expert_shared_feed_forward_length(shape.mlp)
 
 
 def _add_vocabulary(writer: GGUFWriter) -> None:
@@ -212,6 +276,10 @@ def _float_tensor(
 ) -> NDArray[np.float32]:
     if "gate_inp" in name:
         return random.normal(0, _DEVIATION, size).astype(np.float32)
+    if "conv1d" in name:
+        return random.normal(0, 0.5, size).astype(np.float32)
+    if name.endswith("ssm_a"):  # Decay rates, from a memory of one token to one of a thousand.
+        return -np.geomspace(1e-3, 1, size[0], dtype=np.float32)
     if "output_norm" in name:  # With these signs, a tied head does not just repeat its input.
         return random.choice(np.array([-1, 1], np.float32), size)
     # Strong random attention makes all tokens alike, and they would choose the same experts.

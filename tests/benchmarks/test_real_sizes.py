@@ -75,6 +75,26 @@ def test_a_shape_has_the_weights_that_transformers_gives_it(name, model_type):
     assert sum(map(math.prod, shapes.tensor_sizes(shape, 2).values())) == expected
 
 
+@pytest.mark.parametrize(
+    ("name", "model_type"), [("qwen3.5", "qwen3_5_text"), ("qwen3.5-moe", "qwen3_5_moe_text")]
+)
+def test_so_has_a_shape_with_the_delta_rule(name, model_type):
+    shape = shapes.SHAPES[name]
+    config = AutoConfig.for_model(
+        model_type,
+        hidden_size=shape.hidden,
+        num_hidden_layers=4,
+        vocab_size=shapes.VOCABULARY,
+        intermediate_size=shape.mlp,
+        num_attention_heads=shape.heads,
+        linear_num_value_heads=shape.delta_heads,
+        tie_word_embeddings=True,
+    )
+    with torch.device("meta"):
+        expected = AutoModelForCausalLM.from_config(config).num_parameters()
+    assert sum(map(math.prod, shapes.tensor_sizes(shape, 4).values())) == expected
+
+
 @torch.no_grad()
 def test_a_padded_model_computes_the_same_function(tiny_llama, tmp_path):
     write_padded(tiny_llama, tmp_path / "padded")
