@@ -25,7 +25,7 @@ def attend(
     queries: tl.tensor, key_pages: tl.tensor, value_pages: tl.tensor,
     out: tl.tensor, parts: tl.tensor, counters: tl.tensor,
     query_starts: tl.tensor, seq_lens: tl.tensor, block_tables: tl.tensor,
-    lookahead: tl.tensor, sinks: tl.tensor, slots: tl.tensor,
+    lookahead: tl.tensor, sinks: tl.tensor, slots: tl.tensor, bias: tl.tensor,
     tokens: tl.tensor, seqs: tl.tensor, fewest_queries: tl.tensor, most_queries: tl.tensor,
     shares: tl.tensor, room: tl.tensor,
     table_stride: tl.tensor, query_stride: tl.tensor, query_head_stride: tl.tensor,
@@ -33,7 +33,7 @@ def attend(
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, PAGE: tl.constexpr,
     HEAD: tl.constexpr, VALUE: tl.constexpr, WIDTH: tl.constexpr, REST_WIDTH: tl.constexpr,
     CAUSAL: tl.constexpr, WINDOW: tl.constexpr, CHUNK: tl.constexpr, CAP_LOG2: tl.constexpr,
-    TOP_K: tl.constexpr, PARTIAL: tl.constexpr, INVARIANT: tl.constexpr,
+    BIAS_REACH: tl.constexpr, TOP_K: tl.constexpr, PARTIAL: tl.constexpr, INVARIANT: tl.constexpr,
     SEQS: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr,
     MERGE_ROWS: tl.constexpr, MERGE_PARTS: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -140,6 +140,11 @@ def attend(
                     key_rest = tl.load(key_pages + at + rest, held[:, None] & (rest < HEAD), 0.0)
                     key_rest = tl.trans(key_rest.to(query.dtype))
                     score = tl.dot(query_rest, key_rest, score, input_precision="ieee")
+                if bias is not None:
+                    away = (first_key + lane)[None, :] - own[:, None]
+                    away = tl.minimum(tl.maximum(away, -BIAS_REACH), BIAS_REACH)
+                    middle = bias + head[:, None] * (2 * BIAS_REACH + 1) + BIAS_REACH
+                    score += tl.load(middle + away) * (1.4426950408889634 / scale_log2)
                 if CAP_LOG2 > 0:  # tanh, in units of the cap.
                     score = 2 * tl.sigmoid(score * (scale_log2 * (2 / CAP_LOG2))) - 1
                     factor = CAP_LOG2
@@ -243,6 +248,8 @@ def _visible(
     first, last = own * 0, own if CAUSAL else own * 0 + length - 1
     if WINDOW:
         first = tl.maximum(own + 1 - WINDOW, 0)
+        if not CAUSAL:
+            last = tl.minimum(last, own + WINDOW - 1)
     if CHUNK:
         first = tl.maximum(first, own // CHUNK * CHUNK)
         last = tl.minimum(last, own // CHUNK * CHUNK + CHUNK - 1)

@@ -31,6 +31,7 @@ class TritonBackend(AttentionBackend):
     features = (
         _PAGES | _MASKS | {"fp8_kv", "sinks", "lookahead", "partial"}
         | {"encoder", "indexer", "conv", "ssm", "delta"}
+        | {"encoder_window", "distance_bias"}
     )  # fmt: skip
 
     def refusal(self, spec: AttentionSpec, device: Device) -> str | None:

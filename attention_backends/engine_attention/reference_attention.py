@@ -50,6 +50,19 @@ class ReferenceAttention(Attention):
         sinks: Tensor | None = None,
         selected: Tensor | None = None,
     ) -> Tensor:
+        return self._attend(layer, queries, sinks, selected, None)
+
+    def forward_with_bias(self, layer: int, queries: Tensor, bias: Tensor) -> Tensor:
+        return self._attend(layer, queries, None, None, bias)
+
+    def _attend(
+        self,
+        layer: int,
+        queries: Tensor,
+        sinks: Tensor | None,
+        selected: Tensor | None,
+        bias: Tensor | None,
+    ) -> Tensor:
         spec = self.spec
         size = spec.value_size or spec.head_size
         output = queries.new_zeros(*queries.shape[:2], size + spec.partial, dtype=torch.float32)
@@ -57,6 +70,10 @@ class ReferenceAttention(Attention):
             if selected is not None:
                 visible = visible & (selected[rows, :, None] == positions).any(dim=1)
             scores = self._scores(queries[rows], stored)
+            if bias is not None:  # An encoder's queries are at all of the positions.
+                reach = bias.shape[1] // 2
+                places = (positions - positions[:, None]).clamp(-reach, reach) + reach
+                scores = scores + bias[:, places].view(scores.shape)
             if spec.soft_cap:
                 scores = spec.soft_cap * (scores / spec.soft_cap).tanh()
             scores = scores.masked_fill(~visible, -torch.inf)
@@ -104,6 +121,8 @@ class ReferenceAttention(Attention):
             visible = held & ((positions <= last) | (spec.kind == "encoder"))
             if spec.window:
                 visible &= positions > own - spec.window
+            if spec.window and spec.kind == "encoder":
+                visible &= positions < own + spec.window
             if spec.chunk:
                 visible &= positions // spec.chunk == own // spec.chunk
             stored = stored.view(self._dtype).float().where(held[:, None, None, None], 0)

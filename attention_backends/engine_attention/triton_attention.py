@@ -38,6 +38,9 @@ class TritonAttention(PagedAttention):
         slots = None if selected is None else find_slots(self.batch, selected, self.block_size)
         return triton_attend(self, self.batch, layer, queries, sinks, slots)
 
+    def forward_with_bias(self, layer: int, queries: Tensor, bias: Tensor) -> Tensor:
+        return triton_attend(self, self.batch, layer, queries, bias=bias.contiguous())
+
 
 @dataclass(frozen=True)
 class _Call:
@@ -48,6 +51,7 @@ class _Call:
     sinks: Tensor | None
     slots: Tensor | None
     out: Tensor
+    bias: Tensor | None
 
 
 def triton_attend(
@@ -57,13 +61,15 @@ def triton_attend(
     queries: Tensor,
     sinks: Tensor | None = None,
     slots: Tensor | None = None,
+    bias: Tensor | None = None,
 ) -> Tensor:
     """Attend over pages that are HND, or have one head. `slots` are each token's only keys.
 
     It is one launch, or two where prompts have a tile that would be too tall for the decodes.
     """
     spec, bucket = cache.spec, batch.bucket
-    call = _Call(batch.device, queries, *cache.pages(layer), sinks, slots, _result(cache, queries))
+    out = _result(cache, queries)
+    call = _Call(batch.device, queries, *cache.pages(layer), sinks, slots, out, bias)
     group, row = spec.num_heads // spec.num_kv_heads, spec.num_heads * spec.head_size
     tiles = tiles_for(cache.gpu, queries.dtype, spec, cache.tuner.invariant)
     few = max(tiles.general.rows // group, 1)
@@ -100,7 +106,7 @@ def _tuned(
     @once
     def example() -> _Call:
         arrays, rows, keys, values = example_step(cache, dtype, seqs, queries)
-        return _Call(arrays, rows, keys, values, call.sinks, None, _result(cache, rows))
+        return _Call(arrays, rows, keys, values, call.sinks, None, _result(cache, rows), call.bias)
 
     def launch(tile: Tile) -> None:
         with building:
@@ -137,14 +143,14 @@ def _launch(
         queries, call.keys, None if cache.keys_only else call.values,
         call.out, queries.new_empty(parts, dtype=torch.float32), cache.counters,
         arrays.query_starts, arrays.seq_lens, arrays.block_tables,
-        arrays.lookahead if spec.lookahead else None, call.sinks, call.slots,
+        arrays.lookahead if spec.lookahead else None, call.sinks, call.slots, call.bias,
         tokens, seqs, fewest, most, shares, room,
         arrays.block_tables.stride(0), *queries.stride()[:2],
         spec.scale * _LOG2_E, PAGE_STRIDE=call.keys.stride(0),
         KV_HEADS=spec.num_kv_heads, GROUP=group, PAGE=cache.block_size,
         HEAD=head_size, VALUE=size, WIDTH=width, REST_WIDTH=width_of(head_size - size),
         CAUSAL=spec.kind != "encoder", WINDOW=spec.window or 0, CHUNK=spec.chunk or 0,
-        CAP_LOG2=(spec.soft_cap or 0) * _LOG2_E,
+        CAP_LOG2=(spec.soft_cap or 0) * _LOG2_E, BIAS_REACH=spec.bias_reach or 0,
         TOP_K=0 if call.slots is None else call.slots.shape[1],
         PARTIAL=int(spec.partial), INVARIANT=invariant,
         SEQS=max(triton.next_power_of_2(seqs), 256), ROWS=tile.rows, KEYS=tile.keys,

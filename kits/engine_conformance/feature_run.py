@@ -46,6 +46,8 @@ def feature_specs(dtype: DType) -> dict[str, AttentionSpec]:
         "lookahead": replace(plain, lookahead=True),
         "partial": replace(plain, partial=True),
         "encoder": replace(plain, kind="encoder", num_kv_heads=4),
+        "encoder_window": replace(plain, kind="encoder", num_kv_heads=4, window=11),
+        "distance_bias": replace(plain, kind="encoder", num_kv_heads=4, bias_reach=40),
         "mla": mla,
         "sparse": replace(mla, top_k=7),
         "indexer": replace(plain, kind="indexer", num_kv_heads=1, top_k=7, scale=0.125),
@@ -205,6 +207,9 @@ class FeatureRun:
             both("write_kv", keys, keys if spec.kind in ("mla", "indexer") else rows(groups, size))
             if spec.kind == "indexer":
                 got, want = both("select_keys", rows(heads, size), rows(heads))
+            elif spec.bias_reach:
+                bias = 2 * torch.randn(heads, 2 * spec.bias_reach + 1, generator=self._random)
+                got, want = both("attend_with_bias", 2 * rows(heads, size), bias=bias)
             else:
                 sinks = torch.linspace(-1, 4, heads) if spec.sinks else None
                 selected = self._selected(positions, spec.top_k) if spec.top_k else None

@@ -143,6 +143,9 @@ class Comparison:
                 each.fill_(torch.nan)
             if spec.kind == "indexer":
                 return attention.select(1, queries, weights)
+            if spec.bias_reach:
+                bias = torch.arange(heads * (2 * spec.bias_reach + 1)).view(heads, -1).sin()
+                return attention.forward_with_bias(1, queries, 2 * bias)
             if sinks is None and selected is None:
                 return attention.forward(1, queries)
             return attention.forward(1, queries, sinks, selected)

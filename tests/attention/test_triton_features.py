@@ -44,6 +44,9 @@ def named(changes):
         MLA | {"partial": True},
         CONV | {"block_copies": True},
         slow(window=9, lookahead=True, num_heads=4, num_kv_heads=2, dtype="bfloat16"),
+        slow(kind="encoder", window=6),
+        slow(kind="encoder", bias_reach=7),
+        slow(head_size=512, num_heads=8),  # Gemma 4's full layers.
         slow(partial=True, sinks=True, shared_pages=False, block_copies=True),
         slow(**MLA, num_heads=20, dtype="bfloat16", kv_dtype="fp8", block_copies=True),
         slow(**MLA, top_k=18, partial=True),

@@ -52,6 +52,8 @@ FAULTS = {
     "lookahead": with_arrays(lambda arrays: replace(arrays, lookahead=None)),
     "partial": with_arrays(lambda a: replace(a, block_tables=abs(a.block_tables))),
     "encoder": respec(kind="standard"),
+    "encoder_window": respec(window=12),
+    "distance_bias": around("forward_with_bias", lambda run, i, q, bias: run(i, q, bias.flip(1))),
     "mla": respec(scale=576**-0.5),
     "sparse": around("forward", lambda forward, layer, q, **_: forward(layer, q)),
     "indexer": around("select", lambda select, layer, q, weights: select(layer, q, weights.abs())),

@@ -22,6 +22,8 @@ SPECS = {
     "chunk": replace(BASE, chunk=100, head_size=33),
     "lookahead": replace(BASE, lookahead=True, window=90),
     "encoder": replace(BASE, kind="encoder", num_kv_heads=6, head_size=32),
+    "encoder window": replace(BASE, kind="encoder", window=65),
+    "encoder bias": replace(BASE, kind="encoder", bias_reach=128),
     "partial": replace(BASE, partial=True),
     "partial window": replace(BASE, partial=True, window=20),
     "mla": MLA,
@@ -77,6 +79,9 @@ def compute(attention, arguments):
     attention.write(1, keys, keys if spec.kind in ("mla", "indexer") else values)
     if spec.kind == "indexer":
         return attention.select(1, queries, *more)
+    if spec.bias_reach:
+        bias = torch.arange(spec.num_heads * (2 * spec.bias_reach + 1)).view(spec.num_heads, -1)
+        return attention.forward_with_bias(1, queries, 2 * bias.sin())
     sinks = constants[-spec.num_heads :] if spec.sinks else None
     return attention.forward(1, queries, sinks, more[0] if more else None)
 

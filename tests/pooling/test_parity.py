@@ -12,6 +12,7 @@ from tests.support.models import real_folder
 from tests.support.pooling import (
     CLASSIFIER,
     EMBEDDER,
+    MODERN,
     RERANKER,
     TEXTS,
     embeddings,
@@ -21,6 +22,8 @@ from tests.support.pooling import (
 
 LONG = "Many more words than the model has positions for. " * 70
 QUERY = "Was the film any good?"
+BIASED = dict.fromkeys(("norm_bias", "attention_bias", "mlp_bias", "classifier_bias"), True)
+BIASED |= {"classifier_pooling": "mean", "classifier_activation": "silu"}
 
 
 def load(model, **settings):
@@ -58,6 +61,34 @@ def test_minilm_matches_sentence_transformers():
 
 
 @pytest.mark.slow
+def test_mpnet_matches_sentence_transformers():
+    name, texts = "sentence-transformers/all-mpnet-base-v2", [*TEXTS[:2], LONG]
+    with load(name) as llm:
+        assert "each step replayed in one native call" in llm.notes["kernels"]
+        ours = embeddings(llm.embed(texts, truncate_prompt_tokens=-1))
+        assert embeddings(llm.embed(texts[1])) == [ours[1]]
+    assert_allclose(ours, reference(real_folder(name)).encode(texts), atol=1e-4, rtol=0)
+
+
+@pytest.mark.slow
+def test_modernbert_embeds_long_texts_with_the_keys_of_its_first_release(tmp_path):
+    folder = save_tiny(tmp_path, "ModernBertForMaskedLM", **MODERN, max_position_embeddings=600)
+    config = json.loads((folder / "config.json").read_text())
+    del config["layer_types"], config["rope_parameters"]
+    config |= {
+        "global_attn_every_n_layers": 2,
+        "global_rope_theta": 500.0,
+        "local_rope_theta": 50.0,
+    }
+    (folder / "config.json").write_text(json.dumps(config | {"local_attention": 128}))
+    write_modules(folder, Pooling={"word_embedding_dimension": 32, "pooling_mode": "mean"})
+    with load(folder) as llm:
+        assert "each step replayed in one native call" in llm.notes["kernels"]
+        ours = embeddings(llm.embed([*TEXTS, LONG], truncate_prompt_tokens=-1))
+    assert_allclose(ours, reference(folder).encode([*TEXTS, LONG]), atol=1e-4, rtol=0)
+
+
+@pytest.mark.slow
 def test_the_reranker_matches_sentence_transformers():
     from sentence_transformers import CrossEncoder
 
@@ -88,6 +119,9 @@ def test_the_sentiment_model_matches_transformers():
         ("Roberta", {"num_labels": 3, "type_vocab_size": 1}),
         ("XLMRoberta", {"num_labels": 1}),
         ("Camembert", {}),
+        ("MPNet", {}),
+        ("ModernBert", MODERN),
+        pytest.param("ModernBert", MODERN | BIASED, marks=pytest.mark.slow),
         ("Llama", {"pad_token_id": 102}),  # Texts end in it, so the token before is pooled.
     ],
 )

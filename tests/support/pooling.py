@@ -17,6 +17,10 @@ TEXTS = [
     "The film drags on, and on, and never finds a reason to exist. " * 3,
     "  padded\r\nwith\tspace ",
 ]
+MODERN = {"num_hidden_layers": 3, "local_attention": 10, "pad_token_id": 0}
+MODERN |= dict.fromkeys(("bos_token_id", "cls_token_id"), 101)
+MODERN |= dict.fromkeys(("eos_token_id", "sep_token_id"), 102)
+"""For a tiny ModernBERT with MiniLM's tokenizer."""
 _SIZES = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2}
 
 

@@ -31,6 +31,10 @@ from tests.support.stored_weights import random_stored
 from tools.gpu_check.shapes import LAYERS
 
 _EXPERT = (1536, 2048), (2048, 768)
+ENCODERS = {
+    "modernbert": (12, 12, 64, {"kind": "encoder", "window": 65}),
+    "mpnet": (12, 12, 64, {"kind": "encoder", "bias_reach": 128}),
+}
 META = torch.device("meta")
 DEVICE = SimpleNamespace(
     torch_device=META, largest_allocation=None, upload=lambda source, target: None
@@ -63,7 +67,7 @@ def attention(dtype, kv_dtype, heads, kv_heads, head_size, mode=None):
 
 
 def layer(dtype, name):
-    heads, groups, size, rest = LAYERS[name]
+    heads, groups, size, rest = (LAYERS | ENCODERS)[name]
     spec = AttentionSpec(1, heads, groups, size, 0.1, dtype, dtype, **rest)
     cache, dtype, wide = TritonBackend().create(spec, DEVICE), getattr(torch, dtype), torch.float32
     cache.share(empty(1000, cache.block_bytes + 256, dtype=torch.uint8)[:, 256:])
@@ -87,6 +91,9 @@ def layer(dtype, name):
                 cache.delta_rule(0, keys, keys, queries, logs, empty(rows, heads, dtype=wide))
         elif spec.kind == "indexer":
             cache.select(0, queries, empty(rows, heads, dtype=dtype))
+        elif spec.bias_reach:
+            cache.write(0, keys, keys)
+            cache.forward_with_bias(0, queries, empty(heads, 2 * spec.bias_reach + 1, dtype=wide))
         else:
             cache.write(0, keys, keys)
             sinks = empty(heads, dtype=wide) if spec.sinks else None

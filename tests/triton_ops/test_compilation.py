@@ -81,6 +81,12 @@ def test_attention_fits_a_t4_and_a_desktop_card(pytestconfig, target):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("target", SMALLER_GPUS)
+def test_gemma_4s_widest_heads_fit_them_too(pytestconfig, target):
+    check(target, [f"attention:{SMALLER_GPUS[target]}:16:2:512"], pytestconfig.rootpath)
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("target", [name for name in SHARED_MEMORY if name not in SMALLER_GPUS])
 def test_every_kernel_of_an_8b_model(pytestconfig, target):
     workloads = [
@@ -100,7 +106,7 @@ def test_every_kernel_of_an_8b_model(pytestconfig, target):
 @pytest.mark.slow
 @pytest.mark.parametrize("target", ["sm_90", "gfx942"])
 def test_every_other_kind_of_layer_at_a_real_models_shape(pytestconfig, target):
-    workloads = [f"layer:bfloat16:{name}" for name in LAYERS]
+    workloads = [f"layer:bfloat16:{name}" for name in (*LAYERS, "modernbert", "mpnet")]
     check(target, workloads, pytestconfig.rootpath)
 
 

@@ -104,6 +104,7 @@ SHAPES = {
 LAYERS: dict[str, tuple[int, int, int, dict[str, Any]]] = {
     "gpt-oss": (64, 8, 64, {"window": 128, "sinks": True}),
     "gemma": (16, 8, 256, {"window": 1024, "soft_cap": 50.0, "lookahead": True}),
+    "gemma-4": (16, 2, 512, {}),
     "partial": (40, 8, 128, {"chunk": 8192, "partial": True}),
     "encoder": (12, 12, 64, {"kind": "encoder"}),
     "mla": (128, 1, 576, {"kind": "mla", "value_size": 512}),

@@ -43,6 +43,7 @@ class PoolingProcessor:
         params: PoolingParams | None,
         truncate: int | None,
     ) -> None:
+        instructed = task == "score" and processor.pairs and processor.pairs.takes_instruction
         if task == "score" and processor.spec.task != "generate":
             task = processor.spec.task
         processor.require(task)
@@ -62,6 +63,12 @@ class PoolingProcessor:
             raise RequestError(
                 f"`truncate_prompt_tokens` must be at most {processor.context:,}, or -1 for that.",
                 "truncate_prompt_tokens",
+            )
+        if params.instruction and not instructed:
+            raise RequestError(
+                "The model has no place for an `instruction`. Put it in the text, or use "
+                "`prompt_name`.",
+                "instruction",
             )
         if params.prompt_name not in (None, *self._pooling.prompts):
             known = f"Use {' or '.join(map(ascii, self._pooling.prompts))}"
@@ -96,8 +103,14 @@ class PoolingProcessor:
             )
         times = len(documents) if len(queries) == 1 else 1
         if labels:
+            pairs: list[dict[str, Any]]
             pairs = [{"prompt": pair} for pair in zip(queries * times, documents, strict=True)]
-            requests = self._requests(pairs, self._prefix())
+            prefix = self._prefix()
+            if prompts := self._processor.pairs:
+                instruction, cut = self._params.instruction or prefix, self._cut()
+                each = (prompts.tokens(pair["prompt"], instruction, *cut) for pair in pairs)
+                pairs, prefix = [{"prompt_token_ids": ids} for ids in each], ""
+            requests = self._requests(pairs, prefix)
             return self._call(requests, lambda x: ScoringOutput(score=x[0]))
         left = self._requests(_parts(queries), self._prefix("query"), "Query")
         right = self._requests(_parts(documents), self._prefix("document", "passage", "corpus"))
@@ -151,9 +164,13 @@ class PoolingProcessor:
             requests.append(Request(processor.new_id(), None, ids, params, None, choices))
         return requests
 
+    def _cut(self) -> tuple[int, bool]:
+        """The most tokens in an input, and whether a longer one is cut."""
+        cut = self._params.truncate_prompt_tokens
+        return self._processor.context if cut in (None, -1) else int(cut or 0), bool(cut)
+
     def _tokenize(self, inputs: SequenceOf[Mapping[str, Any]], prefix: str) -> list[Tokens]:
-        processor, cut = self._processor, self._params.truncate_prompt_tokens
-        limit = processor.context if cut in (None, -1) else int(cut or 0)
+        processor, (limit, cut) = self._processor, self._cut()
         found: dict[int, Tokens] = {}
         texts: dict[bool, dict[int, Text]] = {True: {}, False: {}}  # By `add_special_tokens`.
         for index, parts in enumerate(inputs):
@@ -170,7 +187,7 @@ class PoolingProcessor:
                 continue
             if processor.tokenizer is None:
                 raise needs_tokenizer("prompt")
-            tokens = tokenize_texts(processor.tokenizer, batch.values(), special, limit, bool(cut))
+            tokens = tokenize_texts(processor.tokenizer, batch.values(), special, limit, cut)
             found.update(zip(batch, tokens, strict=True))
         typed = getattr(self._spec.body, "token_types", 0) > 1
         return [found[i] if typed else Tokens(found[i].ids, None) for i in range(len(inputs))]

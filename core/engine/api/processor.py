@@ -17,10 +17,12 @@ from engine.inputs.chat_template import load_chat_template
 from engine.inputs.context_limit import ContextLimit
 from engine.inputs.errors import PromptTooLongError, RequestError, needs_tokenizer
 from engine.inputs.image_prompts import ImagePrompts, listed_images
+from engine.inputs.pair_prompts import PairPrompts, pair_prompts
 from engine.inputs.params import SamplingParams
 from engine.inputs.prompts import Prompt, cache_salt, prompt_parts
 from engine.inputs.sampling_defaults import NEUTRAL, SamplingDefaults
 from engine.inputs.tokenizer import ModelTokenizer, unquoted
+from engine.models.decoder.pooling import PoolingSpec
 from engine.models.decoder.vision import VisionSpec
 from engine.models.lora.peft_files import adapter_paths
 from engine.models.registry import model_spec
@@ -63,6 +65,10 @@ class InputProcessor:
         self.images: ImagePrompts | None = None
         if isinstance(spec, VisionSpec) and tokenizer:
             self.images = ImagePrompts(spec, tokenizer, config)
+        self.pairs: PairPrompts | None = None
+        if isinstance(spec, PoolingSpec) and spec.pooling.chat_pairs and tokenizer:
+            template = load_chat_template(checkpoint, tokenizer.named_tokens, config.chat_template)
+            self.pairs = pair_prompts(spec.pooling, tokenizer, template)
         self._adapters = list(adapter_paths(config))
         self._vocab_size = spec.vocab_size
         self._seeds = random.Random(config.seed)

@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 _NO_KERNEL = (
     *("narrow", "reshape", "write_kv", "attend", "select_keys", "convolve", "scan"),
     *("delta_rule", "all_reduce", "all_gather"),
+    "attend_with_bias",
 )
 
 

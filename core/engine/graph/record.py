@@ -70,7 +70,7 @@ def _result_of(op: str, args: Mapping[str, Any], activations: torch.dtype) -> An
     match op:
         case "write_kv":
             return None
-        case "attend":
+        case "attend" | "attend_with_bias":
             spec, queries = args["attention"].spec, args["queries"]
             result = _like(queries, width=(spec.value_size or spec.head_size) + spec.partial)
             return replace(result, dtype=torch.float32) if spec.partial else result

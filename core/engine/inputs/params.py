@@ -221,6 +221,8 @@ class PoolingParams:
     """Which of the model's own prompts, such as "query", to put in front of each text."""
     cache_salt: str | None = None
     """For every input that has none of its own, as those of `score` cannot."""
+    instruction: str | None = None
+    """What a reranker is to judge by, if its prompt has a place for that."""
 
     def __post_init__(self) -> None:
         for name, also in (("dimensions", None), ("truncate_prompt_tokens", -1)):
@@ -231,5 +233,6 @@ class PoolingParams:
                 raise RequestError(f"`{name}` must be a whole number above 0{rest}.", name)
         if not isinstance(self.use_activation, bool):
             raise RequestError("`use_activation` must be true or false.", "use_activation")
-        if not isinstance(self.prompt_name, str | None):
-            raise RequestError("`prompt_name` must be a string.", "prompt_name")
+        for name in ("prompt_name", "instruction"):
+            if not isinstance(getattr(self, name), str | None):
+                raise RequestError(f"`{name}` must be a string.", name)

@@ -29,21 +29,25 @@ def tokenize_texts(
     return results
 
 
-def _cut(tokens: Tokens, encoding: Any, limit: int) -> Tokens:
-    """The longer text of a pair loses tokens first, as in the `tokenizers` library."""
-    if len(tokens.ids) <= limit:
-        return tokens
-    owners = encoding.sequence_ids  # None for a special token that was added.
-    if (room := limit - owners.count(None)) < 1:
+def shares(lengths: list[int], limit: int, added: int) -> list[int]:
+    """How many tokens each text of a pair may keep, beside so many `added` ones. The longer loses
+    first, as in the `tokenizers` library."""
+    if (room := limit - added) < 1:
         raise RequestError(
-            f"`truncate_prompt_tokens` must leave room for a text beside its {limit - room} "
+            f"`truncate_prompt_tokens` must leave room for a text beside its {added} "
             "special tokens.",
             "truncate_prompt_tokens",
         )
-    left = [owners.count(0), owners.count(1)]
-    shorter = int(left[1] < left[0])
-    left[shorter] = min(left[shorter], room // 2)
-    left[1 - shorter] = room - left[shorter]
+    shorter = int(lengths[1] < lengths[0])
+    kept = min(lengths[shorter], room // 2)
+    return [room - kept, kept] if shorter else [kept, room - kept]
+
+
+def _cut(tokens: Tokens, encoding: Any, limit: int) -> Tokens:
+    if len(tokens.ids) <= limit:
+        return tokens
+    owners = encoding.sequence_ids  # None for a special token that was added.
+    left = shares([owners.count(0), owners.count(1)], limit, owners.count(None))
     kept = []
     for index, owner in enumerate(owners):
         if owner is not None:

@@ -55,7 +55,7 @@ class AttentionSpec:
     """Which of a device's priority lists applies."""
     window: int | None = None
     """A query sees this many positions, its own being the last. Blocks before the first that the
-    step can see may belong to others by now."""
+    step can see may belong to others by now. In an encoder it sees as far ahead as behind."""
     chunk: int | None = None
     """A query sees only positions with its own `position // chunk`. Earlier blocks go likewise."""
     soft_cap: float | None = None
@@ -64,6 +64,9 @@ class AttentionSpec:
     """Its layers pass `sinks` to `forward`."""
     lookahead: bool = False
     """Some queries also see later tokens of the step: see `BatchArrays.lookahead`."""
+    bias_reach: int | None = None
+    """For an encoder whose layers call `forward_with_bias`: the distance from which on all keys on
+    one side of a query have the same bias."""
     value_size: int | None = None
     """For mla."""
     top_k: int | None = None
@@ -95,12 +98,15 @@ class AttentionSpec:
         """What a backend must list in order to be asked: the kind, unless it is "standard"; the
         name of each of `window`, `chunk`, `soft_cap`, `sinks`, `lookahead`, `partial`,
         `shared_pages` and `block_copies` that is set; "gqa" if standard or encoder layers have
-        fewer KV heads than heads; "fp8_kv"; and "sparse" for mla with `top_k`."""
+        fewer KV heads than heads; "fp8_kv"; "sparse" for mla with `top_k`; "encoder_window"; and
+        "distance_bias" with `bias_reach`."""
         needs = {
             self.kind: self.kind != "standard",
             "gqa": self.kind in ("standard", "encoder") and self.num_heads != self.num_kv_heads,
             "fp8_kv": self.kv_dtype == "fp8",
             "window": self.window,
+            "encoder_window": self.kind == "encoder" and self.window,
+            "distance_bias": self.bias_reach,
             "chunk": self.chunk,
             "soft_cap": self.soft_cap,
             "sinks": self.sinks,
@@ -224,6 +230,11 @@ class Attention(ABC):
         each head, whose value is zero. `selected` is what an indexer's `select` gave: a query sees
         those positions and no others.
         """
+        raise NotImplementedError
+
+    def forward_with_bias(self, layer: int, queries: Tensor, bias: Tensor) -> Tensor:
+        """`forward`, with a number added to each scaled score. `bias` is float32
+        [heads, 2 * bias_reach + 1], for keys from `bias_reach` before the query to as far after."""
         raise NotImplementedError
 
     def select(self, layer: int, queries: Tensor, weights: Tensor) -> Tensor:

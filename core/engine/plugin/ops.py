@@ -37,6 +37,7 @@ PRIMITIVES = (
     *("narrow", "reshape", "top_k", "gather", "segment_linear"),
     *("write_kv", "attend", "select_keys", "convolve", "scan", "delta_rule"),
     *("all_reduce", "all_gather"),
+    "attend_with_bias",
 )
 COMPOSITES = (
     *("rms_norm", "add_rms_norm", "layer_norm", "gated_act", "rope", "rope_write_kv"),
@@ -222,6 +223,12 @@ class Ops(SamplingOps):
         return attention.forward(
             layer, queries, **{k: v for k, v in extras.items() if v is not None}
         )
+
+    def attend_with_bias(
+        self, queries: Tensor, bias: Tensor, attention: Attention, layer: int
+    ) -> Tensor:
+        """`Attention.forward_with_bias`."""
+        return attention.forward_with_bias(layer, queries, bias)
 
     def select_keys(
         self, queries: Tensor, weights: Tensor, attention: Attention, layer: int

@@ -10,6 +10,7 @@ from numpy import ndarray
 from torch import Tensor
 
 from engine.models.builder.parts import Output
+from engine.models.builder.rows import Rows
 from engine.models.decoder.pooling import Mode, PoolingModel
 from engine.plugin import Device, DType, Ops, Pending, StepOutput, StepPlan, as_tensor
 from engine.worker.buffers import uploaded
@@ -35,8 +36,8 @@ class Pooler:
         self._ops = ops
         self._spec = model.spec
         self._dense = [
-            (ops.pack(weight.value.cpu(), dtype), bias.value if bias else None, layer.activation)
-            for (weight, bias), layer in zip(model.dense, model.spec.pooling.dense, strict=True)
+            (ops.pack(built.weight.value.cpu(), dtype), built, layer.activation)
+            for built, layer in zip(model.dense, model.spec.pooling.dense, strict=True)
         ]
 
     def describe(self) -> str:
@@ -51,9 +52,11 @@ class Pooler:
             x = torch.cat([self._pool(mode, plan, states) for mode in self._spec.pooling.modes], 1)
         else:
             x = as_tensor(outputs["last_hidden"][:rows]).clone()
-        for weight, bias, activation in self._dense:
+        for weight, layer, activation in self._dense:
+            bias = layer.bias.value if layer.bias else None
             x = self._ops.linear(x.to(self._ops.dtype), weight, bias)
             x = self._ops.unary(activation, x) if activation else x
+            x = layer.norm(Rows(self._ops, {}), x) if layer.norm else x
         return _PendingVectors(self._device.fetch(x.float()))
 
     def _pool(self, mode: Mode, plan: StepPlan, states: Tensor) -> Tensor:

@@ -217,6 +217,7 @@ class Program:
         scoring: Scoring,
         sinks: Rows,
         selected: Rows,
+        bias: Rows,
         out: Rows,
         /,
     ) -> None: ...

@@ -63,6 +63,9 @@ class CpuAttention(Attention):
         result = self._ops.attend(queries.float(), self, layer, sinks, selected)
         return result if self.spec.partial else result.to(queries.dtype)
 
+    def forward_with_bias(self, layer: int, queries: Tensor, bias: Tensor) -> Tensor:
+        return self._ops.attend_with_bias(queries.float(), bias, self, layer).to(queries.dtype)
+
     def select(self, layer: int, queries: Tensor, weights: Tensor) -> Tensor:
         return self._ops.select_keys(queries.float(), weights.float(), self, layer)
 

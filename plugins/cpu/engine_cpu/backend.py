@@ -19,6 +19,7 @@ class CpuBackend(AttentionBackend):
         {"gqa", "window", "chunk", "soft_cap", "sinks", "lookahead", "sparse", "partial"}
         | {"encoder", "mla", "indexer", "conv", "ssm", "delta"}
         | {"shared_pages", "block_copies", "fp8_kv"}
+        | {"encoder_window", "distance_bias"}
     )
 
     def refusal(self, spec: AttentionSpec, device: Device) -> str | None:

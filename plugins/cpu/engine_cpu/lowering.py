@@ -94,10 +94,11 @@ class Lowering:
                     rows_of(attention.batch.device.slots) if attention else ABSENT,
                     attention.cache(args["layer"]) if attention else None,
                 )
-            case "attend":
+            case "attend" | "attend_with_bias":
                 out = plain(*outputs) if attention.spec.partial else encoded(*outputs)
                 context = attention.context(args["layer"])
-                program.attend(read("queries"), *context, read("sinks"), read("selected"), out)
+                extras = read("sinks"), read("selected"), read("bias")
+                program.attend(read("queries"), *context, *extras, out)
             case "select_keys":
                 context = attention.context(args["layer"])
                 program.select_keys(read("queries"), read("weights"), *context, plain(*outputs))

@@ -91,7 +91,7 @@ struct KernelSet {
                             Rows slots, std::optional<KvCache> cache);
   // A partial result is not encoded.
   StagePtr (*attend)(Rows queries, KvCache cache, Sequences sequences, Scoring scoring, Rows sinks,
-                     Rows selected, Rows encoded);
+                     Rows selected, Rows bias, Rows encoded);
   StagePtr (*select_keys)(Rows queries, Rows weights, KvCache cache, Sequences sequences,
                           Scoring scoring, Rows out);
   StagePtr (*convolve)(Rows x, Rows taps, States states, Sequences sequences, Rows out);

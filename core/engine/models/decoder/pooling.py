@@ -8,8 +8,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 from engine.models.builder.parts import Constant, Parts
+from engine.models.builder.shard import Shard
 from engine.models.builder.spec import Model, ModelSpec
 from engine.models.checkpoint.stored import Stored
+from engine.models.layers.norm import Norm, NormLayer
 from engine.plugin import EngineError, Limits
 
 if TYPE_CHECKING:
@@ -24,6 +26,20 @@ Squash = Literal["normalize", "softmax", "sigmoid"]
 
 
 @dataclass(frozen=True)
+class Verdict:
+    """A score that is the logit of the token `yes`, less that of `no`."""
+
+    yes: int
+    no: int | None
+    vocab_size: int
+
+    def read(self, head: Stored, read: ReadTensor) -> Tensor:
+        tokens = [self.yes, -1 if self.no is None else self.no]
+        yes, no = replace(head, rows=tokens).read(read).float()
+        return (yes - no)[None]
+
+
+@dataclass(frozen=True)
 class Dense:
     name: str
     inputs: int
@@ -32,15 +48,31 @@ class Dense:
     bias: bool = True
     file: Path | None = None
     """Where its tensors are, if not with the model's."""
+    norm: Norm | None = None
+    """After the activation."""
+    verdict: Verdict | None = None
+    """If its one row is made from the model's head, which `name` then is."""
 
-    def build(self, parts: Parts) -> tuple[Constant, Constant | None]:
+    def build(self, parts: Parts) -> DenseLayer:
         def tensor(stored: Stored) -> Constant:
             if self.file is None:
                 return parts.vector("head", stored)
             return parts.constant("head", partial(_read_apart, self.file, stored))
 
         weight = Stored(f"{self.name}.weight", (self.outputs, self.inputs))
-        return tensor(weight), tensor(weight.bias()) if self.bias else None
+        if self.verdict:
+            rows = replace(weight, shape=(self.verdict.vocab_size, self.inputs))
+            parts.names.add(rows.name)
+            return DenseLayer(parts.constant("head", partial(self.verdict.read, rows)))
+        norm = self.norm.build(parts, self.outputs) if self.norm else None
+        return DenseLayer(tensor(weight), tensor(weight.bias()) if self.bias else None, norm)
+
+
+@dataclass(frozen=True)
+class DenseLayer:
+    weight: Constant
+    bias: Constant | None = None
+    norm: NormLayer | None = None
 
 
 @dataclass(frozen=True)
@@ -61,6 +93,11 @@ class Pooling:
     lower_case: bool = False
     padding: int | None = None
     """A token that does not count as a text's last."""
+    chat_pairs: bool = False
+    """A query and a document may go into the chat template, as messages with those roles."""
+    pair_prompt: str | None = None
+    """Where they go if it has no place for them: at {query} and {document}. There may be an
+    {instruction} too."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -86,6 +123,11 @@ class PoolingSpec(ModelSpec):
         return replace(limits, max_tokens=tokens, whole_prompts=True)
 
     def build(self, parts: Parts) -> Model:
+        if not self.causal and parts.shard != Shard():
+            raise EngineError(
+                "An encoder is not shared out among workers. Use --data-parallel-size in place of "
+                "the other parallel sizes."
+            )
         parts.outputs = ("hidden",) if self.every_token else ("last_hidden",)
         body = self.body.build(parts)
         parts.local = parts.shard.last
@@ -98,7 +140,7 @@ class PoolingSpec(ModelSpec):
 class PoolingModel:
     spec: PoolingSpec
     body: Model
-    dense: tuple[tuple[Constant, Constant | None], ...]
+    dense: tuple[DenseLayer, ...]
 
     def __call__(self, ops: Ops, **inputs: Tensor) -> Any:
         return self.body(ops, **inputs)

@@ -1,27 +1,26 @@
-"""BERT and its kin: DistilBERT, RoBERTa, XLM-RoBERTa and CamemBERT."""
+"""BERT and its kin: DistilBERT, RoBERTa, XLM-RoBERTa, CamemBERT and MPNet."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 from engine.models.builder.parts import Parts
 from engine.models.builder.rows import Rows
-from engine.models.builder.shard import Shard
 from engine.models.builder.spec import Model, ModelSpec
 from engine.models.checkpoint.stored import Stored
-from engine.models.decoder.pooling import Dense
+from engine.models.decoder.pooling import Dense, Pooling
+from engine.models.families import modernbert
 from engine.models.hf_config import HfConfig
-from engine.models.layers.encoder import EncoderLayers, LayerNames
-from engine.plugin import EngineError
+from engine.models.layers.encoder import DistanceBias, EncoderLayers, LayerNames
 
 if TYPE_CHECKING:
     from torch import Tensor
 
     from engine.plugin import Ops
 
-MODEL_TYPES = ("bert", "distilbert", "roberta", "xlm-roberta", "camembert")
+MODEL_TYPES = ("bert", "distilbert", "roberta", "xlm-roberta", "camembert", "mpnet", "modernbert")
 
 _BERT = LayerNames(
     layer="encoder.layer.{}",
@@ -31,6 +30,11 @@ _BERT = LayerNames(
     up="intermediate.dense",
     down="output.dense",
     mlp_norm="output.LayerNorm",
+)
+_MPNET = _BERT._replace(
+    qkv=("attention.attn.q", "attention.attn.k", "attention.attn.v"),
+    out="attention.attn.o",
+    attention_norm="attention.LayerNorm",
 )
 _DISTILBERT = LayerNames(
     layer="transformer.layer.{}",
@@ -48,7 +52,7 @@ _DISTILBERT_KEYS = {
     "intermediate_size": "hidden_dim",
 }
 _RENAMES = (
-    (r"^(bert|distilbert|roberta)\.", ""),
+    (r"^(bert|distilbert|roberta|mpnet)\.", ""),
     (r"LayerNorm\.gamma$", "LayerNorm.weight"),  # TensorFlow's names, in the oldest checkpoints.
     (r"LayerNorm\.beta$", "LayerNorm.bias"),
 )
@@ -66,12 +70,6 @@ class BertSpec(ModelSpec):
     token_types: int
 
     def build(self, parts: Parts) -> Model:
-        if parts.shard != Shard():
-            raise EngineError(
-                "An encoder is not shared out among workers. Use --data-parallel-size in place of "
-                "the other parallel sizes."
-            )
-
         def table(name: str, count: int, first: int = 0) -> Stored:
             shape = (first + count, self.hidden_size)
             return Stored(f"embeddings.{name}_embeddings.weight", shape, range(first, shape[0]))
@@ -101,20 +99,27 @@ class BertSpec(ModelSpec):
         return model
 
 
-def bert_spec(values: Mapping[str, Any]) -> BertSpec:
+def bert_spec(values: Mapping[str, Any]) -> ModelSpec:
     config, kind = HfConfig(values), values["model_type"]
+    if kind == "modernbert":
+        return modernbert.modernbert(config)
     config.require("position_embedding_type", "absolute")
     config.require("is_decoder", False)
     config.require("add_cross_attention", False)
     config.require("auto_map", None)  # The model's own code, which may differ in any way.
     values = {"hidden_act": "gelu", "layer_norm_eps": 1e-12, **values}
-    if distilled := kind == "distilbert":
+    if kind == "distilbert":
         values |= {usual: config.count(own) for usual, own in _DISTILBERT_KEYS.items()}
         values["hidden_act"] = config.text("activation") or "gelu"
-    names = _DISTILBERT if distilled else _BERT
+    names = {"distilbert": _DISTILBERT, "mpnet": _MPNET}.get(kind, _BERT)
     layers = EncoderLayers.read(HfConfig(values), names, norm_first=False)
     # RoBERTa counts positions on from its padding token's id.
     first = 0 if kind in ("bert", "distilbert") else config.count("pad_token_id", 1, least=0) + 1
+    if kind == "mpnet":  # Its padding token is 1, whatever the file says.
+        rows = config.count("relative_attention_num_buckets", 32, least=32)
+        bias = DistanceBias("encoder.relative_attention_bias", rows)
+        first, layers = 2, replace(layers, distance_bias=bias)
+    typed = kind not in ("distilbert", "mpnet")
     return BertSpec(
         vocab_size=config.count("vocab_size"),
         hidden_size=layers.hidden,
@@ -125,13 +130,17 @@ def bert_spec(values: Mapping[str, Any]) -> BertSpec:
         ignored=_IGNORED,
         layers=layers,
         first_position=first,
-        token_types=0 if distilled else config.count("type_vocab_size", 2),
+        token_types=config.count("type_vocab_size", 2) if typed else 0,
     )
 
 
-def classifier(kind: str, hidden: int, labels: int) -> tuple[Dense, Dense]:
-    """The two layers that follow the first token's state."""
+def classifier(config: HfConfig, hidden: int, labels: int) -> Pooling:
+    """How its tokens' states become the logits of its classes."""
+    if (kind := str(config.get("model_type"))) == "modernbert":
+        return modernbert.classifier(config, hidden, labels)
     first = {"bert": "pooler.dense", "distilbert": "pre_classifier"}.get(kind, "classifier.dense")
     last = "classifier" if kind in ("bert", "distilbert") else "classifier.out_proj"
     activation: Any = "relu" if kind == "distilbert" else "tanh"
-    return Dense(first, hidden, hidden, activation), Dense(last, hidden, labels)
+    return Pooling(
+        ("cls",), (Dense(first, hidden, hidden, activation), Dense(last, hidden, labels))
+    )

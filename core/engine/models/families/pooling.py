@@ -7,9 +7,9 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, get_args
 
-from engine.models.builder.spec import ModelSpec
+from engine.models.decoder.decoder import DecoderSpec
 from engine.models.decoder.pooling import Dense, Mode, Pooling, PoolingSpec, Squash
-from engine.models.families import bert
+from engine.models.families import bert, reranker
 from engine.models.families.reading import InnerDecoder
 from engine.models.families.sentence_files import longest_text, read_modules, with_settings
 from engine.models.hf_config import HfConfig
@@ -28,15 +28,19 @@ def pooling_spec(checkpoint: Checkpoint, inner_decoder: InnerDecoder) -> Pooling
     kind, names = values.get("model_type"), values.get("architectures")
     name = str(names[0]) if isinstance(names, list) and names else ""
     causal = kind not in bert.MODEL_TYPES
-    if causal and not (has_modules or _HEADLESS.search(name)):
+    judges = causal and reranker.judges(checkpoint, name)
+    if causal and not (has_modules or judges or _HEADLESS.search(name)):
         return None
     if not causal and name and not name.endswith(_ENCODER_HEADS):
         HfConfig(values).refuse("architectures", "engine embeds and classifies whole texts only")
     if not causal and checkpoint.config.model_impl == "transformers":
         raise EngineError("Encoders run on engine's own code only. Leave out --model-impl.")
-    body = _headless_decoder(values, name, inner_decoder) if causal else bert.bert_spec(values)
+    decoder = _decoder(values, name, inner_decoder) if causal else None
+    body = replace(decoder, head=None) if decoder else bert.bert_spec(values)
     hidden, pooling = body.hidden_size, None
-    if name.endswith("ForSequenceClassification"):
+    if decoder and judges:
+        pooling = reranker.verdict(checkpoint, decoder)
+    elif name.endswith("ForSequenceClassification"):
         labels, squash = _classes(HfConfig(values))
         if causal:
             score, padding = (
@@ -45,14 +49,16 @@ def pooling_spec(checkpoint: Checkpoint, inner_decoder: InnerDecoder) -> Pooling
             )
             pooling = Pooling(("lasttoken",), (score,), squash, labels, padding=padding)
         else:
-            dense = bert.classifier(str(kind), hidden, len(labels))
-            pooling = Pooling(("cls",), dense, squash, labels)
+            head = bert.classifier(HfConfig(values), hidden, len(labels))
+            pooling = replace(head, squash=squash, labels=labels)
     if has_modules:
         pooling = read_modules(checkpoint, hidden, pooling)
     elif not pooling and (mode := values.get("pooling_mode", "")) in get_args(
         Mode
     ):  # A GGUF file's.
         pooling = Pooling((mode,), squash="normalize")
+    if causal and pooling and len(pooling.labels) == 1:
+        pooling = replace(pooling, chat_pairs=True, pair_prompt=reranker.prompt(checkpoint, judges))
     # With no files, sentence-transformers takes the mean.
     pooling = with_settings(checkpoint, pooling or Pooling(("mean",)))
     task, context = (
@@ -63,9 +69,7 @@ def pooling_spec(checkpoint: Checkpoint, inner_decoder: InnerDecoder) -> Pooling
     return PoolingSpec(**shared, body=body, causal=causal, pooling=pooling)
 
 
-def _headless_decoder(
-    values: Mapping[str, Any], name: str, inner_decoder: InnerDecoder
-) -> ModelSpec:
+def _decoder(values: Mapping[str, Any], name: str, inner_decoder: InnerDecoder) -> DecoderSpec:
     head = "LMHeadModel" if values.get("model_type") == "gpt2" else "ForCausalLM"
     config = HfConfig(values)
     config.require("is_causal", True)
@@ -75,7 +79,7 @@ def _headless_decoder(
     spec = inner_decoder(values, _HEADLESS.sub(head, name))
     unprefixed = (r"^(?=(embed_tokens|layers|norm)\.)", "model.")  # As a bare model saves them.
     renames, ignored = (unprefixed, *spec.renames), (*spec.ignored, "lm_head.*")
-    return replace(spec, head=None, renames=renames, ignored=ignored)
+    return replace(spec, renames=renames, ignored=ignored)
 
 
 def _classes(config: HfConfig) -> tuple[tuple[str, ...], Squash | None]:

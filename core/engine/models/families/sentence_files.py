@@ -46,6 +46,8 @@ def read_modules(checkpoint: Checkpoint, hidden: int, pooling: Pooling | None) -
         follows = pooling is not None and not classifies and pooling.squash is None
         if index == 0 and kind == "Transformer" and not folder:
             continue
+        if index == 1 and kind == "LogitScore" and pooling and pooling.dense[0].verdict:
+            continue
         if index == 1 and kind == "Pooling" and not classifies:
             if not file.values:
                 _refuse(path, f"a Pooling in {folder!r}", "that has no config.json")
@@ -64,6 +66,13 @@ def read_modules(checkpoint: Checkpoint, hidden: int, pooling: Pooling | None) -
     return pooling
 
 
+def logit_score(checkpoint: Checkpoint) -> HfConfig | None:
+    """The settings of the module that scores a pair by the logits of two tokens, if it has one."""
+    modules = _modules(checkpoint.folder / "modules.json")
+    folder = next((folder for kind, folder in modules if kind == "LogitScore"), None)
+    return None if folder is None else checkpoint.read_config(str(Path(folder, "config.json")))
+
+
 def with_settings(checkpoint: Checkpoint, pooling: Pooling) -> Pooling:
     """Add what is done to a text before it is tokenised, and to the result."""
     settings, text = checkpoint.read_config(_SETTINGS), checkpoint.read_config(_INPUT)
@@ -71,7 +80,7 @@ def with_settings(checkpoint: Checkpoint, pooling: Pooling) -> Pooling:
         text.require(key, None)
     for key in ("processing_kwargs", "model_args", "tokenizer_args", "config_args"):
         text.require(key, {})
-    if "message" in text.section("modality_config"):
+    if "message" in text.section("modality_config") and not pooling.chat_pairs:
         text.refuse("modality_config", "engine does not put texts in a chat template")
     named = settings.nested("prompts")
     prompts = {name: named.text(name) or "" for name in named.values}

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, NamedTuple
 
-from engine.models.builder.parts import Parts
+from engine.models.builder.parts import Constant, Parts
 from engine.models.builder.rows import Rows
 from engine.models.builder.state import LayerCache
+from engine.models.checkpoint.stored import Stored
 from engine.models.hf_config import HfConfig
 from engine.models.layers.block import Function
 from engine.models.layers.mlp import ACTIVATIONS, Mlp
@@ -33,6 +35,30 @@ class LayerNames(NamedTuple):
 
 
 @dataclass(frozen=True)
+class DistanceBias:
+    """A learned score for each head and bucket of distances, the same in every layer. Half of the
+    32 buckets are for later keys. Of a half, 8 hold one distance each, and the others grow
+    geometrically up to `reach`."""
+
+    name: str
+    rows: int
+    """Of the stored table."""
+    reach: int = 128
+
+    def build(self, parts: Parts, heads: int) -> Constant:
+        """As `Ops.attend_with_bias` takes it."""
+        import torch
+
+        after = torch.arange(-self.reach, self.reach + 1)
+        beyond = (after.abs().clamp(min=8) / 8).log() / math.log(self.reach / 8)  # from 0 to 1
+        buckets = (after.abs().clamp(max=8) + (8 * beyond).long()).clamp(max=15) + 16 * (after > 0)
+        stored = Stored(
+            f"{self.name}.weight", (self.rows, heads), view=lambda t: t[buckets].T.contiguous()
+        )
+        return parts.shared(self, lambda: parts.vector("positions", stored, wide=True))
+
+
+@dataclass(frozen=True)
 class EncoderLayers:
     names: LayerNames
     count: int
@@ -43,6 +69,7 @@ class EncoderLayers:
     eps: float
     norm_first: bool
     """Each block's input is normalised, and not its sum with the result."""
+    distance_bias: DistanceBias | None = None
 
     @classmethod
     def read(cls, config: HfConfig, names: LayerNames, norm_first: bool) -> EncoderLayers:
@@ -57,6 +84,7 @@ class EncoderLayers:
         """One layer of KV serves them all, since none reads what an earlier one wrote."""
         heads, size, dtype = self.heads, self.hidden // self.heads, parts.dtype
         spec = AttentionSpec(1, heads, heads, size, size**-0.5, dtype, dtype, kind="encoder")
+        spec = replace(spec, bias_reach=self.distance_bias.reach if self.distance_bias else None)
         return LayerCache(spec, parts.local, parts.context_peers)
 
     def norm(self, parts: Parts, name: str) -> Function:
@@ -88,12 +116,14 @@ class EncoderLayers:
         qkv = parts.linear("qkv", *pieces, bias=True)
         out = parts.linear("out", projection(f"{prefix}.{names.out}", hidden, hidden), bias=True)
         mlp = Mlp(f"{prefix}.{names.up}", f"{prefix}.{names.down}", self.mlp_size, self.activation)
+        bias = self.distance_bias.build(parts, self.heads) if self.distance_bias else None
 
         def attention(rows: Rows, x: Tensor) -> Tensor:
             ops, x = rows.ops, qkv(rows, x)
             q, k, v = (ops.reshape(part, shape) for part in split(ops, x, hidden, hidden, hidden))
             ops.write_kv(k, v, *cache.place)
-            return out(rows, ops.reshape(cache.attend(ops, q), (hidden,)))
+            x = ops.attend_with_bias(q, bias.value, *cache.place) if bias else cache.attend(ops, q)
+            return out(rows, ops.reshape(x, (hidden,)))
 
         return [
             (self.norm(parts, f"{prefix}.{names.attention_norm}"), attention),

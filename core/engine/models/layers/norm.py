@@ -25,6 +25,8 @@ class Norm:
     """It multiplies by 1 + weight, in float32, since 16 bits would round that sum."""
     fp32_residual: bool = False
     """The residual stream that it adds to is float32."""
+    bias: bool = True
+    """False: a layer norm that has none."""
 
     def build(self, parts: Parts, size: int, order: Sequence[int] | None = None) -> NormLayer:
         """`order` is that of its input's elements, if they were loaded in another."""
@@ -36,7 +38,11 @@ class Norm:
         if self.unit_offset:
             stored = replace(stored, view=lambda weight: weight.float() + 1)
         weight = parts.vector("norm", stored, wide=self.unit_offset)
-        bias = parts.vector("norm", stored.bias()) if self.layer_norm else None
+        bias = None
+        if self.layer_norm and self.bias:
+            bias = parts.vector("norm", stored.bias())
+        elif self.layer_norm:
+            bias = parts.constant("norm", lambda _: torch.zeros(size))
         return NormLayer(weight, self.eps, bias, self.fp32_residual)
 
 

@@ -24,7 +24,6 @@ class PoolingRequest(CachedRequest):
         "activation": Refused("use `use_activation`", True),
         "embed_dtype": Refused("vectors are float32", "float32"),
         "endianness": Refused("base64 is little-endian", "little", "native"),
-        "instruction": Refused("put it in the text, or use `prompt_name`", ""),
         "normalize": Refused("use `use_activation`", True),
         "truncation_side": Refused("a text loses its end", "right"),
     }
@@ -46,6 +45,7 @@ class PoolingRequest(CachedRequest):
 
 
 class InputsRequest(PoolingRequest):
+    refused = {"instruction": Refused("put it in the text, or use `prompt_name`", "")}
     input: Prompts
     add_special_tokens: bool = True
 

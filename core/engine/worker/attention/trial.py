@@ -81,6 +81,8 @@ def allocate_blocks(attention: Attention, device: Device, blocks: int) -> None:
 def _attention(spec: AttentionSpec, device: Device) -> _Case:
     heads = [spec.num_heads, spec.num_kv_heads, spec.num_kv_heads]
     sinks = torch.linspace(-1, 3, spec.num_heads) if spec.sinks else None
+    places = torch.arange(spec.num_heads * (2 * (spec.bias_reach or 0) + 1))
+    bias = places.view(spec.num_heads, -1).sin()
     # Scores get a variance of 1, whatever the model's scale, so that one tolerance fits all.
     gain = spec.head_size**-0.5 / spec.scale
 
@@ -96,9 +98,13 @@ def _attention(spec: AttentionSpec, device: Device) -> _Case:
             ranks = torch.arange(spec.top_k or 0)
             return ranks.where(ranks <= own, -1).float()
         visible = (keys <= own) | (spec.kind == "encoder")
-        visible &= (keys > own - (spec.window or len(rows))) & (keys < (spec.top_k or len(rows)))
+        visible &= ((keys - own).abs() < (spec.window or len(rows))) & (
+            keys < (spec.top_k or len(rows))
+        )
         visible &= keys // (spec.chunk or len(rows)) == own // (spec.chunk or len(rows))
         scores = torch.einsum("qhd,khd->qhk", q, k) * spec.scale
+        if reach := spec.bias_reach:
+            scores += bias[:, (keys - own).clamp(-reach, reach) + reach].transpose(0, 1)
         scores = spec.soft_cap * (scores / spec.soft_cap).tanh() if spec.soft_cap else scores
         scores = scores.masked_fill(~visible[:, None], -torch.inf)
         total = scores.logsumexp(dim=2, keepdim=True)
@@ -111,6 +117,8 @@ def _attention(spec: AttentionSpec, device: Device) -> _Case:
         attention.write(0, k, v)
         if spec.kind == "indexer":
             return attention.select(0, q, q.new_zeros(q.shape[:2]))
+        if spec.bias_reach:
+            return attention.forward_with_bias(0, q, bias.to(q.device))
         host, extras = attention.batch.host, {} if sinks is None else {"sinks": sinks}
         if spec.top_k:
             counts = np.diff(host.query_starts)

@@ -26,7 +26,8 @@ def plan_tables(layers: Sequence[AttentionSpec]) -> Tables:
     sizes = [_nominal_bytes(layer) for layer in layers]
     classes: dict[Retention, list[int]] = defaultdict(list)
     for index, layer in enumerate(layers):
-        classes[Retention(layer.window, layer.chunk, layer.recurrent)].append(index)
+        window = None if layer.kind == "encoder" else layer.window  # Its texts are in one step.
+        classes[Retention(window, layer.chunk, layer.recurrent)].append(index)
 
     def deal(members: list[int], count: int) -> tuple[int, list[int]]:
         """The largest table's bytes, and each member's table."""

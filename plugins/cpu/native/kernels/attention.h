@@ -19,10 +19,11 @@ template <Format Kv>
 class Attend : public Stage {
  public:
   Attend(Rows queries, KvCache cache, Sequences sequences, Scoring scoring, Rows sinks,
-         Rows selected, Rows out)
+         Rows selected, Rows bias, Rows out)
       : queries_(queries),
         sinks_(sinks),
         selected_(selected),
+        bias_(bias),
         out_(out),
         cache_(cache),
         sequences_(sequences),
@@ -73,9 +74,12 @@ class Attend : public Stage {
                        operand};
     float* totals = scratch<Use::totals, float>((kJobRows + kFloatRows) * size);
     Range sights[kJobRows];
+    Bias biases[kJobRows];
     each_query(job, [&](int row, int token, int head) {
       put_floats(queries, row, 0, queries_.row(job.sequence.start + token, head));
       sights[row] = job.sequence.sight(scoring_, token);
+      if (const int reach = bias_.width / 2; bias_.data)
+        biases[row] = {bias_.row(head) + reach, reach, job.sequence.past + token};
       partials_.clear(totals + row * size);
     });
 
@@ -96,7 +100,8 @@ class Attend : public Stage {
       for (int row = 0; row < job.rows; row += kFloatRows) {
         const int count = min(kFloatRows, job.rows - row);
         float* partials = whole ? totals + kJobRows * size : saved(span) + row * size;
-        partials_.compute(count, queries.row<char>(row), stride, sights + row, pages, partials);
+        partials_.compute(count, queries.row<char>(row), stride, sights + row,
+                          bias_.data ? biases + row : nullptr, pages, partials);
         if (whole) merge_rows(row, count, partials);
       }
     }
@@ -215,7 +220,7 @@ class Attend : public Stage {
     }
   }
 
-  const Rows queries_, sinks_, selected_, out_;
+  const Rows queries_, sinks_, selected_, bias_, out_;
   const KvCache cache_;
   const Sequences sequences_;
   const Scoring scoring_;
@@ -226,9 +231,10 @@ class Attend : public Stage {
 };
 
 inline StagePtr attend(Rows queries, KvCache cache, Sequences sequences, Scoring scoring,
-                       Rows sinks, Rows selected, Rows out) {
+                       Rows sinks, Rows selected, Rows bias, Rows out) {
   return with_floats(cache.format, [&]<Format Kv>() -> StagePtr {
-    return std::make_unique<Attend<Kv>>(queries, cache, sequences, scoring, sinks, selected, out);
+    return std::make_unique<Attend<Kv>>(queries, cache, sequences, scoring, sinks, selected, bias,
+                                        out);
   });
 }
 

@@ -24,6 +24,7 @@ struct Sequence {
     const int own = past + token, length = past + tokens;
     Range seen{scoring.window ? max(own + 1 - scoring.window, 0) : 0,
                scoring.causal ? min(own + 1 + (lookahead ? lookahead[token] : 0), length) : length};
+    if (scoring.window && !scoring.causal) seen.end = own + min(length - own, scoring.window);
     if (!scoring.chunk) return seen;
     const int first = own - own % scoring.chunk;
     return {max(seen.begin, first), first + min(seen.end - first, scoring.chunk)};

@@ -20,6 +20,24 @@ struct Pages {
   const char* next;  // What will be read after them.
 };
 
+// What is added to one query's scaled scores, by how far each key is after it.
+struct Bias {
+  const float* middle;
+  int reach, own;
+
+  // `scores` are those of a page's keys, from the position `start` on.
+  INLINE void add(float* scores, int start, float factor) const {
+    const int first = start - own;
+    alignas(64) float clamped[kPanel];
+    const bool within = first >= -reach && first + kPanel - 1 <= reach;
+    if (!within)
+      for (int i = 0; i < kPanel; ++i) clamped[i] = middle[max(min(first + i, reach), -reach)];
+    const float* added = within ? middle + first : clamped;
+    UNROLL for (int i = 0; i < kPanel; i += kLanes)
+        store(scores + i, load(scores + i) + load(added + i) * factor);
+  }
+};
+
 // A partial is `padded` weighted sums of values, then these, in `size` floats.
 enum Statistic { kTop, kWeight, kSeesAny };
 
@@ -37,7 +55,7 @@ class Partials {
 
   // Up to kFloatRows queries, each with the positions that it sees.
   void compute(int rows, const char* queries, ptrdiff_t query_stride, const Range* sights,
-               const Pages& pages, float* partials) const {
+               const Bias* biases, const Pages& pages, float* partials) const {
     Range all = sights[0];
     for (int row = 1; row < rows; ++row) all.cover(sights[row]);
     int from = 0, to = pages.count;
@@ -60,6 +78,9 @@ class Partials {
     for (int page = 0; page < used; ++page)
       multiply<Kv>(rows, queries, query_stride, keys[page], head_size_, scores[0] + page * kPanel,
                    kSpan, ahead_of(page));
+    for (int row = 0; biases && row < rows; ++row)
+      for (int page = 0; page < used; ++page)
+        biases[row].add(scores[row] + page * kPanel, starts[page], 1 / scale_);
 
     constexpr int group = group_bytes(kOperand), stride = kSpanPages * group;
     alignas(64) char weights[kFloatRows * stride];

@@ -34,7 +34,8 @@ _UNREAD_ROPE_KEYS = tuple(
 )
 ROPE_TENSORS = ("rope_freqs.weight", "rope_factors_short.weight", "rope_factors_long.weight")
 """They hold a divisor for each frequency, and become part of the config."""
-_POOLING_MODES = (None, "mean", "cls", "lasttoken")
+POOLING_MODES = (None, "mean", "cls", "lasttoken", None)
+"""By `pooling_type`. The last is a reranker's, whose head says how it pools."""
 _END_TOKENS = (
     *("<|im_end|>", "<|endoftext|>", "<|end_of_text|>", "<|eot_id|>", "<|eom_id|>", "<|eot|>"),
     *("<|eom|>", "<end_of_turn>", "<|return|>", "<|call|>"),
@@ -48,8 +49,10 @@ def shared_config(header: Header) -> dict[str, Any]:
         raise unsupported("no token_embd.weight")
     if keys.has("prism.hadamard.version"):
         raise unsupported("weights that expect their inputs to be rotated (prism.hadamard)")
-    if (pooling := keys.count("pooling_type", 0, least=0)) >= len(_POOLING_MODES):
-        raise unsupported("a reranker's head")
+    if (pooling := keys.count("pooling_type", 0, least=0)) >= len(POOLING_MODES):
+        raise unsupported(f"the pooling_type {pooling}")
+    if pooling == 4 and "cls.output.weight" not in entries:
+        raise unsupported("a reranker's pooling_type but no cls.output.weight")
     config = {ours: keys.get(key) for key, ours in _KEYS.items() if keys.has(key)}
     # Layers that predict further tokens follow the model's own.
     extra = keys.count("nextn_predict_layers", 0, least=0)
@@ -60,7 +63,7 @@ def shared_config(header: Header) -> dict[str, Any]:
         "attention_bias": bool(header.find("attn_q.bias")),
         "mlp_bias": bool(header.find("ffn_up.bias")),
         "router_dtype": "float32",
-        "pooling_mode": _POOLING_MODES[pooling],
+        "pooling_mode": POOLING_MODES[pooling],
         "dtype": _dtype({entry.format.name for entry in entries.values()}),
         "eos_token_id": _end_tokens(header.metadata),
     }

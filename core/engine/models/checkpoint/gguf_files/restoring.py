@@ -74,6 +74,12 @@ def less_one(_: Settings, source: Source) -> Source:
     return _computed(lambda weight: weight.float() - 1, _shape(source), source)
 
 
+def first_less_second(_: Settings, source: Source) -> Source:
+    """A reranker's one row, from the head's rows for "yes" and for "no"."""
+    _, inputs = _shape(source)
+    return _computed(lambda rows: rows[0].float() - rows[1].float(), (1, inputs), source)
+
+
 def log_of_rates(_: Settings, source: Source) -> Source:
     """A state-space layer's A_log, from -exp(A_log)."""
     return _computed(lambda rates: rates.float().neg().log(), _shape(source)[:1], source)

@@ -60,8 +60,11 @@ _CL100K = Splitting((_words(_THREE_DIGITS),))
 _O200K = Splitting((_cased_words(_THREE_DIGITS, f"{_CONTRACTION}?"),), whole_words=True)
 _BY_NAMES = {
     "default": Splitting((f"[{_OPERATOR}]+", _GPT_2, _NUMBER, _TRIPLE)),
-    "gpt-2 phi-2 mpt olmo jais gigachat mellum trillion granite-docling": Splitting((_GPT_2,)),
+    "gpt-2 phi-2 mpt olmo jais gigachat mellum trillion granite-docling roberta-bpe": Splitting(
+        (_GPT_2,)
+    ),
     "smollm starcoder refact command-r codeshell exaone minerva-7b": Splitting((_DIGIT, _GPT_2)),
+    "modern-bert": Splitting((_GPT_2,), nfc=True),
     "falcon": Splitting((f"[{_OPERATOR}`]+", _GPT_2, _TRIPLE)),
     "dbrx smaug-bpe chatglm-bpe": _CL100K,
     "glm4 glm5": replace(_CL100K, whole_words=True),

@@ -87,7 +87,11 @@ def build_tokenizer(metadata: Mapping[str, Any]) -> Tokenizer:
             {"id": name, "ids": [vocabulary[named[name]]], "tokens": [named[name]]}
             for name in bos + eos
         ]
-        tokenizer.post_processor = TemplateProcessing([*bos, "$A", *eos], special_tokens=pieces)
+        single = [*bos, "$A", *eos]
+        # Between an encoder's two texts, RoBERTa has two end tokens, and ModernBERT has one.
+        again = eos * (metadata.get("general.architecture") == "bert")
+        pair = [*single, *again, "$B", *eos] if bos and eos else None
+        tokenizer.post_processor = TemplateProcessing(single, pair, special_tokens=pieces)
     return tokenizer
 
 

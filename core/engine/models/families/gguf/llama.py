@@ -1,7 +1,8 @@
 """Llama and Llama 4, Mixtral, SmolLM3, Phi-3 and Qwen."""
 
 from engine.models.checkpoint.gguf_files import restoring as undo
-from engine.models.checkpoint.gguf_files.family import GgufFamily, Names
+from engine.models.checkpoint.gguf_files.config import unsupported
+from engine.models.checkpoint.gguf_files.family import ENDS, GgufFamily, Names
 from engine.models.checkpoint.gguf_files.header import Header
 from engine.models.families.gguf.usual import (
     LLAMA_TENSORS,
@@ -11,6 +12,7 @@ from engine.models.families.gguf.usual import (
     gated_mlp,
 )
 
+_RERANKER_ENDS: Names = {**ENDS, "cls.output": ("score", undo.first_less_second)}
 _MIXTRAL = GgufFamily(
     "MixtralForCausalLM",
     "mixtral",
@@ -67,12 +69,25 @@ def _llama4(config: Json, header: Header) -> Json:
     }
 
 
+def _qwen3(config: Json, header: Header) -> Json:
+    """A reranker's file has two rows of the head, and its prompt."""
+    if "cls.output.weight" not in header.entries:
+        return {}
+    if header.outputs("cls.output") != 2:
+        raise unsupported("a classifier other than a reranker's yes and no")
+    return {
+        "architectures": ["Qwen3ForSequenceClassification"],
+        "num_labels": 1,
+        "rerank_template": header.keys.text("tokenizer.chat_template.rerank"),
+    }
+
+
 FAMILIES = {
     "llama": GgufFamily("LlamaForCausalLM", "llama", PAIRED_TENSORS, with_experts=_MIXTRAL),
     "llama4": GgufFamily("Llama4ForCausalLM", "llama4_text", _LLAMA4, _llama4),
     "smollm3": GgufFamily("SmolLM3ForCausalLM", "smollm3", PAIRED_TENSORS, _smollm3),
     "phi3": GgufFamily("Phi3ForCausalLM", "phi3", _PHI3, _phi3),
     "qwen2": GgufFamily("Qwen2ForCausalLM", "qwen2", LLAMA_TENSORS),
-    "qwen3": GgufFamily("Qwen3ForCausalLM", "qwen3", LLAMA_TENSORS),
+    "qwen3": GgufFamily("Qwen3ForCausalLM", "qwen3", LLAMA_TENSORS, _qwen3, _RERANKER_ENDS),
     "qwen3moe": GgufFamily("Qwen3MoeForCausalLM", "qwen3_moe", MIXTURE_TENSORS, _qwen3_moe),
 }

@@ -1,9 +1,11 @@
 """The bodies of /v1/rerank and /v1/score."""
 
+from dataclasses import replace
 from typing import Annotated, Self
 
 from pydantic import Field, model_validator
 
+from engine.api import PoolingParams
 from engine.server.protocol.base import Items, Object, at_most, fault, missing
 from engine.server.protocol.limits import MAX_INPUTS, MAX_QUERY_CHARACTERS
 from engine.server.protocol.pooling import PoolingRequest
@@ -22,6 +24,10 @@ class PairsRequest(PoolingRequest):
     # 0: no limit of its own.
     max_tokens_per_query: Annotated[int, Field(ge=0, lt=2**31)] = 0
     max_tokens_per_doc: Annotated[int, Field(ge=0, lt=2**31)] = 0
+    instruction: str | None = None
+
+    def params(self, dimensions: int | None = None) -> PoolingParams:
+        return replace(super().params(dimensions), instruction=self.instruction)
 
     @property
     def most_tokens(self) -> tuple[int, int]:
