@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 from engine.inputs.errors import RequestError, check_unicode
 from engine.inputs.text_stream import TextStream
 from engine.models.checkpoint.added_tokens import named_tokens, tokenizer_settings
+from engine.models.checkpoint.byte_level import byte_level_alphabet
 from engine.models.registry import model_spec
 
 if TYPE_CHECKING:
@@ -53,7 +54,7 @@ class ModelTokenizer:
             if (token := self.token_id(piece)) is not None and self.decode([token]) != piece
         }
         self._byte_ids = frozenset(self._bytes)
-        self._byte_of = _byte_level_alphabet()
+        self._byte_of = byte_level_alphabet()
         # Decoders treat a text's first token specially, so one that goes on follows a word.
         pieces = ((id, self._backend.id_to_token(id)) for id in range(4096))
         word = next((id for id, text in pieces if text and text.encode().isalnum()), None)
@@ -167,11 +168,3 @@ def eos_ids(
 
 def unquoted(text: str) -> str:
     return text.replace(QUOTE, "")
-
-
-def _byte_level_alphabet() -> dict[str, int]:
-    """Byte-level vocabularies write a visible Latin-1 byte as itself, and the rest from U+0100."""
-    visible = [byte for byte in range(256) if chr(byte).isprintable() and byte != 0x20]
-    others = [byte for byte in range(256) if byte not in visible]
-    codes = [*zip(visible, visible, strict=True), *enumerate(others, start=0x100)]
-    return {chr(code): byte for code, byte in codes}

@@ -16,6 +16,8 @@ _FILES = (
     *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
     *(
         "vocab.txt",
+        "tiktoken.model",
+        "tekken.json",
         "modules.json",
         "sentence_bert_config.json",
         "config_sentence_transformers.json",

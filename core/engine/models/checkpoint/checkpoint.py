@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, fields
 from functools import cached_property
@@ -24,6 +24,8 @@ if TYPE_CHECKING:
 
 _WEIGHTS = "model.safetensors"
 INDEX = "model.safetensors.index.json"
+TOKENIZER_FILES = ("tokenizer.json", "vocab.txt", "tiktoken.model", "tekken.json")
+"""The first that a folder has is used."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,7 +47,10 @@ class Checkpoint:
 
     def read_json(self, name: str) -> dict[str, Any]:
         """The object in one of its JSON files; empty if there is no such file."""
-        return dict(read_json(self.folder / name))
+        content = dict(read_json(self.folder / name))
+        if name == "tokenizer_config.json" and self.tokenizer_file().name == "tekken.json":
+            return {"bos_token": "<s>", "eos_token": "</s>"} | content  # It need have no such file.
+        return content
 
     def read_config(self, name: str) -> HfConfig:
         """The same, for checked reading."""
@@ -88,21 +93,32 @@ class Checkpoint:
                 counts[dtype] += math.prod(source.shape or ())
         return max(counts, key=counts.__getitem__, default=None)
 
+    def tokenizer_file(self) -> Path:
+        """It does not exist if the folder has no tokenizer."""
+        paths = [self.folder / name for name in TOKENIZER_FILES]
+        return next(filter(Path.exists, paths), paths[0])
+
     def tokenizer(self) -> Tokenizer:
         from tokenizers import Tokenizer
 
-        path = self.folder / "tokenizer.json"
-        if not path.exists() and not (path := self.folder / "vocab.txt").exists():
+        from engine.models.checkpoint.ranked_tokens import tekken, tiktoken
+
+        if not (path := self.tokenizer_file()).exists():
             raise EngineError(
                 f"{self.folder} has no tokenizer.json. Save one there with transformers' "
                 "`save_pretrained`, or use --skip-tokenizer-init and send token ids."
             )
+        readers = {"vocab.txt": _word_piece, "tiktoken.model": tiktoken, "tekken.json": tekken}
+        settings = self.read_json("tokenizer_config.json")
         try:
             text = path.read_text(encoding="utf-8-sig")
-            made = Tokenizer.from_str(text if path.suffix == ".json" else self._word_piece(text))
+            if path.name in readers:
+                text = readers[path.name](text, settings)
+            made = Tokenizer.from_str(text)
         except Exception as error:  # The library raises nothing narrower.
+            why = f"it lacks {error}" if isinstance(error, KeyError) else error
             raise EngineError(
-                f"{path} cannot be read ({error}). Mend the file, or download the model again."
+                f"{path} cannot be read ({why}). Mend the file, or download the model again."
             ) from error
         try:
             add_listed_tokens(made, self.read_json)
@@ -112,19 +128,6 @@ class Checkpoint:
                 f"{self.folder} cannot be read ({error}). Mend it, or download the model again."
             ) from error
         return made
-
-    def _word_piece(self, lines: str) -> str:
-        """The tokenizer.json that a BERT's vocab.txt stands for."""
-        from tokenizers.implementations.bert_wordpiece import BertWordPieceTokenizer
-
-        settings = self.read_json("tokenizer_config.json")
-        made = BertWordPieceTokenizer(
-            {word: token for token, word in enumerate(lines.rstrip("\n").split("\n"))},
-            lowercase=settings.get("do_lower_case", True),
-            strip_accents=settings.get("strip_accents"),
-            handle_chinese_chars=settings.get("tokenize_chinese_chars", True),
-        )
-        return str(made.to_str())
 
     def expected_storage(self, name: str, in_layer: bool) -> Storage:
         """How a matrix is stored, as far as the config tells."""
@@ -159,6 +162,19 @@ class Checkpoint:
                 "folder. Download the model again."
             )
         return [self.folder / name for name in sorted(set(shards.values()))]
+
+
+def _word_piece(lines: str, settings: Mapping[str, Any]) -> str:
+    """The tokenizer.json that a BERT's vocab.txt stands for."""
+    from tokenizers.implementations.bert_wordpiece import BertWordPieceTokenizer
+
+    made = BertWordPieceTokenizer(
+        {word: token for token, word in enumerate(lines.rstrip("\n").split("\n"))},
+        lowercase=settings.get("do_lower_case", True),
+        strip_accents=settings.get("strip_accents"),
+        handle_chinese_chars=settings.get("tokenize_chinese_chars", True),
+    )
+    return str(made.to_str())
 
 
 def _is_file_name(name: object) -> bool:

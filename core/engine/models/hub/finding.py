@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from engine.models.checkpoint.checkpoint import INDEX, Checkpoint
+from engine.models.checkpoint.checkpoint import INDEX, TOKENIZER_FILES, Checkpoint
 from engine.models.formats.quantization_files import QUANTIZATION_FILES
 from engine.models.hub.downloading import download, remove_abandoned_parts
 from engine.models.hub.pickles import refuse_pickles
@@ -15,7 +15,7 @@ from engine.plugin import Config, EngineError
 _MODULES = "modules.json"
 _SMALL_FILES = [
     *("config.json", "generation_config.json", INDEX, "*processor_config.json"),
-    *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "vocab.txt"),
+    *(*TOKENIZER_FILES, "tokenizer_config.json", "special_tokens_map.json"),
     *("added_tokens.json", "chat_template.*", "additional_chat_templates/*"),
     *(_MODULES, "sentence_bert_config.json", "config_sentence_transformers.json"),
     *("[0-9]*_*/config.json", "[0-9]*_Dense/model.safetensors"),
@@ -68,8 +68,8 @@ def _find(config: Config, weights: bool, fetch: bool) -> Checkpoint:
         if isinstance(cached, str):
             checkpoint = Checkpoint(Path(cached).parent, config)
             needed = checkpoint.weight_files() if weights else []
-            if not (config.skip_tokenizer_init or (checkpoint.folder / "vocab.txt").exists()):
-                needed.append(checkpoint.folder / "tokenizer.json")
+            if not config.skip_tokenizer_init:
+                needed.append(checkpoint.tokenizer_file())
             if all(file.exists() for file in needed):
                 # transformers fills the same cache, and leaves out the files that say how to pool.
                 known = try_to_load_from_cache(name, _MODULES, revision=config.revision)

@@ -67,7 +67,10 @@ def shared_config(header: Header) -> dict[str, Any]:
         "dtype": _dtype({entry.format.name for entry in entries.values()}),
         "eos_token_id": _end_tokens(header.metadata),
     }
-    heads = keys.count("attention.head_count", least=0)
+    if isinstance(keys.get("attention.head_count"), list):  # One for each layer.
+        heads = max(keys.indices("attention.head_count"))
+    else:
+        heads = keys.count("attention.head_count", least=0)
     config.setdefault("num_key_value_heads", heads)
     if not heads:
         return config

@@ -10,6 +10,7 @@ from tokenizers.models import BPE, Unigram, WordPiece
 from tokenizers.processors import BertProcessing, TemplateProcessing
 
 from engine.models.checkpoint.added_tokens import INFILL_TOKENS
+from engine.models.checkpoint.byte_level import byte_level_bpe, every_merge
 from engine.models.checkpoint.gguf_files.splitting import SPLITTINGS
 from engine.plugin import EngineError
 
@@ -120,13 +121,9 @@ def _with_added(tokenizer: Tokenizer, metadata: Mapping[str, Any], tokens: Token
 def _byte_level(own: Mapping[str, Any], vocabulary: dict[str, int], name: str) -> Tokenizer:
     if (splitting := SPLITTINGS.get(name)) is None:
         raise _unsupported(f"the pre-tokenizer {name!r}")
-    tokenizer = Tokenizer(BPE(vocabulary, _merges(own), ignore_merges=splitting.whole_words))
+    tokenizer = byte_level_bpe(vocabulary, _merges(own), splitting.patterns, splitting.whole_words)
     if own.get("normalizer.nfc", splitting.nfc):
         tokenizer.normalizer = normalizers.NFC()
-    steps = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in splitting.patterns]
-    to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
-    tokenizer.pre_tokenizer = pre_tokenizers.Sequence([*steps, to_bytes])
-    tokenizer.decoder = decoders.ByteLevel()
     return tokenizer
 
 
@@ -147,12 +144,7 @@ def _scored_merges(own: Mapping[str, Any], tokens: Tokens, vocabulary: dict[str,
     scores = {text: score for (text, kind), score in pieces if kind == normal}
     # A file made from a tokenizer.json has one score for all, and may list the merges instead.
     listed = _merges(own) if "merges" in own and len(set(scores.values())) == 1 else None
-    return listed or [
-        (text[:cut], text[cut:])
-        for text in sorted(scores, key=lambda text: -scores[text])
-        for cut in range(1, len(text))
-        if text[:cut] in vocabulary and text[cut:] in vocabulary
-    ]
+    return listed or every_merge(sorted(scores, key=lambda text: -scores[text]), vocabulary)
 
 
 def _merges(own: Mapping[str, Any]) -> list[Any]:

@@ -3,11 +3,11 @@
 A setting that a file leaves out has the value that llama.cpp assumes for it.
 """
 
-from engine.models.families.gguf import bert, deepseek, gemma, gpt, hybrids, llama, qwen3_5
+from engine.models.families.gguf import bert, deepseek, gemma, gpt, hybrids, llama, qwen3_5, routed
 
 GGUF_FAMILIES = {
     name: family
-    for module in (llama, qwen3_5, gpt, gemma, deepseek, hybrids, bert)
+    for module in (llama, qwen3_5, gpt, gemma, deepseek, routed, hybrids, bert)
     for name, family in module.FAMILIES.items()
 }
 """By `general.architecture`."""

@@ -4,12 +4,10 @@ from engine.models.checkpoint.gguf_files import restoring as undo
 from engine.models.checkpoint.gguf_files.config import unsupported
 from engine.models.checkpoint.gguf_files.family import GgufFamily, Names
 from engine.models.checkpoint.gguf_files.header import Header
-from engine.models.families.gguf.usual import MIXTURE_TENSORS, Json, gated_mlp
+from engine.models.families.gguf.usual import ROUTED_TENSORS, Json, routing
 
-_DEEPSEEK: Names = {
-    **MIXTURE_TENSORS,
-    **gated_mlp("_shexp", "mlp.shared_experts"),
-    "exp_probs_b.bias": "mlp.gate.e_score_correction_bias",
+TENSORS: Names = {
+    **ROUTED_TENSORS,
     "attn_q_a": "self_attn.q_a_proj",
     "attn_q_a_norm": "self_attn.q_a_layernorm",
     "attn_q_b": "self_attn.q_b_proj",
@@ -22,12 +20,12 @@ _DEEPSEEK: Names = {
     "indexer.k_norm": "self_attn.indexer.k_norm",
     "indexer.proj": "self_attn.indexer.weights_proj",
 }
-_SIGMOID = 2  # of expert_gating_func
+_SOFTMAX = 1  # of expert_gating_func
 
 
-def _deepseek(config: Json, header: Header) -> Json:
+def settings(config: Json, header: Header) -> Json:
     keys, rope = header.keys, config["rope_parameters"] | {"partial_rotary_factor": 1}
-    if keys.get("expert_gating_func", _SIGMOID) != _SIGMOID or not header.find("exp_probs_b.bias"):
+    if keys.get("expert_gating_func") == _SOFTMAX or not header.find("exp_probs_b.bias"):
         raise unsupported("the router of DeepSeek V2", "a file of DeepSeek V3 or later")
     if keys.has("attention.temperature_scale"):
         raise unsupported("the setting attention.temperature_scale")
@@ -48,13 +46,7 @@ def _deepseek(config: Json, header: Header) -> Json:
         "qk_nope_head_dim": key_size - turned,
         "v_head_dim": value_size,
         "attention_bias": bool(header.find("attn_kv_a_mqa.bias")),
-        "first_k_dense_replace": keys.get("leading_dense_block_count", 0),
-        "n_routed_experts": keys.get("expert_count"),
-        "n_shared_experts": keys.get("expert_shared_count"),
-        "n_group": keys.get("expert_group_count") or 1,
-        "topk_group": keys.get("expert_group_used_count") or 1,
-        "norm_topk_prob": keys.get("expert_weights_norm", False),
-        "routed_scaling_factor": keys.get("expert_weights_scale") or 1,
+        **routing(header),
         "index_n_heads": keys.get("attention.indexer.head_count"),
         "index_head_dim": keys.get("attention.indexer.key_length"),
         "index_topk": keys.get("attention.indexer.top_k"),
@@ -62,6 +54,6 @@ def _deepseek(config: Json, header: Header) -> Json:
 
 
 FAMILIES = {
-    "deepseek2": GgufFamily("DeepseekV3ForCausalLM", "deepseek_v3", _DEEPSEEK, _deepseek),
-    "deepseek32": GgufFamily("DeepseekV32ForCausalLM", "deepseek_v32", _DEEPSEEK, _deepseek),
+    "deepseek2": GgufFamily("DeepseekV3ForCausalLM", "deepseek_v3", TENSORS, settings),
+    "deepseek32": GgufFamily("DeepseekV32ForCausalLM", "deepseek_v32", TENSORS, settings),
 }

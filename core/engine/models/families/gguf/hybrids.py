@@ -1,10 +1,16 @@
-"""Mamba 2, Granite and LFM2."""
+"""Mamba 2, Granite, LFM2 and Nemotron-H."""
 
 from engine.models.checkpoint.gguf_files import restoring as undo
 from engine.models.checkpoint.gguf_files.config import unsupported
 from engine.models.checkpoint.gguf_files.family import ENDS, GgufFamily, Names
 from engine.models.checkpoint.gguf_files.header import Header
-from engine.models.families.gguf.usual import LLAMA_TENSORS, PAIRED_TENSORS, Json, gated_mlp
+from engine.models.families.gguf.usual import (
+    LLAMA_TENSORS,
+    PAIRED_TENSORS,
+    Json,
+    gated_mlp,
+    routing,
+)
 
 
 def _mamba(name: str) -> Names:
@@ -45,6 +51,26 @@ _LFM2: Names = {
     "shortconv.out_proj": "conv.out_proj",
 }
 _LFM2_ENDS: Names = {**ENDS, "token_embd_norm": "model.embedding_norm"}
+_LFM2_MOE: Names = {
+    **_LFM2,
+    **gated_mlp("_exps", "feed_forward.experts.{}", "w1 w3 w2"),
+    "ffn_gate_inp": "feed_forward.gate",
+    "exp_probs_b.bias": "feed_forward.expert_bias",
+}
+_NEMOTRON: Names = {
+    **_MAMBA2,
+    # The converter reorders queries and keys alike, and nothing rotates them.
+    **{f"attn_{part}": f"mixer.{part[0]}_proj" for part in ("q", "k", "v", "output")},
+    **{
+        f"ffn_{part}{end}": f"mixer.{module}{part}_proj"
+        for part in ("up", "down")
+        for end, module in {"": "", "_exps": "experts.{}.", "_shexp": "shared_experts."}.items()
+    },
+    "ffn_gate_inp": "mixer.gate",
+    "exp_probs_b.bias": "mixer.gate.e_score_correction_bias",
+    "ffn_latent_down": "mixer.fc1_latent_proj",
+    "ffn_latent_up": "mixer.fc2_latent_proj",
+}
 
 
 def _attending_layers(config: Json, other: str) -> Json:
@@ -100,6 +126,41 @@ def _lfm2(config: Json, header: Header) -> Json:
     }
 
 
+def _lfm2_moe(config: Json, header: Header) -> Json:
+    return {
+        **_lfm2(config, header),
+        **routing(header, normalized=True),
+        "num_experts": header.keys.get("expert_count"),
+        "num_dense_layers": header.keys.get("leading_dense_block_count", 0),
+        "use_expert_bias": bool(header.find("exp_probs_b.bias")),
+    }
+
+
+def _nemotron(config: Json, header: Header) -> Json:
+    keys, marks = header.keys, {"ssm_in": "M", "attn_q": "*", "ffn_gate_inp": "E"}
+
+    def kind(layer: int) -> str:
+        return next((marks[m] for m in marks if f"blk.{layer}.{m}.weight" in header.entries), "-")
+
+    names = "mamba_num_heads n_groups ssm_state_size conv_kernel expand use_bias use_conv_bias"
+    eps = config.get("rms_norm_eps") or keys.get("attention.layer_norm_epsilon")
+    return {
+        **routing(header),
+        **_state_space(header, names),
+        "num_key_value_heads": _attending_layers(config, "")["num_key_value_heads"],
+        "layers_block_type": list(map(kind, range(config["num_hidden_layers"]))),
+        "mamba_head_dim": keys.count("ssm.inner_size") // keys.count("ssm.time_step_rank"),
+        "layer_norm_epsilon": eps,
+        "mlp_bias": bool(header.find("ffn_up.bias") or header.find("ffn_up_shexp.bias")),
+        "intermediate_size": header.outputs("ffn_up"),
+        "moe_shared_expert_intermediate_size": header.outputs("ffn_up_shexp"),
+        "moe_latent_size": header.outputs("ffn_latent_down"),
+    }
+
+
+_NEMOTRON_FAMILY = GgufFamily(
+    "NemotronHForCausalLM", "nemotron_h", _NEMOTRON, _nemotron, _MAMBA2_ENDS, "backbone.layers"
+)
 _GRANITE_FAMILY = GgufFamily("GraniteMoeHybridForCausalLM", "granitemoehybrid", _GRANITE, _granite)
 
 FAMILIES = {
@@ -108,4 +169,6 @@ FAMILIES = {
     ),
     **dict.fromkeys(("granite", "granitemoe", "granitehybrid"), _GRANITE_FAMILY),
     "lfm2": GgufFamily("Lfm2ForCausalLM", "lfm2", _LFM2, _lfm2, _LFM2_ENDS),
+    "lfm2moe": GgufFamily("Lfm2MoeForCausalLM", "lfm2_moe", _LFM2_MOE, _lfm2_moe, _LFM2_ENDS),
+    **dict.fromkeys(("nemotron_h", "nemotron_h_moe"), _NEMOTRON_FAMILY),
 }

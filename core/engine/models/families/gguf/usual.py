@@ -1,9 +1,11 @@
-"""The tensor names that most architectures have in common."""
+"""The tensor names and keys that most architectures have in common."""
 
 from typing import Any
 
 from engine.models.checkpoint.gguf_files import restoring as undo
+from engine.models.checkpoint.gguf_files.config import unsupported
 from engine.models.checkpoint.gguf_files.family import Names
+from engine.models.checkpoint.gguf_files.header import Header
 
 Json = dict[str, Any]
 
@@ -38,3 +40,30 @@ MIXTURE_TENSORS: Names = {
     **gated_mlp("_exps", "mlp.experts.{}"),
     "ffn_gate_inp": "mlp.gate",
 }
+ROUTED_TENSORS: Names = {
+    **MIXTURE_TENSORS,
+    **gated_mlp("_shexp", "mlp.shared_experts"),
+    "exp_probs_b.bias": "mlp.gate.e_score_correction_bias",
+}
+_SIGMOID = 2  # of expert_gating_func
+
+
+def routing(header: Header, normalized: bool | None = None) -> Json:
+    """For a router like DeepSeek V3's. With `normalized`, llama.cpp does not ask the file."""
+    keys = header.keys
+    if keys.get("expert_gating_func", _SIGMOID) != _SIGMOID:
+        raise unsupported(f"the expert_gating_func {keys.get('expert_gating_func')}")
+    return {
+        "first_k_dense_replace": keys.get("leading_dense_block_count", 0),
+        "n_routed_experts": keys.get("expert_count"),
+        "n_shared_experts": keys.get("expert_shared_count"),
+        "n_group": keys.get("expert_group_count") or 1,
+        "topk_group": keys.get("expert_group_used_count") or 1,
+        "norm_topk_prob": normalized or keys.get("expert_weights_norm", False),
+        "routed_scaling_factor": keys.get("expert_weights_scale") or 1,
+    }
+
+
+def sparse_layers(config: Json, header: Header) -> list[str]:
+    routers = (f"blk.{i}.ffn_gate_inp.weight" for i in range(config["num_hidden_layers"]))
+    return ["sparse" if name in header.entries else "dense" for name in routers]
