@@ -20,10 +20,6 @@ from tests.support.wrapped_families import STEP, save_kimi, save_step
 
 DENSE = ["linear_attention", "mlp", "linear_attention", "full_attention"]
 VARIANTS = {
-    "dense nemotron": (
-        "nemotron_h",
-        {"layers_block_type": DENSE, "time_step_limit": [0.02, 1e308], "mlp_bias": True},
-    ),
     "nemotron of odd sizes, with no latent": (
         "nemotron_h",
         {"moe_latent_size": None, "moe_intermediate_size": 40, "n_group": 2, "topk_group": 1},
@@ -37,6 +33,15 @@ VARIANTS = {
 def test_other_settings_match_transformers(tmp_path, variant):
     family, config = VARIANTS[variant]
     assert_parity(save_tiny(family, tmp_path, **config), model_impl="native")
+
+
+@pytest.mark.slow
+def test_a_dense_nemotron_may_write_1e308_for_no_limit(tmp_path):
+    changes = {"layers_block_type": DENSE, "time_step_limit": [0.02, 1e30], "mlp_bias": True}
+    saved = save_tiny("nemotron_h", tmp_path / "saved", **changes)
+    tensors = load_file(saved / "model.safetensors")
+    folder = rewrite(saved, tmp_path / "published", tensors, time_step_limit=[0.02, 1e308])
+    assert_parity(folder, reference=load_eagerly(saved), enforce_eager=True)
 
 
 @pytest.fixture(scope="module")

@@ -64,8 +64,8 @@ DECODERS: dict[str, Callable[[HfConfig], DecoderSpec]] = {
     "Glm4MoeForCausalLM": glm.glm4_moe,
     "Glm4MoeLiteForCausalLM": glm.glm4_moe_lite,
     "GlmMoeDsaForCausalLM": glm.glm5,
-    "KimiK25ForConditionalGeneration": text_of(deepseek.deepseek_v3),
-    "Kimi_K25ForConditionalGeneration": text_of(deepseek.deepseek_v3),  # transformers' name
+    "KimiK25ForConditionalGeneration": text_of(deepseek.kimi_k25),
+    "Kimi_K25ForConditionalGeneration": text_of(deepseek.kimi_k25),  # transformers' name
     "MiniMaxM2ForCausalLM": minimax.minimax_m2,
     "MiMoForCausalLM": mimo.mimo,
     "MiMoV2FlashForCausalLM": mimo.mimo_v2_flash,

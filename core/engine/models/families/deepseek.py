@@ -33,6 +33,11 @@ def deepseek_v32(config: HfConfig) -> DecoderSpec:
     return deepseek_v3(config.with_defaults(max_position_embeddings=163_840), indexed=True)
 
 
+def kimi_k25(config: HfConfig) -> DecoderSpec:
+    """Its text model. transformers saves the layers under its name for the vision tower's."""
+    return replace(deepseek_v3(config), renames=((r"^model\.blocks\.", "model.layers."),))
+
+
 def mixture(config: HfConfig, attention: Callable[[int], BlockSpec]) -> DecoderSpec:
     """A few dense layers and then experts, around any attention."""
     layers, first = read.layer_indices(config), config.count("first_k_dense_replace", 3, least=0)
