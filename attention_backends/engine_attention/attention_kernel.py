@@ -34,13 +34,15 @@ def attend(
     HEAD: tl.constexpr, VALUE: tl.constexpr, WIDTH: tl.constexpr, REST_WIDTH: tl.constexpr,
     CAUSAL: tl.constexpr, WINDOW: tl.constexpr, CHUNK: tl.constexpr, CAP_LOG2: tl.constexpr,
     BIAS_REACH: tl.constexpr, TOP_K: tl.constexpr, PARTIAL: tl.constexpr, INVARIANT: tl.constexpr,
+    COMPRESSION: tl.constexpr,
     SEQS: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr,
     MERGE_ROWS: tl.constexpr, MERGE_PARTS: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
     """Attend for the sequences that have `fewest_queries` to `most_queries`. Any grid will do.
 
     The pages are HND. Without `value_pages`, a value is a key's first VALUE elements. With `slots`,
-    [tokens, TOP_K], each token has those keys alone. A feature that is off is 0 or None.
+    [tokens, TOP_K], each token has those keys alone. A feature that is off is 0 or None, but
+    COMPRESSION is then 1, as it is with `slots`. PAGE counts keys.
 
     `parts` has `room` for each KV head. `counters`, one more than that, begin and end as zeros.
     """
@@ -49,7 +51,7 @@ def attend(
     AHEAD: tl.constexpr = TOP_K == 0 and PAGE >= 16 and (PAGE & (PAGE - 1)) == 0
     listed, units = list_units(
         query_starts, seq_lens, seqs, fewest_queries, most_queries, shares, room,
-        SEQS, GROUP, ROWS, REACH, CAUSAL, TOP_K, INVARIANT,
+        SEQS, GROUP, ROWS, REACH, CAUSAL, TOP_K, INVARIANT, COMPRESSION,
     )  # fmt: skip
     work = tl.program_id(0)
     while work < units * KV_HEADS:
@@ -72,6 +74,9 @@ def attend(
         begin, hidden = _visible(cached + tile * ROWS // GROUP, length, CAUSAL, WINDOW, CHUNK)
         last_own = cached + (tile * ROWS + rows - 1) // GROUP
         clear, end = _visible(last_own, length, CAUSAL, WINDOW, CHUNK)
+        if COMPRESSION > 1:  # From positions to the last groups that they complete.
+            last_seen = (last_seen + 1) // COMPRESSION - 1
+            hidden, end = (hidden + 1) // COMPRESSION - 1, (end + 1) // COMPRESSION - 1
         if lookahead is not None:
             last_seen += tl.load(lookahead + token, live, other=0)
             if CHUNK:
@@ -84,7 +89,8 @@ def attend(
         start, stop = begin // KEYS, tl.cdiv(end, KEYS)
         if INVARIANT:
             first_span = span_of(begin, REACH) + split
-            spans = tl.where(splits > 1, 1, span_of(end - 1, REACH) + 1 - first_span)
+            last = tl.maximum(end - 1, 0) if COMPRESSION > 1 else end - 1
+            spans = tl.where(splits > 1, 1, span_of(last, REACH) + 1 - first_span)
             start = tl.maximum(start, span_start(first_span, REACH) // KEYS)
         else:
             steps = stop - start

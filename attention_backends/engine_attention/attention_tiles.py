@@ -81,7 +81,8 @@ def example_step(
 ) -> tuple[BatchArrays[Tensor], Tensor, Tensor, Tensor]:
     """A step's arrays and queries, with keys and values of its own: the cache may have no room."""
     spec, size, device = paged.spec, paged.block_size, paged.device.torch_device
-    elements = size * spec.num_kv_heads * spec.head_size
+    keys_each = paged.block_keys
+    elements = keys_each * spec.num_kv_heads * spec.head_size
     longest = _EXAMPLE_BYTES * size // (2 * seqs * elements * dtype.itemsize)
     context = queries if spec.kind == "encoder" else max(min(longest, _EXAMPLE_CONTEXT), queries)
     blocks = seqs * -(-context // size)
@@ -94,7 +95,7 @@ def example_step(
         return torch.arange(stop, dtype=torch.int32, device=device)
 
     keys, values = (
-        page_view(random(blocks, elements).to(paged.kv_dtype), "HND", size, spec.num_kv_heads)
+        page_view(random(blocks, elements).to(paged.kv_dtype), "HND", keys_each, spec.num_kv_heads)
         for _ in range(2)
     )
     zeros = 0 * count(seqs * queries)

@@ -19,7 +19,7 @@ def list_units(
     fewest_queries: tl.tensor, most_queries: tl.tensor,
     shares: tl.tensor, room: tl.tensor,
     SEQS: tl.constexpr, GROUP: tl.constexpr, ROWS: tl.constexpr, REACH: tl.constexpr,
-    CAUSAL: tl.constexpr, TOP_K: tl.constexpr, INVARIANT: tl.constexpr,
+    CAUSAL: tl.constexpr, TOP_K: tl.constexpr, INVARIANT: tl.constexpr, COMPRESSION: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
     """The list for `find_unit`, and its length, for the sequences with so many queries.
 
@@ -37,6 +37,7 @@ def list_units(
     else:
         tiles = tl.cdiv(queries * GROUP, ROWS)
         keys = length - queries // 2 if CAUSAL else length  # For the average tile.
+        keys, length = keys // COMPRESSION, length // COMPRESSION
         if REACH:
             keys = tl.minimum(keys, REACH)
     share = tl.minimum(tl.cdiv(tl.sum(tiles.to(tl.int64) * keys), shares), 1 << 30).to(tl.int32)

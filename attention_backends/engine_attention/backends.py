@@ -31,7 +31,7 @@ class TritonBackend(AttentionBackend):
     features = (
         _PAGES | _MASKS | {"fp8_kv", "sinks", "lookahead", "partial"}
         | {"encoder", "indexer", "conv", "ssm", "delta"}
-        | {"encoder_window", "distance_bias"}
+        | {"encoder_window", "distance_bias", "compression", "compressor"}
     )  # fmt: skip
 
     def refusal(self, spec: AttentionSpec, device: Device) -> str | None:
@@ -53,11 +53,14 @@ class TritonBackend(AttentionBackend):
     def create(self, spec: AttentionSpec, device: Device) -> Attention:
         from engine_attention.sparse_attention import TritonIndexer
         from engine_attention.triton_attention import TritonAttention
+        from engine_attention.triton_compressor import TritonCompressor
         from engine_attention.triton_delta import TritonDeltaRule
         from engine_attention.triton_recurrence import TritonRecurrence
 
         if spec.recurrent:
             return (TritonDeltaRule if spec.kind == "delta" else TritonRecurrence)(spec, device)
+        if spec.kind == "compressor":
+            return TritonCompressor(spec, device)
         return (TritonIndexer if spec.kind == "indexer" else TritonAttention)(spec, device)
 
 

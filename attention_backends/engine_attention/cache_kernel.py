@@ -6,7 +6,12 @@ from torch import Tensor
 
 
 def write_pages(
-    keys: Tensor, values: Tensor | None, slots: Tensor, key_pages: Tensor, value_pages: Tensor
+    keys: Tensor,
+    values: Tensor | None,
+    slots: Tensor,
+    key_pages: Tensor,
+    value_pages: Tensor,
+    compression: int = 1,
 ) -> None:
     """Store [tokens, kv_heads, head_size] at `slots`, in `PagedAttention.pages`. -1 is skipped."""
     tokens, heads, head_size = keys.shape
@@ -15,7 +20,7 @@ def write_pages(
         *keys.stride()[:2], *(keys if values is None else values).stride()[:2],
         *key_pages.stride()[:3],
         PAGE=key_pages.shape[1], HEAD=head_size, WIDTH=triton.next_power_of_2(head_size),
-        num_warps=1,
+        COMPRESSION=compression, num_warps=1,
     )  # fmt: skip
 
 
@@ -62,11 +67,13 @@ def _write_pages(
     key_stride: tl.tensor, key_head_stride: tl.tensor,
     value_stride: tl.tensor, value_head_stride: tl.tensor,
     page_stride: tl.tensor, slot_stride: tl.tensor, head_stride: tl.tensor,
-    PAGE: tl.constexpr, HEAD: tl.constexpr, WIDTH: tl.constexpr,
+    PAGE: tl.constexpr, HEAD: tl.constexpr, WIDTH: tl.constexpr, COMPRESSION: tl.constexpr,
 ) -> None:  # fmt: skip
     token, head = tl.program_id(0).to(tl.int64), tl.program_id(1)
     column = tl.arange(0, WIDTH)
     slot = tl.load(slots + token)
+    if COMPRESSION > 1:
+        slot = tl.where((slot + 1) % COMPRESSION == 0, (slot + 1) // COMPRESSION - 1, -1)
     key = tl.load(keys + token * key_stride + head * key_head_stride + column, column < HEAD)
     at = slot_offset(slot, head, page_stride, slot_stride, head_stride, PAGE) + column
     live = (column < HEAD) & (slot >= 0)

@@ -25,7 +25,10 @@ _FLASHINFER = "pip install 'flashinfer-python>=0.7.8'"
 
 class TritonMlaBackend(TritonBackend):
     name = "triton_mla"
-    features = frozenset({"mla", "sparse", "fp8_kv", "partial", "shared_pages", "block_copies"})
+    features = frozenset(
+        {"mla", "sparse", "fp8_kv", "partial", "shared_pages", "block_copies"}
+        | {"window", "sinks", "compression"}
+    )
 
     def refusal(self, spec: AttentionSpec, device: Device) -> str | None:
         if spec.kind != "mla":

@@ -36,10 +36,11 @@ class PagedAttention(Attention):
         kv_dtype = self.gpu.fp8 if spec.kv_dtype == "fp8" else getattr(torch, spec.kv_dtype)
         assert kv_dtype is not None, "a backend refuses fp8 where the device has none"
         self.kv_dtype: torch.dtype = kv_dtype
-        self.block_size = spec.block_size or self.block_size
+        self.block_size = spec.block_size or self.block_size * spec.compression
+        self.block_keys = self.block_size // spec.compression
         self.keys_only = spec.kind in ("mla", "indexer")
         self.pieces = spec.num_layers * (1 if self.keys_only else 2)
-        elements = self.pieces * self.block_size * spec.num_kv_heads * spec.head_size
+        elements = self.pieces * self.block_keys * spec.num_kv_heads * spec.head_size
         self.block_bytes = elements * kv_dtype.itemsize
 
     @cached_property
@@ -76,7 +77,7 @@ class PagedAttention(Attention):
             tensor.index_fill_(0, blocks.long(), 0)
 
     def pages(self, layer: int) -> tuple[Tensor, Tensor]:
-        """A layer's keys and values, each [blocks, block_size, kv_heads, head_size].
+        """A layer's keys and values, each [blocks, block_keys, kv_heads, head_size].
 
         They have the same strides, which express the layout; the last is 1.
         """
@@ -86,7 +87,8 @@ class PagedAttention(Attention):
 
     def write(self, layer: int, keys: Tensor, values: Tensor) -> None:
         stored = None if self.keys_only else values
-        write_pages(keys, stored, self.batch.device.slots, *self.pages(layer))
+        slots = self.batch.device.slots
+        write_pages(keys, stored, slots, *self.pages(layer), self.spec.compression)
 
     def integers(self, array: ndarray) -> Tensor:
         """An int32 copy on the device, made without waiting for it."""
@@ -97,7 +99,7 @@ class PagedAttention(Attention):
     def _adopt(self, tensors: list[Tensor]) -> None:
         """Each is uint8 [blocks, planes, bytes]. A plane is one layer's keys, or its values."""
         self._tensors = tensors
-        shape = self.block_size, self.spec.num_kv_heads
+        shape = self.block_keys, self.spec.num_kv_heads
         planes = (plane.view(self.kv_dtype) for tensor in tensors for plane in tensor.unbind(1))
         self._pages = [page_view(plane, self.layout, *shape) for plane in planes]
 

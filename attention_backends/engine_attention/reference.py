@@ -16,7 +16,7 @@ class ReferenceBackend(AttentionBackend):
     features = frozenset(
         {"gqa", "fp8_kv", "window", "chunk", "soft_cap", "sinks", "lookahead", "sparse", "partial"}
         | {"encoder", "mla", "indexer", "conv", "ssm", "delta", "shared_pages", "block_copies"}
-        | {"encoder_window", "distance_bias"}
+        | {"encoder_window", "distance_bias", "compression", "compressor"}
     )
 
     def refusal(self, spec: AttentionSpec, device: Device) -> str | None:

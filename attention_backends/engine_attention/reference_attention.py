@@ -16,11 +16,12 @@ class ReferenceAttention(Attention):
         self._device = device
         fp8 = spec.kv_dtype == "fp8"
         self._dtype: torch.dtype = torch.float8_e4m3fn if fp8 else getattr(torch, spec.kv_dtype)
-        self.block_size = spec.block_size or 16
+        self.block_size = spec.block_size or 16 * spec.compression
+        self._keys = self.block_size // spec.compression  # in a block
         # Kept as bytes, since torch cannot index fp8 on every device.
         halves = 1 if spec.kind in ("mla", "indexer") else 2
         head_bytes = spec.head_size * self._dtype.itemsize
-        self._block = spec.num_layers, self.block_size, halves, spec.num_kv_heads, head_bytes
+        self._block = spec.num_layers, self._keys, halves, spec.num_kv_heads, head_bytes
         self.block_bytes = int(np.prod(self._block))
 
     def allocate(self, num_blocks: int) -> None:
@@ -32,16 +33,17 @@ class ReferenceAttention(Attention):
         self._cache = memory.unflatten(1, self._block)
 
     def write(self, layer: int, keys: Tensor, values: Tensor) -> None:
-        host = self.batch.host
+        host, every = self.batch.host, self.spec.compression
         rows: slice | Tensor = slice(host.counts[0])
-        if self.spec.partial:  # This copy waits for the device, which nothing else here does.
-            rows = torch.from_numpy(np.flatnonzero(host.slots >= 0)).to(self._device)
-        slots = self.batch.device.slots[rows].long()
+        if self.spec.partial or every > 1:  # This waits for the device, as nothing else here does.
+            kept = (host.slots >= 0) & ((host.slots + 1) % every == 0)
+            rows = torch.from_numpy(np.flatnonzero(kept)).to(self._device)
+        slots = self.batch.device.slots[rows].long() // every
         # fp8 has no infinity: what is too large would become NaN.
         largest = torch.finfo(self._dtype).max if self._dtype.itemsize == 1 else torch.inf
         new = torch.stack([keys, values][: self._block[2]], dim=1)[rows]
         stored = new.float().clamp(-largest, largest).to(self._dtype).view(torch.uint8)
-        self._cache[:, layer][slots // self.block_size, slots % self.block_size] = stored
+        self._cache[:, layer][slots // self._keys, slots % self._keys] = stored
 
     def forward(
         self,
@@ -97,6 +99,20 @@ class ReferenceAttention(Attention):
             output[rows, : best.shape[1]] = positions[best].where(visible.gather(1, best), -1).int()
         return output
 
+    def compress(self, layer: int, scores: Tensor, values: Tensor) -> Tensor:
+        self.write(layer, scores, values)
+        window, output = self.spec.window or 0, scores.new_zeros(scores.shape[::2])
+        group = window // self.spec.num_heads
+        for (rows, positions, stored, _), length in zip(
+            self._sequences(layer), self.batch.host.seq_lens.tolist(), strict=False
+        ):
+            first, begin = length - (rows.stop - rows.start), length - len(positions)
+            for end in range(first // group * group + group, length + 1, group):
+                at = torch.arange(max(end - window, 0), end, device=self._device)
+                own = stored[at - begin, :, (at - end + window) // group]
+                output[rows.stop - length + end - 1] = (own[:, 0].softmax(0) * own[:, 1]).sum(0)
+        return output
+
     def _scores(self, queries: Tensor, stored: Tensor) -> Tensor:
         """[kv_heads, heads in a group, queries, keys]"""
         grouped = queries.float().unflatten(1, (self.spec.num_kv_heads, -1))
@@ -112,11 +128,12 @@ class ReferenceAttention(Attention):
             first = length - (rows.stop - rows.start)
             begin = max(first + 1 - spec.window, 0) if spec.window else 0
             begin = max(begin, first - first % spec.chunk) if spec.chunk else begin
-            positions = torch.arange(begin, length, device=self._device)
-            blocks = arrays.block_tables[seq, positions // self.block_size].long()
-            stored = self._cache[:, layer][blocks.clamp(min=0), positions % self.block_size]
+            positions = torch.arange(begin, length // spec.compression, device=self._device)
+            blocks = arrays.block_tables[seq, positions // self._keys].long()
+            stored = self._cache[:, layer][blocks.clamp(min=0), positions % self._keys]
             held = blocks >= 0
-            own = positions[first - begin :, None]
+            own = torch.arange(first + 1, length + 1, device=self._device)[:, None]
+            own = own // spec.compression - 1
             last = own if arrays.lookahead is None else own + arrays.lookahead[rows, None]
             visible = held & ((positions <= last) | (spec.kind == "encoder"))
             if spec.window:

@@ -25,7 +25,7 @@ class TritonIndexer(PagedAttention):
     def prepare(self, batch: Batch) -> None:
         super().prepare(batch)
         self._parts: list[Part] = [(slice(None), batch)]
-        queries = max(_WORKSPACE // batch.bucket.context, 1)
+        queries = max(_WORKSPACE * self.spec.compression // batch.bucket.context, 1)
         if batch.bucket.tokens <= queries or is_decode(batch):
             return
         if batch.host.counts[0]:
@@ -41,7 +41,8 @@ class TritonIndexer(PagedAttention):
 
     def _select(self, layer: int, batch: Batch, queries: Tensor, weights: Tensor) -> Tensor:
         (tokens, heads, size), top_k = queries.shape, self.spec.top_k or 0
-        arrays, context, pages = batch.device, batch.bucket.context, self.pages(layer)[0]
+        arrays, pages = batch.device, self.pages(layer)[0]
+        context = -(-batch.bucket.context // self.spec.compression)
         ranks, lens, out = (
             queries.new_empty(tokens, width, dtype=torch.int32) for width in (context, 1, top_k)
         )
@@ -52,28 +53,28 @@ class TritonIndexer(PagedAttention):
             arrays.query_starts, arrays.seq_lens, arrays.block_tables,
             batch.bucket.seqs, arrays.block_tables.stride(0), context,
             *queries.stride()[:2], weights.stride(0), pages.stride(0), self.spec.scale,
-            HEADS=heads, HEAD=size, PAGE=self.block_size, KEYS=keys,
-            ROWS=max(16, triton.next_power_of_2(heads)),
+            HEADS=heads, HEAD=size, PAGE=self.block_keys, KEYS=keys,
+            COMPRESSION=self.spec.compression, ROWS=max(16, triton.next_power_of_2(heads)),
             WIDTH=max(16, triton.next_power_of_2(size)),
         )  # fmt: skip
         _keep_best[(tokens,)](ranks, lens, out, context, TOP_K=top_k, BLOCK=_BLOCK)
         return out
 
 
-def find_slots(batch: Batch, selected: Tensor, block_size: int) -> Tensor:
+def find_slots(batch: Batch, selected: Tensor, block_size: int, compression: int = 1) -> Tensor:
     """The slot of each selected position, or -1 where the token cannot see it."""
     arrays, (tokens, top_k) = batch.device, selected.shape
     slots = selected.new_empty(selected.shape)
     _find_slots[tokens, triton.cdiv(top_k, _BLOCK)](
         selected, slots, arrays.query_starts, arrays.seq_lens, arrays.block_tables,
         batch.bucket.seqs, arrays.block_tables.stride(0), selected.stride(0),
-        TOP_K=top_k, PAGE=block_size, BLOCK=_BLOCK,
+        TOP_K=top_k, PAGE=block_size // compression, BLOCK=_BLOCK, COMPRESSION=compression,
     )  # fmt: skip
     return slots
 
 
 @triton.jit
-def _place(
+def place_of(
     query_starts: tl.tensor, seq_lens: tl.tensor, seqs: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor]:
     """The sequence of this program's token, and how many positions it sees: 0 for padding."""
@@ -91,12 +92,12 @@ def _find_slots(
     selected: tl.tensor, slots: tl.tensor,
     query_starts: tl.tensor, seq_lens: tl.tensor, block_tables: tl.tensor,
     seqs: tl.tensor, table_stride: tl.tensor, stride: tl.tensor,
-    TOP_K: tl.constexpr, PAGE: tl.constexpr, BLOCK: tl.constexpr,
+    TOP_K: tl.constexpr, PAGE: tl.constexpr, BLOCK: tl.constexpr, COMPRESSION: tl.constexpr,
 ) -> None:  # fmt: skip
     token, rank = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    seq, length = _place(query_starts, seq_lens, seqs)
+    seq, length = place_of(query_starts, seq_lens, seqs)
     position = tl.load(selected + token * stride + rank, rank < TOP_K, other=-1)
-    seen = (position >= 0) & (position < length)
+    seen = (position >= 0) & (position < length // COMPRESSION)
     page = tl.load(block_tables + seq * table_stride + position // PAGE, seen, other=-1)
     slot = tl.where(page < 0, -1, page * PAGE + position % PAGE)
     tl.store(slots + token * TOP_K + rank, slot, rank < TOP_K)
@@ -112,11 +113,12 @@ def _score(
     query_stride: tl.tensor, query_head_stride: tl.tensor, weight_stride: tl.tensor,
     page_stride: tl.tensor, scale: tl.tensor,
     HEADS: tl.constexpr, HEAD: tl.constexpr, PAGE: tl.constexpr,
-    KEYS: tl.constexpr, ROWS: tl.constexpr, WIDTH: tl.constexpr,
+    KEYS: tl.constexpr, ROWS: tl.constexpr, WIDTH: tl.constexpr, COMPRESSION: tl.constexpr,
 ) -> None:  # fmt: skip
     """Grid: (tokens, splits). A rank is an int32 that sorts as the score does."""
     token = tl.program_id(0).to(tl.int64)
-    seq, length = _place(query_starts, seq_lens, seqs)
+    seq, length = place_of(query_starts, seq_lens, seqs)
+    length //= COMPRESSION
     tl.store(lens + token, length, tl.program_id(1) == 0)
     head, column = tl.arange(0, ROWS), tl.arange(0, WIDTH)[None, :]
     source = queries + token * query_stride + head[:, None] * query_head_stride + column

@@ -35,7 +35,8 @@ class TritonAttention(PagedAttention):
         sinks: Tensor | None = None,
         selected: Tensor | None = None,
     ) -> Tensor:
-        slots = None if selected is None else find_slots(self.batch, selected, self.block_size)
+        layout = self.block_size, self.spec.compression
+        slots = None if selected is None else find_slots(self.batch, selected, *layout)
         return triton_attend(self, self.batch, layer, queries, sinks, slots)
 
     def forward_with_bias(self, layer: int, queries: Tensor, bias: Tensor) -> Tensor:
@@ -115,7 +116,7 @@ def _tuned(
 
     sizes = spec.num_heads, spec.num_kv_heads, spec.head_size, spec.value_size, cache.block_size
     masks = spec.kind, spec.window, spec.chunk, spec.soft_cap, spec.partial, cache.tuner.invariant
-    key = "attend", dtype, cache.kv_dtype, *sizes, *masks, seqs, queries
+    key = "attend", dtype, cache.kv_dtype, *sizes, *masks, spec.compression, seqs, queries
     return cache.tuner.choose(key, tiles, launch)
 
 
@@ -147,12 +148,13 @@ def _launch(
         tokens, seqs, fewest, most, shares, room,
         arrays.block_tables.stride(0), *queries.stride()[:2],
         spec.scale * _LOG2_E, PAGE_STRIDE=call.keys.stride(0),
-        KV_HEADS=spec.num_kv_heads, GROUP=group, PAGE=cache.block_size,
+        KV_HEADS=spec.num_kv_heads, GROUP=group, PAGE=cache.block_keys,
         HEAD=head_size, VALUE=size, WIDTH=width, REST_WIDTH=width_of(head_size - size),
         CAUSAL=spec.kind != "encoder", WINDOW=spec.window or 0, CHUNK=spec.chunk or 0,
         CAP_LOG2=(spec.soft_cap or 0) * _LOG2_E, BIAS_REACH=spec.bias_reach or 0,
         TOP_K=0 if call.slots is None else call.slots.shape[1],
         PARTIAL=int(spec.partial), INVARIANT=invariant,
+        COMPRESSION=spec.compression if call.slots is None else 1,
         SEQS=max(triton.next_power_of_2(seqs), 256), ROWS=tile.rows, KEYS=tile.keys,
         MERGE_ROWS=merge_rows, MERGE_PARTS=min(at_once // merge_rows, 12),
         num_warps=tile.warps, num_stages=tile.stages, **options,

@@ -51,6 +51,8 @@ def feature_specs(dtype: DType) -> dict[str, AttentionSpec]:
         "mla": mla,
         "sparse": replace(mla, top_k=7),
         "indexer": replace(plain, kind="indexer", num_kv_heads=1, top_k=7, scale=0.125),
+        "compression": replace(mla, compression=4, block_size=8),
+        "compressor": replace(plain, kind="compressor", num_heads=2, head_size=77, window=6),
         "conv": replace(
             state, kind="conv", num_heads=1, num_kv_heads=1, head_size=77, state_size=3
         ),
@@ -150,7 +152,7 @@ class FeatureRun:
             table[: max(first + 1 - spec.window, 0) // block] = self._spare
         if spec.chunk:
             table[: (first - first % spec.chunk) // block] = self._spare
-        if spec.partial:
+        if spec.partial and spec.compression == 1:
             table[seq % 2 :: 2] = -1
         if spec.recurrent and seq == 2:  # One block is handed along, and no other state is kept.
             own, table[:] = table[0], -1
@@ -194,6 +196,8 @@ class FeatureRun:
             got, want = both(
                 "convolve", rows(size), taps=torch.randn(4, size, generator=self._random)
             )
+        elif spec.kind == "compressor":
+            got, want = both("compress", 2 * rows(heads, size), rows(heads, size))
         elif spec.kind == "ssm":
             b, c = (rows(groups, spec.state_size or 0) for _ in range(2))
             got, want = both("scan", rows(heads, size), rows(heads).sigmoid(), b, c)
@@ -227,6 +231,7 @@ class FeatureRun:
     def _selected(self, positions: Tensor, count: int) -> Tensor:
         selected = torch.full((len(positions), count), -1, dtype=torch.int32)
         for row, position in zip(selected, positions.tolist(), strict=True):
-            chosen = torch.randperm(position + 1, generator=self._random)[:count].sort().values
+            seen = (position + 1) // self._spec.compression
+            chosen = torch.randperm(seen, generator=self._random)[:count].sort().values
             row[: len(chosen)] = chosen
         return selected

@@ -138,6 +138,10 @@ class OpArguments:
         for rows, k, width in self._some([(5, 3, 77)], [(1, 1, 8), (133, 8, 96)]):
             yield self._normal(rows, k, width), self._normal(rows, k)
 
+    def _sinkhorn(self) -> Iterator[Arguments]:
+        for rows, n, iterations in self._some([(19, 4, 3)], [(1, 3, 1), (133, 5, 20)]):
+            yield self._wide(rows, n * n).float().view(rows, n, n), iterations, 1e-3
+
     def _route(self) -> Iterator[Arguments]:
         for rows, experts, chosen in self._some([(7, 12, 3)], [(1, 4, 1), (133, 160, 6)]):
             logits = self._normal(rows, experts).mul(4).round().div(4)  # With many ties.

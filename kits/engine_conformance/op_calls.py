@@ -17,7 +17,7 @@ from engine_conformance.reference import ReferenceOps
 
 STATEFUL = (
     *("write_kv", "attend", "rope_write_kv", "select_keys", "convolve", "scan", "delta_rule"),
-    "attend_with_bias",
+    *("attend_with_bias", "compress"),
     *("all_reduce", "all_gather", "all_reduce_add_rms_norm"),
 )
 VIEWS = ("narrow", "reshape")

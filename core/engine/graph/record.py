@@ -78,6 +78,9 @@ def _result_of(op: str, args: Mapping[str, Any], activations: torch.dtype) -> An
             return replace(_like(args["weights"], args["attention"].spec.top_k), dtype=torch.int32)
         case "delta_rule":
             return _like(args["values"])
+        case "compress":
+            scores = _like(args["scores"])
+            return replace(scores, shape=scores.shape[::2])
         case "binary":
             return _like(args["a"])
         case "embed":

@@ -17,7 +17,9 @@ if TYPE_CHECKING:
 Array = TypeVar("Array")
 
 
-AttentionKind = Literal["standard", "encoder", "mla", "indexer", "conv", "ssm", "delta"]
+AttentionKind = Literal[
+    "standard", "encoder", "mla", "indexer", "compressor", "conv", "ssm", "delta"
+]
 """How a layer mixes tokens: see `AttentionSpec`."""
 
 
@@ -30,6 +32,7 @@ class AttentionSpec:
     - mla: as standard, with one KV head. Only keys are stored: a value is a key's first
       `value_size` elements.
     - indexer: `write` (keys only, one head), `select`.
+    - compressor: `compress`. Its `window` is a group of tokens for each of its heads.
     - conv: `convolve`, with one head of `head_size` channels.
     - ssm: `scan`. `num_kv_heads` counts the groups of heads that share B and C.
     - delta: `delta_rule`. `num_kv_heads` counts the groups of heads that share queries and keys.
@@ -71,12 +74,17 @@ class AttentionSpec:
     """For mla."""
     top_k: int | None = None
     """How many keys an indexer selects. With it, mla layers pass `selected` to `forward`."""
+    compression: int = 1
+    """For mla and indexer: a group of this many tokens has one key, the one that `write` is given
+    for its last. A query sees the groups that end at or before it, and what is selected is their
+    numbers. A block is whole groups, and no table entry is -1."""
     state_size: int | None = None
     """conv: the earlier inputs that it keeps. ssm, delta: the state for each element of a head."""
     partial: bool = False
-    """Other workers hold some of the blocks, and their table entries and slots are -1. A result is
-    then float32 and one element wider: last comes the log of the sum of the exponentials of the
-    scores that it covers. A query that sees no key gives zeros, and minus infinity there."""
+    """Other layers or workers hold some of the keys. Table entries and slots are -1 for another
+    worker's blocks. A result is float32 and one element wider: last comes the log of the sum of the
+    exponentials of the scores that it covers. A query that sees no key gives zeros, and minus
+    infinity there."""
     shared_pages: bool = False
     """Core calls `share`, not `allocate`."""
     block_copies: bool = False
@@ -98,8 +106,8 @@ class AttentionSpec:
         """What a backend must list in order to be asked: the kind, unless it is "standard"; the
         name of each of `window`, `chunk`, `soft_cap`, `sinks`, `lookahead`, `partial`,
         `shared_pages` and `block_copies` that is set; "gqa" if standard or encoder layers have
-        fewer KV heads than heads; "fp8_kv"; "sparse" for mla with `top_k`; "encoder_window"; and
-        "distance_bias" with `bias_reach`."""
+        fewer KV heads than heads; "fp8_kv"; "sparse" for mla with `top_k`; "encoder_window";
+        "distance_bias" with `bias_reach`; and "compression" if that is above 1."""
         needs = {
             self.kind: self.kind != "standard",
             "gqa": self.kind in ("standard", "encoder") and self.num_heads != self.num_kv_heads,
@@ -112,6 +120,7 @@ class AttentionSpec:
             "sinks": self.sinks,
             "lookahead": self.lookahead,
             "sparse": self.kind == "mla" and self.top_k,
+            "compression": self.compression > 1,
             "partial": self.partial,
             "shared_pages": self.shared_pages,
             "block_copies": self.block_copies,
@@ -243,6 +252,15 @@ class Attention(ABC):
 
         A score is the sum over heads of weight * relu(scale * query . key). `weights` are
         [tokens, heads].
+        """
+        raise NotImplementedError
+
+    def compress(self, layer: int, scores: Tensor, values: Tensor) -> Tensor:
+        """Store both, [tokens, heads, head_size], and give [tokens, head_size].
+
+        A group is `window / heads` tokens. For a token that ends one, each element is the mean of
+        the window's values, weighted by the softmax of their scores for that element. The window's
+        first group gives its head 0, the next its head 1, and so on. Other tokens get zeros.
         """
         raise NotImplementedError
 

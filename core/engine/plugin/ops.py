@@ -12,7 +12,7 @@ A later release may add kinds, so an override passes a `kind` that it does not k
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import partial, reduce
 from typing import Literal, cast, get_args
 
 import torch
@@ -35,13 +35,13 @@ Reduction = Literal["mean", "sum", "max"]
 PRIMITIVES = (
     *("embed", "linear", "unary", "binary", "reduce", "cast", "concat", "take_rows"),
     *("narrow", "reshape", "top_k", "gather", "segment_linear"),
-    *("write_kv", "attend", "select_keys", "convolve", "scan", "delta_rule"),
+    *("write_kv", "attend", "select_keys", "compress", "convolve", "scan", "delta_rule"),
     *("all_reduce", "all_gather"),
     "attend_with_bias",
 )
 COMPOSITES = (
     *("rms_norm", "add_rms_norm", "layer_norm", "gated_act", "rope", "rope_write_kv"),
-    *("weighted_sum", "moe", "lora", "route"),
+    *("weighted_sum", "moe", "lora", "route", "sinkhorn"),
     *("add_rms_norm_linear", "gated_act_linear", "rms_norm_rope", "all_reduce_add_rms_norm"),
 )
 SAMPLING_OPS = ("edit_logits", "mask_logits", "sample", "logprobs")
@@ -236,6 +236,10 @@ class Ops(SamplingOps):
         """`Attention.select`."""
         return attention.select(layer, queries, weights)
 
+    def compress(self, scores: Tensor, values: Tensor, attention: Attention, layer: int) -> Tensor:
+        """`Attention.compress`."""
+        return attention.compress(layer, scores, values)
+
     def convolve(self, x: Tensor, taps: Tensor, attention: Attention, layer: int) -> Tensor:
         """`Attention.convolve`."""
         return attention.convolve(layer, x, taps)
@@ -330,6 +334,20 @@ class Ops(SamplingOps):
         for start in range(width, k * width, width):
             total = self.binary("add", total, self.narrow(flat, start, start + width))
         return total
+
+    def sinkhorn(self, x: Tensor, iterations: int, eps: float) -> Tensor:
+        """From float32 logits, [rows, n, n], to matrices whose rows and columns add up to about 1.
+
+        Each column becomes its softmax, plus eps. Then rows and columns in turn, rows first and
+        last, are divided by their sums plus eps: the rows `iterations` times.
+        """
+        x = self.unary("exp", self.binary("sub", x, _down_columns(self, "max", x)))
+        x = self.binary("add", self.binary("div", x, _down_columns(self, "add", x)), eps)
+        for turn in range(iterations):
+            if turn:
+                x = self.binary("div", x, self.binary("add", _down_columns(self, "add", x), eps))
+            x = self.binary("div", x, self.binary("add", self.reduce("sum", x), eps))
+        return x
 
     def route(
         self,
@@ -444,6 +462,14 @@ def _sink_other_groups(ops: Ops, scores: Tensor, count: int, kept: int) -> Tenso
     # 1e30 stands in for infinity, which times 0 is not 0.
     penalty = ops.binary("mul", ops.binary("sub", ops.binary("at_least", worth, least), 1), 1e30)
     return ops.reshape(ops.binary("add", grouped, ops.reshape(penalty, (count, 1))), (experts,))
+
+
+def _down_columns(ops: Ops, kind: Binary, x: Tensor) -> Tensor:
+    """From [rows, n, n] to [rows, 1, n]."""
+    n = x.shape[-1]
+    flat = ops.reshape(x, (1, n * n))
+    lines = (ops.narrow(flat, start, start + n) for start in range(0, n * n, n))
+    return reduce(partial(ops.binary, kind), lines)
 
 
 def _halves(ops: Ops, x: Tensor) -> tuple[Tensor, Tensor]:

@@ -34,7 +34,11 @@ class CpuAttention(Attention):
             self._layer_bytes = 4 * spec.num_heads * spec.head_size * (spec.state_size or 0)
         else:
             half = groups_in(spec.head_size) * group_bytes(self._format) >> self._fp8
-            self._layer_bytes = spec.num_kv_heads * half * (1 if self._keys_only else 2)
+            if spec.compression > 1:
+                self.block_size = spec.block_size or PANEL * spec.compression
+            self._columns = self.block_size // spec.compression
+            halves = spec.num_kv_heads * (1 if self._keys_only else 2)
+            self._layer_bytes = halves * half * self._columns // PANEL
         self.block_bytes = spec.num_layers * self._layer_bytes
 
     def allocate(self, num_blocks: int) -> None:
@@ -69,6 +73,9 @@ class CpuAttention(Attention):
     def select(self, layer: int, queries: Tensor, weights: Tensor) -> Tensor:
         return self._ops.select_keys(queries.float(), weights.float(), self, layer)
 
+    def compress(self, layer: int, scores: Tensor, values: Tensor) -> Tensor:
+        return self._ops.compress(scores.float(), values.float(), self, layer).to(scores.dtype)
+
     def convolve(self, layer: int, x: Tensor, taps: Tensor) -> Tensor:
         return self._ops.convolve(x.float(), taps.float(), self, layer).to(x.dtype)
 
@@ -92,12 +99,13 @@ class CpuAttention(Attention):
     def cache(self, layer: int) -> KvCache:
         spec = self.spec
         shape = spec.num_kv_heads, spec.head_size
-        return KvCache(*self._place(layer), self._format, *shape, self._keys_only, self._fp8)
+        layout = self._keys_only, self._fp8, spec.compression, self._columns
+        return KvCache(*self._place(layer), self._format, *shape, *layout)
 
     def context(self, layer: int) -> tuple[KvCache, Sequences, Scoring]:
         spec = self.spec
         mask = spec.window or 0, spec.chunk or 0, spec.kind != "encoder"
-        scoring = Scoring(spec.scale, spec.soft_cap or 0, *mask, spec.partial)
+        scoring = Scoring(spec.scale, spec.soft_cap or 0, *mask, spec.partial, spec.compression)
         return self.cache(layer), self._sequences(), scoring
 
     def states(self, layer: int) -> tuple[States, Sequences]:

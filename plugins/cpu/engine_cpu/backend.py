@@ -17,7 +17,7 @@ class CpuBackend(AttentionBackend):
     batch_invariant = True
     features = frozenset(
         {"gqa", "window", "chunk", "soft_cap", "sinks", "lookahead", "sparse", "partial"}
-        | {"encoder", "mla", "indexer", "conv", "ssm", "delta"}
+        | {"encoder", "mla", "indexer", "conv", "ssm", "delta", "compression", "compressor"}
         | {"shared_pages", "block_copies", "fp8_kv"}
         | {"encoder_window", "distance_bias"}
     )
@@ -34,7 +34,7 @@ class CpuBackend(AttentionBackend):
             return "an indexer's keys cannot be fp8"
         if spec.head_size > _MOST_HEAD_SIZE:
             return f"head size {spec.head_size} is more than {_MOST_HEAD_SIZE}"
-        if spec.block_size not in (None, CpuAttention.block_size):
+        if spec.compression == 1 and spec.block_size not in (None, CpuAttention.block_size):
             return f"its block size is {CpuAttention.block_size}, not {spec.block_size}"
         return None
 

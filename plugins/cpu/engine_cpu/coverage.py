@@ -17,6 +17,7 @@ MATMULS = ("linear", "segment_linear")
 _VIEWS = ("narrow", "reshape", "cast")
 KERNEL_OPS = frozenset(
     {*PRIMITIVES, *NORMS, "gated_act", "rope", "rope_write_kv", "weighted_sum", "lora"}
+    | {"sinkhorn"}
 ).difference(_VIEWS)
 
 _INDICES = ("ids", "rows", "positions", "indices", "segments", "adapters", "selected")

@@ -72,6 +72,8 @@ class Lowering:
                 program.top_k(read("x"), plain(outputs[0]), plain(outputs[1]))
             case "weighted_sum":
                 program.weighted_sum(read("x"), read("weights"), encoded(*outputs))
+            case "sinkhorn":
+                program.sinkhorn(read("x"), args["iterations"], args["eps"], plain(*outputs))
             case "linear" | "segment_linear":
                 self._matmul(program, args, *outputs)
             case "rms_norm" | "add_rms_norm" | "layer_norm":
@@ -102,6 +104,11 @@ class Lowering:
             case "select_keys":
                 context = attention.context(args["layer"])
                 program.select_keys(read("queries"), read("weights"), *context, plain(*outputs))
+            case "compress":
+                cache, *context = attention.context(args["layer"])
+                slots = rows_of(attention.batch.device.slots)
+                program.store_runs(read("scores"), read("values"), slots, cache)
+                program.compress(cache, *context, plain(*outputs))
             case "convolve":
                 states = attention.states(args["layer"])
                 program.convolve(read("x"), read("taps"), *states, plain(*outputs))

@@ -46,6 +46,7 @@ struct Scoring {
   float scale, soft_cap = 0;
   int window = 0, chunk = 0;
   bool causal = true, partial = false;
+  int compression = 1;
 };
 
 // Arguments are as in the `Ops` method of the same name. Where the result is called `encoded` it
@@ -80,6 +81,7 @@ struct KernelSet {
   StagePtr (*reduce)(Reduction kind, Rows x, Rows out);
   StagePtr (*top_k)(Rows x, Rows values, Rows indices);
   StagePtr (*weighted_sum)(Rows x, Rows weights, Rows encoded);
+  StagePtr (*sinkhorn)(Rows x, int iterations, float eps, Rows out);
 
   // With a residual, x + residual is normalised, and stored in `sum`. `also` is a second copy of
   // the result, in another encoding.
@@ -94,6 +96,9 @@ struct KernelSet {
                      Rows selected, Rows bias, Rows encoded);
   StagePtr (*select_keys)(Rows queries, Rows weights, KvCache cache, Sequences sequences,
                           Scoring scoring, Rows out);
+  // `Ops.compress` is these two, one after the other.
+  StagePtr (*store_runs)(Rows scores, Rows values, Rows slots, KvCache cache);
+  StagePtr (*compress)(KvCache cache, Sequences sequences, Scoring scoring, Rows out);
   StagePtr (*convolve)(Rows x, Rows taps, States states, Sequences sequences, Rows out);
   StagePtr (*scan)(Rows x, Rows decay, Rows b, Rows c, States states, Sequences sequences,
                    Rows out);

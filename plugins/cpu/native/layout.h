@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <cstddef>
 #include <cstdint>
+#include <cstring>
 #include <vector>
 
 namespace engine {
@@ -172,10 +173,21 @@ struct KvCache {
   int kv_heads, head_size;
   bool keys_only = false;
   bool fp8 = false;  // The layout of bfloat16, with an e4m3 byte in place of every two.
+  // A block holds `columns` keys, one for every `compression` tokens. Unless that makes a whole
+  // panel, there is one head and no values, and each line is that much shorter.
+  int compression = 1, columns = kPanel;
 
   int half_bytes() const { return ceil_div(head_size, kPanel) * group_bytes(format) >> fp8; }
   char* keys(int block, int head) const {
     return data + block * block_stride + ptrdiff_t(head) * (keys_only ? 1 : 2) * half_bytes();
+  }
+
+  // Copies a block's key into a column of a whole panel.
+  void copy_key(int block, int head, int from, char* panel, int to) const {
+    const int word = fp8 || format == Format::float16 ? 2 : 4, step = word * columns;
+    const char *source = keys(block, head) + from * word, *end = panel + half_bytes();
+    for (char* target = panel + to * word; target < end; target += word * kPanel, source += step)
+      word == 2 ? std::memcpy(target, source, 2) : std::memcpy(target, source, 4);
   }
 };
 

@@ -103,9 +103,10 @@ NB_MODULE(_native, m) {
       });
   nb::class_<KvCache>(m, "KvCache")
       .def("__init__", [](KvCache* self, uintptr_t data, ptrdiff_t block_stride, Format format,
-                          int kv_heads, int head_size, bool keys_only, bool fp8) {
-        new (self)
-            KvCache{at<char>(data), block_stride, format, kv_heads, head_size, keys_only, fp8};
+                          int kv_heads, int head_size, bool keys_only, bool fp8, int compression,
+                          int columns) {
+        new (self) KvCache{at<char>(data), block_stride, format,      kv_heads, head_size,
+                           keys_only,      fp8,          compression, columns};
       });
   nb::class_<States>(m, "States")
       .def("__init__", [](States* self, uintptr_t data, ptrdiff_t block_stride, int block_size) {
@@ -125,7 +126,7 @@ NB_MODULE(_native, m) {
       .def(nb::init<Rows, Rows, std::optional<Adapters>, std::optional<Unary>, bool, Rows>());
   nb::class_<Norm>(m, "Norm").def(nb::init<Rows, Rows, float, bool>());
   nb::class_<Sequences>(m, "Sequences").def(nb::init<Rows, Rows, Rows, Rows>());
-  nb::class_<Scoring>(m, "Scoring").def(nb::init<float, float, int, int, bool, bool>());
+  nb::class_<Scoring>(m, "Scoring").def(nb::init<float, float, int, int, bool, bool, int>());
 
   nb::class_<KernelSet>(m, "KernelSet")
       .def_ro("name", &KernelSet::name)
@@ -162,10 +163,13 @@ NB_MODULE(_native, m) {
       .def("reduce", adds(&KernelSet::reduce))
       .def("top_k", adds(&KernelSet::top_k))
       .def("weighted_sum", adds(&KernelSet::weighted_sum))
+      .def("sinkhorn", adds(&KernelSet::sinkhorn))
       .def("norm", adds(&KernelSet::norm))
       .def("rope_write_kv", adds(&KernelSet::rope_write_kv))
       .def("attend", adds(&KernelSet::attend))
       .def("select_keys", adds(&KernelSet::select_keys))
+      .def("store_runs", adds(&KernelSet::store_runs))
+      .def("compress", adds(&KernelSet::compress))
       .def("convolve", adds(&KernelSet::convolve))
       .def("scan", adds(&KernelSet::scan))
       .def("delta_rule", adds(&KernelSet::delta_rule))

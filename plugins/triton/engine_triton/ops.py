@@ -12,6 +12,7 @@ from engine_triton.kernels import activation, dense, norm, rope
 from engine_triton.kernels.choices import Choices, sort_choices
 from engine_triton.kernels.route import route
 from engine_triton.kernels.segments import segment_linear, weighted_sum
+from engine_triton.kernels.sinkhorn import sinkhorn
 from engine_triton.kernels.tiles import PLAIN, Gate
 from engine_triton.layouts import is_float
 from engine_triton.quantized_ops import QuantizedOps
@@ -42,6 +43,9 @@ class TritonOps(TritonSampling, QuantizedOps):
 
     def weighted_sum(self, x: Tensor, weights: Tensor) -> Tensor:
         return weighted_sum(x, weights, self.gpu)
+
+    def sinkhorn(self, x: Tensor, iterations: int, eps: float) -> Tensor:
+        return sinkhorn(x, iterations, eps, self.gpu)
 
     def route(
         self,

@@ -28,7 +28,7 @@ TRITON_ATTENTION: dict[str, tuple[str, ...]] = {
     "standard": ("triton", "flex", "reference"),
     "encoder": ("triton", "sdpa", "reference"),
     "mla": ("triton_mla", "reference"),
-    **dict.fromkeys(("indexer", "conv", "ssm", "delta"), ("triton", "reference")),
+    **dict.fromkeys(("indexer", "compressor", "conv", "ssm", "delta"), ("triton", "reference")),
 }
 """The priority lists of a GPU with no vendor's library, by `AttentionSpec.kind`."""
 

@@ -52,7 +52,8 @@ def choose_attention(
             f"There is no attention backend {forced!r}. "
             f"Give --attention-backend one of: {', '.join(sorted(backends))}."
         )
-    beside = spec.recurrent or spec.kind == "indexer"  # These are not what the flag asks about.
+    # These are not what the flag asks about.
+    beside = spec.recurrent or spec.kind in ("indexer", "compressor")
     if forced and beside and spec.kind not in backends[forced].features:
         forced = None
     refusals: dict[str, str] = {}

@@ -34,6 +34,8 @@ def trial_failure(backend: AttentionBackend, spec: AttentionSpec, device: Device
         chunk=spec.chunk and min(spec.chunk, block),
         soft_cap=spec.soft_cap and min(spec.soft_cap, 1.0),
     )
+    if spec.kind == "compressor":  # Its window is whole groups.
+        limits_met = replace(spec, window=min(spec.window or 0, 3 * spec.num_heads))
     if limits_met != spec and not backend.refusal(limits_met, device):
         spec, attention = limits_met, backend.create(limits_met, device)
         block = attention.block_size
@@ -46,8 +48,8 @@ def trial_failure(backend: AttentionBackend, spec: AttentionSpec, device: Device
     limits, extras = Limits(2 * block + 8, 2, 1, 2 * block), ["lookahead"] * spec.lookahead
     buffers = StepBuffers(device, limits, [Addressing(block)], extras)
 
-    recurrences = {"conv": _conv, "ssm": _ssm, "delta": _delta}
-    width, formula, run = recurrences.get(spec.kind, _attention)(spec, device)
+    cases = {"compressor": _compressor, "conv": _conv, "ssm": _ssm, "delta": _delta}
+    width, formula, run = cases.get(spec.kind, _attention)(spec, device)
     dtype = torch.float32 if spec.kind == "ssm" else device.ops(spec.dtype).dtype
     whole = torch.randn(2, 2 * block, width, generator=torch.Generator().manual_seed(0)).to(dtype)
     lens = np.zeros(2, np.int32)
@@ -62,7 +64,7 @@ def trial_failure(backend: AttentionBackend, spec: AttentionSpec, device: Device
         new = torch.cat([rows[-count:] for rows, count in so_far]).to(device.torch_device)
         result = torch.from_numpy(device.fetch(run(attention, new).float()).result())
         right = torch.cat([formula(rows.float())[-count:] for rows, count in so_far])
-        error = (result - right).abs().max().item()
+        error = (result - right).where(result != right, 0).abs().max().item()
         if not error <= _TOLERANCE[spec.kv_dtype]:
             return f"its trial run differs from the reference by {error:.3g}"
     return None
@@ -84,7 +86,7 @@ def _attention(spec: AttentionSpec, device: Device) -> _Case:
     places = torch.arange(spec.num_heads * (2 * (spec.bias_reach or 0) + 1))
     bias = places.view(spec.num_heads, -1).sin()
     # Scores get a variance of 1, whatever the model's scale, so that one tolerance fits all.
-    gain = spec.head_size**-0.5 / spec.scale
+    gain, every = spec.head_size**-0.5 / spec.scale, spec.compression
 
     def split(rows: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         q, k, v = rows.unflatten(1, (-1, spec.head_size)).split(heads, dim=1)
@@ -96,11 +98,10 @@ def _attention(spec: AttentionSpec, device: Device) -> _Case:
         own = keys[:, None]
         if spec.kind == "indexer":  # Rounding would reorder near ties, so all weights are zero.
             ranks = torch.arange(spec.top_k or 0)
-            return ranks.where(ranks <= own, -1).float()
+            return ranks.where(ranks < (own + 1) // every, -1).float()
         visible = (keys <= own) | (spec.kind == "encoder")
-        visible &= ((keys - own).abs() < (spec.window or len(rows))) & (
-            keys < (spec.top_k or len(rows))
-        )
+        visible &= ((keys - own).abs() < (spec.window or len(rows))) & ((keys + 1) % every == 0)
+        visible &= keys // every < (spec.top_k or len(rows))
         visible &= keys // (spec.chunk or len(rows)) == own // (spec.chunk or len(rows))
         scores = torch.einsum("qhd,khd->qhk", q, k) * spec.scale
         if reach := spec.bias_reach:
@@ -109,7 +110,8 @@ def _attention(spec: AttentionSpec, device: Device) -> _Case:
         scores = scores.masked_fill(~visible[:, None], -torch.inf)
         total = scores.logsumexp(dim=2, keepdim=True)
         total = total if sinks is None else total.logaddexp(sinks[:, None])
-        mixed = torch.einsum("qhk,khd->qhd", (scores - total).exp(), v[..., : spec.value_size])
+        weights = (scores - total).exp().where(visible[:, None], 0)
+        mixed = torch.einsum("qhk,khd->qhd", weights, v[..., : spec.value_size])
         return torch.cat([mixed, total], dim=2) if spec.partial else mixed
 
     def run(attention: Attention, rows: Tensor) -> Tensor:
@@ -124,10 +126,29 @@ def _attention(spec: AttentionSpec, device: Device) -> _Case:
             counts = np.diff(host.query_starts)
             own = np.arange(len(q)) + (host.seq_lens - host.query_starts[1:]).repeat(counts)
             ranks = np.arange(spec.top_k, dtype=np.int32)
-            extras["selected"] = torch.from_numpy(np.where(ranks <= own[:, None], ranks, -1))
+            seen = ranks < (own[:, None] + 1) // every
+            extras["selected"] = torch.from_numpy(np.where(seen, ranks, -1))
         return attention.forward(0, q, **{name: x.to(q.device) for name, x in extras.items()})
 
     return sum(heads) * spec.head_size, formula, run
+
+
+def _compressor(spec: AttentionSpec, device: Device) -> _Case:
+    heads, window = spec.num_heads, spec.window or 0
+    group = window // heads
+
+    def split(rows: Tensor) -> tuple[Tensor, ...]:
+        return rows.unflatten(1, (2, heads, -1)).unbind(1)
+
+    def formula(rows: Tensor) -> Tensor:
+        result = torch.zeros(len(rows), spec.head_size)
+        for end in range(group, len(rows) + 1, group):
+            at = torch.arange(max(end - window, 0), end)
+            scores, values = (x[at, (at - end + window) // group] for x in split(rows))
+            result[end - 1] = (scores.softmax(dim=0) * values).sum(dim=0)
+        return result
+
+    return 2 * heads * spec.head_size, formula, lambda a, rows: a.compress(0, *split(rows))
 
 
 def _conv(spec: AttentionSpec, device: Device) -> _Case:

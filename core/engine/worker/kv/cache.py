@@ -1,5 +1,6 @@
 """A worker's KV cache: like layers grouped into attentions, over one pool of equal pages."""
 
+import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -58,12 +59,14 @@ class KvCache:
         self._memory: Tensor | None = None  # The pages, if they are shared.
 
         # Blocks must be equally long for all, so those that would choose shorter ones are told.
-        paged = dict.fromkeys(self._typed(each.spec) for each in stores if not each.spec.recurrent)
+        paged = dict.fromkeys(self._typed(each.spec) for each in stores if not _by_page(each.spec))
         chosen = {self._create(spec, 1)[1].block_size for spec in paged}
         self._block_size = max(chosen, default=config.block_size or tables.least_tokens)
         self._insisted = self._block_size if len(chosen) > 1 else config.block_size
         # A page that can hold a recurrent state is filled with blocks of KV, whatever their size.
         self._split = -(-tables.least_tokens // self._block_size) if chosen else 1
+        groups = math.lcm(self._block_size, *(each.spec.compression for each in stores))
+        self._split += -self._split % (groups // self._block_size)  # A page is whole groups.
         self.page_tokens = self._block_size * self._split * self._context.size
 
         members: dict[tuple[Parts, int, AttentionSpec], list[LayerCache]] = defaultdict(list)
@@ -82,8 +85,9 @@ class KvCache:
                 twin = self._add(model, table, spec, len(layers), group.offset, logit_rows=few)
                 for each in readers:
                     each.place = twin.attention, layers.index(each.source or each)
-        states = (end for end, kind in zip(ends, self.tables, strict=True) if kind.recurrent)
-        blocks = (end for end, kind in zip(ends, self.tables, strict=True) if not kind.recurrent)
+        unsplit = {table for each, table in table_of.items() if _by_page(each.spec)}
+        states = (ends[table] for table in unsplit)
+        blocks = (end for table, end in enumerate(ends) if table not in unsplit)
         if chosen:
             part = self._aligned(-(-max(states, default=0) // self._split))
             self.page_bytes = max(part, *blocks) * self._split
@@ -141,7 +145,7 @@ class KvCache:
         logit_rows: bool = False,
     ) -> LayerGroup:
         size: int | None
-        if spec.recurrent:
+        if _by_page(spec):
             size, addressing = self.page_tokens, Addressing(self.page_tokens, table)
         else:
             size = self._insisted
@@ -167,7 +171,14 @@ class KvCache:
 
 def layer_kind(spec: AttentionSpec) -> str:
     """What people call such a layer."""
+    if spec.kind == "compressor":
+        return spec.kind
     return "windowed" if spec.window else "chunked" if spec.chunk else spec.kind
+
+
+def _by_page(spec: AttentionSpec) -> bool:
+    """Whether its block is a whole page."""
+    return spec.recurrent or spec.compression > 1
 
 
 def _indivisible(spec: AttentionSpec) -> EngineError:

@@ -4,6 +4,7 @@ import math
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from engine.plugin import AttentionSpec, Retention
 
@@ -21,13 +22,21 @@ class Tables:
     """How many tokens of KV would fill a page that holds a recurrent state."""
 
 
+class _Kind(NamedTuple):
+    """What the layers behind one table have in common."""
+
+    retention: Retention
+    compressed: bool = False
+
+
 def plan_tables(layers: Sequence[AttentionSpec]) -> Tables:
     """It depends on the whole model's shape alone, so that every worker comes to the same."""
     sizes = [_nominal_bytes(layer) for layer in layers]
-    classes: dict[Retention, list[int]] = defaultdict(list)
+    classes: dict[_Kind, list[int]] = defaultdict(list)
     for index, layer in enumerate(layers):
         window = None if layer.kind == "encoder" else layer.window  # Its texts are in one step.
-        classes[Retention(window, layer.chunk, layer.recurrent)].append(index)
+        retention = Retention(window, layer.chunk, layer.recurrent)
+        classes[_Kind(retention, layer.compression > 1)].append(index)
 
     def deal(members: list[int], count: int) -> tuple[int, list[int]]:
         """The largest table's bytes, and each member's table."""
@@ -41,19 +50,21 @@ def plan_tables(layers: Sequence[AttentionSpec]) -> Tables:
         counts = range(1, min(len(members), _MOST_TABLES) + 1)
         return min(counts, key=lambda count: max(deal(members, count)[0], most_bytes))
 
-    def layout(most_bytes: int) -> tuple[float, int, dict[Retention, int]]:
+    def layout(most_bytes: int) -> tuple[float, int, dict[_Kind, int]]:
         counts = {kind: fewest(members, most_bytes) for kind, members in paged.items()}
         page = max(deal(paged[kind], count)[0] for kind, count in counts.items())
         # Every kind counts alike: in a long context, a few full layers hold most of the pages.
         taken = (page * counts[kind] / sum(sizes[i] for i in paged[kind]) for kind in paged)
         return sum(taken) / len(paged) + _TABLE_COST * sum(counts.values()), page, counts
 
-    paged = {kind: members for kind, members in classes.items() if not kind.recurrent}
+    paged = {kind: members for kind, members in classes.items() if not kind.retention.recurrent}
     candidates = {deal(m, count)[0] for m in paged.values() for count in range(1, _MOST_TABLES + 1)}
-    layouts = (layout(size) for size in sorted(candidates))
+    # Compressed keys are little beside a window's, yet all that grows: they want the least page.
+    tried = 1 if any(kind.compressed for kind in paged) else None
+    layouts = (layout(size) for size in sorted(candidates)[:tried])
     _, token_bytes, counts = min(layouts, key=lambda each: each[0], default=(0, 0, {}))
     least_tokens = 1
-    if states := classes.get(kind := Retention(recurrent=True)):
+    if states := classes.get(kind := _Kind(Retention(recurrent=True))):
         count = counts[kind] = fewest(states, token_bytes * _STATE_SPACING) if paged else 1
         least_tokens = -(-deal(states, count)[0] // token_bytes) if paged else _STATE_SPACING
 
@@ -62,11 +73,11 @@ def plan_tables(layers: Sequence[AttentionSpec]) -> Tables:
     for kind, count in counts.items():
         for member, place in zip(classes[kind], deal(classes[kind], count)[1], strict=True):
             of_layer[member] = len(retentions) + place
-        retentions += [kind] * count
+        retentions += [kind.retention] * count
     return Tables(tuple(retentions), tuple(of_layer[i] for i in range(len(layers))), least_tokens)
 
 
 def _nominal_bytes(layer: AttentionSpec) -> int:
     """Of one token, or of one state."""
     element = 4 if layer.recurrent else {"float32": 4, "fp8": 1}.get(layer.kv_dtype, 2)
-    return element * math.prod(layer.state_shape)
+    return -(-element * math.prod(layer.state_shape) // layer.compression)

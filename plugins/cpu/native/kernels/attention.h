@@ -49,7 +49,7 @@ class Attend : public Stage {
       Job& job = jobs_[index];
       const int spans = job.unfinished = job.spans.end - job.spans.begin;
       const size_t needed = size_t(spans) * job.rows * partials_.size;
-      if (!split || spans == 1 || saved + needed > kMostSaved) {
+      if (!split || spans <= 1 || saved + needed > kMostSaved) {
         tasks_.push_back({index, job.spans});
         continue;
       }
@@ -156,7 +156,7 @@ class Attend : public Stage {
   }
 
   const char* first_keys(const Job& job, int span) const {
-    const int block = job.sequence.blocks[max(span * kSpan, job.sight.begin) / kPanel];
+    const int block = job.sequence.blocks[max(span * kSpan, job.sight.begin) / cache_.columns];
     return cache_.keys(max(block, 0), job.kv_head);
   }
 
@@ -164,8 +164,11 @@ class Attend : public Stage {
     Pages pages;
     const int end = min((span + 1) * kSpan, job.sight.end), half = cache_.half_bytes();
     for (int page = max(span * kSpan, job.sight.begin) / kPanel; page * kPanel < end; ++page) {
-      if (job.sequence.blocks[page] < 0) continue;
-      const char* keys = cache_.keys(job.sequence.blocks[page], job.kv_head);
+      char* room = cache_.columns == kPanel
+                       ? nullptr
+                       : scratch<Use::keys>(kSpanPages * half) + pages.count * half;
+      const char* keys = job.sequence.panel(cache_, job.kv_head, page * kPanel, end, room);
+      if (!keys) continue;
       pages.starts[pages.count] = page * kPanel;
       pages.keys[pages.count] = keys;
       pages.values[pages.count++] = keys + half;
@@ -175,19 +178,16 @@ class Attend : public Stage {
 
   // Copies the keys that a span of the selection names into pages of their own, all in sight.
   Pages gather(const Job& job, int span, Range* sights) const {
-    const int half = cache_.half_bytes(), word = cache_.fp8 || Kv == Format::float16 ? 2 : 4;
+    const int half = cache_.half_bytes(), columns = cache_.columns;
     const int32_t* chosen = selected_.row<int32_t>(job.sequence.start + job.first / group_);
     char* keys = scratch<Use::keys>(kSpanPages * half);
     int count = 0;
     for (int i = span * kSpan; i < min((span + 1) * kSpan, selected_.width); ++i) {
       if (chosen[i] < job.sight.begin || chosen[i] >= job.sight.end) continue;
-      const int block = job.sequence.blocks[chosen[i] / kPanel];
+      const int block = job.sequence.blocks[chosen[i] / columns];
       if (block < 0) continue;
-      const char* from = cache_.keys(block, job.kv_head) + chosen[i] % kPanel * word;
-      char* to = keys + count / kPanel * half + count % kPanel * word;
-      for (int at = 0; at < half; at += word * kPanel)
-        word == 2 ? store(to + at, load<uint16_t>(from + at))
-                  : store(to + at, load<uint32_t>(from + at));
+      char* panel = keys + count / kPanel * half;
+      cache_.copy_key(block, job.kv_head, chosen[i] % columns, panel, count % kPanel);
       ++count;
     }
     Pages pages;

@@ -37,12 +37,13 @@ class SelectKeys : public Stage {
 
     const bool all_fit = sight.end - sight.begin <= out_.width;
     uint64_t* ranks = scratch<Use::ranks, uint64_t>(sight.end - sight.begin);
+    char* room = scratch<Use::keys>(cache_.half_bytes());
     int count = 0;
     for (int start = sight.begin / kPanel * kPanel; start < sight.end; start += kPanel) {
-      const int block = sequence.blocks[start / kPanel];
-      if (block < 0) continue;
+      const char* keys = sequence.panel(cache_, 0, start, all_fit ? start : sight.end, room);
+      if (!keys) continue;
       alignas(64) float scores[kPanel] = {};
-      if (!all_fit) score(queries, weights_.row(row), cache_.keys(block, 0), scores);
+      if (!all_fit) score(queries, weights_.row(row), keys, scores);
       for (int at = max(start, sight.begin); at < min(start + kPanel, sight.end); ++at)
         ranks[count++] = rank_of(scores[at - start], at);
     }

@@ -1,6 +1,7 @@
 // Compiled once for each instruction set, into the namespace ISA.
 #include "attention.h"
 #include "collectives.h"
+#include "compress.h"
 #include "delta_rule.h"
 #include "elementwise.h"
 #include "embed.h"
@@ -13,6 +14,7 @@
 #include "rope.h"
 #include "rowwise.h"
 #include "sampling.h"
+#include "sinkhorn.h"
 
 #define QUOTE(text) #text
 #define NAME_OF(isa) QUOTE(isa)
@@ -57,10 +59,13 @@ const KernelSet* kernels() {
       .reduce = reduce,
       .top_k = top_k,
       .weighted_sum = weighted_sum,
+      .sinkhorn = make<Sinkhorn>,
       .norm = norm,
       .rope_write_kv = rope_write_kv,
       .attend = attend,
       .select_keys = make<SelectKeys>,
+      .store_runs = store_runs,
+      .compress = compress,
       .convolve = convolve,
       .scan = scan,
       .delta_rule = delta_rule,

@@ -21,30 +21,34 @@ INLINE void rotate(const float* x, const float* angles, int size, float* out) {
 
 // Values are null if the cache holds only keys.
 template <class Element>
-void store_unpaired(char* page, int half_bytes, int size, int token, const Element* key,
+void store_unpaired(const KvCache& cache, char* page, int token, const Element* key,
                     const Element* value) {
-  constexpr int word = sizeof(Element), line = word * kPanel;
+  constexpr int word = sizeof(Element);
+  const int size = cache.head_size, half_bytes = cache.half_bytes(), line = word * cache.columns;
   for (int i = 0; i < size; ++i) store(page + i * line + word * token, key[i]);
   for (int first = 0; value && first < size; first += kPanel)
     std::memcpy(page + half_bytes + (first + token) * line, value + first,
                 word * min(kPanel, size - first));
 }
 
-inline void store_halves(char* page, int half_bytes, int size, int token, const float* key,
+inline void store_halves(const KvCache& cache, char* page, int token, const float* key,
                          const float* value) {
+  const int size = cache.head_size;
   uint16_t keys[kMostHeadSize], values[kMostHeadSize];
   for (int i = 0; i < size; i += kLanes) {
     store_float16(keys + i, load_some(key + i, size - i));
     if (value) store_float16(values + i, load_some(value + i, size - i));
   }
-  store_unpaired(page, half_bytes, size, token, keys, value ? values : nullptr);
+  store_unpaired(cache, page, token, keys, value ? values : nullptr);
 }
 
 // The same in pairs of bfloat16 or of fp8.
 template <class Element>
-void store_narrow(char* page, int half_bytes, int size, int token, const float* key,
+void store_narrow(const KvCache& cache, char* page, int token, const float* key,
                   const float* value) {
   constexpr int word = 2 * sizeof(Element), line = word * kPanel;
+  const int size = cache.head_size, half_bytes = cache.half_bytes();
+  const int key_line = word * cache.columns;
   Element narrow[kMostHeadSize];
   const auto round = [&](const float* x) {
     for (int i = 0; i < size; i += kLanes)
@@ -52,7 +56,7 @@ void store_narrow(char* page, int half_bytes, int size, int token, const float* 
   };
   round(key);
   for (int i = 0; i < size; i += 2)
-    std::memcpy(page + i / 2 * line + word * token, narrow + i, word);
+    std::memcpy(page + i / 2 * key_line + word * token, narrow + i, word);
   if (!value) return;
   round(value);
   // Two tokens share each word of values, and may be on two threads: write only our half.
@@ -68,7 +72,8 @@ inline StagePtr rope_write_kv(Rows x, Rows out, Rows positions, Rows table, Rows
     for (int head = 0; x.data && head < x.parts; ++head)
       rotate(x.row(row, head), angles, x.width, out.row(row, head));
     const int slot = cache ? *slots.row<int32_t>(row) : -1;
-    if (slot < 0) return;
+    if (slot < 0 || (slot + 1) % cache->compression) return;
+    const int entry = slot / cache->compression;
     const auto store_head = cache->format == Format::float32   ? store_unpaired<float>
                             : cache->format == Format::float16 ? store_halves
                             : cache->fp8                       ? store_narrow<uint8_t>
@@ -76,8 +81,8 @@ inline StagePtr rope_write_kv(Rows x, Rows out, Rows positions, Rows table, Rows
     for (int head = 0; head < cache->kv_heads; ++head) {
       float rotated[kMostHeadSize];
       if (angles) rotate(keys.row(row, head), angles, cache->head_size, rotated);
-      store_head(cache->keys(slot / kPanel, head), cache->half_bytes(), cache->head_size,
-                 slot % kPanel, angles ? rotated : keys.row(row, head),
+      store_head(*cache, cache->keys(entry / cache->columns, head), entry % cache->columns,
+                 angles ? rotated : keys.row(row, head),
                  cache->keys_only ? nullptr : values.row(row, head));
     }
   });
