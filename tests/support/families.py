@@ -153,6 +153,35 @@ TINY_FAMILIES = {
     "deepseek_v3": _DEEPSEEK,
     # With few heads, many keys would score exactly 0, and transformers breaks ties as it likes.
     "deepseek_v32": _DEEPSEEK | {"index_topk": WINDOW, "index_n_heads": 24, "index_head_dim": 32},
+    "deepseek_v4": {
+        "num_hidden_layers": 3,
+        "layer_types": [
+            "sliding_attention",
+            "heavily_compressed_attention",
+            "compressed_sparse_attention",
+        ],
+        "compress_rates": {"compressed_sparse_attention": 4, "heavily_compressed_attention": 16},
+        "num_hash_layers": 1,
+        "num_key_value_heads": 1,
+        "head_dim": 48,
+        "qk_rope_head_dim": 12,
+        "q_lora_rank": 32,
+        "o_groups": 2,
+        "o_lora_rank": 24,
+        "sliding_window": WINDOW,
+        "index_topk": 7,
+        "index_n_heads": 24,
+        "index_head_dim": 32,
+        "intermediate_size": 32,
+        "n_routed_experts": 8,
+        "num_experts_per_tok": 3,
+        "swiglu_limit": 1.0,
+        "hc_mult": 3,
+        "hc_sinkhorn_iters": 3,
+        "compress_rope_theta": 1e3,
+        "rope_theta": 100.0,
+        "rope_parameters": _YARN,
+    },
     "mamba2": {"num_heads": 8, "head_dim": 16, "n_groups": 2, "state_size": 16, "chunk_size": 32},
     "granitemoehybrid": {
         "num_hidden_layers": 3,
@@ -217,6 +246,9 @@ def shake(model):
 
     with torch.no_grad():
         for name, tensor in model.state_dict().items():
+            if name.endswith("tid2eid"):  # Each token's experts, which all start as the first.
+                order = torch.rand(len(tensor), model.config.n_routed_experts).argsort()
+                tensor.copy_(order[:, : tensor.shape[1]])
             if not tensor.is_floating_point() or "inv_freq" in name:
                 continue
             if name.endswith("A_log"):

@@ -84,7 +84,7 @@ class Peers:
         if self._pipeline is None:
             return runnable
         if not self._shard.first:
-            shape = setup.limits.max_tokens, built.spec.hidden_size
+            shape = setup.limits.max_tokens, built.spec.hidden_size * built.parts.streams
             rows = torch.zeros(shape, dtype=setup.ops.dtype, device=self._device.torch_device)
             runnable = runnable.fed_by(_PreviousStage(self._pipeline, {"residual": rows}))
         return runnable if self._shard.last else replace(runnable, finish=self._hand_on)

@@ -116,6 +116,8 @@ class Parts:
     """The arrays of `StepPlan.token_inputs` that the model takes."""
     position_axes: int = 1
     """With 3, the model also takes `AXIS_POSITIONS` and `ROPE_ROWS`."""
+    streams: int = 1
+    """How many residual streams lie side by side in what a pipeline stage hands on."""
     rope_switch: int | None = None
     """As in `Capacity`. With one, the model also takes `ROPE_ROWS`."""
     tensor_peers: Slot[Communicator] = field(default_factory=Slot)
@@ -198,7 +200,8 @@ class Parts:
         """Paged state, which grows with each token. `more` are other fields of `AttentionSpec`."""
         spec = AttentionSpec(1, heads, kv_heads, head_size, scale, self.dtype, self.dtype, **more)
         divided = self.shard.context.size > 1 and spec.kind in ("standard", "mla")
-        return self._add(LayerCache(replace(spec, partial=divided), self.local, self.context_peers))
+        spec = replace(spec, partial=spec.partial or divided)
+        return self._add(LayerCache(spec, self.local, self.context_peers))
 
     def recurrent_state(
         self, kind: AttentionKind, shape: tuple[int, ...], groups: int = 1

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -67,16 +68,21 @@ class LayerCache:
             return own
         everyone, width = ops.all_gather(own, self.peers.value), own.shape[-1]
         starts = range(0, everyone.shape[-1], width)
-        totals = ops.concat([ops.narrow(everyone, at + width - 1, at + width) for at in starts])
-        totals = ops.binary("max", totals, _LEAST)
-        weights = ops.unary("exp", ops.binary("sub", totals, ops.reduce("max", totals)))
-        weights = ops.binary("div", weights, ops.reduce("sum", weights))
-        result, *others = (
-            ops.binary(
-                "mul", ops.narrow(everyone, at, at + width - 1), ops.narrow(weights, i, i + 1)
-            )
-            for i, at in enumerate(starts)
-        )
-        for other in others:
-            result = ops.binary("add", result, other)
-        return ops.cast(result, queries.dtype)
+        partials = [ops.narrow(everyone, start, start + width) for start in starts]
+        return ops.cast(merge_partials(ops, partials), queries.dtype)
+
+
+def merge_partials(ops: Ops, partials: Sequence[Tensor]) -> Tensor:
+    """Attention over all of their keys, in float32. See `AttentionSpec.partial`."""
+    size = partials[0].shape[-1] - 1
+    totals = ops.concat([ops.narrow(each, size, size + 1) for each in partials])
+    totals = ops.binary("max", totals, _LEAST)
+    weights = ops.unary("exp", ops.binary("sub", totals, ops.reduce("max", totals)))
+    weights = ops.binary("div", weights, ops.reduce("sum", weights))
+    result, *others = (
+        ops.binary("mul", ops.narrow(each, 0, size), ops.narrow(weights, i, i + 1))
+        for i, each in enumerate(partials)
+    )
+    for other in others:
+        result = ops.binary("add", result, other)
+    return result

@@ -13,7 +13,7 @@ from torch import Tensor
 from engine.models.checkpoint.checkpoint import Checkpoint
 from engine.models.checkpoint.tensors import NamedTensors
 from engine.models.formats.block_formats import BlockFormat
-from engine.models.formats.pieces import Piece, Reordered
+from engine.models.formats.pieces import Piece, Reordered, floats
 from engine.models.formats.source import Source, Storage
 from engine.plugin import EngineError, Minifloats
 
@@ -58,6 +58,26 @@ class Reader:
 
     def as_stored(self, name: str, shape: tuple[int, ...]) -> Piece | Reordered:
         """What its source reads, once that has been checked."""
+        values = self._read(name, shape)
+        if isinstance(values, Tensor) and values.dtype not in _FLOATS:
+            raise EngineError(
+                f"{name} is stored as {values.dtype}, with no scale that config.json's "
+                "quantization_config or a file such as hf_quant_config.json accounts for. Download "
+                "the model again, with all of its files."
+            )
+        return values
+
+    def indices(self, name: str, shape: tuple[int, ...], bound: int) -> Tensor:
+        """An int32 copy of a tensor of whole numbers below `bound`."""
+        values = self._read(name, shape)
+        whole = isinstance(values, Tensor) and values.dtype in (torch.int32, torch.int64)
+        if whole and (table := floats(values)).min() >= 0 and table.max() < bound:
+            return table.to(torch.int32, copy=True)
+        raise EngineError(
+            f"{name} in {self._where} must hold whole numbers from 0 to {bound - 1}. {_FIX}"
+        )
+
+    def _read(self, name: str, shape: tuple[int, ...]) -> Piece | Reordered:
         source = self.source(name)
         try:
             values = source.read()
@@ -72,12 +92,6 @@ class Reader:
             raise EngineError(
                 f"{name} in {self._where} has shape {list(found)}, but config.json implies "
                 f"{list(shape)}. {_FIX}"
-            )
-        if isinstance(values, Tensor) and values.dtype not in _FLOATS:
-            raise EngineError(
-                f"{name} is stored as {values.dtype}, with no scale that config.json's "
-                "quantization_config or a file such as hf_quant_config.json accounts for. Download "
-                "the model again, with all of its files."
             )
         return values
 

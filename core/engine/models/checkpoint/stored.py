@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
@@ -108,6 +109,17 @@ def read_pieces(pieces: Sequence[Stored], read: ReadTensor) -> list[Piece]:
     """`Stored.read_pieces` of each. Two tensors whose rows take turns are decoded only once."""
     whole = lru_cache(2)(lambda uncut: uncut._whole(read))
     return [each for piece in pieces for each in piece._cut(whole(replace(piece, rows=None)))]
+
+
+def read_indices(table: Stored, bound: int, read: ReadTensor) -> Tensor:
+    """A whole table of numbers below `bound`, in int32. With random weights, they take turns."""
+    import torch
+
+    from engine.models.checkpoint.reader import Reader
+
+    if isinstance(read, Reader):
+        return read.indices(table.name, table.shape, bound)
+    return torch.arange(math.prod(table.shape), dtype=torch.int32).view(table.shape) % bound
 
 
 def read_floats(pieces: Sequence[Stored], read: ReadTensor) -> Tensor:

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from engine.models.decoder.decoder import DecoderSpec
 from engine.models.families import (
     deepseek,
+    deepseek_v4,
     gemma,
     gemma4,
     glm,
@@ -56,6 +57,7 @@ DECODERS: dict[str, Callable[[HfConfig], DecoderSpec]] = {
     "Llama4ForConditionalGeneration": text_of(llama4.llama4),
     "DeepseekV3ForCausalLM": deepseek.deepseek_v3,
     "DeepseekV32ForCausalLM": deepseek.deepseek_v32,
+    "DeepseekV4ForCausalLM": deepseek_v4.deepseek_v4,
     "Mamba2ForCausalLM": hybrids.mamba2,
     "GraniteMoeHybridForCausalLM": hybrids.granite_hybrid,
     "Lfm2ForCausalLM": hybrids.lfm2,

@@ -1,6 +1,7 @@
 """DeepSeek V4. Its tensors keep the names that DeepSeek gives them."""
 
 from dataclasses import fields
+from typing import Any
 
 from engine.models.decoder.decoder import DecoderSpec, LayerSpec
 from engine.models.decoder.hyper_connections import HyperConnectedSpec
@@ -24,12 +25,12 @@ _SLIDING, _SPARSE, _HEAVY = (
 )
 _RATIOS = {_SLIDING: 0, _SPARSE: 4, _HEAVY: 128}  # As compress_ratios lists the kinds of layer.
 _LARGEST_GROUP = 1024  # tokens. A page of the cache is whole groups.
-_MATRICES = ("w1", "w3", "w2")
 _RENAMES = (
-    (r"^model\.", ""),
+    (r"^model\.", ""),  # transformers saves these first four otherwise.
     (r"^embed_tokens\.", "embed."),
-    (r"^head\.", "lm_head."),
     (r"^hc_head\.hc_", "hc_head_"),
+    (r"\.attn\.norm\.", ".attn.kv_norm."),
+    (r"^head\.", "lm_head."),
     (r"\.scale$", ".weight_scale_inv"),
 )
 
@@ -43,7 +44,10 @@ def deepseek_v4(config: HfConfig) -> DecoderSpec:
     for key in ("attention_bias", "mlp_bias"):
         config.require(key, False)
     layers, first = read.layer_indices(config), config.count("num_hash_layers", 3, least=0)
-    usual, routings = ["hash_moe" if i < first else "moe" for i in layers], {"hash_moe": 1, "moe": 0}
+    usual, routings = (
+        ["hash_moe" if i < first else "moe" for i in layers],
+        {"hash_moe": 1, "moe": 0},
+    )
     hashed = config.each("mlp_layer_types", len(layers), lambda c, k: c.choice(k, routings), usual)
     kinds = _layer_kinds(config)
 
@@ -90,7 +94,9 @@ def _attention(config: HfConfig, i: int, kind: str) -> CompressedAttention:
     rope, compressor, indexer = _rope(config, kind != _SLIDING), None, None
     if kind != _SLIDING:
         older = "compress_rate_csa" if kind == _SPARSE else "compress_rate_hca"
-        rates, key = (config, older) if config.has(older) else (config.nested("compress_rates"), kind)
+        rates, key = (
+            (config, older) if config.has(older) else (config.nested("compress_rates"), kind)
+        )
         if (group := rates.count(key, _RATIOS[kind], least=2)) > _LARGEST_GROUP:
             rates.refuse(key, f"engine takes groups of at most {_LARGEST_GROUP} tokens")
         compressor = Compressor(group, overlaps=kind == _SPARSE)
@@ -147,7 +153,6 @@ def _experts(config: HfConfig, i: int, hashed: bool) -> Experts:
         scale=config.number("routed_scaling_factor", 1.5),
         hashed_tokens=config.count("vocab_size") if hashed else None,
     )
-    shared = GatedMlp(f"{name}.shared_experts", size, kind, matrices=_MATRICES, input_limit=limit)
-    return Experts(
-        f"{name}.experts", router, size, kind, shared, matrices=_MATRICES, input_limit=limit
-    )
+    both: dict[str, Any] = {"matrices": ("w1", "w3", "w2"), "cap": limit, "cap_first": True}
+    shared = GatedMlp(f"{name}.shared_experts", size, kind, **both)
+    return Experts(f"{name}.experts", router, size, kind, shared, **both)

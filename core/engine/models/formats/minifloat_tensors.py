@@ -72,6 +72,7 @@ def _fp4(pieces: Mapping[str, Source], layout: Fp4Layout, microscaled: bool) -> 
     if "scales" not in pieces:
         raise ValueError("it has no scales")
     values, scales = pieces["values"].tensor(), pieces["scales"].tensor()
+    values = values.view(torch.uint8) if values.dtype == torch.int8 else values
     if layout == "blocks":
         values = values.flatten(2)
     elif layout == "transposed":

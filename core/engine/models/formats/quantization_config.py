@@ -45,6 +45,8 @@ class Scheme:
     """Whether any scales that it stores for the KV cache are meant for fp8."""
     floats: BlockFormat | None = None
     """What its layers are expected to have, if they are FP8 or FP4."""
+    experts: BlockFormat | None = None
+    """The same for routed experts, if they differ."""
     skipped: tuple[re.Pattern[str], ...] = ()
     """These match the start of the name of a module that the quantiser passed over."""
     by_module: Mapping[str, BlockFormat | None] = field(default_factory=dict, hash=False)
@@ -60,6 +62,8 @@ class Scheme:
         module = name.removesuffix(".weight")
         if self.name == "MXFP4" and ".experts." not in name:
             return None
+        if self.experts and ".experts." in name:
+            return self.experts
         if self.by_module:
             parts = _unprefixed(module).split(".")
             around = (".".join(parts[:end]) for end in range(len(parts), 0, -1))
@@ -84,7 +88,11 @@ def read_scheme(values: Mapping[str, Any]) -> Scheme | None:
         or whole.section("compression_config")  # compressed-tensors' first name for it
         or whole.nested("text_config").section("quantization_config")
     )
-    return read_section(HfConfig(section), "quantization_config") if section else None
+    if not section:
+        return None
+    scheme = read_section(HfConfig(section), "quantization_config")
+    experts = HfConfig(section).text("expert_dtype") or whole.text("expert_dtype")
+    return replace(scheme, experts=MXFP4) if scheme.name == "FP8" and experts == "fp4" else scheme
 
 
 def read_section(config: HfConfig, where: str) -> Scheme:

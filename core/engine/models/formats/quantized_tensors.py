@@ -52,7 +52,9 @@ def decoded(stored: Mapping[str, Source], scheme: Scheme) -> dict[str, Source]:
             elif (own := stem if stem in sources else stem.removesuffix("_weight")) in sources:
                 stack = own != stem  # ModelOpt's, which is transposed.
                 values = {"values": sources[own]}
-                if scheme.name == "NVFP4" and sources[own].dtype == "U8":
+                # DeepSeek keeps MXFP4 experts as signed bytes, in what it calls an FP8 model.
+                signed = scheme.name in ("FP8", "NVFP4") and sources[own].dtype == "I8"
+                if signed or (scheme.name == "NVFP4" and sources[own].dtype == "U8"):
                     found = values | take(stem, scales=f"_scale{end}", multiplier="_scale_2")
                     sources[own] = fp4_source(scheme, found, "transposed" if stack else "plain")
                 else:

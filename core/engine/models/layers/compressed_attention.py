@@ -25,7 +25,6 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 
-
 @dataclass(frozen=True)
 class TrailingRope:
     """It rotates the last `size` elements of a head, of which the checkpoint pairs neighbours."""
@@ -58,7 +57,9 @@ class TrailingRope:
             plain, first, second = split(ops, x, head_size - self.size, half, half)
             # With its halves exchanged, a pair turns the other way.
             turned = ops.rope(ops.concat([second, first]), rows["positions"], table.value)
-            second, first = (ops.reshape(y, (heads * half, 1)) for y in split(ops, turned, half, half))
+            second, first = (
+                ops.reshape(y, (heads * half, 1)) for y in split(ops, turned, half, half)
+            )
             return ops.concat([plain, ops.reshape(ops.concat([first, second]), (heads, self.size))])
 
         return unrotate
@@ -212,7 +213,9 @@ class CompressedAttention:
         count, width = len(groups), self.out_groups * rank
         first = own.start % each
         columns = elements(range(first, first + len(own) // count), self.head_size)
-        stacked = [row for g in groups for row in (*range(g * rank, (g + 1) * rank), *padding(rank))]
+        stacked = [
+            row for g in groups for row in (*range(g * rank, (g + 1) * rank), *padding(rank))
+        ]
         piece = projection(f"{name}.wo_a", width, each * self.head_size, stacked, columns)
         by_group = parts.matrix("expand", piece)
         every = torch.arange(count, dtype=torch.int32)[None]

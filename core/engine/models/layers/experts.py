@@ -64,7 +64,8 @@ class Experts:
     """(a, limit), in place of `activation`: gate * sigmoid(a * gate) * (up + 1), of values that
     are held within the limit."""
     cap: float | None = None
-    """As in `capped_gated_act`."""
+    cap_first: bool = False
+    """Both as in `capped_gated_act`."""
     gated: bool = True
     """Without a gate, an expert has only two matrices."""
     squared: bool = False
@@ -155,7 +156,7 @@ class Experts:
         if not self.gated:
             return activate(ops, self.activation, x, self.squared)
         if self.cap:
-            return capped_gated_act(ops, self.activation, x, self.cap)
+            return capped_gated_act(ops, self.activation, x, self.cap, self.cap_first)
         if not self.clamped:
             return ops.gated_act(self.activation, x)
         (slope, limit), half = self.clamped, x.shape[-1] // 2

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import partial
 from statistics import NormalDist
 from typing import TYPE_CHECKING
 
@@ -39,7 +40,8 @@ class GatedMlp:
     sparsity: float = 0
     """The share of a row's gates that are cut off, were they normally distributed."""
     cap: float | None = None
-    """As in `capped_gated_act`."""
+    cap_first: bool = False
+    """Both as in `capped_gated_act`."""
 
     def build(self, parts: Parts, hidden: int) -> Block:
         size, kind = self.size, self.activation
@@ -53,9 +55,8 @@ class GatedMlp:
         stored = projection(last, hidden, size, columns=own)
         down = parts.linear("down", stored, bias=self.bias, row_parallel=True)
         if cap := self.cap:
-            return Block(
-                None, lambda r, x: down(r, capped_gated_act(r.ops, kind, gate_up(r, x), cap))
-            )
+            capped = partial(capped_gated_act, cap=cap, first=self.cap_first)
+            return Block(None, lambda r, x: down(r, capped(r.ops, kind, gate_up(r, x))))
         if not self.sparsity:
             return Block(None, lambda r, x: down(r, r.ops.gated_act(kind, gate_up(r, x))))
         import torch
@@ -107,8 +108,11 @@ def activate(ops: Ops, kind: Activation, x: Tensor, squared: bool) -> Tensor:
     return ops.binary("mul", x, x) if squared else x
 
 
-def capped_gated_act(ops: Ops, kind: Activation, x: Tensor, cap: float) -> Tensor:
-    """`Ops.gated_act`, but neither of the product's two factors may be larger than `cap`."""
-    gate, up = split(ops, x, *[x.shape[-1] // 2] * 2)
+def capped_gated_act(ops: Ops, kind: Activation, x: Tensor, cap: float, first: bool) -> Tensor:
+    """`Ops.gated_act`, but neither of the product's two factors may be larger than `cap`. With
+    `first`, the gate is held to that before its activation instead."""
+    gate, up = split(ops, ops.binary("min", x, cap) if first else x, *[x.shape[-1] // 2] * 2)
+    if first:
+        return ops.binary("mul", ops.unary(kind, gate), ops.binary("max", up, -cap))
     up = ops.binary("max", ops.binary("min", up, cap), -cap)
     return ops.binary("mul", ops.binary("min", ops.unary(kind, gate), cap), up)

@@ -35,7 +35,9 @@ class SoftplusRouter(ExpertRouter):
             parts.names.add(table.name)
             learned = parts.constant("router", partial(read_indices, table, self.experts), True)
         else:
-            learned = parts.vector("router", Stored(f"{self.name}.bias", (self.experts,)), wide=True)
+            learned = parts.vector(
+                "router", Stored(f"{self.name}.bias", (self.experts,)), wide=True
+            )
 
         def route(rows: Rows, x: Tensor) -> tuple[Tensor, Tensor]:
             ops = rows.ops

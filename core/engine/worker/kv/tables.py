@@ -59,9 +59,10 @@ def plan_tables(layers: Sequence[AttentionSpec]) -> Tables:
 
     paged = {kind: members for kind, members in classes.items() if not kind.retention.recurrent}
     candidates = {deal(m, count)[0] for m in paged.values() for count in range(1, _MOST_TABLES + 1)}
-    # Compressed keys are little beside a window's, yet all that grows: they want the least page.
-    tried = 1 if any(kind.compressed for kind in paged) else None
-    layouts = (layout(size) for size in sorted(candidates)[:tried])
+    if any(kind.compressed for kind in paged):
+        # Such keys are small beside a window's, yet they alone grow: take the least page there is.
+        candidates = {max(deal(members, _MOST_TABLES)[0] for members in paged.values())}
+    layouts = (layout(size) for size in sorted(candidates))
     _, token_bytes, counts = min(layouts, key=lambda each: each[0], default=(0, 0, {}))
     least_tokens = 1
     if states := classes.get(kind := _Kind(Retention(recurrent=True))):
