@@ -32,7 +32,7 @@ class Comparison:
         self.blocks = seqs * width + 1
         order = np.random.default_rng(0).permutation(seqs * width) + 1
         self.tables = order.astype(np.int32).reshape(seqs, width)
-        if spec.partial:
+        if spec.partial and spec.compression == 1:
             self.tables[::2, 1::2] = self.tables[1::2, ::2] = -1
         self.reference.allocate(self.blocks)
         self.renew(self.attention)
@@ -124,6 +124,9 @@ class Comparison:
             rest = 8 * random(heads, size), logs, random(heads, dtype=torch.float32).sigmoid()
             return lambda attention: attention.delta_rule(1, q, k, *rest)
 
+        if spec.kind == "compressor":
+            scores, values = random(heads, size), random(heads, size)
+            return lambda attention: attention.compress(1, scores, values)
         queries, keys, weights = random(heads, size), random(groups, size), random(heads)
         if spec.kind == "indexer":  # Small integers: sums are exact, and many are equal.
             queries, keys, weights = queries.round(), keys.round(), weights.round()
@@ -133,7 +136,8 @@ class Comparison:
         if spec.top_k:
             selected = torch.full((len(queries), spec.top_k), -1, dtype=torch.int32)
             for row, position in zip(selected, self.positions, strict=False):
-                picked = torch.randperm(position + 1, generator=self.generator)[: spec.top_k]
+                seen = (position + 1) // spec.compression
+                picked = torch.randperm(seen, generator=self.generator)[: spec.top_k]
                 row[: len(picked)] = picked.sort().values
 
         def call(attention):

@@ -57,6 +57,8 @@ FAULTS = {
     "mla": respec(scale=576**-0.5),
     "sparse": around("forward", lambda forward, layer, q, **_: forward(layer, q)),
     "indexer": around("select", lambda select, layer, q, weights: select(layer, q, weights.abs())),
+    "compression": around("write", lambda write, layer, k, v: write(layer, k.roll(1, 0), v)),
+    "compressor": around("compress", lambda compress, at, s, v: compress(at, s, v.flip(1))),
     "conv": around("convolve", lambda convolve, layer, x, taps: convolve(0, x, taps)),
     "ssm": with_arrays(lambda a: replace(a, block_tables=a.block_tables * 0)),
     "delta": around(

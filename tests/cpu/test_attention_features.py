@@ -30,6 +30,10 @@ SPECS = {
     "sparse": replace(MLA, top_k=270, num_heads=3),
     "sparse, many heads": replace(MLA, top_k=9, num_heads=52, head_size=24, value_size=16),
     "indexer": replace(BASE, kind="indexer", num_kv_heads=1, num_heads=9, top_k=50),
+    "compressed": replace(MLA, compression=2, block_size=6, partial=True),
+    "compressed, sparse": replace(MLA, compression=4, block_size=128, top_k=40),
+    "compressed indexer": replace(BASE, kind="indexer", num_kv_heads=1, top_k=50, compression=4),
+    "compressor": replace(BASE, kind="compressor", num_heads=2, window=50),
     "conv": replace(BASE, kind="conv", num_heads=1, num_kv_heads=1, head_size=333, state_size=3),
     "ssm": replace(BASE, kind="ssm", head_size=19, state_size=7, block_size=50),
     "delta": replace(BASE, kind="delta", head_size=83, state_size=21, block_size=50),
@@ -56,15 +60,18 @@ def inputs(spec, length):
         logs = -(normal(heads, spec.state_size if heads == kv_heads else 1) ** 6) / 8  # Up to -500.
         return [*q_and_k, 8 * normal(heads, size), logs, normal(heads).sigmoid()]
     qkv = [normal(heads, size), normal(kv_heads, size), normal(kv_heads, size)]
+    if spec.kind == "compressor":
+        return qkv[1:]
     if spec.kind == "indexer":  # Small whole numbers: scores are exact, and many are equal.
         return [each.round() for each in (*qkv, normal(heads))]
     if not spec.top_k:
         return qkv
-    future = torch.ones(length, length).triu(1)
+    seen = torch.arange(1, length + 1)[:, None] // spec.compression
+    future = torch.arange(length) >= seen
     ranks = torch.rand(length, length, generator=random) + future
     chosen = torch.full((length, spec.top_k), -1)
     chosen[:, :length] = ranks.argsort()[:, : spec.top_k].sort().values
-    return [*qkv, chosen.where(chosen <= torch.arange(length)[:, None], -1).int()]
+    return [*qkv, chosen.where(chosen < seen, -1).int()]
 
 
 def compute(attention, arguments):
@@ -75,6 +82,8 @@ def compute(attention, arguments):
         return attention.scan(1, *arguments)
     if spec.kind == "delta":
         return attention.delta_rule(1, *arguments)
+    if spec.kind == "compressor":
+        return attention.compress(1, *arguments)
     queries, keys, values, *more = arguments
     attention.write(1, keys, keys if spec.kind in ("mla", "indexer") else values)
     if spec.kind == "indexer":
@@ -96,7 +105,7 @@ def run(backend, spec, chunk, isa="auto", threads=1, lengths=LENGTHS):
     stride = -(-attention.block_bytes // 256) * 256 + 256
     pages = torch.full((tables.size + 1, stride), 255, dtype=torch.uint8)
     attention.share(pages[:, : attention.block_bytes])
-    if spec.partial:
+    if spec.partial and spec.compression == 1:
         tables[:, ::3] = -1
     data, results = [inputs(spec, length) for length in lengths], []
     for begin in range(0, lengths[0], chunk):
@@ -156,7 +165,7 @@ def test_so_does_each_lesser_set(isa):
     check("mla", "float32", isa)
 
 
-@pytest.mark.parametrize("name", ["long window", "chunk", "sparse"])
+@pytest.mark.parametrize("name", ["long window", "chunk", "sparse", "compressed"])
 def test_so_does_an_fp8_cache(name):
     check(name, "bfloat16", SETS[0], "fp8")
 

@@ -97,6 +97,8 @@ def test_other_settings_match_transformers(tmp_path, variant):
         ("llama4_text", {"floor_scale": 14}),
         ("deepseek_v3", {"topk_group": 3}),
         ("deepseek_v32", {"index_topk": WINDOW + 1}),
+        ("deepseek_v4", {"index_topk": 8}),
+        ("deepseek_v4", {"hc_sinkhorn_iters": 2}),
         ("mamba2", {"time_step_limit": [0.0, 0.1]}),
     ],
 )

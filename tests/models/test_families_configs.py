@@ -21,7 +21,7 @@ from tests.support.families import (
     save_tiny,
     tiny_config,
 )
-from tests.support.published import DEEPSEEK_BLOCKS, DEEPSEEK_INDEXER
+from tests.support.published import DEEPSEEK_BLOCKS, DEEPSEEK_INDEXER, DEEPSEEK_V4_BLOCKS
 from tests.support.routed_families import OLDER_KEYS, ROUTED_BLOCKS
 
 SHAPE = {
@@ -41,6 +41,7 @@ NEEDED = {
     "llama4_text": EXPERTS | {"intermediate_size_mlp": 2048},
     "deepseek_v3": DEEPSEEK_BLOCKS,
     "deepseek_v32": DEEPSEEK_BLOCKS | DEEPSEEK_INDEXER,
+    "deepseek_v4": DEEPSEEK_V4_BLOCKS,
     "granitemoehybrid": EXPERTS,
     **ROUTED_BLOCKS,
 }
@@ -49,6 +50,7 @@ FACTORS = {"short_factor": [1.5] * 48, "long_factor": [4] * 48}
 OLDER = [
     ("qwen2", {"rope_theta": 1e6, "rope_scaling": YARN, "sliding_window": 32768}),
     ("qwen3", {"use_sliding_window": True, "max_window_layers": 3, "rope_scaling": None}),
+    ("deepseek_v4", {"rope_scaling": YARN, "compress_ratios": [0, 4, 128] * 14}),
     ("mistral", {"sliding_window": None, "rope_theta": 1e6}),
     *(
         ("phi3", {"partial_rotary_factor": 0.75, "rope_scaling": FACTORS | {"type": kind}})
@@ -125,6 +127,8 @@ def test_a_gemma_text_config_may_leave_out_everything(family):
         ("deepseek_v3", {"scoring_func": "softmax"}, "scoring_func = 'softmax'"),
         ("deepseek_v3", {"n_group": 7}, "n_group = 7"),
         ("deepseek_v32", {"q_lora_rank": None}, "no q_lora_rank"),
+        ("deepseek_v4", {"compress_ratios": [2] * 40}, "compress_ratios.*0, 4 or 128"),
+        ("deepseek_v4", {"scoring_func": "sigmoid"}, "scoring_func = 'sigmoid'"),
         ("mamba2", {"n_groups": 3}, "n_groups = 3"),
         ("granitemoehybrid", {"position_embedding_type": "alibi"}, "'alibi'"),
         ("llama", {"num_hidden_layers": 10**9}, "at most 4096 layers"),

@@ -107,6 +107,10 @@ def whole(folder):
     [("tensor", 3), ("context", 2), pytest.param("tensor", 2, marks=pytest.mark.slow)],
 )
 def test_workers_that_share_each_layer_give_the_same_logits(folder, whole, axis, size):
+    if (folder.name, axis) == ("deepseek_v4", "context"):
+        with pytest.raises(EngineError, match="--decode-context-parallel-size"):
+            worker(folder, Shard(context=Share(0, size)))
+        return
     threads = Threads(size)
     runs = [
         worker(folder, Shard(**{axis: Share(rank, size)}), threads.member(rank))

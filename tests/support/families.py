@@ -160,7 +160,7 @@ TINY_FAMILIES = {
             "heavily_compressed_attention",
             "compressed_sparse_attention",
         ],
-        "compress_rates": {"compressed_sparse_attention": 4, "heavily_compressed_attention": 16},
+        "compress_rates": {"compressed_sparse_attention": 4, "heavily_compressed_attention": 8},
         "num_hash_layers": 1,
         "num_key_value_heads": 1,
         "head_dim": 48,

@@ -31,6 +31,18 @@ DEEPSEEK_BLOCKS = {
     "num_experts_per_tok": 8,
 }
 DEEPSEEK_INDEXER = {"index_topk": 2048, "index_n_heads": 64, "index_head_dim": 128}
+DEEPSEEK_V4_BLOCKS = DEEPSEEK_INDEXER | {
+    "head_dim": 512,
+    "q_lora_rank": 1024,
+    "o_groups": 8,
+    "o_lora_rank": 1024,
+    "sliding_window": 128,
+    "index_topk": 512,
+    "intermediate_size": 2048,
+    "moe_intermediate_size": 2048,
+    "n_routed_experts": 256,
+    "num_experts_per_tok": 6,
+}
 _DEEPSEEK = _shape(61, 7168, 18_432, 128, 128, 129_280, 163_840, **DEEPSEEK_BLOCKS) | {
     "model_type": "deepseek_v3",
     "rope_scaling": {"type": "yarn", "factor": 40, "mscale": 1.0, "mscale_all_dim": 1.0}

@@ -89,6 +89,8 @@ def layer(dtype, name):
             for decays in 1, spec.state_size:
                 logs = empty(rows, heads, decays, dtype=wide)
                 cache.delta_rule(0, keys, keys, queries, logs, empty(rows, heads, dtype=wide))
+        elif spec.kind == "compressor":
+            cache.compress(0, keys, keys)
         elif spec.kind == "indexer":
             cache.select(0, queries, empty(rows, heads, dtype=dtype))
         elif spec.bias_reach:
@@ -119,6 +121,7 @@ def experts(dtype, format):
         outputs = ops.experts("silu", x[:, None], chosen, gate_up, down, 1536)
         ops.mix_rms_norm(outputs, shares, x, x[0], 1e-6, x)
         ops.weighted_sum(outputs, shares)
+        ops.sinkhorn(empty(count, 4, 4, dtype=torch.float32), 20, 1e-6)
 
 
 def dense(dtype):

@@ -43,7 +43,16 @@ def test_a_tiny_model_scores_as_transformers_does(tiny_llama):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "family", ["gpt2", "gpt_oss", "gemma3n_text", "gemma4_text", "deepseek_v32", "granitemoehybrid"]
+    "family",
+    [
+        "gpt2",
+        "gpt_oss",
+        "gemma3n_text",
+        "gemma4_text",
+        "deepseek_v32",
+        "deepseek_v4",
+        "granitemoehybrid",
+    ],
 )
 def test_other_kinds_of_layer_generate_as_transformers_does(tmp_path, family):
     folder = tmp_path / family

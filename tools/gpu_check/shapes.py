@@ -110,6 +110,8 @@ LAYERS: dict[str, tuple[int, int, int, dict[str, Any]]] = {
     "mla": (128, 1, 576, {"kind": "mla", "value_size": 512}),
     "sparse": (128, 1, 576, {"kind": "mla", "value_size": 512, "top_k": 2048}),
     "indexer": (64, 1, 128, {"kind": "indexer", "top_k": 2048}),
+    "compressed": (64, 1, 512, {"kind": "mla", "value_size": 512, "compression": 128}),
+    "compressor": (1, 1, 512, {"kind": "compressor", "window": 128}),
     "conv": (1, 1, 4352, {"kind": "conv", "state_size": 3}),
     "ssm": (64, 1, 64, {"kind": "ssm", "state_size": 128}),
     "delta": (32, 16, 128, {"kind": "delta", "state_size": 128}),

@@ -83,7 +83,8 @@ class LoadedModel:
         if self._chat_prompts is None:
             raise RequestError(
                 "The model has no chat template. Give one with --chat-template, or send a plain "
-                "prompt.",
+                "prompt. If its makers ship only code for chats, as DeepSeek does, llama.cpp has a "
+                "template in models/templates.",
                 "messages",
             )
         return self._chat_prompts

@@ -42,8 +42,8 @@ def chat(
     with load(config, plugins) as llm:
         if llm._model.chat_template is None:
             raise EngineError(
-                f"{config.model} has no chat template. Give one with --chat-template, or use "
-                "`engine complete`."
+                f"{config.model} has no chat template. Give one with --chat-template (llama.cpp "
+                "has some in models/templates), or use `engine complete`."
             )
         history = opening
         for line in _typed_lines() if interactive else _piped_lines():

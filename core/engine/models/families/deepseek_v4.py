@@ -81,7 +81,8 @@ def _layer_kinds(config: HfConfig) -> list[str]:
     count, by_ratio = config.layer_count(), {ratio: kind for kind, ratio in _RATIOS.items()}
     if config.has("layer_types"):
         return read.layer_types(config, {kind: kind for kind in _RATIOS}, ())
-    ratios = config.indices("compress_ratios")[:count]  # Layers that predict further tokens follow.
+    usual = [4 if i > 1 and i % 2 else 128 for i in range(count)]
+    ratios = config.indices("compress_ratios", usual)[:count]  # Those of MTP layers may follow.
     if len(ratios) < count or not set(ratios) <= set(by_ratio):
         config.refuse("compress_ratios", f"it must give each of the {count} layers 0, 4 or 128")
     return [by_ratio[ratio] for ratio in ratios]

@@ -98,7 +98,7 @@ def unsupported(what: str, instead: str = "another file") -> EngineError:
 
 def _dtype(types: set[str]) -> str:
     """The one that holds the file's 16-bit tensors as they are."""
-    if types <= {"F32"}:
+    if types <= {"F32", "I32"}:
         return "float32"
     return "float16" if "F16" in types and "BF16" not in types else "bfloat16"
 

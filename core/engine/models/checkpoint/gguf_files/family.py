@@ -22,6 +22,7 @@ Names = Mapping[str, Name | list[Name]]
 stands for each matrix of a stack. A list is of the tensors that were made into one."""
 
 ENDS: Names = {"token_embd": "model.embed_tokens", "output_norm": "model.norm", "output": "lm_head"}
+_PLAIN_TYPES = FLOAT_TYPES | {"I32": "int32"}
 _UNUSED = (".input_scale", ".k_scale", ".v_scale")  # For rounding activations and the KV cache.
 
 
@@ -42,7 +43,7 @@ class GgufFamily:
     def hf_config(self, header: Header) -> dict[str, Any]:
         """The config.json that the file was made from, as far as it matters."""
         for name, entry in header.entries.items():
-            if not (entry.format.unpack or entry.format.name in FLOAT_TYPES):
+            if not (entry.format.unpack or entry.format.name in _PLAIN_TYPES):
                 raise unsupported(f"{name} as {entry.format.name}", "a Q4_K_M or Q8_0 file")
         config = shared_config(header)
         # An embedder is a model without its head.
@@ -127,7 +128,7 @@ def _matrices(stack: Entry) -> Iterator[Entry]:
 def _source(files: Callable[..., MappedFile], entry: Entry) -> Source:
     format, shape = entry.format, entry.shape
     extent = Extent(files(entry.path), entry.offset, entry.nbytes)
-    if dtype := FLOAT_TYPES.get(format.name):
+    if dtype := _PLAIN_TYPES.get(format.name):
         read = partial(extent.view, dtype, shape)
         return Source(read, shape, dtype=format.name, extents=(extent,))
 

@@ -78,7 +78,7 @@ _BY_NAMES = {
     "kimi-k2": Splitting((_KIMI,), whole_words=True),
     "deepseek-llm": Splitting(_DEEPSEEK),
     "deepseek-coder": Splitting((_LINE_END, r"\s?\p{L}+", r"\s?\p{P}+", _ASIAN, _DIGIT)),
-    "deepseek-v3 hunyuan-dense": Splitting(_DEEPSEEK_V3),
+    "deepseek-v3 joyai-llm hunyuan-dense": Splitting(_DEEPSEEK_V3),
 }
 SPLITTINGS = {name: each for names, each in _BY_NAMES.items() for name in names.split()}
 """By `tokenizer.ggml.pre`."""

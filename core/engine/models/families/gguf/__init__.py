@@ -3,11 +3,21 @@
 A setting that a file leaves out has the value that llama.cpp assumes for it.
 """
 
-from engine.models.families.gguf import bert, deepseek, gemma, gpt, hybrids, llama, qwen3_5, routed
+from engine.models.families.gguf import (
+    bert,
+    deepseek,
+    deepseek_v4,
+    gemma,
+    gpt,
+    hybrids,
+    llama,
+    qwen3_5,
+    routed,
+)
 
 GGUF_FAMILIES = {
     name: family
-    for module in (llama, qwen3_5, gpt, gemma, deepseek, routed, hybrids, bert)
+    for module in (llama, qwen3_5, gpt, gemma, deepseek, deepseek_v4, routed, hybrids, bert)
     for name, family in module.FAMILIES.items()
 }
 """By `general.architecture`."""
