@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from engine.cli import llama_flags
 from engine.cli.app import COMMANDS, Command, find_command
 from engine.cli.flags import OptionalModel, PlatformOptions, show_default
+from engine.cli.model_list import ModelList
 from engine.discovery import Plugins, Setting, options_of, settings_of, vllm
 from engine.plugin import Config
 
@@ -15,7 +16,7 @@ _HEADING = ["Flag", "Takes", "Default", "Meaning"]
 _ENGINES = "[the engine's flags](#the-engines-flags)"
 _PLATFORMS = "[the platforms' flags](#the-platforms-flags)"
 _SHARED: dict[object, list[str]] = {Config: [_ENGINES, _PLATFORMS], PlatformOptions: [_PLATFORMS]}
-_SHARED[OptionalModel] = _SHARED[Config]
+_SHARED[OptionalModel] = _SHARED[ModelList] = _SHARED[Config]
 
 
 def cli_page(plugins: Plugins) -> Iterator[str | Rows]:
@@ -51,6 +52,8 @@ def _section(words: str, command: Command, shown: Rows) -> Iterator[str | Rows]:
     names = [argument.metavar or argument.name.upper() for argument in arguments]
     if OptionalModel in groups:
         names[0] = f"[{names[0]}]"
+    elif ModelList in groups:
+        names[0] = f"[{names[0]} ...]"
     yield f"## `engine {words}`"
     yield f"```text\n{' '.join(['engine', words, *names])}\n```"
     for paragraph in inspect.cleandoc(command.help).split("\n\n"):

@@ -51,8 +51,8 @@ def imports(*words):
 def test_help_lists_every_command_and_loads_none_of_them_nor_any_plugin():
     text, imported = imports("--help")
     assert [line.split()[0] for line in text.partition("Commands:")[2].strip().splitlines()] == [
-        *("serve", "chat", "complete", "run-batch", "doctor", "backends", "completion"),
-        *("bench", "cache", "plugin"),
+        *("serve", "chat", "complete", "run-batch", "pull", "list", "ps", "doctor", "backends"),
+        *("completion", "bench", "cache", "plugin"),
     ]
     assert not imported & {*HEAVY, "pluggy", "importlib.metadata", "psutil", "asyncio"}
     ours = {name for name in imported if name.startswith("engine")}

@@ -8,6 +8,7 @@ from starlette.testclient import TestClient
 
 from engine import AsyncLLM
 from engine.server.app import Application
+from engine.server.models.served import OneModel
 from engine.server.service import Service
 from engine.server.settings import ServerSettings
 from tests.support.chat import QWEN_INFILL, THINKER
@@ -83,7 +84,7 @@ def in_process(tmp_path):
         server = ServerSettings(**server or {})
         with (
             AsyncLLM(folder, kv_cache_memory_bytes="16M", **settings) as llm,
-            TestClient(Application(Service(llm, "m", server), server)) as http,
+            TestClient(Application(OneModel(Service(llm, "m", server)), server)) as http,
         ):
             options = {"api_key": "unused", "max_retries": 0, "http_client": http}
             yield openai.OpenAI(base_url="http://testserver/v1", **options), llm

@@ -18,6 +18,7 @@ from engine.server.app import Application
 from engine.server.guards.keys import Keys
 from engine.server.guards.origins import listed_origins
 from engine.server.job import Job
+from engine.server.models.served import OneModel
 from engine.server.settings import ServerSettings
 from tests.support.chat import WEATHER, user
 from tests.support.dialects import KEY, call, staged
@@ -298,7 +299,7 @@ def test_other_pages_get_no_leave(stage, origin):
     ],
 )
 def test_only_allowed_origins_opens_cors(stage, settings, on_loopback, shared):
-    http = TestClient(Application(stage.service, ServerSettings(**settings), on_loopback))
+    http = TestClient(Application(OneModel(stage.service), ServerSettings(**settings), on_loopback))
     assert preflight(http, "https://page.example").is_success == shared
     reply = http.get("/v1/models", headers={"origin": "https://page.example"})
     assert (reply.status_code, "access-control-allow-origin" in reply.headers) == (200, shared)

@@ -7,6 +7,7 @@ from engine import AsyncLLM
 from engine.server.app import Application
 from engine.server.errors import ApiError
 from engine.server.guards.failures import reason_for_log
+from engine.server.models.served import OneModel
 from engine.server.service import Service
 from engine.server.settings import ServerSettings
 from tests.support.chat import user
@@ -32,7 +33,7 @@ def logged(service, caplog):
     caplog.set_level("INFO", "engine")
 
     def logged(path, body, **headers):
-        app = Application(service, ServerSettings(api_key=("sesame",)))
+        app = Application(OneModel(service), ServerSettings(api_key=("sesame",)))
         with TestClient(app, headers={"authorization": "Bearer sesame"}) as http:
             reply = http.post(path, json=body, headers=headers)
         [line] = [each.message for each in caplog.records if each.name == "engine.server"]

@@ -7,6 +7,7 @@ from starlette.testclient import TestClient
 
 from engine.server import dialects
 from engine.server.app import Application
+from engine.server.models.served import OneModel
 from engine.server.settings import ServerSettings
 from tests.docs.pages import blocks
 from tests.support.chat import user
@@ -19,7 +20,7 @@ def test_a_dialect_is_one_folder(stage, tmp_path, monkeypatch, request):
     (tmp_path / block.file).write_text(block.code)
     monkeypatch.setattr(dialects, "__path__", [*dialects.__path__, str(tmp_path)])
     request.addfinalizer(lambda: sys.modules.pop(f"{dialects.__name__}.ask", None))
-    app = Application(stage.service, ServerSettings(api_key=KEY))
+    app = Application(OneModel(stage.service), ServerSettings(api_key=KEY))
     http = TestClient(app, "http://localhost", headers={"x-ask-key": KEY})
 
     stage.says(*["Hm.</think>Because."] * 2)

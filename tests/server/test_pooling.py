@@ -10,6 +10,7 @@ from numpy.testing import assert_allclose
 from engine.server.batch import answer_lines, check_lines
 from engine.server.dialects import endpoints_with_bodies
 from engine.server.job import Job
+from engine.server.models.served import OneModel
 from engine.server.service import Service
 from engine.server.settings import ApiSettings
 from tests.support.pooling import TEXTS, embeddings, save_tiny, write_modules
@@ -69,7 +70,7 @@ def test_embeddings(in_process, tmp_path):
 def test_inputs_count_against_the_queue_before_they_are_tokenised(in_process, tmp_path):
     async def two_at_once(service):
         embed = endpoints_with_bodies()["/v1/embeddings"].answer
-        calls = (embed(Job(service, "id"), {"input": TEXTS}) for _ in range(2))
+        calls = (embed(Job(OneModel(service), "id"), {"input": TEXTS}) for _ in range(2))
         return await asyncio.gather(*calls, return_exceptions=True)
 
     with in_process(save_tiny(tmp_path, "BertModel")) as (_, llm):
@@ -82,7 +83,7 @@ def test_inputs_count_against_the_queue_before_they_are_tokenised(in_process, tm
 def test_a_large_request_that_fills_the_queue_shuts_no_small_one_out(in_process, tmp_path):
     async def at_once(service, *sizes):
         embed = endpoints_with_bodies()["/v1/embeddings"].answer
-        jobs = [Job(service, "id") for _ in sizes]
+        jobs = [Job(OneModel(service), "id") for _ in sizes]
         calls = (embed(job, {"input": ["a"] * size}) for job, size in zip(jobs, sizes, strict=True))
         return await asyncio.gather(*calls, return_exceptions=True)
 

@@ -9,6 +9,7 @@ from engine import AsyncLLM
 from engine.scheduler import Scheduler
 from engine.server.dialects import endpoints_with_bodies
 from engine.server.job import Job
+from engine.server.models.served import OneModel
 from engine.server.service import Service
 from engine.server.settings import ApiSettings
 from tests.support.pooling import save_tiny
@@ -44,7 +45,7 @@ def test_a_bystander_does_not_wait_for_a_large_request(route, tiny_llama, tmp_pa
     async def main(llm):
         service, tasks, queued = Service(llm, "m", ApiSettings()), [], 0
         for count in (COUNT, 1):
-            job = Job(service, "id")
+            job = Job(OneModel(service), "id")
             tasks.append(asyncio.create_task(endpoints_with_bodies()[url].answer(job, body(count))))
             queued += count
             while llm.stats().waiting < queued and not tasks[-1].done():

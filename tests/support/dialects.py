@@ -11,6 +11,7 @@ import uvicorn
 
 from engine import AsyncLLM, StructuredOutputsParams
 from engine.server.app import Application
+from engine.server.models.served import OneModel
 from engine.server.service import Service
 from engine.server.settings import ServerSettings
 from tests.support.server import wait_for
@@ -75,7 +76,7 @@ def staged(folder, server=None, **settings):
     ):
         service = Service(llm, "m", server, server.max_queued_requests)
         options = {"lifespan": "off", "log_config": None, "timeout_graceful_shutdown": 1}
-        running = uvicorn.Server(uvicorn.Config(Application(service, server), **options))
+        running = uvicorn.Server(uvicorn.Config(Application(OneModel(service), server), **options))
         thread = threading.Thread(target=running.run, args=([listener],), daemon=True)
         stage = Stage(llm, service, f"http://127.0.0.1:{listener.getsockname()[1]}")
         thread.start()

@@ -10,6 +10,7 @@ from engine.inputs.messages import Message
 from engine.inputs.tokenizer import ModelTokenizer
 from engine.models.decoder.pooling import PoolingSpec
 from engine.plugin import Config, EngineError
+from engine.runtime.loop_process import Sharing
 from engine.runtime.stats import EngineStats
 
 
@@ -24,10 +25,15 @@ class BaseLLM:
 
     @classmethod
     def _from_config(
-        cls, config: Config, plugins: Plugins | None = None, *, serving: bool = False
+        cls,
+        config: Config,
+        plugins: Plugins | None = None,
+        *,
+        serving: bool = False,
+        sharing: Sharing | None = None,
     ) -> Self:
         self = cls.__new__(cls)
-        self._attach(LoadedModel(config, plugins, serving))
+        self._attach(LoadedModel(config, plugins, serving, sharing))
         return self
 
     def _attach(self, model: LoadedModel) -> None:

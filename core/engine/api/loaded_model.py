@@ -19,22 +19,31 @@ from engine.models.lora.peft_files import adapter_paths
 from engine.models.registry import model_spec
 from engine.plugin import Config
 from engine.runtime.client import EngineClient
+from engine.runtime.loop_process import Sharing
 
 
 class LoadedModel:
     """`processor` makes requests and `client` runs them, until it is closed or this is dropped."""
 
-    def __init__(self, config: Config, plugins: Plugins | None, serving: bool = False) -> None:
-        """`serving`: this process will also answer HTTP."""
+    def __init__(
+        self,
+        config: Config,
+        plugins: Plugins | None,
+        serving: bool = False,
+        sharing: Sharing | None = None,
+    ) -> None:
+        """`serving`: this process will also answer HTTP. `sharing`: it has other models too."""
         self.sampling_defaults = SamplingDefaults.read(config)
         check_variables(config.default_chat_template_kwargs or {}, "default_chat_template_kwargs")
         model = resolve_model(config, plugins)
         if model.awaits_download:
             check_small_files(self.sampling_defaults, model.checkpoints[0])
         self.selection, mode = model.selection, model.config.loop_mode
-        if mode == "auto":
+        if sharing:
+            mode = "process"
+        elif mode == "auto":
             mode = model.selection.platform.loop_mode if serving else "thread"
-        self.client = EngineClient(model, own_process=mode == "process")
+        self.client = EngineClient(model, (sharing or Sharing()) if mode == "process" else None)
         weakref.finalize(self, self.client.close)  # Also runs when the interpreter exits.
         try:
             self._load_inputs(model, config.max_model_len)

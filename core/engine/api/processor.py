@@ -46,6 +46,11 @@ _SMALLEST_TOP_P = 1e-30  # Keeps just the likeliest token, and is not zero in fl
 _CHOICE_SEED_STRIDE = 0xD1342543DE82EF95  # Large, so that choices share no seed with seed + 1.
 
 
+def wrong_task(has: str, asked: str) -> RequestError:
+    what, where = _USES[has]
+    return RequestError(f"This model {what}, and cannot {asked}. Use {where}.", "model")
+
+
 class InputProcessor:
     """Everything here may run on any thread."""
 
@@ -80,8 +85,7 @@ class InputProcessor:
     def require(self, task: str) -> None:
         """Refuse what the model is not for."""
         if task != self.spec.task:
-            what, where = _USES[self.spec.task]
-            raise RequestError(f"This model {what}, and cannot {task}. Use {where}.", "model")
+            raise wrong_task(self.spec.task, task)
 
     def new_id(self) -> str:
         return str(next(self._ids))

@@ -20,10 +20,13 @@ if TYPE_CHECKING:
 
 # By its words: a command's function in this package, and its summary.
 COMMANDS = {
-    "serve": ("serve:serve", "Serve a model over the OpenAI API."),
+    "serve": ("serve:serve", "Serve models over the OpenAI API."),
     "chat": ("chat:chat", "Talk to a model in the terminal."),
     "complete": ("complete:complete", "Continue a prompt."),
     "run-batch": ("run_batch:run_batch", "Answer an OpenAI batch file."),
+    "pull": ("models:pull", "Download models."),
+    "list": ("models:list_models", "List the models that have been downloaded."),
+    "ps": ("models:ps", "List the models that a server has loaded."),
     "doctor": ("doctor:doctor", "Explain what would run on this machine, and why."),
     "backends": ("backends:backends", "List the attention backends and priorities."),
     "completion": ("completion:print_script", "Print the script that lets Tab complete commands."),

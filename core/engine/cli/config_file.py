@@ -1,31 +1,51 @@
-"""`--config FILE`: a flat YAML mapping from the names of flags to their values."""
+"""`--config FILE`: a YAML mapping from the names of flags to their values, and `models`."""
 
 import os
 from collections.abc import Iterable
 from contextlib import suppress
+from dataclasses import fields
 from pathlib import Path
+from typing import Any
 
 import yaml
 
 from engine.discovery.settings import Setting, is_needless, suggestion
 from engine.plugin import EngineError
+from engine.server.settings import ModelSettings, ServerSettings
 
 FORMAT_VERSION = 1
 """The optional key `version`."""
 
 MAX_BYTES = 64 * 1024
 MAX_DEPTH = 8
+MODELS = "models"
+
+Entries = list[tuple[yaml.Node, yaml.Node]]
+
+# Models share one device's memory, and one port.
+_OF_THE_SERVER = {"platform", "gpu_memory_utilization"} | (
+    {field.name for field in fields(ServerSettings)} - {x.name for x in fields(ModelSettings)}
+)
 
 
-def read_config_file(path: Path, settings: Iterable[Setting]) -> dict[str, object]:
-    """Return the file's settings, checked and in their own types."""
-    known = {setting.name: setting for setting in settings}
+def read_config_file(path: Path, settings: Iterable[Setting]) -> dict[str, Any]:
+    """Return the file's settings, checked and in their own types. Under `MODELS`, if the file has
+    that key, are each model's own, by its name."""
+    return _read(path, _entries(path), {setting.name: setting for setting in settings}, top=True)
+
+
+def _read(path: Path, entries: Entries, known: dict[str, Setting], top: bool) -> dict[str, Any]:
     values: dict[str, object] = {}
     lines: dict[str, int] = {}
     # The version first: it explains a later release's keys.
-    for key, node in sorted(_entries(path), key=lambda entry: _name(entry[0]) != "version"):
+    for key, node in sorted(entries, key=lambda entry: _name(entry[0]) != "version"):
         line, name = key.start_mark.line + 1, _name(key)
+        if top and name == MODELS and MODELS not in values:
+            values[MODELS] = _read_models(path, node, known)
+            continue
         try:
+            if name == MODELS:
+                raise EngineError("`models` may stand only once, and not inside a model.")
             if not name:
                 raise EngineError("A key must be the name of a flag.")
             if name == "version":
@@ -34,6 +54,8 @@ def read_config_file(path: Path, settings: Iterable[Setting]) -> dict[str, objec
             if name not in known and is_needless(name, None if _is_null(node) else node.value):
                 continue
             setting, negated = _find(key, known)
+            if not top and setting.name in _OF_THE_SERVER:
+                raise EngineError(f"{key.value!r} holds for all models. Move it out of `models`.")
             if setting.name in lines:
                 raise EngineError(
                     f"{key.value!r} is already set on line {lines[setting.name]}. Keep one of them."
@@ -45,7 +67,30 @@ def read_config_file(path: Path, settings: Iterable[Setting]) -> dict[str, objec
     return values
 
 
-def _entries(path: Path) -> list[tuple[yaml.Node, yaml.Node]]:
+def _read_models(path: Path, node: yaml.Node, known: dict[str, Setting]) -> dict[str, Any]:
+    """A mapping from names to settings, or a list of names and of such mappings."""
+    entries: Entries = []
+    for item in node.value if isinstance(node, yaml.SequenceNode) else [node]:
+        if isinstance(item, yaml.MappingNode):
+            entries += item.value
+        elif not _is_null(item):
+            entries.append((item, yaml.MappingNode("", [])))
+    models = {}
+    for key, own in entries:
+        name = key.value.strip() if isinstance(key, yaml.ScalarNode) else ""
+        place = f"{path}, line {key.start_mark.line + 1}"
+        if name in models:
+            raise EngineError(f"{place}: There is a model {name!r} already. Keep one of them.")
+        if not name or not (_is_null(own) or isinstance(own, yaml.MappingNode)):
+            raise EngineError(
+                f"{place}: Under `models`, write each model's name and a colon, and indent its "
+                "settings on the lines below."
+            )
+        models[name] = _read(path, [] if _is_null(own) else own.value, known, top=False)
+    return models
+
+
+def _entries(path: Path) -> Entries:
     try:
         with open(os.path.expanduser(path), "rb") as file:
             content = file.read(MAX_BYTES + 1)
@@ -59,7 +104,7 @@ def _entries(path: Path) -> list[tuple[yaml.Node, yaml.Node]]:
             depth += isinstance(event, yaml.CollectionStartEvent)
             depth -= isinstance(event, yaml.CollectionEndEvent)
             if depth > MAX_DEPTH:
-                raise EngineError(f"{path} is nested too deeply. A config file is flat.")
+                raise EngineError(f"{path} is nested too deeply for a config file.")
         # Nodes, not objects: they keep line numbers and repeated keys, and leave `007` as text.
         root = yaml.compose(content, yaml.SafeLoader)
     except yaml.MarkedYAMLError as error:

@@ -8,6 +8,7 @@ from typing import Annotated, Any, NewType, get_type_hints
 
 import typer
 
+from engine.cli.model_list import ModelList, build_model_list, own_values
 from engine.discovery import (
     Plugins,
     Setting,
@@ -18,12 +19,13 @@ from engine.discovery import (
     settings_of,
 )
 from engine.plugin import Config, EngineError
+from engine.server.settings import ModelSettings, ServerSettings
 
 OptionalModel = NewType("OptionalModel", Config)
 PlatformOptions = NewType("PlatformOptions", dict[str, Any])
 JsonFlag = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
-_WITH_MODEL = (Config, OptionalModel)
+_WITH_MODEL = (Config, OptionalModel, ModelList)
 
 
 def with_settings(
@@ -33,6 +35,7 @@ def with_settings(
 
     - `Config` brings the argument MODEL, the engine's flags, every platform's, and `--config`.
     - `OptionalModel` is a `Config` whose model may be "".
+    - `ModelList` is the same for any number of models.
     - `PlatformOptions` brings the platforms' flags alone, and receives those that were given.
     - Any other dataclass brings a flag for each of its `setting` fields.
     - `Plugins` receives the loaded plugins.
@@ -43,7 +46,7 @@ def with_settings(
     plain: list[inspect.Parameter] = []
     groups: dict[Any, list[Setting]] = {}
     for name, parameter in inspect.signature(command).parameters.items():
-        if is_dataclass(kind := hints[name]) and kind is not Config:
+        if is_dataclass(kind := hints[name]) and kind not in _WITH_MODEL:
             groups[kind] = settings_of(hints[name])
         elif kind not in (*_WITH_MODEL, PlatformOptions, Plugins):
             plain.append(parameter.replace(annotation=kind, kind=parameter.KEYWORD_ONLY))
@@ -56,7 +59,7 @@ def with_settings(
             available = (engine_settings if kind in _WITH_MODEL else platform_settings)(plugins())
             groups[kind] = [setting for setting in available if setting.name not in taken]
         if kind in _WITH_MODEL:
-            parameters = [_model_argument(groups[kind][0]), *plain, _CONFIG_FILE]
+            parameters = [_model_argument(groups[kind][0], kind), *plain, _CONFIG_FILE]
     settings = [setting for group in groups.values() for setting in group]
     parameters += map(_option, settings)
 
@@ -64,10 +67,17 @@ def with_settings(
         arguments = {parameter.name: flags.pop(parameter.name) for parameter in plain}
         if arguments.get("prompt", "") is None and (flags["model"] or flags["config_file"]):
             arguments["prompt"] = flags.pop("model_argument")  # The only argument was not MODEL.
-        given = _given(flags, settings)
+        file, sections = _read_file(flags.pop("config_file", None), settings)
+        names = _models(flags, file, sections)
+        typed = {name: value for name, value in flags.items() if value is not None}
+        given = file | ({} if ModelList in groups else _one_model(names, sections)) | typed
         for name, kind in hints.items():
             if kind is Plugins:
                 arguments[name] = plugins()
+            elif kind is ModelList:
+                own = {each.name for each in (*groups[kind], *settings_of(ModelSettings))}
+                file_own, typed_own = ({k: x[k] for k in x if k in own} for x in (file, typed))
+                arguments[name] = build_model_list(plugins(), names, file_own, sections, typed_own)
             elif kind in groups:
                 values = {s.name: given[s.name] for s in groups[kind] if s.name in given}
                 arguments[name] = _build(kind, groups[kind], values, plugins)
@@ -80,22 +90,34 @@ def with_settings(
     return run
 
 
-def _given(flags: dict[str, Any], settings: list[Setting]) -> dict[str, object]:
-    """What the user set. Flags win over the file."""
-    given: dict[str, object] = {}
-    if path := flags.pop("config_file", None):
-        from engine.cli.config_file import read_config_file
-        from engine.server.settings import ServerSettings
+def _read_file(path: Path | None, settings: list[Setting]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Its settings, and those of each model that it has a section for."""
+    if path is None:
+        return {}, {}
+    from engine.cli.config_file import MODELS, read_config_file
 
-        # A server's file also does for the other commands, which check its keys and skip them.
-        given = read_config_file(path, [*settings_of(ServerSettings), *settings])
-    if (model := flags.pop("model_argument", None)) is not None:
-        if model.lower().endswith((".yaml", ".yml")) and Path(model).is_file():
-            raise EngineError(f"{model} is not a model. For a file of settings, use --config.")
-        if flags["model"] not in (None, model):
-            raise EngineError(f"Two models were given: {model!r} and {flags['model']!r}. Keep one.")
-        flags["model"] = model
-    return given | {name: value for name, value in flags.items() if value is not None}
+    # A server's file also does for the other commands, which check its keys and skip them.
+    file = read_config_file(path, [*settings_of(ServerSettings), *settings])
+    return file, file.pop(MODELS, {})
+
+
+def _models(flags: dict[str, Any], file: dict[str, Any], sections: dict[str, Any]) -> list[str]:
+    """Take the models' names out of the flags and the file. Those that were typed win."""
+    typed, flag = flags.pop("model_argument", None), flags.pop("model", None)
+    names = [typed] if isinstance(typed, str) else list(typed or ())
+    for name in names:
+        if name.lower().endswith((".yaml", ".yml")) and Path(name).is_file():
+            raise EngineError(f"{name} is not a model. For a file of settings, use --config.")
+        if flag not in (None, name):
+            raise EngineError(f"Two models were given: {name!r} and {flag!r}. Keep one.")
+    in_file = [*filter(None, [file.pop("model", None)]), *sections]
+    return list(dict.fromkeys(names or (in_file if flag is None else [flag])))
+
+
+def _one_model(names: list[str], sections: dict[str, Any]) -> dict[str, object]:
+    if len(names) > 1:
+        raise EngineError(f"This command takes one model. Name one of these: {', '.join(names)}.")
+    return dict(own_values(names[0], sections)) if names else {}
 
 
 def _build(
@@ -115,8 +137,9 @@ def _parameter(name: str, kind: Any, info: Any) -> inspect.Parameter:
     )
 
 
-def _model_argument(model: Setting) -> inspect.Parameter:
-    return _parameter("model_argument", str, typer.Argument(metavar="MODEL", help=model.help))
+def _model_argument(model: Setting, kind: Any) -> inspect.Parameter:
+    argument = typer.Argument(metavar="MODEL", help=model.help)
+    return _parameter("model_argument", list[str] if kind is ModelList else str, argument)
 
 
 def _option(setting: Setting) -> inspect.Parameter:

@@ -10,7 +10,7 @@ from engine.executor import ResolvedModel
 from engine.inputs.errors import EngineStoppedError, RequestError
 from engine.outputs.request import Choice, Request
 from engine.plugin import EngineError
-from engine.runtime.loop_process import LoopProcess
+from engine.runtime.loop_process import LoopProcess, Sharing
 from engine.runtime.mailbox import Mailbox, SequenceGroup
 from engine.runtime.router import ReplicaRouter, start_loops
 from engine.runtime.stats import EngineStats, Latencies
@@ -28,7 +28,8 @@ _ASLEEP = "The engine is asleep. Wake it with wake_up(), or POST /wake_up."
 class EngineClient:
     """Its methods may be called from any thread."""
 
-    def __init__(self, model: ResolvedModel, own_process: bool) -> None:
+    def __init__(self, model: ResolvedModel, own_process: Sharing | None) -> None:
+        """With `own_process`, the loop runs in one."""
         self.latencies = Latencies()
         self._profile_dir = model.config.profile_dir
         self._profiling = False
@@ -41,7 +42,7 @@ class EngineClient:
         self._finished = dict.fromkeys(("stop", "length", "abort", "error"), 0)
         self._loop: Mailbox | ReplicaRouter
         if own_process:
-            self._loop = LoopProcess(model, self._on_output)
+            self._loop = LoopProcess(model, self._on_output, own_process)
             self.report = self._loop.report
         else:
             self._loop, self.report = start_loops(model, self._on_output)

@@ -15,6 +15,7 @@ from engine.plugin import EngineError
 from engine.runtime.mailbox import Mailbox, OnOutput, SequenceGroup
 from engine.runtime.recovery import Recovery
 from engine.runtime.stats import LoopStats
+from engine.runtime.turns import Turns
 from engine.scheduler import FinishReason, Scheduler, Sequence
 
 _CHECK_INTERVAL = 1.0  # Seconds between looks at idle workers.
@@ -23,10 +24,13 @@ _CHECK_INTERVAL = 1.0  # Seconds between looks at idle workers.
 class Loop(Mailbox):
     """It never waits for a consumer, and closes the executor when it ends."""
 
-    def __init__(self, scheduler: Scheduler, executor: Executor, on_output: OnOutput) -> None:
+    def __init__(
+        self, scheduler: Scheduler, executor: Executor, on_output: OnOutput, turns: Turns
+    ) -> None:
         super().__init__(on_output, executor.abandoned)
         self.scheduler = scheduler
         self._executor = executor
+        self._turns = turns
         self._recovery = Recovery(executor.abandoned)
         self._count_names = [field.name for field in fields(scheduler.counts)]
         self._sleep_level = 0  # 0: awake.
@@ -37,8 +41,11 @@ class Loop(Mailbox):
     def _run(self) -> None:
         while not self.stopped:
             try:
+                if not self._busy:
+                    self._turns.leave()
                 self._read_mail(0 if self._busy else _CHECK_INTERVAL)
                 if self._busy:
+                    self._turns.take()
                     self._publish(self.scheduler.step())  # Schedule, submit, update.
                 elif self.ready:
                     self._executor.check()
@@ -135,6 +142,7 @@ class Loop(Mailbox):
     def _pause(self) -> Iterator[None]:
         """Work between steps, whose time does not count as a stall."""
         self._paused = True
+        self._turns.leave()
         self._publish([])
         try:
             yield

@@ -62,7 +62,7 @@ class _Progress:
 
 
 def serve(parent: Channel) -> None:
-    config, platform, detection, reason = parent.receive()
+    config, platform, detection, reason, turns = parent.receive()
     logger = logging.getLogger("engine")
     logger.addHandler(_ToParent(parent))  # type: ignore[arg-type]
     logger.setLevel(logging.INFO)
@@ -71,7 +71,7 @@ def serve(parent: Channel) -> None:
     selection = Selection(installed_platform(plugins, platform), detection, reason)
     checkpoints = find_checkpoints(config, locate_checkpoint)
     model = ResolvedModel(config, plugins, selection, checkpoints, find_adapters(config))
-    _LoopServer(model, parent).run()
+    _LoopServer(model, parent, turns).run()
 
 
 class _ToParent(QueueHandler):
@@ -80,14 +80,14 @@ class _ToParent(QueueHandler):
 
 
 class _LoopServer:
-    def __init__(self, model: ResolvedModel, parent: Channel) -> None:
+    def __init__(self, model: ResolvedModel, parent: Channel, turns: int | None) -> None:
         self._parent = parent
         self._seqs: dict[int, Sequence] = {}
         self._progress: dict[Sequence, _Progress] = {}
         self._sending = threading.Lock()  # So that the last stats to be sent are the newest.
         self._compiler = ThreadPoolExecutor(1, "grammar")
         with self._sending:
-            self._loop, report = start_loops(model, self._send)
+            self._loop, report = start_loops(model, self._send, turns)
             self._copies = [self._loop] if isinstance(self._loop, Loop) else self._loop.loops
         checkpoint = model.downloaded_checkpoint()
         tokenizer = None if model.config.skip_tokenizer_init else ModelTokenizer(checkpoint)

@@ -15,7 +15,7 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from copy import copy
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from multiprocessing.connection import wait
 from typing import Any
 
@@ -35,9 +35,20 @@ _POLL_SECONDS = 1.0
 _GRACE_SECONDS = 5.0  # If the child has workers of its own, it notices a hung one first.
 
 
+@dataclass(frozen=True)
+class Sharing:
+    """What a model gets from a server that has others."""
+
+    turns: int | None = None
+    """The file of `Turns`, if they use the same cores."""
+    abandoned: threading.Event = field(default_factory=threading.Event)
+    """Another thread may set it, to end the loading."""
+
+
 class LoopProcess(Mailbox):
-    def __init__(self, model: ResolvedModel, on_output: OnOutput) -> None:
-        super().__init__(on_output, threading.Event())
+    def __init__(self, model: ResolvedModel, on_output: OnOutput, sharing: Sharing) -> None:
+        super().__init__(on_output, sharing.abandoned)
+        self._turns = sharing.turns
         self._model, self._config = model, model.config
         self._surroundings = os.getcwd(), dict(os.environ)
         self._files = LocalFiles(model.checkpoints, model.adapters)
@@ -179,13 +190,17 @@ class LoopProcess(Mailbox):
         return reply.value
 
     def _start(self) -> StartReport:
-        config, selection = self._config, self._model.selection
+        config, selection, turns = self._config, self._model.selection, self._turns
         self._child = ChildProcess(
-            "The loop's process", loop_child.__name__, config.worker_timeout, *self._surroundings
+            "The loop's process",
+            loop_child.__name__,
+            config.worker_timeout,
+            *self._surroundings,
+            shared=[] if turns is None else [turns],
         )
         try:
             report: StartReport = self._ask(
-                (config, selection.platform.name, selection.detection, selection.reason)
+                (config, selection.platform.name, selection.detection, selection.reason, turns)
             )
             self._files.check()
         except BaseException:

@@ -11,6 +11,7 @@ from engine.plugin import Capacity
 from engine.runtime.loop import Loop
 from engine.runtime.mailbox import OnOutput, SequenceGroup
 from engine.runtime.stats import LoopStats
+from engine.runtime.turns import Turns
 from engine.scheduler import FinishReason, Scheduler, Sequence, choose_speculation
 
 # For the sake of a cached prefix, a copy may be this much busier than the idlest.
@@ -92,9 +93,9 @@ def _choose(seq: Sequence, loads: dict[Loop, int]) -> Loop:
 
 
 def start_loops(
-    model: ResolvedModel, on_output: OnOutput
+    model: ResolvedModel, on_output: OnOutput, turns: int | None = None
 ) -> tuple[Loop | ReplicaRouter, StartReport]:
-    """They run on threads of this process."""
+    """They run on threads of this process. `turns` is the file of `Turns`."""
     first, *_ = executors = start_executors(model)
     try:
         schedulers = [
@@ -108,5 +109,7 @@ def start_loops(
         for executor in executors:
             executor.close()
         raise
-    loops = [Loop(*copy, on_output) for copy in zip(schedulers, executors, strict=True)]
+    loops = [
+        Loop(*copy, on_output, Turns(turns)) for copy in zip(schedulers, executors, strict=True)
+    ]
     return loops[0] if len(loops) == 1 else ReplicaRouter(loops), report

@@ -16,8 +16,9 @@ from engine.server.guards.failures import reason_for_log
 from engine.server.guards.hosts import Hosts
 from engine.server.guards.keys import Keys
 from engine.server.guards.origins import check_page_sends_json, shared_with
+from engine.server.models.served import Models
 from engine.server.routes import Destination, Routes
-from engine.server.service import Service, logger
+from engine.server.service import logger
 from engine.server.settings import ServerSettings
 from engine.server.transport import Transport, refuse
 
@@ -30,17 +31,15 @@ class Application:
     """The ASGI application. It puts itself, `dialect`, `request_id` and `tenant` in the scope.
     Whatever fails a request puts its `ApiError` there, as `failure`."""
 
-    def __init__(
-        self, service: Service, settings: ServerSettings, on_loopback: bool = True
-    ) -> None:
+    def __init__(self, models: Models, settings: ServerSettings, on_loopback: bool = True) -> None:
         dialects = [status.DIALECT, *find_dialects()]
         self.settings = settings
-        self.routes = Routes(dialects, partial(_is_set, settings, service))
+        self.routes = Routes(dialects, partial(_is_set, settings, models))
         self.replies: Counter[tuple[str, int]] = Counter()  # By route and status.
-        self._service = service
+        self._models = models
         self._hosts = Hosts(settings, on_loopback)
         self._keys = Keys(settings.api_key or (), [x.key_header for x in dialects if x.key_header])
-        self._transport = Transport(service, settings, dialects)
+        self._transport = Transport(models, settings, dialects)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
@@ -105,7 +104,7 @@ class Application:
 
     def _why(self, scope: Scope, code: int) -> str:
         if failure := scope.get("failure"):
-            return f" {reason_for_log(failure, self._service)}"
+            return f" {reason_for_log(failure, self._models)}"
         return " The connection closed before the reply's end." if code == _CLIENT_LEFT else ""
 
 
@@ -113,5 +112,6 @@ def _id_headers(found: Destination) -> list[str]:
     return list(filter(None, ("x-request-id", found.dialect.id_header)))
 
 
-def _is_set(settings: ServerSettings, service: Service, name: str) -> bool:
-    return bool(getattr(settings if hasattr(settings, name) else service.loaded.config, name))
+def _is_set(settings: ServerSettings, models: Models, name: str) -> bool:
+    holders = [settings] if hasattr(settings, name) else [each.config for each in models.served]
+    return any(getattr(holder, name) for holder in holders)

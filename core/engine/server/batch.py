@@ -12,6 +12,7 @@ from engine.plugin import EngineError
 from engine.server.dialects import endpoints_with_bodies
 from engine.server.errors import ApiError
 from engine.server.job import Job
+from engine.server.models.served import Models, OneModel
 from engine.server.protocol.base import Object
 from engine.server.protocol.json_text import Json, read_json, write_json
 from engine.server.service import Service
@@ -74,11 +75,11 @@ async def answer_lines(
     service: Service, lines: Iterable[Line], take: Callable[[Line, bytes, ApiError | None], None]
 ) -> None:
     """As each line finishes, `take` gets it, its result's line, and its error if it failed."""
-    pending = iter(lines)
+    pending, models = iter(lines), OneModel(service)
 
     async def work() -> None:
         for line in pending:
-            outcome, error = await _answer(service, line)
+            outcome, error = await _answer(models, line)
             result = {
                 "version": _VERSION,
                 "id": f"batch_req_{secrets.token_hex(12)}",
@@ -92,12 +93,12 @@ async def answer_lines(
     await asyncio.gather(*(work() for _ in range(workers)))
 
 
-async def _answer(service: Service, line: Line) -> tuple[Json, ApiError | None]:
+async def _answer(models: Models, line: Line) -> tuple[Json, ApiError | None]:
     if refusal := line.refusal:
         fault = {"code": refusal.code, "message": f"Line {line.number}: {refusal}"}
         return {"response": None, "error": fault}, refusal
     request = _checked(read_json(line.text))
-    with Job(service, f"req_{secrets.token_hex(12)}") as job:
+    with Job(models, f"req_{secrets.token_hex(12)}") as job:
         try:
             status, cause = 200, None
             body = await _ENDPOINTS[request.url].answer(job, request.body)

@@ -25,6 +25,7 @@ class Stream:
 
 
 Reply = Json | Stream | Response
+EVERY_TASK = ("generate", "embed", "classify")
 
 
 @dataclass(frozen=True)
@@ -48,6 +49,10 @@ class Endpoint:
     """The route is there only if this is set."""
     needs_header: str | None = None
     """For another dialect's path: the header that tells this one's clients apart."""
+    tasks: Sequence[str] = ("generate",)
+    """Those of the models that it can use. A request that names no model prefers the first."""
+    loads: bool = True
+    """Whether a body's model is loaded before the handler runs. If not, it may call `job.load`."""
 
     def parse(self, data: object) -> Body:
         is_chat = isinstance(data, dict) and data.get("messages") is not None
@@ -56,8 +61,12 @@ class Endpoint:
         return body.parse(data)
 
     async def serve(self, job: Job, request: Any) -> Reply:
-        in_body = isinstance(request, Body)
-        job.find_model((request.model or None) if in_body else request.path_params.get("model"))
+        if isinstance(request, Body):
+            await job.find_model(request.model or None, self.tasks)
+            if self.loads:
+                await job.load()
+        elif "model" in request.path_params:
+            await job.find_model(request.path_params["model"], self.tasks)
         return await self.handler(job, request)
 
     async def answer(self, job: Job, data: object) -> Reply:

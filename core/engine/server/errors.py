@@ -26,6 +26,7 @@ STATUS_OF_CODE = {
     "engine_asleep": 503,
     "engine_stalled": 503,
     "engine_stopped": 503,
+    "model_not_loaded": 503,
     # Of a batch file's lines.
     "duplicate_custom_id": 400,
     "invalid_method": 400,

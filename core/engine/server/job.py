@@ -1,6 +1,7 @@
 """One request's work in the engine, and what to tell the client if it fails."""
 
 import asyncio
+import time
 from collections import defaultdict
 from collections.abc import AsyncIterator, Callable, Sequence
 from dataclasses import dataclass, replace
@@ -21,11 +22,13 @@ from engine.api import (
 )
 from engine.api.conversation_prompt import render
 from engine.api.generation import GenerationRequest, as_prompts, prepare
+from engine.api.processor import wrong_task
 from engine.inputs.conversation import Conversation
 from engine.inputs.errors import PromptTooLongError
 from engine.outputs.message_reader import MessageReader, ReplyEvent
 from engine.plugin import EngineError
 from engine.server.errors import ApiError
+from engine.server.models.served import Models, ServedModel
 from engine.server.protocol.limits import MAX_SCORES, MAX_TOKENIZE
 from engine.server.service import Service, logger
 
@@ -48,41 +51,66 @@ class Job:
     """A dialect's way to the engine. Leaving its `with` block frees what is left of its work."""
 
     def __init__(
-        self, service: Service, id: str, size: int = 0, tenant: str | None = "", state: Any = None
+        self, models: Models, id: str, size: int = 0, tenant: str | None = "", state: Any = None
     ) -> None:
-        self.service = service
+        self.models = models
         self.id = id
         self.size = size  # Of the request, in bytes.
         self.tenant = tenant or ""  # Stands for the API key. Tenants share nothing that is kept.
         self.state = state  # What the dialect's handlers share. A batch has none.
         self.renames: dict[str, str] = {}  # In errors: from the engine's arguments to the body's.
         self.usage = Usage()
-        self.asked_name = service.name  # Of the model, which may have several.
+        self.asked_name = ""  # Of the model, which may have several.
+        self.load_nanoseconds = 0  # How long it waited for the model.
+        self._served: ServedModel | None = None
+        self._service: Service | None = None
+        self._suited: Sequence[str] = ()  # The tasks that its route is for.
+        self._holds_model = False
         self._adapter: str | None = None
         self._streams: list[OutputStream] = []
         self._tasks: list[asyncio.Task[None]] = []
         self._n = 1
         self._readers: dict[int, MessageReader] | None = None  # For a chat, by choice.
+        if models.sole and models.sole.service:
+            self._served = models.sole
+            self._join(models.sole.service)
+
+    async def find_model(self, name: str | None, tasks: Sequence[str]) -> None:
+        """Every request finds its model here, before its handler runs."""
+        self._served, name = await self.models.find(name, tasks)
+        self.asked_name, self._suited = name, tasks
+        self._adapter = name if name in self._served.adapters else None
+
+    async def load(self, any_task: bool = False) -> None:
+        """Wait until the model is loaded. It stays so until the job closes."""
+        if self._service:
+            return
+        if not (any_task or self.served.task in self._suited):  # Before it costs another its room.
+            raise wrong_task(self.served.task, self._suited[0])
+        began = time.monotonic_ns()
+        self._join(await self.models.acquire(self.served))
+        self._holds_model, self.load_nanoseconds = True, time.monotonic_ns() - began
+
+    def _join(self, service: Service) -> None:
+        self._service = service
         service.open_jobs.add(self)
 
-    def find_model(self, name: str | None) -> None:
-        """Every request finds its model here, before its handler runs."""
-        if name is None:
-            return
-        names = self.service.names
-        if name not in names:  # Ollama's programs give every name a tag.
-            name = name.removesuffix(":latest")
-        if name not in names:
-            advice = f"Use {' or '.join(map(repr, names))}."
-            message = f"The model {name[:200]!r} is not served here. {advice}"
-            raise ApiError(message, "model", code="model_not_found")
-        self.asked_name = name
-        self._adapter = name if name in self.service.loaded.adapters else None
+    @property
+    def served(self) -> ServedModel:
+        """The model that was found, whether or not it is loaded."""
+        assert self._served
+        return self._served
+
+    @property
+    def service(self) -> Service:
+        """The model, once it is loaded."""
+        assert self._service
+        return self._service
 
     @property
     def model(self) -> str:
         """The name that replies give."""
-        return self._adapter or self.service.name
+        return self._adapter or self.served.name
 
     @property
     def prompt_token_ids(self) -> list[int]:
@@ -226,11 +254,15 @@ class Job:
         self.close()
 
     def close(self) -> None:
-        self.service.open_jobs.discard(self)
+        if self._service:
+            self._service.open_jobs.discard(self)
         for task in self._tasks:
             task.cancel()
         for stream in self._streams:
             stream.abort()
+        if self._holds_model:
+            self._holds_model = False
+            self.models.release(self.served)
 
     def explain(self, error: Exception) -> ApiError:
         """What to tell the client about `error`."""

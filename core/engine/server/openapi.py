@@ -11,7 +11,7 @@ from engine.server.protocol.json_text import Json
 from engine.server.routes import HttpRoute
 
 
-def build_openapi(model_name: str, routes: Sequence[HttpRoute]) -> Json:
+def build_openapi(models: Sequence[str], routes: Sequence[HttpRoute]) -> Json:
     routes = [route for route in routes if not route.endpoint.needs_header]  # A path has one entry.
     references, definitions = models_json_schema(
         [(body, "validation") for route in routes for body in _bodies(route)],
@@ -20,7 +20,7 @@ def build_openapi(model_name: str, routes: Sequence[HttpRoute]) -> Json:
     schemas = definitions["$defs"]
     for reference in references.values():
         name = reference["$ref"].rpartition("/")[2]
-        schemas[name]["properties"]["model"] = {"enum": [model_name, None]}
+        schemas[name]["properties"]["model"] = {"enum": [*models, None]}
     keys: Json = {"key": {"type": "http", "scheme": "bearer"}}
     paths: Json = {}
     for route in routes:

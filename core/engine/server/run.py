@@ -14,26 +14,27 @@ import uvloop
 from engine.server.app import Application
 from engine.server.guards.connection import BoundedHeaders
 from engine.server.listener import is_loopback, url_of
-from engine.server.service import Service, logger
+from engine.server.models.served import Models
+from engine.server.service import logger
 from engine.server.settings import ServerSettings
 
 
-def run_server(service: Service, settings: ServerSettings, listener: socket.socket) -> None:
+def run_server(models: Models, settings: ServerSettings, listener: socket.socket) -> None:
     with contextlib.suppress(ValueError, OSError):  # Each client takes a file descriptor.
         most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
     gc.freeze()  # Or each full collection walks all of torch, and stalls every stream.
-    uvloop.run(_Server(service, settings, listener).serve([listener]))
+    uvloop.run(_Server(models, settings, listener).serve([listener]))
 
 
 class _Server(uvicorn.Server):
-    def __init__(self, service: Service, settings: ServerSettings, listener: socket.socket) -> None:
+    def __init__(self, models: Models, settings: ServerSettings, listener: socket.socket) -> None:
         class Protocol(BoundedHeaders):
             seconds = settings.client_timeout
             logs_failures = settings.enable_log_requests
 
         config = uvicorn.Config(
-            Application(service, settings, is_loopback(listener)),
+            Application(models, settings, is_loopback(listener)),
             http=Protocol,
             ws="none",
             lifespan="off",
@@ -49,7 +50,7 @@ class _Server(uvicorn.Server):
             timeout_graceful_shutdown=int(settings.shutdown_timeout) + 3,
         )
         super().__init__(config)
-        self._service = service
+        self._models = models
         self._settings = settings
         self._url = url_of(listener)
         self._signalled = asyncio.Event()
@@ -76,11 +77,12 @@ class _Server(uvicorn.Server):
         deadline = asyncio.create_task(self._end_requests_after(seconds))
         await super().shutdown(sockets)
         deadline.cancel()
+        await self._models.stop()
 
     async def _end_requests_after(self, seconds: float) -> None:
         with contextlib.suppress(TimeoutError):
             await asyncio.wait_for(self._signalled.wait(), seconds)
-        await asyncio.to_thread(self._service.llm.close)  # Each of them gets a proper error.
+        await self._models.stop()  # Each of them gets a proper error.
         await asyncio.sleep(0.5)
         for connection in list(self.server_state.connections):
             connection.transport.abort()

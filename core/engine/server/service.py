@@ -1,12 +1,14 @@
-"""The model as the API presents it, and the room in its queue."""
+"""A loaded model as the API presents it, and the room in its queue."""
 
 import logging
-import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 from engine.api import AsyncLLM
+from engine.grammar.reply_format import ReplyFormat
+from engine.inputs.chat_template import ChatTemplate
 from engine.inputs.tokenizer import ModelTokenizer
+from engine.models.checkpoint.checkpoint import Checkpoint
 from engine.outputs.formats.choose import Vocabulary, choose_format
 from engine.plugin import EngineError
 from engine.server.errors import ApiError
@@ -15,27 +17,33 @@ from engine.server.settings import ApiSettings
 logger = logging.getLogger("engine.server")
 
 
+def reply_format(
+    template: ChatTemplate | None,
+    checkpoint: Checkpoint,
+    tokenizer: ModelTokenizer | None,
+    settings: ApiSettings,
+) -> ReplyFormat:
+    vocabulary = Vocabulary.of(checkpoint, tokenizer) if tokenizer else Vocabulary()
+    return choose_format(template, vocabulary, settings.tool_call_parser, settings.reasoning_parser)
+
+
 class Service:
     def __init__(
         self, llm: AsyncLLM, name: str, settings: ApiSettings, max_queued: int | None = None
     ) -> None:
         self.llm = llm
         self.loaded = loaded = llm._model  # What `AsyncLLM` hides from its other users.
-        own = list(dict.fromkeys(settings.served_model_name or [name]))
+        self.own_names = own = tuple(dict.fromkeys(settings.served_model_name or [name]))
         if taken := set(own).intersection(loaded.adapters):
             raise EngineError(f"An adapter has the model's own name, {min(taken)!r}. Rename it.")
         self.name = own[0]
         self.names = [*own, *loaded.adapters]
-        self.created = int(time.time())
-        self.created_at = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(self.created))
         self._max_queued = max_queued
         self._room_taken = 0
         self.open_jobs: set[object] = set()
         self.template = loaded.chat_template.source if loaded.chat_template else ""
-        tokenizer = loaded.tokenizer
-        vocabulary = Vocabulary.of(loaded.checkpoint, tokenizer) if tokenizer else Vocabulary()
-        self.format = choose_format(
-            loaded.chat_template, vocabulary, settings.tool_call_parser, settings.reasoning_parser
+        self.format = reply_format(
+            loaded.chat_template, loaded.checkpoint, loaded.tokenizer, settings
         )
 
     @property

@@ -3,7 +3,8 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from engine.plugin import setting
+from engine.plugin import EngineError, setting
+from engine.server.durations import EXAMPLES, keep_alive_seconds
 
 # The first line of each is ours. The rest are vLLM's, so that its scripts start.
 # fmt: off
@@ -52,7 +53,30 @@ class ApiSettings:
 
 
 @dataclass(frozen=True)
-class ServerSettings(ApiSettings):
+class ModelSettings(ApiSettings):
+    """Those in which a server's models may differ."""
+
+    keep_alive: str | None = setting(
+        None,
+        help=f"How long an idle model stays loaded: {EXAMPLES}. Default: 5m, but for ever if one "
+        "MODEL is given.",
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        try:
+            _ = self.keep_alive_seconds
+        except ValueError:
+            message = f"keep_alive (--keep-alive) is {self.keep_alive!r:.80}, but must be"
+            raise EngineError(f"{message} {EXAMPLES}.") from None
+
+    @property
+    def keep_alive_seconds(self) -> float:
+        return keep_alive_seconds(self.keep_alive or "5m")
+
+
+@dataclass(frozen=True)
+class ServerSettings(ModelSettings):
     host: str = setting("127.0.0.1", help="The address to listen on. 0.0.0.0: every network.")
     port: int = setting(8000, help="The port to listen on. 0: any free one.", ge=0, le=65535)
     api_key: tuple[str, ...] | None = setting(
@@ -76,6 +100,15 @@ class ServerSettings(ApiSettings):
         help="How many sequences may wait to run. Past that, a request gets 429 unless it asks for "
         "less than an equal share.",
         ge=1,
+    )
+    memory_budget_bytes: int | None = setting(
+        None,
+        help="The memory for models that load on demand, with their KV caches. Default: 80% of "
+        "what is free, or on an accelerator --gpu-memory-utilization of it.",
+        ge=1,
+    )
+    load_timeout: float = setting(
+        900.0, help="Seconds that a model may take to load on demand.", gt=0, le=1e6
     )
     max_body_bytes: int = setting(8 << 20, help="The largest request body.", ge=1)
     response_store_bytes: int = setting(

@@ -15,7 +15,9 @@ from engine.server.page import chat_page
 
 
 async def health(job: Job, request: Request) -> Reply:
-    """200 while the engine makes progress, else 503."""
+    """200 while the engine makes progress, else 503. Of several models, no one fails it."""
+    if not job.models.sole:
+        return {"status": "ok"}
     stats = job.service.llm.stats()
     if stats.stopped:
         raise ApiError("The engine has stopped.", code="engine_stopped")
@@ -27,9 +29,7 @@ async def health(job: Job, request: Request) -> Reply:
 
 async def metrics(job: Job, request: Request) -> Reply:
     """Prometheus metrics."""
-    scrape = Metrics(
-        job.service.llm.stats(), job.service.loaded.client.latencies, request.app.replies
-    )
+    scrape = Metrics(job.models, request.app.replies)
     return Response(scrape.render(), media_type=CONTENT_TYPE)
 
 
@@ -37,15 +37,16 @@ async def version(job: Job, request: Request) -> Reply:
     """The version, the platform and the start-up lines."""
     return {
         "version": metadata.version("engine"),
-        "model": job.model,
-        "platform": job.service.loaded.selection.platform.name,
-        "details": dict(job.service.llm.notes),
+        "model": job.model if job.models.sole else None,
+        "platform": job.models.platform,
+        "details": job.models.notes,
     }
 
 
 async def openapi(job: Job, request: Request) -> Reply:
     """This description."""
-    return await asyncio.to_thread(build_openapi, job.model, request.app.routes.served)
+    names = [model.name for model in job.models.served]
+    return await asyncio.to_thread(build_openapi, names, request.app.routes.served)
 
 
 DIALECT = Dialect(

@@ -12,9 +12,9 @@ from starlette.types import Receive, Scope, Send
 from engine.server.endpoint import Dialect, Endpoint, Stream
 from engine.server.errors import ApiError
 from engine.server.job import Job
+from engine.server.models.served import Models
 from engine.server.protocol.base import Body
 from engine.server.protocol.json_text import read_json, write_json, write_reply
-from engine.server.service import Service
 from engine.server.settings import ServerSettings
 
 KEEP_ALIVE_SECONDS = 10.0  # Well under the minute after which proxies give up.
@@ -28,9 +28,9 @@ _STREAM_HEADERS = (
 
 class Transport:
     def __init__(
-        self, service: Service, settings: ServerSettings, dialects: Iterable[Dialect]
+        self, models: Models, settings: ServerSettings, dialects: Iterable[Dialect]
     ) -> None:
-        self._service = service
+        self._models = models
         self._settings = settings
         self._states = {id(dialect): dialect.state(settings) for dialect in dialects}
         # Large bodies take turns, so that many stall the server no more than one.
@@ -44,7 +44,7 @@ class Transport:
         if body is None:
             return
         state = self._states[id(scope["dialect"])]
-        with Job(self._service, scope["request_id"], len(body), scope["tenant"], state) as job:
+        with Job(self._models, scope["request_id"], len(body), scope["tenant"], state) as job:
             replying = self._reply(endpoint, job, body, scope, receive, send)
             if not endpoint.body:  # A command runs to its end, whoever waits for it.
                 return await replying

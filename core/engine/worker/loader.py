@@ -11,9 +11,10 @@ from engine.models.decoder.pooling import PoolingModel
 from engine.models.decoder.vision import VisionModel
 from engine.models.weights.loading import load_weights
 from engine.plugin import AttentionBackend, Capacity, Config, Device, GraphWrapper, Limits, StepPlan
+from engine.plugin.sizes import size
 from engine.worker.attention.selector import AttentionSelector
 from engine.worker.images import ImageEncoder, ImageFeed
-from engine.worker.memory import check_setup, describe_cache, size, size_cache
+from engine.worker.memory import check_setup, describe_cache, size_cache
 from engine.worker.peers import Peers, Rendezvous
 from engine.worker.pooler import Pooler
 from engine.worker.replay import Replays

@@ -10,6 +10,7 @@ import numpy as np
 from engine.models.weights.estimate import estimate
 from engine.plugin import Config, EngineError, Limits, Quantization, StepPlan
 from engine.plugin.plan import most_blocks
+from engine.plugin.sizes import size
 from engine.worker.kv.cache import KvCache
 from engine.worker.peers import Peers
 from engine.worker.setup import Setup, formats_of
@@ -17,14 +18,6 @@ from engine.worker.setup import Setup, formats_of
 _USUAL_TOKENS = 1024  # Of a request, where memory is not the engine's alone.
 _CACHED_REQUESTS = 64
 _MARGIN = 3  # By default a cache gets only part of what is free, so advice leaves room.
-
-
-def size(count: float) -> str:
-    """A number of bytes, for people."""
-    for unit, scale in (("GiB", 2**30), ("MiB", 2**20), ("KiB", 2**10)):
-        if count >= scale:
-            return f"{count / scale:,.1f} {unit}"
-    return f"{count:.0f} bytes"
 
 
 def check_setup(config: Config, setup: Setup, free: int) -> None:
@@ -41,9 +34,9 @@ def check_setup(config: Config, setup: Setup, free: int) -> None:
 
 def shortfall(config: Config, setup: Setup, free: int) -> str | None:
     """Why the weights and the least cache that was asked for do not fit in `free` bytes."""
-    least = _pages_for(setup.cache, config.max_model_len or 1) * setup.cache.page_bytes
+    least = pages_for(setup.cache, config.max_model_len or 1) * setup.cache.page_bytes
     cache = config.kv_cache_memory_bytes or least
-    tables = _position_bytes(setup) * setup.limits.max_model_len
+    tables = position_bytes(setup) * setup.limits.max_model_len
     if setup.weight_bytes + tables + cache <= free:
         return None
     fixes = ["free some memory", "use a smaller model"]
@@ -80,21 +73,21 @@ def size_cache(
     budget = config.kv_cache_memory_bytes or max(peers.cache_budget(rehearse), 0)
     pages, lengths = budget // cache.page_bytes, range(1, limits.max_model_len + 1)
     if not config.kv_cache_memory_bytes:
-        pages = min(pages, _useful_pages(config, cache, limits, shared))
+        pages = min(pages, useful_pages(config, cache, limits, shared))
     if (most := cache.most_pages()) is not None and most < pages:
         pages, needed = most, config.max_model_len or 2
-        if (tokens := bisect_right(lengths, pages, key=partial(_pages_for, cache))) < needed:
+        if (tokens := bisect_right(lengths, pages, key=partial(pages_for, cache))) < needed:
             raise EngineError(
                 f"The device limits the size of one allocation, so the KV cache holds {tokens:,} "
                 f"tokens, too few for one request of {needed:,}. Lower --max-model-len, or divide "
                 "the model with --tensor-parallel-size."
             )
     pages = peers.least(pages)
-    if limits.whole_prompts:  # Nothing outlives a step, and at most two are in flight.
-        pages = min(pages, 2 * (_pages_for(cache, limits.max_tokens) + 2 * limits.max_seqs))
-    tokens = bisect_right(lengths, pages, key=partial(_pages_for, cache))
+    if limits.whole_prompts:
+        pages = min(pages, _pages_in_flight(cache, limits))
+    tokens = bisect_right(lengths, pages, key=partial(pages_for, cache))
     if tokens < (needed := config.max_model_len or 2):
-        least = _pages_for(cache, needed) * cache.page_bytes
+        least = pages_for(cache, needed) * cache.page_bytes
         shorter = f", or lower --max-model-len to {tokens}" if tokens >= 2 else ""
         raise EngineError(
             f"A KV cache of {size(budget)} holds {tokens:,} tokens, too few for one request"
@@ -118,7 +111,7 @@ def describe_cache(setup: Setup, pages: int, widest: Limits, limits: Limits) -> 
     return text
 
 
-def _position_bytes(setup: Setup) -> int:
+def position_bytes(setup: Setup) -> int:
     return sum(each.position_bytes for built in setup.models for each in built.parts.constants)
 
 
@@ -139,27 +132,33 @@ def _weight_bytes(config: Config, setup: Setup, quantization: Quantization) -> i
 
 def _longest(config: Config, setup: Setup, free: int) -> int:
     """The longest context that fits beside the weights."""
-    cache, each = setup.cache, _position_bytes(setup)
+    cache, each = setup.cache, position_bytes(setup)
 
     def overflows(length: int) -> bool:
-        least, fixed = _pages_for(cache, length) * cache.page_bytes, config.kv_cache_memory_bytes
+        least, fixed = pages_for(cache, length) * cache.page_bytes, config.kv_cache_memory_bytes
         kv = fixed or _MARGIN * least
         return kv < least or setup.weight_bytes + length * each + kv > free
 
     return bisect_right(range(1, setup.limits.max_model_len + 1), False, key=overflows)
 
 
-def _useful_pages(config: Config, cache: KvCache, limits: Limits, shared: bool) -> int:
+def useful_pages(config: Config, cache: KvCache, limits: Limits, shared: bool) -> int:
     """The most that a cache takes by default, however much memory is free."""
     longest, seqs = limits.max_model_len, limits.max_seqs
     if config.enable_prefix_caching:  # Finished requests' blocks are of use too.
         seqs = max(seqs, _CACHED_REQUESTS)
     usual = min(longest, _USUAL_TOKENS) if shared else longest
     step = len(cache.tables) * -(-limits.max_tokens // cache.page_tokens)  # Ahead of a window.
-    return _pages_for(cache, longest) + (seqs - 1) * _pages_for(cache, usual) + step
+    pages = pages_for(cache, longest) + (seqs - 1) * pages_for(cache, usual) + step
+    return min(pages, _pages_in_flight(cache, limits)) if limits.whole_prompts else pages
 
 
-def _pages_for(cache: KvCache, length: int) -> int:
+def _pages_in_flight(cache: KvCache, limits: Limits) -> int:
+    """Of whole prompts, nothing outlives a step, and at most two steps are in flight."""
+    return 2 * (pages_for(cache, limits.max_tokens) + 2 * limits.max_seqs)
+
+
+def pages_for(cache: KvCache, length: int) -> int:
     return sum(most_blocks(table, length, cache.page_tokens) for table in cache.tables)
 
 

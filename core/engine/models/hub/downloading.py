@@ -1,4 +1,4 @@
-"""Downloading files with the hub's own client, which shows its own progress."""
+"""Downloading files with the hub's own client."""
 
 import fcntl
 from collections.abc import Sequence
@@ -14,8 +14,20 @@ def download(repo: str, files: Sequence[str], revision: str | None) -> list[str]
     """
     from huggingface_hub import hf_hub_download
 
+    from engine.models.hub.progress import bar_class
+
     remove_abandoned_parts(repo)
-    return [hf_hub_download(repo, file, revision=revision) for file in files]
+    return [hf_hub_download(repo, x, revision=revision, tqdm_class=bar_class()) for x in files]
+
+
+def download_small_files(repo: str, patterns: list[str], revision: str | None) -> Path:
+    """The folder of the commit, which this also notes in the cache."""
+    from huggingface_hub import snapshot_download
+
+    from engine.models.hub.progress import bar_class
+
+    bar = bar_class(small_files=True)
+    return Path(snapshot_download(repo, revision=revision, allow_patterns=patterns, tqdm_class=bar))
 
 
 def remove_abandoned_parts(repo: str) -> None:

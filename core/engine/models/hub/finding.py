@@ -7,7 +7,7 @@ from pathlib import Path
 
 from engine.models.checkpoint.checkpoint import INDEX, TOKENIZER_FILES, Checkpoint
 from engine.models.formats.quantization_files import QUANTIZATION_FILES
-from engine.models.hub.downloading import download, remove_abandoned_parts
+from engine.models.hub.downloading import download, download_small_files, remove_abandoned_parts
 from engine.models.hub.pickles import refuse_pickles
 from engine.models.registry import model_spec
 from engine.plugin import Config, EngineError
@@ -33,6 +33,11 @@ def locate_checkpoint(config: Config) -> Checkpoint:
     return _find(config, weights=True, fetch=False)
 
 
+def pull_checkpoint(config: Config) -> Checkpoint:
+    """As `find_checkpoint`, but the hub is asked for a later commit even if the cache has one."""
+    return _find(config, weights=True, fetch=True, latest=True)
+
+
 def awaits_download(checkpoint: Checkpoint) -> bool:
     """Whether `find_checkpoint` has more to do than `locate_checkpoint` did."""
     if not hub_commit(checkpoint.folder):
@@ -48,7 +53,7 @@ def hub_commit(path: Path) -> str | None:
     return found[1] if found else None
 
 
-def _find(config: Config, weights: bool, fetch: bool) -> Checkpoint:
+def _find(config: Config, weights: bool, fetch: bool, latest: bool = False) -> Checkpoint:
     name, weights = config.model.strip(), weights and config.load_format != "dummy"
     path = Path(name).expanduser()
     if name and path.is_dir():
@@ -57,25 +62,31 @@ def _find(config: Config, weights: bool, fetch: bool) -> Checkpoint:
             refuse_pickles(checkpoint, (file.name for file in path.glob("*.bin")))
         return checkpoint
     if path.is_file() or (":" in name and not name.startswith(":")) or _is_gguf(path):
-        return _find_gguf(name, path, config, fetch)
+        return _find_gguf(name, path, config, fetch, latest)
     if name.startswith(("/", ".", "~")) or name.count("/") > 1:
         raise EngineError(f"There is no folder {path}. Check the path, or give a hub model's name.")
 
     with hub_errors(f"The model {name!r}"):
-        from huggingface_hub import try_to_load_from_cache
+        cached = None if latest else cached_checkpoint(name, config, weights)
+        return cached or _download(name, config, weights, fetch)
 
-        cached = try_to_load_from_cache(name, "config.json", revision=config.revision)
-        if isinstance(cached, str):
-            checkpoint = Checkpoint(Path(cached).parent, config)
-            needed = checkpoint.weight_files() if weights else []
-            if not config.skip_tokenizer_init:
-                needed.append(checkpoint.tokenizer_file())
-            if all(file.exists() for file in needed):
-                # transformers fills the same cache, and leaves out the files that say how to pool.
-                known = try_to_load_from_cache(name, _MODULES, revision=config.revision)
-                if known or not weights or model_spec(checkpoint).task != "embed":
-                    return checkpoint
-        return _download(name, config, weights, fetch)
+
+def cached_checkpoint(name: str, config: Config, weights: bool = True) -> Checkpoint | None:
+    """A model of the hub in transformers' layout, if the cache has all that is needed of it."""
+    from huggingface_hub import try_to_load_from_cache
+
+    cached = try_to_load_from_cache(name, "config.json", revision=config.revision)
+    if isinstance(cached, str):
+        checkpoint = Checkpoint(Path(cached).parent, config)
+        needed = checkpoint.weight_files() if weights else []
+        if not config.skip_tokenizer_init:
+            needed.append(checkpoint.tokenizer_file())
+        if all(file.exists() for file in needed):
+            # transformers fills the same cache, and leaves out the files that say how to pool.
+            known = try_to_load_from_cache(name, _MODULES, revision=config.revision)
+            if known or not weights or model_spec(checkpoint).task != "embed":
+                return checkpoint
+    return None
 
 
 def _is_gguf(path: Path) -> bool:
@@ -86,7 +97,7 @@ def _is_gguf(path: Path) -> bool:
     return path.suffix.lower() == ".gguf"
 
 
-def _find_gguf(name: str, path: Path, config: Config, fetch: bool) -> Checkpoint:
+def _find_gguf(name: str, path: Path, config: Config, fetch: bool, latest: bool) -> Checkpoint:
     from engine.models.hub import gguf_finding as finding
 
     place, colon, tag = (part.strip() for part in name.rpartition(":"))
@@ -100,15 +111,15 @@ def _find_gguf(name: str, path: Path, config: Config, fetch: bool) -> Checkpoint
     if (folder := Path(place).expanduser()).is_dir():
         return finding.in_folder(folder, tag, config)
     with hub_errors(f"The model {place!r}"):
-        return finding.on_hub(place, tag, config, fetch)
+        return finding.on_hub(place, tag, config, fetch, latest)
 
 
 def _download(name: str, config: Config, weights: bool, fetch: bool) -> Checkpoint:
-    from huggingface_hub import errors, hf_hub_download, list_repo_files, snapshot_download
+    from huggingface_hub import errors, hf_hub_download, list_repo_files
 
     remove_abandoned_parts(name)
-    folder = snapshot_download(name, revision=config.revision, allow_patterns=_SMALL_FILES)
-    checkpoint = Checkpoint(Path(folder), config)
+    folder = download_small_files(name, _SMALL_FILES, config.revision)
+    checkpoint = Checkpoint(folder, config)
     commit, has_config = checkpoint.folder.name, (checkpoint.folder / "config.json").exists()
     missing = [file.name for file in checkpoint.weight_files() if weights and not file.exists()]
     files = list_repo_files(name, revision=commit) if missing or not has_config else []

@@ -9,7 +9,7 @@ from pathlib import Path
 from engine.models.checkpoint.gguf_files.checkpoint import SPLIT, GgufCheckpoint
 from engine.models.checkpoint.gguf_files.preview import GgufPreview
 from engine.models.families.gguf import GGUF_FAMILIES
-from engine.models.hub.downloading import download
+from engine.models.hub.downloading import download, download_small_files
 from engine.models.registry import model_spec
 from engine.plugin import Config, EngineError
 
@@ -23,16 +23,23 @@ def at_path(path: Path, config: Config) -> GgufCheckpoint:
 
 
 def in_folder(folder: Path, tag: str, config: Config) -> GgufCheckpoint:
-    files = (str(path.relative_to(folder)) for path in folder.rglob("*.[gG][gG][uU][fF]"))
-    return at_path(folder / choose_file(files, tag, str(folder)), config)
+    return at_path(folder / choose_file(_files_in(folder), tag, str(folder)), config)
 
 
-def on_hub(repo: str, tag: str, config: Config, weights: bool) -> GgufCheckpoint:
-    """The network is used only if the files are not on disk. Without `weights`, only their headers
-    are then read."""
-    from huggingface_hub import hf_hub_url, list_repo_files, snapshot_download
+def tagged_files(folder: Path) -> dict[str, str]:
+    """The first file of each model in a folder, by what to put after the colon."""
+    models = _models(_files_in(folder))
+    return dict(zip(_tags(list(models)), models.values(), strict=True))
 
-    cached, revision = _cached(repo, tag, config), config.revision
+
+def on_hub(
+    repo: str, tag: str, config: Config, weights: bool, latest: bool = False
+) -> GgufCheckpoint:
+    """The network is used only if the files are not on disk, or for the `latest`. Without
+    `weights`, only their headers are then read."""
+    from huggingface_hub import hf_hub_url, list_repo_files
+
+    cached, revision = None if latest else _cached(repo, tag, config), config.revision
     if cached and not _has_prefix(cached.folder.name, tag):
         return cached
     try:
@@ -50,7 +57,7 @@ def on_hub(repo: str, tag: str, config: Config, weights: bool) -> GgufCheckpoint
     if weights:
         return at_path(Path(download(repo, files, revision)[0]), config)
     # This notes the commit in the cache. Every repository has that one small file.
-    snapshot = Path(snapshot_download(repo, revision=revision, allow_patterns=".gitattributes"))
+    snapshot = download_small_files(repo, [".gitattributes"], revision)
     urls = tuple(hf_hub_url(repo, file, revision=snapshot.name) for file in files)
     preview = GgufPreview(snapshot / files[0], config, families=GGUF_FAMILIES, urls=urls)
     model_spec(preview)  # Refuse an unsupported model.
@@ -59,11 +66,7 @@ def on_hub(repo: str, tag: str, config: Config, weights: bool) -> GgufCheckpoint
 
 def choose_file(files: Iterable[str], tag: str, where: str) -> str:
     """The model whose name ends in `tag`, or else whose folder is called so: its first file."""
-    models: dict[str, str] = {}
-    for file in sorted(files):
-        if file.lower().endswith(".gguf") and not _NO_MODEL.search(Path(file).name):
-            models.setdefault(_stem(file), file)
-    if not models:
+    if not (models := _models(files)):
         raise EngineError(f"{where} has no model in a GGUF file. Leave out the colon and the tag.")
     ending = re.compile(rf"(^|[-._/]){re.escape(_stem(tag))}$", re.IGNORECASE)
     named = [stem for stem in models if tag and ending.search(stem)]
@@ -77,6 +80,19 @@ def choose_file(files: Iterable[str], tag: str, where: str) -> str:
     raise EngineError(
         f"{where} has {what}. Name one, as in {where}:{example}. It has: {', '.join(tags):.1000}."
     )
+
+
+def _files_in(folder: Path) -> list[str]:
+    return [str(path.relative_to(folder)) for path in folder.rglob("*.[gG][gG][uU][fF]")]
+
+
+def _models(files: Iterable[str]) -> dict[str, str]:
+    """Each one's first file, by its stem."""
+    models: dict[str, str] = {}
+    for file in sorted(files):
+        if file.lower().endswith(".gguf") and not _NO_MODEL.search(Path(file).name):
+            models.setdefault(_stem(file), file)
+    return models
 
 
 def _cached(repo: str, tag: str, config: Config) -> GgufCheckpoint | None:

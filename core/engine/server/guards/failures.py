@@ -12,6 +12,7 @@ from typing import Any, get_args
 
 from engine.server.dialects import find_dialects
 from engine.server.errors import ApiError
+from engine.server.models.served import Models
 from engine.server.protocol.base import Object
 from engine.server.service import Service
 
@@ -25,13 +26,13 @@ _DRAWING = re.compile(r"(?<=regex parse error:)\n.*\nerror:", re.DOTALL)  # Of t
 _PATH_PART = re.compile(r"([^.\[]*)((?:\[\d+\])*)(?:\.|$)")
 
 
-def reason_for_log(error: ApiError, service: Service) -> str:
-    known = _protocol_words() | set(service.names)
+def reason_for_log(error: ApiError, served: Models | Service) -> str:
+    known = _protocol_words() | set(served.names)
     message, field = error.message, ""
     if error.param:
         message = message.removeprefix(f"{error.param}: ")
         field = f" in {_known_path(error.param, known)}"
-    message = _RAISED.sub(lambda raised: _written_in(service.template, raised[0]), message)
+    message = _RAISED.sub(lambda raised: _written_in(served.template, raised[0]), message)
     message = _BARE.sub(rf"\1: {_HIDDEN}", _DRAWING.sub("", message))
     message = _QUOTED.sub(lambda text: text[0] if text[2] in known else f"'{_HIDDEN}'", message)
     line = message.partition("\n")[0][:_MOST_CHARACTERS]  # Further lines quote a grammar.

@@ -8,8 +8,8 @@ from numpy import ndarray
 from torch import Tensor
 
 from engine.plugin import Attention, EngineError, StepPlan, host_resources
+from engine.plugin.sizes import size
 from engine.worker.kv.cache import KvCache
-from engine.worker.memory import size
 from engine.worker.peers import Rendezvous
 
 _MOST_BYTES = 1 << 26  # in one copy, which passes through a buffer of its size

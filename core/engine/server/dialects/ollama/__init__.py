@@ -1,26 +1,24 @@
 """Ollama's API, under /api."""
 
-from engine.server.dialects.ollama import body, embed, models, reply
-from engine.server.endpoint import Dialect, Endpoint
+from functools import partial
 
-_CHAT = {"messages": [{"role": "user", "content": "Hello"}], "stream": False}
-_TEXT = {"prompt": "Hello"}
+from engine.server.dialects.ollama import body, embed, models, reply
+from engine.server.endpoint import EVERY_TASK, Dialect, Endpoint
+from engine.server.protocol.json_text import Json
+
+_WHOLE: Json = {"stream": False}
+_CHAT: Json = {"messages": [{"role": "user", "content": "Hello"}], **_WHOLE}
+_TEXT: Json = {"prompt": "Hello"}
+_post = partial(Endpoint, "POST", loads=False)  # A request may be one to unload.
+_embed = partial(_post, tasks=("embed",))
 
 DIALECT = Dialect(
     [
-        Endpoint("POST", "/api/chat", reply.chat, body.OllamaChatRequest, _CHAT),
-        Endpoint(
-            "POST",
-            "/api/generate",
-            reply.generate,
-            body.OllamaGenerateRequest,
-            _TEXT | {"stream": False},
-        ),
-        Endpoint(
-            "POST", "/api/embed", embed.embed_all, body.OllamaEmbedRequest, {"input": "Hello"}
-        ),
-        Endpoint("POST", "/api/embeddings", embed.embed_one, body.OllamaEmbeddingsRequest, _TEXT),
-        Endpoint("POST", "/api/show", models.show, body.OllamaShowRequest),
+        _post("/api/chat", reply.chat, body.OllamaChatRequest, _CHAT),
+        _post("/api/generate", reply.generate, body.OllamaGenerateRequest, _TEXT | _WHOLE),
+        _embed("/api/embed", embed.embed_all, body.OllamaEmbedRequest, {"input": "Hello"}),
+        _embed("/api/embeddings", embed.embed_one, body.OllamaEmbeddingsRequest, _TEXT),
+        _post("/api/show", models.show, body.OllamaShowRequest, tasks=EVERY_TASK),
         Endpoint("GET", "/api/tags", models.tags),
         Endpoint("GET", "/api/ps", models.running),
         Endpoint("GET", "/api/version", models.version),
@@ -30,6 +28,6 @@ DIALECT = Dialect(
     prefix="/api/",
     advice=dict.fromkeys(
         ("/api/pull", "/api/push", "/api/create", "/api/copy", "/api/delete"),
-        "This server has the model that it was started with. /api/tags lists it.",
+        "No request changes the models here. /api/tags lists them, and `engine pull` gets more.",
     ),
 )

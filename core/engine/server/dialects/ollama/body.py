@@ -1,6 +1,6 @@
 """The bodies of Ollama's routes, under /api."""
 
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
@@ -64,7 +64,11 @@ class OllamaTool(Object):
     function: Function
 
 
-class OllamaTurn(CachedRequest):
+class OllamaRequest(CachedRequest):
+    keep_alive: Any = None  # It is read only by a server that loads models on demand.
+
+
+class OllamaTurn(OllamaRequest):
     stream: bool = True
     options: OllamaOptions = Field(default_factory=OllamaOptions)
     format: Json | Literal["", "json"] = ""
@@ -108,13 +112,13 @@ class OllamaGenerateRequest(OllamaTurn):
         return self
 
 
-class OllamaEmbedRequest(CachedRequest):
+class OllamaEmbedRequest(OllamaRequest):
     input: Annotated[str | Items[str], at_most(MAX_INPUTS)] = ""
     truncate: bool = True
     dimensions: Annotated[int, Field(ge=0, lt=2**31)] = 0  # 0: all of them.
 
 
-class OllamaEmbeddingsRequest(CachedRequest):
+class OllamaEmbeddingsRequest(OllamaRequest):
     prompt: str = ""
 
 

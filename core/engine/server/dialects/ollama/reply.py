@@ -6,6 +6,7 @@ from datetime import UTC, datetime
 
 from engine.outputs.message_reader import ReplyEvent
 from engine.server.dialects.ollama.body import OllamaChatRequest, OllamaGenerateRequest, OllamaTurn
+from engine.server.dialects.ollama.models import load
 from engine.server.dialects.ollama.request import from_chat, from_generate
 from engine.server.endpoint import Reply, Stream
 from engine.server.errors import ApiError
@@ -15,16 +16,15 @@ from engine.server.protocol.logprobs import chat_logprobs
 from engine.server.protocol.tools import read_arguments
 
 _RENAMES = {"structured_outputs": "format", "reasoning_effort": "think", "stop": "options.stop"}
-# A request with no prompt asks for the model to be loaded, as it always is.
-_LOADED = {"done": True, "done_reason": "load"}
 
 
 async def chat(job: Job, request: OllamaChatRequest) -> Reply:
     """Answer a chat, in Ollama's shape."""
     job.renames |= _RENAMES | {"prompt": "messages"}
     lines = _Lines(job, request)
-    if not request.messages:
-        return lines.line() | _LOADED
+    done = await load(job, request, has_input := bool(request.messages))
+    if not has_input:
+        return lines.line() | {"done": True, "done_reason": done}
     await job.submit(await job.run(from_chat, request))
     return await lines.reply()
 
@@ -33,8 +33,10 @@ async def generate(job: Job, request: OllamaGenerateRequest) -> Reply:
     """Answer or continue a prompt, in Ollama's shape."""
     job.renames |= _RENAMES | {"messages": "prompt"}
     lines = _Lines(job, request)
-    if not (request.prompt or request.suffix or request.images):
-        return lines.line() | _LOADED
+    has_input = bool(request.prompt or request.suffix or request.images)
+    done = await load(job, request, has_input)
+    if not has_input:
+        return lines.line() | {"done": True, "done_reason": done}
     await job.submit(await job.run(from_generate, request))
     return await lines.reply()
 
@@ -113,7 +115,7 @@ class _Lines:
             "done": True,
             "done_reason": "length" if reason == "length" else "stop",
             "total_duration": now - self._began,
-            "load_duration": 0,
+            "load_duration": self._job.load_nanoseconds,
             "prompt_eval_count": self._job.usage.prompt,
             "prompt_eval_duration": first - submitted,
             "eval_count": self._job.usage.completion,

@@ -4,26 +4,29 @@ from starlette.requests import Request
 
 from engine.server.endpoint import Reply
 from engine.server.job import Job
+from engine.server.models.served import ServedModel
 from engine.server.protocol.json_text import Json
 
 
 async def list_models(job: Job, request: Request) -> Reply:
-    """List the served model and its adapters."""
-    return {"object": "list", "data": [_card(job, name) for name in job.service.names]}
+    """List the served models and their adapters."""
+    return {"object": "list", "data": [_card(*each) for each in await job.models.listed()]}
 
 
 async def describe_model(job: Job, request: Request) -> Reply:
-    """Describe the served model, or an adapter."""
-    return _card(job, job.asked_name)
+    """Describe a served model, or an adapter."""
+    return _card(job.served, job.asked_name)
 
 
-def _card(job: Job, name: str) -> Json:
-    service = job.service
+def _card(model: ServedModel, name: str) -> Json:
     return {
         "id": name,
-        "parent": service.name if name in service.loaded.adapters else None,
+        "parent": model.name if name in model.adapters else None,
         "object": "model",
-        "created": service.created,
+        "created": model.created,
         "owned_by": "engine",
-        "max_model_len": service.llm.max_model_len,
+        "max_model_len": model.max_model_len,
+        "task": model.task,
+        "images": model.images,
+        "loaded": model.is_ready,
     }

@@ -10,13 +10,13 @@ from engine.server.endpoint import Dialect, Endpoint
 from engine.server.protocol.pooling import InputsRequest
 
 _DOCUMENTS = {"documents": ["Hi", "Bye"]}
-_pooling = partial(Endpoint, "POST", in_batch=True)
+_pooling = partial(Endpoint, "POST", in_batch=True, tasks=("classify", "embed"))
 _sleep = partial(Endpoint, needs_setting="enable_sleep_mode")
-_profile = partial(Endpoint, needs_setting="profile_dir")
+_profile = partial(Endpoint, needs_setting="profile_dir", query={"model": {"type": "string"}})
 
 DIALECT = Dialect(
     [
-        _pooling("/classify", classify, InputsRequest, {"input": "Hello"}),
+        _pooling("/classify", classify, InputsRequest, {"input": "Hello"}, tasks=("classify",)),
         *(
             _pooling(path, rerank, RerankRequest, {"query": "Hello", **_DOCUMENTS})
             for path in ("/v1/rerank", "/v2/rerank", "/rerank")

@@ -7,7 +7,7 @@ from starlette.requests import Request
 
 from engine.api import AsyncLLM, EngineStoppedError
 from engine.plugin import EngineError
-from engine.server.endpoint import Reply
+from engine.server.endpoint import EVERY_TASK, Reply
 from engine.server.errors import ApiError
 from engine.server.job import Job
 
@@ -35,14 +35,14 @@ async def wake_up(job: Job, request: Request) -> Reply:
 
 async def start_profile(job: Job, request: Request) -> Reply:
     """Start a profile."""
-    async with _command(job, request) as llm:
+    async with _command(job, request, takes="model") as llm:
         await llm.start_profile()
     return {"is_profiling": True}
 
 
 async def stop_profile(job: Job, request: Request) -> Reply:
     """Write the profile, and return its table of time by op."""
-    async with _command(job, request) as llm:
+    async with _command(job, request, takes="model") as llm:
         summary = await llm.stop_profile()
     return {"is_profiling": False, "summary": summary}
 
@@ -56,6 +56,8 @@ async def _command(job: Job, request: Request, takes: str | None = None) -> Asyn
     if unknown := [name[:64] for name in request.query_params if name != takes]:
         message = f"{unknown[0]}: unknown parameter. Remove it."
         raise ApiError(message, unknown[0], code="unknown_parameter")
+    await job.find_model(request.query_params.get("model"), EVERY_TASK)
+    await job.load()
     try:
         # In turn, or those that wait would hold the threads that requests need.
         async with job.state:
