@@ -15,6 +15,7 @@ from tests.support.families import (
     tiny_llm,
 )
 from tests.support.gguf_families import convert
+from tests.support.routed_families import ROUTED_FAMILIES
 
 pytestmark = pytest.mark.slow
 
@@ -42,6 +43,8 @@ CASES = {
         {"num_local_experts": 0, "position_embedding_type": "rope"},
     ),
     "lfm2": ("lfm2", {}),
+    "kimi": ("deepseek_v3", {"rope_parameters": YARN | {"beta_fast": 1.0}}),
+    **{family: (family, {}) for family in ROUTED_FAMILIES},
 }
 
 

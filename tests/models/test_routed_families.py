@@ -1,8 +1,10 @@
 """The routed families' other settings, and those that transformers has under other names."""
 
+import json
+
 import pytest
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 from engine import EngineError
 from engine.models.builder.parts import Parts
@@ -16,6 +18,7 @@ from tests.support.families import (
     tiny_config,
     tiny_llm,
 )
+from tests.support.gguf_families import convert
 from tests.support.wrapped_families import STEP, save_kimi, save_step
 
 DENSE = ["linear_attention", "mlp", "linear_attention", "full_attention"]
@@ -86,6 +89,14 @@ def test_steps_stacks_keep_their_fp8(step, tmp_path):
     assert_parity(quantized, reference=reference)
     with tiny_llm(quantized) as llm:
         assert "FP8 (as stored)" in llm.notes["weights"]
+
+
+@pytest.mark.slow
+def test_steps_gguf_file_matches_transformers(step, tmp_path):
+    folder, reference = step
+    save_file(load_file(folder / "model.safetensors"), tmp_path / "model.safetensors")
+    (tmp_path / "config.json").write_text(json.dumps(STEP | {"model_type": "step3p5"}))
+    assert_parity(convert(tmp_path, tmp_path / "model.gguf"), reference=reference)
 
 
 @pytest.mark.slow

@@ -12,9 +12,11 @@ import torch
 from safetensors.torch import load_file
 
 from tests.support.gguf_delta import delta_keys, delta_tensors
+from tests.support.routed_gguf import ROUTED_ARCHITECTURES, routed_keys, routed_tensors
 
 ARCHITECTURES = {
     **{name: name for name in ("smollm3", "phi3", "gpt2", "gemma2", "mamba2", "lfm2", "bert")},
+    **ROUTED_ARCHITECTURES,
     "mixtral": "llama",
     "qwen3_next": "qwen3next",
     "qwen3_5_text": "qwen35",
@@ -74,6 +76,7 @@ _KEYS = {
     "rope.freq_base": "rope_theta",
     "rope.dimension_count": "qk_rope_head_dim",
     "rope.scaling.factor": "factor",
+    "rope.scaling.yarn_beta_fast": "beta_fast",
     "rope.scaling.original_context_length": "original_max_position_embeddings",
 }
 _GEMMA4 = {
@@ -96,6 +99,8 @@ def convert(folder, path, kind="F32", merged=False, **more_keys):
     keys = _keys(name, config, tensors) | more_keys
     if "linear_num_key_heads" in config:
         keys, tensors = delta_keys(config) | keys, delta_tensors(config, tensors, merged)
+    if config["model_type"] in ROUTED_ARCHITECTURES:
+        keys, tensors = keys | routed_keys(config), routed_tensors(config, tensors)
     for key, value in keys.items():
         writer.add_key_value(f"{name}.{key}", value, gguf.GGUFValueType.get_type(value))
     for stored in sorted(tensors, key=lambda each: [part.zfill(4) for part in each.split(".")]):
@@ -136,7 +141,7 @@ def _keys(name, config, tensors):
         keys["attention.sliding_window_pattern"] = [kind == "sliding_attention" for kind in kinds]
     if name in ("mamba2", "granitehybrid"):
         keys["ssm.inner_size"] = 2 * config["hidden_size"]
-    if name in ("lfm2", "granitehybrid"):
+    if name in ("lfm2", "lfm2moe", "granitehybrid"):
         heads = config["num_key_value_heads"]
         keys["attention.head_count_kv"] = [heads * (kind == "full_attention") for kind in kinds]
     match name:
@@ -163,11 +168,11 @@ def _keys(name, config, tensors):
             for end, layer in ("", own[-1]), ("_swa", own[0]):
                 for key in "attention.key_length", "rope.dimension_count":
                     keys[key + end] = layer["head_dim"]
-        case "deepseek2" | "deepseek32":
+        case "deepseek2" | "deepseek32" | "glm-dsa":
             turned = config["qk_rope_head_dim"]
             keys["attention.key_length"] = config["kv_lora_rank"] + turned
             keys["attention.key_length_mla"] = config["qk_nope_head_dim"] + turned
-            keys["rope.scaling.yarn_log_multiplier"] = 0.1 * rope["mscale_all_dim"]
+            keys["rope.scaling.yarn_log_multiplier"] = 0.1 * rope.get("mscale_all_dim", 0)
     return keys
 
 

@@ -35,6 +35,7 @@ _AT_MOST = {  # By how a key ends. The first that fits counts.
     ("sliding_window", "window_size", "attention_chunk_size", "index_topk"): WINDOW,
     ("floor_scale",): 13,
     ("chunk_size",): 32,
+    ("ssm_state_size",): 8,  # A larger state would make a block longer than the prompts.
     ("moe_intermediate_size", "expert_intermediate_size", "expert_dim", "moe_latent_size"): 32,
     ("intermediate_size", "intermediate_size_mlp", "ffn_dim", "ffn_hidden_size", "ff_dim"): 96,
     ("n_inner", "dff"): 96,
@@ -44,6 +45,7 @@ _AT_MOST = {  # By how a key ends. The first that fits counts.
     ("n_group", "num_expert_group"): 4,
     ("topk_group", "n_groups", "o_groups", "linear_num_key_heads"): 2,
     ("linear_num_value_heads", "mamba_num_heads"): 4,
+    ("swa_num_key_value_heads",): 4,  # transformers takes them to be twice the others.
     ("key_value_heads", "num_kv_heads", "num_attention_groups"): 2,
     ("num_attention_heads",): 4,
 }

@@ -84,9 +84,10 @@ def shared_config(header: Header) -> dict[str, Any]:
 
 
 def unread_rope_keys(header: Header, config: dict[str, Any]) -> list[str]:
-    scaled = "mscale_all_dim" in config.get("rope_parameters", ())
+    rope = config.get("rope_parameters", ())
+    read = tuple(key.replace("mscale_all_dim", "log_multiplier") for key in rope)
     found = (key for key in _UNREAD_ROPE_KEYS if header.keys.has(key))
-    return [key for key in found if not (scaled and key.endswith("log_multiplier"))]
+    return [key for key in found if key.removeprefix("rope.scaling.yarn_") not in read]
 
 
 def unsupported(what: str, instead: str = "another file") -> EngineError:

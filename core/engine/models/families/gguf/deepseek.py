@@ -33,6 +33,9 @@ def settings(config: Json, header: Header) -> Json:
         # It scales all of a head's elements, in place of the rotated ones alone.
         gain = keys.number("rope.scaling.attn_factor", 1)
         rope |= {"mscale_all_dim": 10 * strength, "attention_factor": gain}
+    for key in ("beta_fast", "beta_slow"):  # Kimi K2's are not the usual ones.
+        if keys.has(stored := f"rope.scaling.yarn_{key}"):
+            rope[key] = keys.number(stored)
     turned = keys.count("rope.dimension_count")
     key_size, value_size = (
         keys.count(f"attention.{part}_length_mla", keys.get(f"attention.{part}_length"))
