@@ -154,7 +154,8 @@ def main() -> None:
                 costs = shapes.costs(shapes.SHAPES[shape], format, layers, ROWS[key].requests)
                 row["limit"] = ROWS[key].top_speed(Limit(peaks, costs))
             results |= {"shape": shape, "format": format, "layers": layers, "rounds": args.rounds}
-            results |= {"file_bytes": file.stat().st_size, "kv_bytes": costs.kv_bytes}
+            kv_bytes = shapes.cache_bytes(shapes.SHAPES[shape], layers)
+            results |= {"file_bytes": file.stat().st_size, "kv_bytes": kv_bytes}
             results |= {"peaks": asdict(peaks), "peers": {"llama": llama_cpp.VERSION}}
             options.save(args, "real_sizes", results, model=file.stem)
             measured.append(results)

@@ -11,7 +11,7 @@ import os
 import re
 import tempfile
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
 
@@ -51,9 +51,23 @@ class Shape:
     head_size: int = 128
     delta_heads: int = 0
     """With these it is a Qwen3.5: three layers in four have the delta rule, and not attention."""
+    full_kv_heads: int = 0
+    """With these it is a Gemma 4: every sixth layer and the last have them, twice as wide, and the
+    others have a window."""
+    dense_mlp: int = 0
+    """Gemma 4's MLP beside the experts."""
 
     def attends(self, layer: int) -> bool:
         return not self.delta_heads or layer % 4 == 3
+
+    def slides(self, layer: int, layers: int) -> bool:
+        return bool(self.full_kv_heads) and layer % 6 != 5 and layer != layers - 1
+
+    def of_layer(self, layer: int, layers: int) -> "Shape":
+        """With that layer's heads."""
+        if self.slides(layer, layers) or not self.full_kv_heads:
+            return self
+        return replace(self, kv_heads=self.full_kv_heads, head_size=2 * self.head_size)
 
 
 SHAPES = {
@@ -64,6 +78,10 @@ SHAPES = {
     ),
     "qwen3.5-moe": Shape(
         "Qwen3.5-35B-A3B", 4, 40, 2048, 512, 2, 256, 8, heads=16, head_size=256, delta_heads=32
+    ),
+    "gemma4": Shape("Gemma-4-31B", 6, 60, 5376, 21_504, 16, head_size=256, full_kv_heads=4),
+    "gemma4-moe": Shape(
+        "Gemma-4-26B-A4B", 3, 30, 2816, 704, 8, 128, 8, 16, 256, full_kv_heads=2, dense_mlp=2112
     ),
 }
 
@@ -84,7 +102,7 @@ def write_file(file: Path, shape: Shape, format: str, layers: int) -> None:
     writer = _write_header(file, shape, layers, types)
     for name, size in tensor_sizes(shape, layers).items():
         if types[name] == Type.F32:
-            writer.write_tensor_data(_float_tensor(name, size, random))
+            writer.write_tensor_data(_float_tensor(shape, name, size, random))
             continue
         drawn = random.integers(_POOL, size=math.prod(size) // _RUN)
         rows = _pool(types[name]).take(drawn, axis=0).reshape(size[0], -1)
@@ -96,11 +114,32 @@ def write_file(file: Path, shape: Shape, format: str, layers: int) -> None:
 
 def tensor_sizes(shape: Shape, layers: int) -> dict[str, tuple[int, ...]]:
     sizes = {_EMBEDDING: (VOCABULARY, shape.hidden), "output_norm.weight": (shape.hidden,)}
+    if shape.full_kv_heads:
+        return sizes | _gemma_sizes(shape, layers)
     for index in range(layers):
         mixer = _attention_sizes(shape) if shape.attends(index) else _delta_sizes(shape)
         for name, size in ({"attn_norm": (shape.hidden,)} | mixer | _mlp_sizes(shape)).items():
             end = {"ssm_a": "", "ssm_dt": ".bias"}.get(name, ".weight")
             sizes[f"blk.{index}.{name}{end}"] = size
+    return sizes
+
+
+def _gemma_sizes(shape: Shape, layers: int) -> dict[str, tuple[int, ...]]:
+    hidden, experts, mlp = shape.hidden, shape.experts, shape.mlp
+    norms = ["attn_norm", "post_attention_norm", "post_ffw_norm"]
+    norms += ["pre_ffw_norm_2", "post_ffw_norm_1", "post_ffw_norm_2"] * bool(experts)
+    common = _mlp_sizes(replace(shape, experts=0, mlp=shape.dense_mlp or mlp))
+    common |= dict.fromkeys(norms, (hidden,)) | {"layer_output_scale": (1,)}
+    if experts:
+        common |= {"ffn_gate_inp": (experts, hidden), "ffn_gate_inp.scale": (hidden,)}
+        common |= {"ffn_down_exps": (experts, hidden, mlp), "ffn_down_exps.scale": (experts,)}
+        common["ffn_gate_up_exps"] = experts, 2 * mlp, hidden
+    sizes: dict[str, tuple[int, ...]] = {"rope_freqs.weight": (shape.head_size,)}
+    for index in range(layers):
+        own = _attention_sizes(shape.of_layer(index, layers)) | common
+        if not shape.slides(index, layers):
+            del own["attn_v"]  # The keys' matrix gives the values too.
+        sizes |= {f"blk.{index}.{k}{'' if '.' in k else '.weight'}": v for k, v in own.items()}
     return sizes
 
 
@@ -181,12 +220,14 @@ def costs(shape: Shape, format: str, layers: int, batch: int = 1) -> Costs:
     types, chosen = choose_types(shape, format, layers), shape.chosen_experts / (shape.experts or 1)
     read, weights = 0.0, [0.0] * layers
     for name, size in tensor_sizes(shape, layers).items():
-        used = chosen if "_exps" in name else 1
+        used = chosen if "_exps.weight" in name else 1
         read += _bytes(size, types[name]) * (1 - (1 - used) ** batch)
         if name.startswith("blk.") and len(size) > 1:
             weights[int(name.split(".")[1])] += math.prod(size) * used
+    # Layers with a window count as reading no keys, which leaves the limit a limit.
+    attending = sum(shape.attends(i) and not shape.slides(i, layers) for i in range(layers))
+    shape = shape.of_layer(layers - 1, layers)
     keys_and_values = 2 * shape.kv_heads * shape.head_size
-    attending = sum(map(shape.attends, range(layers)))
     return Costs(
         step_bytes=int(read),
         kv_bytes=2 * keys_and_values * attending,
@@ -197,22 +238,28 @@ def costs(shape: Shape, format: str, layers: int, batch: int = 1) -> Costs:
     )
 
 
+def cache_bytes(shape: Shape, layers: int) -> int:
+    """A token's keys and values, in all of the layers."""
+    each = (shape.of_layer(i, layers) for i in range(layers) if shape.attends(i))
+    return sum(4 * layer.kv_heads * layer.head_size for layer in each)
+
+
 def _bytes(size: tuple[int, ...], type: Type) -> int:
     return math.prod(quant_shape_to_byte_shape(size, type))
 
 
 def _write_header(file: Path, shape: Shape, layers: int, types: Mapping[str, Type]) -> GGUFWriter:
-    writer = GGUFWriter(
-        file, ("qwen35" if shape.delta_heads else "qwen3") + "moe" * bool(shape.experts)
-    )
+    qwen = ("qwen35" if shape.delta_heads else "qwen3") + "moe" * bool(shape.experts)
+    writer = GGUFWriter(file, "gemma4" if shape.full_kv_heads else qwen)
+    each = [shape.of_layer(index, layers) for index in range(layers)]
     writer.add_block_count(layers)
     writer.add_context_length(40_960)
     writer.add_embedding_length(shape.hidden)
-    writer.add_feed_forward_length(shape.mlp * (shape.chosen_experts or 1))
+    writer.add_feed_forward_length(shape.dense_mlp or shape.mlp * (shape.chosen_experts or 1))
     writer.add_head_count(shape.heads)
-    writer.add_head_count_kv(shape.kv_heads)
-    writer.add_key_length(shape.head_size)
-    writer.add_value_length(shape.head_size)
+    writer.add_head_count_kv([x.kv_heads for x in each] if shape.full_kv_heads else shape.kv_heads)
+    writer.add_key_length(each[-1].head_size)
+    writer.add_value_length(each[-1].head_size)
     writer.add_rope_freq_base(1e6)
     writer.add_layer_norm_rms_eps(1e-6)
     if shape.experts:
@@ -221,6 +268,8 @@ def _write_header(file: Path, shape: Shape, layers: int, types: Mapping[str, Typ
         writer.add_expert_feed_forward_length(shape.mlp)
     if shape.delta_heads:
         _add_delta_keys(writer, shape)
+    if shape.full_kv_heads:
+        _add_gemma_keys(writer, shape, layers)
     _add_vocabulary(writer)
     for name, size in tensor_sizes(shape, layers).items():
         stored = quant_shape_to_byte_shape(size, types[name])
@@ -241,6 +290,18 @@ def _add_delta_keys(writer: GGUFWriter, shape: Shape) -> None:
     writer.add_ssm_inner_size(shape.delta_heads * _DELTA_SIZE)
     if shape.experts:
         writer.add_expert_shared_feed_forward_length(shape.mlp)
+
+
+def _add_gemma_keys(writer: GGUFWriter, shape: Shape, layers: int) -> None:
+    writer.add_sliding_window(1024)
+    writer.add_sliding_window_pattern([shape.slides(index, layers) for index in range(layers)])
+    writer.add_key_length_swa(shape.head_size)
+    writer.add_value_length_swa(shape.head_size)
+    writer.add_rope_dimension_count(2 * shape.head_size)
+    writer.add_rope_dimension_count_swa(shape.head_size)
+    writer.add_rope_freq_base_swa(1e4)
+    writer.add_embedding_length_per_layer_input(0)
+    writer.add_final_logit_softcapping(30.0)
 
 
 def _add_vocabulary(writer: GGUFWriter) -> None:
@@ -272,9 +333,13 @@ def _unprintable_tokens() -> list[int]:
 
 
 def _float_tensor(
-    name: str, size: tuple[int, ...], random: np.random.Generator
+    shape: Shape, name: str, size: tuple[int, ...], random: np.random.Generator
 ) -> NDArray[np.float32]:
-    if "gate_inp" in name:
+    if name == "rope_freqs.weight":  # A quarter of the pairs turn.
+        return np.where(np.arange(size[0]) < size[0] // 4, 1, 1e30).astype(np.float32)
+    if shape.full_kv_heads and "attn_q_norm" in name:  # Its scores are not scaled otherwise.
+        return np.full(size, size[0] ** -0.5, np.float32)
+    if "gate_inp.weight" in name or "gate_inp_shexp" in name:
         return random.normal(0, _DEVIATION, size).astype(np.float32)
     if "conv1d" in name:
         return random.normal(0, 0.5, size).astype(np.float32)
@@ -283,7 +348,8 @@ def _float_tensor(
     if "output_norm" in name:  # With these signs, a tied head does not just repeat its input.
         return random.choice(np.array([-1, 1], np.float32), size)
     # Strong random attention makes all tokens alike, and they would choose the same experts.
-    return np.full(size, 0.025 if "attn_norm" in name else 1, np.float32)
+    weak = "post_attention_norm" if shape.full_kv_heads else "attn_norm"
+    return np.full(size, 0.025 if weak in name else 1, np.float32)
 
 
 @cache

@@ -9,6 +9,7 @@ from benchmarks import report
 from benchmarks.harness import real_size_tables, shapes
 from benchmarks.harness.padding import write_padded
 from tests.support.models import load_reference
+from tests.support.published import PUBLISHED
 
 MIB = 2**20
 
@@ -93,6 +94,18 @@ def test_so_has_a_shape_with_the_delta_rule(name, model_type):
     with torch.device("meta"):
         expected = AutoModelForCausalLM.from_config(config).num_parameters()
     assert sum(map(math.prod, shapes.tensor_sizes(shape, 4).values())) == expected
+
+
+@pytest.mark.parametrize("name", ["gemma4", "gemma4-moe"])
+def test_so_has_a_shape_of_gemma_4(name):
+    shape = shapes.SHAPES[name]
+    published = PUBLISHED[shape.title.lower()] | {"num_hidden_layers": 8}
+    config = AutoConfig.for_model(**published | {"vocab_size": shapes.VOCABULARY})
+    with torch.device("meta"):
+        model = AutoModelForCausalLM.from_config(config)
+    sizes = shapes.tensor_sizes(shape, 8)
+    del sizes["rope_freqs.weight"]
+    assert sum(map(math.prod, sizes.values())) == model.num_parameters() + 8  # The layers' scalars.
 
 
 @torch.no_grad()
