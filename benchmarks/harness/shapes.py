@@ -199,8 +199,8 @@ def choose_types(shape: Shape, format: str, layers: int) -> dict[str, Type]:
     }
     with tempfile.TemporaryDirectory() as folder:
         _write_header(file := Path(folder, "hollow.gguf"), shape, layers, types).close()
-        data = sum(_bytes(size, types[name]) for name, size in sizes.items())
-        os.truncate(file, file.stat().st_size + data + 32)  # With the header's padding.
+        data = sum(_bytes(size, types[name]) + 32 for name, size in sizes.items())
+        os.truncate(file, file.stat().st_size + data + 32)  # With room for any padding.
         plan = llama_cpp.tool("quantize", "--dry-run", file, format.replace("MXFP4", "MXFP4_MOE"))
     for name, chosen in re.findall(r"\] (\S+) .*-> .*\((\w+)\)", plan):
         # llama-quantize keeps MXFP4 for experts, and would make a dense model all Q8_0.

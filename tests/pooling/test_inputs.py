@@ -16,7 +16,7 @@ from engine.models.registry import model_spec
 from tests.support.pooling import TEXTS, embeddings, save_tiny, write_modules
 
 MEAN = {"pooling_mode": "mean"}
-MPNET = {"model_type": "mpnet", "architectures": ["MPNetForMaskedLM"]}
+ELECTRA = {"model_type": "electra", "architectures": ["ElectraForMaskedLM"]}
 OWN_CODE = {
     "model_type": "qwen2",
     "architectures": ["Qwen2Model"],
@@ -114,7 +114,7 @@ def test_cancelling_a_call_frees_its_work(folder):
         ({"Pooling": MEAN}, {"sentence_bert_config.json": {"max_seq_length": "9"}}, "max_seq_len"),
         ({"Pooling": MEAN}, {"config.json": {"position_embedding_type": "relative_key"}}, "relat"),
         ({"Pooling": MEAN}, {"config.json": {"architectures": ["BertForMultipleChoice"]}}, "whole"),
-        ({"Pooling": MEAN}, {"config.json": MPNET}, "MPNetForMaskedLM.*bert, distilbert"),
+        ({"Pooling": MEAN}, {"config.json": ELECTRA}, "ElectraForMaskedLM.*bert, distil"),
         ({"Pooling": MEAN}, {"config.json": OWN_CODE}, "auto_map"),
     ],
 )

@@ -3,60 +3,31 @@
 import json
 
 import pytest
-import torch
 from numpy.testing import assert_allclose
 from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, processors
 
 from engine import LLM, EngineError, PoolingParams, RequestError
-from tests.support.families import load_eagerly, save_tiny
 from tests.support.pooling import embeddings, write_modules
-from tests.support.tiny_tokenizer import EOS, VOCAB_SIZE, save_tiny_tokenizer
-
-QUERY, DOCUMENTS = "Which book?", ["The red {query} book.", "", "A garden " * 9]
-YES, NO = VOCAB_SIZE, VOCAB_SIZE + 1
-USUAL = "Given a web search query, retrieve relevant passages that answer the query"
-OPENING = (
-    "<|im_start|>system\nJudge whether the Document meets the requirements based on the Query and "
-    'the Instruct provided. Note that the answer can only be "yes" or "no".<|im_end|>\n'
-    "<|im_start|>user\n"
+from tests.support.qwen3_pooling import (
+    DOCUMENTS,
+    ENDING,
+    QUERY,
+    USUAL,
+    as_its_card_does,
+    halves,
+    save_qwen3,
 )
-ENDING = "<|im_end|>\n<|im_start|>assistant\n<think>\n\n</think>\n\n"
+from tests.support.tiny_tokenizer import EOS
+
 PAIRS = (
     "{% for m in messages %}{% if m.role in ('system', 'query', 'document') %}"
     "<|im_start|>{{ m.role }}: {{ m.content }}{% endif %}{% endfor %}<|im_end|>"
 )
 
 
-def save(folder, **config):
-    save_tiny("qwen3", folder, vocab_size=VOCAB_SIZE + 2, **config)
-    save_tiny_tokenizer(folder)
-    saved = json.loads((folder / "tokenizer.json").read_text())
-    vocabulary = saved["model"]["vocab"]
-    for word, token in ("yes", YES), ("no", NO):
-        vocabulary.setdefault(word, token)
-    (folder / "tokenizer.json").write_text(json.dumps(saved))
-    return folder
-
-
 def edit(path, **changes):
     path.write_text(json.dumps(json.loads(path.read_text()) | changes))
-
-
-def halves(document, instruction=USUAL):
-    return (
-        f"{OPENING}<Instruct>: {instruction}\n<Query>: {QUERY}\n",
-        f"<Document>: {document}{ENDING}",
-    )
-
-
-def as_its_card_does(folder, instruction=USUAL):
-    """The share of "yes" in a softmax over that and "no"."""
-    model, tokenizer = load_eagerly(folder), Tokenizer.from_file(str(folder / "tokenizer.json"))
-    words = [tokenizer.token_to_id(word) for word in ("yes", "no")]
-    ids = (tokenizer.encode("".join(halves(each, instruction))).ids for each in DOCUMENTS)
-    with torch.no_grad():
-        return [model(torch.tensor([x])).logits[0, -1, words].softmax(0)[0].item() for x in ids]
 
 
 def load(folder, **settings):
@@ -71,7 +42,9 @@ def scores(llm, query=QUERY, documents=DOCUMENTS, **params):
 
 @pytest.fixture(scope="module")
 def original(tmp_path_factory):
-    return save(tmp_path_factory.mktemp("first") / "Qwen3-Reranker-tiny", tie_word_embeddings=True)
+    return save_qwen3(
+        tmp_path_factory.mktemp("first") / "Qwen3-Reranker-tiny", tie_word_embeddings=True
+    )
 
 
 @pytest.fixture(scope="module")
@@ -116,7 +89,7 @@ def test_unless_it_is_asked_to_pool_the_first_release_still_generates(original):
 @pytest.mark.slow
 @pytest.mark.parametrize("form", ["vllm's keys", "converted"])
 def test_the_sequence_classifiers_rank_alike(tmp_path, form):
-    folder = save(tmp_path / ("Qwen3-Reranker-seq-cls" if form == "converted" else "model"))
+    folder = save_qwen3(tmp_path / ("Qwen3-Reranker-seq-cls" if form == "converted" else "model"))
     expected, config = as_its_card_does(folder), folder / "config.json"
     edit(config, architectures=["Qwen3ForSequenceClassification"])
     if form == "converted":
@@ -138,7 +111,7 @@ def test_the_sequence_classifiers_rank_alike(tmp_path, form):
 def test_what_sentence_transformers_saves_ranks_as_it_does(tmp_path):
     from sentence_transformers import CrossEncoder
 
-    (save(tmp_path / "body") / "chat_template.jinja").write_text(PAIRS)
+    (save_qwen3(tmp_path / "body") / "chat_template.jinja").write_text(PAIRS)
     prompts = {"prompts": {"query": "Find it"}, "default_prompt_name": "query"}
     theirs = CrossEncoder(str(tmp_path / "body"), device="cpu", **prompts)
     theirs.save(str(saved := tmp_path / "saved"), create_model_card=False)
@@ -156,7 +129,7 @@ def test_what_sentence_transformers_saves_ranks_as_it_does(tmp_path):
 def test_the_embedder_matches_sentence_transformers(tmp_path):
     from sentence_transformers import SentenceTransformer
 
-    folder = save(tmp_path, tie_word_embeddings=True)
+    folder = save_qwen3(tmp_path, tie_word_embeddings=True)
     tensors = load_file(folder / "model.safetensors")
     bare = {name.removeprefix("model."): x for name, x in tensors.items()}
     save_file(bare, folder / "model.safetensors", {"format": "pt"})

@@ -14,6 +14,7 @@ from engine.server.models.served import OneModel
 from engine.server.service import Service
 from engine.server.settings import ApiSettings
 from tests.support.pooling import TEXTS, embeddings, save_tiny, write_modules
+from tests.support.qwen3_pooling import DOCUMENTS, QUERY, as_its_card_does, save_qwen3
 
 
 def post(client, path, **body):
@@ -91,6 +92,20 @@ def test_a_large_request_that_fills_the_queue_shuts_no_small_one_out(in_process,
         service = Service(llm, "m", ApiSettings(), max_queued=40)
         first, second, small = asyncio.run(at_once(service, 40, 40, 2))
     assert (len(first["data"]), second.status, len(small["data"])) == (40, 429, 2)
+
+
+@pytest.mark.slow
+def test_a_decoder_ranks_in_its_prompt_by_the_instruction_given(in_process, tmp_path):
+    folder = save_qwen3(tmp_path / "Qwen3-Reranker-tiny")
+    with in_process(folder, runner="pooling", dtype="float32") as (client, _):
+        ranked = post(client, "/rerank", query=QUERY, documents=DOCUMENTS)["results"]
+        scores = [each["relevance_score"] for each in sorted(ranked, key=lambda x: x["index"])]
+        assert_allclose(scores, as_its_card_does(folder), atol=1e-4)
+        data = post(client, "/score", queries=QUERY, documents=DOCUMENTS, instruction="Be strict")
+        expected = as_its_card_does(folder, "Be strict")
+        assert_allclose([each["score"] for each in data["data"]], expected, atol=1e-4)
+        with pytest.raises(openai.BadRequestError, match="instruction"):
+            post(client, "/classify", input="a", instruction="Be strict")
 
 
 def test_rerank(in_process, tmp_path):

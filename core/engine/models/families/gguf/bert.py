@@ -89,7 +89,7 @@ def _modern(config: Json, header: Header) -> Json:
         "local_attention": window or None,
         "layer_types": [f"{'sliding' if slides else 'full'}_attention" for slides in pattern],
         "rope_parameters": ropes,
-        "norm_eps": keys.get("attention.layer_norm_epsilon"),
+        "norm_eps": keys.get("attention.layer_norm_epsilon", config.get("rms_norm_eps")),
         "norm_bias": "output_norm.bias" in header.entries,
         "attention_bias": bool(header.find("attn_qkv.bias")),
         "hidden_activation": keys.get("hidden_activation"),
