@@ -111,7 +111,7 @@ def test_tiles_are_those_of_transformers(longest, split):
         do_rescale=False,
         do_normalize=False,
     )
-    how = Preparation("idefics3", 1, (), (), longest)
+    how = Preparation("idefics3", 1, (), (), 16, 32, longest)
     for size in [(5, 5), (200, 67), (67, 200), (97, 96), (300, 7), (7, 300), (33, 100), (64, 96)]:
         rows, whole = cut_tiles(noise(*size), how, 32, split)
         expected = theirs([noise(*size)], input_data_format="channels_last")["pixel_values"][0]

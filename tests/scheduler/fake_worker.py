@@ -28,7 +28,8 @@ def text_of(tokens, token_inputs=None, images=()):
     """What a worker should come to see of a sequence."""
     items = [[token] for token in tokens]
     for name, values in sorted((token_inputs or {}).items()):
-        values = values.tolist() if np.ndim(values) else [values] * len(tokens)
+        values = values.tolist() if np.ndim(values) else [values]
+        values += values[-1:] * len(tokens)
         for item, value in zip(items, values, strict=False):
             item += [name, value] if value else []
     for image in images:

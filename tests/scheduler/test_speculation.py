@@ -215,10 +215,10 @@ def test_a_model_that_writes_no_text_neither_guesses_nor_is_guessed(tiny_llama, 
 
 @pytest.mark.slow
 @pytest.mark.usefixtures("untimed_guesses")
-def test_a_vision_model_may_have_a_draft_but_not_be_one(tmp_path):
+def test_a_vision_model_may_have_a_draft_and_be_one_without_its_encoder(tmp_path):
     model = save_tiny_vlm(tmp_path / "model", "gemma3")
-    with pytest.raises(EngineError, match="must read and write text only"):
-        find_checkpoints(Config(str(model), speculative_config={"model": str(model)}))
+    both = find_checkpoints(Config(str(model), speculative_config={"model": str(model)}))
+    assert [hasattr(model_spec(each), "tower") for each in both] == [True, False]
     size = model_spec(find_checkpoints(Config(str(model)))[0]).vocab_size
     draft = {"model": str(save_tiny("mistral", tmp_path / "draft", vocab_size=size))}
     chats = [question(noise(40, 30, seed), "What is this?") for seed in (0, 1, 0)]

@@ -68,6 +68,11 @@ _QWEN_EXPERTS = {
 TINY_FAMILIES = {
     "llama": {},
     "mistral": {"sliding_window": WINDOW},
+    "ministral3": {
+        "head_dim": 16,
+        "rope_parameters": {"rope_type": "yarn", "rope_theta": 100.0, "factor": 8.0}
+        | {"original_max_position_embeddings": 16, "llama_4_scaling_beta": 0.3},
+    },
     "mixtral": {"num_local_experts": 4},
     "phi3": {
         "original_max_position_embeddings": SWITCH,

@@ -24,6 +24,9 @@ ARCHITECTURES = {
     "qwen3_next": "qwen3next",
     "qwen3_5_text": "qwen35",
     "qwen3_5_moe_text": "qwen35moe",
+    "llama": "llama",
+    "ministral3": "mistral3",
+    "qwen3_vl_text": "qwen3vl",
     "gemma3_text": "gemma3",
     "gemma3n_text": "gemma3n",
     "gemma4_text": "gemma4",
@@ -91,8 +94,9 @@ _GEMMA4 = {
 }
 
 
-def convert(folder, path, kind="F32", merged=False, **more_keys):
-    """The layers' matrices whose rows are whole blocks get the type `kind`."""
+def convert(folder, path, kind="F32", merged=False, more=None, **more_keys):
+    """The layers' matrices whose rows are whole blocks get the type `kind`. `more` is called with
+    the writer."""
     config = json.loads((folder / "config.json").read_text())
     name = ARCHITECTURES[config["model_type"]]
     like = name.replace("deepseek32", "glm-dsa")  # gguf 0.19 has only the latter's table.
@@ -120,6 +124,8 @@ def convert(folder, path, kind="F32", merged=False, **more_keys):
         fits = values.ndim > 1 and values.shape[-1] % 32 == 0 and own.startswith("blk.")
         type = gguf.GGMLQuantizationType[kind if fits and "_inp" not in own else "F32"]
         writer.add_tensor(own, gguf.quantize(values, type), raw_dtype=type)
+    if more:
+        more(writer)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
@@ -181,8 +187,9 @@ def _keys(name, config, tensors):
 
 def _converted(architecture, config, name, tensor):
     """Names and tensors. Several of one name are the matrices of a stack."""
+    paired = "llama", "mistral3", "smollm3", "granitehybrid"
     layer = re.search(r"layers\.(\d+)\.|$", name)[1]
-    if re.search(r"[qk]_proj", name) and architecture in ("llama", "smollm3", "granitehybrid"):
+    if re.search(r"[qk]_proj", name) and architecture in paired:
         size = config["hidden_size"] // config["num_attention_heads"]
         tensor = tensor.unflatten(0, (-1, 2, size // 2)).transpose(1, 2).flatten(0, 2)
     if name.endswith("norm.weight") and architecture in ("gemma2", "gemma3"):

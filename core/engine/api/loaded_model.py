@@ -15,8 +15,9 @@ from engine.inputs.infill import Infill
 from engine.inputs.sampling_defaults import SamplingDefaults
 from engine.inputs.tokenizer import ModelTokenizer
 from engine.models.checkpoint.added_tokens import INFILL_TOKENS
+from engine.models.families.vision import why_text_only
 from engine.models.lora.peft_files import adapter_paths
-from engine.models.registry import model_spec
+from engine.models.registry import architecture, model_spec
 from engine.plugin import Config
 from engine.runtime.client import EngineClient
 from engine.runtime.loop_process import Sharing
@@ -72,6 +73,8 @@ class LoadedModel:
         if defaults.values or not defaults.from_model:
             values = self.processor.defaults.items()
             self.notes["sampling"] = ", ".join(f"{name} {value}" for name, value in values)
+        if why := why_text_only(checkpoint, architecture(checkpoint.hf_config)):
+            self.notes["images"] = f"none, since {why}"
         self.chat_template: ChatTemplate | None = None
         self._infill: Infill | None = None
         self._chat_prompts: ChatPrompts | None = None

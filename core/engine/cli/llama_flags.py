@@ -20,6 +20,8 @@ SPELLINGS = {
     "-s N": "--seed",
     "--chat-template-file N": "--chat-template",
     "--chat-template-kwargs N": "--default-chat-template-kwargs",
+    "-mm N": "--mmproj",
+    "--no-mmproj --no-mmproj-auto": '--limit-mm-per-prompt={"image":0}',
     "--embedding --embeddings --rerank --reranking": "--runner=pooling",
 }
 """Other names of our flags."""
@@ -58,7 +60,6 @@ NEEDLESS = {
 INSTEAD = {
     "--no-jinja": "Leave it out: the model's chat template is always used.",
     "-ctk --cache-type-k -ctv --cache-type-v N": "Use --kv-cache-dtype fp8, or leave it out.",
-    "-mm --mmproj N": "For images, serve the model's safetensors weights.",
     "-md --model-draft N": "Put it in --speculative-config.",
     "--lora N": "Use --lora-modules NAME=PATH, with a PEFT adapter.",
     "--reasoning-format N": "Leave it out: reasoning is split off unless --reasoning-parser is "

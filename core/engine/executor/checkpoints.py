@@ -5,7 +5,6 @@ from dataclasses import replace
 
 from engine.discovery.speculative import SpeculativeConfig
 from engine.models.checkpoint.checkpoint import Checkpoint
-from engine.models.decoder.vision import VisionSpec
 from engine.models.hub.finding import find_checkpoint
 from engine.models.registry import model_spec
 from engine.plugin import Config, EngineError
@@ -26,6 +25,7 @@ def find_checkpoints(
         raise EngineError("The model writes no text. Leave out --speculative-config.")
     if speculation is not None and (name := speculation.draft_model) is not None:
         as_served = replace(config, model=name, revision=speculation.revision)
+        as_served = replace(as_served, limit_mm_per_prompt={"image": 0}, mmproj=None)
         checkpoints.append(draft := find(as_served))
         _check_draft(config, model, draft, name)
     layers = min(model_spec(checkpoint).num_layers for checkpoint in checkpoints)
@@ -38,7 +38,7 @@ def find_checkpoints(
 
 
 def _check_draft(config: Config, model: Checkpoint, draft: Checkpoint, name: str) -> None:
-    if isinstance(model_spec(draft), VisionSpec) or model_spec(draft).task != "generate":
+    if model_spec(draft).task != "generate":
         raise EngineError(f"The draft model {name} must read and write text only. Use another.")
     if difference := _difference(model, draft):
         raise EngineError(

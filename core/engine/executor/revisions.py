@@ -38,7 +38,7 @@ class LocalFiles:
         for checkpoint in checkpoints:
             paths += [checkpoint.folder / "config.json", *checkpoint.folder.glob("*/*.safetensors")]
             if checkpoint.config.load_format != "dummy":
-                paths += checkpoint.weight_files()
+                paths += [*checkpoint.weight_files(), *checkpoint.encoder_files()]
         self._paths = [path.absolute() for path in paths if not hub_commit(path)]
         self._stamps = self._read()
         self._dropped = False

@@ -47,7 +47,11 @@ class ChatPrompts:
         self._template = template
         self._tokenizer = tokenizer
         self._images = images
-        self._as_parts = images and template.takes_parts
+        # One that also takes a string may want nothing else in a tool's result.
+        plain = [{"role": "user", "content": "Hello"}]
+        self._as_parts = (
+            images and template.takes_parts and _lost(plain, [], template.render) != set()
+        )
         self._needs = cache(self._find_needs)
 
     def prompt(
@@ -64,7 +68,7 @@ class ChatPrompts:
         """With `generic_tools`, the template sees tools, calls and results only as text. With
         `write_calls`, it sees the calls alone as text."""
         chat, images = list(map(self._quoted, plain_messages(messages))), images_in(messages)
-        if images and not self._as_parts:
+        if images and not (self._images and self._template.takes_parts):
             cause = "chat template has no place for images"
             cause = cause if self._images else "model reads text only"
             raise RequestError(f"The {cause}. Leave the images out.", "messages")

@@ -1,6 +1,7 @@
 """Putting images into a prompt: each one's placeholder becomes the tokens of its tiles."""
 
 import hashlib
+import math
 import threading
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
@@ -10,17 +11,27 @@ import numpy as np
 from numpy import ndarray
 
 from engine.inputs.errors import RequestError
+from engine.inputs.image_sizes import token_grid
 from engine.inputs.image_urls import ImageUrls, is_remote
 from engine.inputs.tokenizer import ModelTokenizer
-from engine.models.decoder.vision import VisionSpec
+from engine.models.decoder.vision import Style, VisionSpec
+from engine.models.families.vision import image_limit
+from engine.models.towers.tower import Grid
 from engine.plugin import Config, EngineError
+from engine.plugin.plan import POSITION_OFFSETS
 from engine.scheduler import ImageSpan
 
-_MAX_IMAGES = 8
 _LARGEST_IMAGES = 2  # A prompt has no more pixels than this many images of --max-image-pixels.
 DECODERS = 4
 """Images that are decoded at once. Each may take hundreds of megabytes."""
 _AROUND = "<fake_token_around_image>"
+_LOW_DETAIL = 4  # With `detail` low, an image has at most this part of the tokens that it may have.
+# The tokens around an image's own, as the tokenizer's files call them and as they usually read.
+_MARKS: dict[Style, dict[str, str]] = {
+    "gemma3": {"boi_token": "<start_of_image>", "eoi_token": "<end_of_image>"},
+    "gemma4": {"boi_token": "<|image>", "eoi_token": "<image|>"},
+    "pixtral": {"image_break_token": "[IMG_BREAK]", "image_end_token": "[IMG_END]"},
+}
 
 
 class ImagePrompts:
@@ -31,16 +42,17 @@ class ImagePrompts:
         self._urls = ImageUrls(config.allowed_media_domains)
         self._decoding = threading.Semaphore(DECODERS)
         self._max_pixels = config.max_image_pixels
-        self._max_images = _image_limit(config.limit_mm_per_prompt or {})
+        self._max_images = image_limit(config)
         self._token = tokenizer.decode([spec.image_token])
-        self._placeholder = self._token
-        if spec.preparation.style == "gemma3":
-            self._placeholder = tokenizer.named_tokens.get("boi_token", "<start_of_image>")
-            self._closer = tokenizer.named_tokens.get("eoi_token", "<end_of_image>")
-        if {spec.image_token, tokenizer.token_id(self._placeholder)} - tokenizer.special_ids:
+        style = spec.preparation.style
+        self._marks = [tokenizer.named_tokens.get(*each) for each in _MARKS.get(style, {}).items()]
+        self._placeholder = self._marks[0] if style == "gemma3" else self._token
+        special = {spec.image_token, tokenizer.token_id(self._placeholder)} <= tokenizer.special_ids
+        if not special or None in map(tokenizer.token_id, self._marks):
+            tokens = ", ".join(map(repr, [self._token, *self._marks]))
             raise EngineError(
-                f"The model's image tokens ({spec.image_token} and {self._placeholder!r}) are not "
-                "special tokens of its tokenizer. Check that its files belong together."
+                f"The model's image tokens ({spec.image_token}: {tokens}) are not special tokens "
+                "of its tokenizer. Check that its files belong together."
             )
 
     def expand(self, text: str, images: list[Any]) -> tuple[str, list[ndarray]]:
@@ -68,29 +80,30 @@ class ImagePrompts:
                 detail = image.get("detail") if isinstance(image, Mapping) else None
                 rows, whole = self._tiles(source, detail)
             tiles += [*(tile for row in rows for tile in row), whole]
-            pieces += [self._tokens([len(row) for row in rows]), after]
+            pieces += [self._tokens([len(row) for row in rows], whole), after]
         return "".join(pieces), tiles
 
     def spans(
         self, ids: list[int], tiles: list[ndarray], salt: str
     ) -> tuple[list[ImageSpan], dict[str, ndarray]]:
         """Where the tiles are, and the token inputs that they bring."""
-        spec, length = self._spec, self._spec.tower.tokens
+        spec, grids = self._spec, list(map(self._spec.tower.grid, tiles))
         places = np.flatnonzero(np.array(ids) == spec.image_token)
-        if len(places) != length * len(tiles):
+        ends = np.cumsum(list(map(math.prod, grids)))
+        if len(places) != ends[-1]:
             raise RequestError(
                 f"The prompt has {self._token} outside of its images. Remove it.", "prompt"
             )
-        spans = []
-        for start, tile in zip(places[::length].tolist(), tiles, strict=True):
-            digest = hashlib.sha256(tile.data)
+        spans, whole = [], bool(spec.both_ways)
+        for own, tile in zip(np.split(places, ends[:-1]), tiles, strict=True):
+            digest = hashlib.sha256(f"{tile.shape}".encode())
+            digest.update(tile.data)
             digest.update(salt.encode())  # It keeps the cache of encoder outputs apart too.
-            spans.append(ImageSpan(start, length, digest.digest(), tile, spec.both_ways))
-        if not spec.both_ways:
-            return spans, {}
-        lookahead = np.zeros(len(ids), np.int32)
-        lookahead[places] = np.tile(np.arange(length)[::-1], len(tiles))
-        return spans, {"lookahead": lookahead}
+            start, stop = int(own[0]), int(own[-1]) + 1
+            spans.append(ImageSpan(start, stop - start, digest.digest(), tile, whole))
+        if spec.preparation.style == "qwen":
+            return spans, _position_offsets(spans, grids, len(ids))
+        return spans, {"lookahead": _lookahead(spans, len(ids))} if whole else {}
 
     def _within_limits(self, images: list[Any]) -> Iterator[Any]:
         """Each image's source, undecoded, once its pixels have been counted."""
@@ -120,19 +133,52 @@ class ImagePrompts:
             raise RequestError("has a `detail` that is not auto, low, high or original.")
         with self._decoding:
             rgb = upright_rgb(image, self._max_pixels)
-            return cut_tiles(rgb, how, self._spec.tower.tile_size, how.split and detail != "low")
+            if how.tile_size:
+                return cut_tiles(rgb, how, how.tile_size, how.split and detail != "low")
+            most = max(how.most_tokens // _LOW_DETAIL, 1) if detail == "low" else how.most_tokens
+            side = self._spec.tower.token_size
+            rows, columns = token_grid(rgb.height, rgb.width, how, side, most)
+            return [], np.asarray(rgb.resize((columns * side, rows * side), how.resample))
 
-    def _tokens(self, widths: list[int]) -> str:
-        """The text for an image that has rows of this many tiles."""
-        tile = self._token * self._spec.tower.tokens
-        if self._spec.preparation.style == "gemma3":
-            return f"\n\n{self._placeholder}{tile}{self._closer}\n\n"
+    def _tokens(self, widths: list[int], whole: ndarray) -> str:
+        """The text for an image that has rows of this many tiles, and then this one."""
+        height, width = self._spec.tower.grid(whole)
+        tile = self._token * (height * width)
+        match self._spec.preparation.style:
+            case "qwen":
+                return tile
+            case "gemma3":
+                return f"\n\n{tile.join(self._marks)}\n\n"
+            case "gemma4":
+                return tile.join(self._marks)
+            case "pixtral":
+                between, end = self._marks
+                return between.join([self._token * width] * height) + end
         lines = [
             "".join(f"{_AROUND}<row_{row}_col_{column + 1}>{tile}" for column in range(width))
             for row, width in enumerate(widths, 1)
         ]
-        whole = f"{_AROUND}<global-img>{tile}{_AROUND}"
-        return "\n".join([*lines, "", whole]) if lines else whole
+        last = f"{_AROUND}<global-img>{tile}{_AROUND}"
+        return "\n".join([*lines, "", last]) if lines else last
+
+
+def _lookahead(spans: list[ImageSpan], length: int) -> ndarray:
+    later = np.zeros(length, np.int32)
+    for span in spans:
+        later[span.start : span.start + span.length] = np.arange(span.length)[::-1]
+    return later
+
+
+def _position_offsets(spans: list[ImageSpan], grids: list[Grid], length: int) -> dict[str, ndarray]:
+    """An image's tokens share a time, and have their rows and columns added to it on the other
+    axes. The text after it goes on from the largest of those. The last column is a reply's."""
+    offsets, lag = np.zeros((3, length + 1), np.int32), 0
+    for (start, count, *_), grid in zip(spans, grids, strict=True):
+        within = np.indices((1, *grid)).reshape(3, count)
+        offsets[:, start : start + count] = within - np.arange(count) - lag
+        lag += count - max(grid)
+        offsets[:, start + count :] = -lag
+    return dict(zip(POSITION_OFFSETS, offsets, strict=True))
 
 
 def listed_images(parts: Mapping[str, Any]) -> list[Any]:
@@ -157,14 +203,3 @@ def _blaming(index: int) -> Iterator[None]:
 
 def _source(image: Any) -> Any:
     return image.get("url") if isinstance(image, Mapping) else image
-
-
-def _image_limit(limits: Mapping[str, Any]) -> int:
-    limit = limits.get("image", _MAX_IMAGES)
-    others = any(count for kind, count in limits.items() if kind != "image")
-    if others or type(limit) is not int or limit < 0:
-        raise EngineError(
-            f'--limit-mm-per-prompt is {limits!r:.80}, but must be like {{"image": 4}}. '
-            "Images are the only media that engine reads."
-        )
-    return limit

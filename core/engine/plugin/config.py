@@ -187,7 +187,21 @@ class Config:
         affects_code=False,
     )
     limit_mm_per_prompt: dict[str, Any] | None = setting(
-        None, help='The most images in one prompt. Default: {"image": 8}.', affects_code=False
+        None,
+        help='The most images in one prompt. Default: {"image": 8}. With 0, no image encoder is '
+        "loaded.",
+    )
+    mmproj: str | None = setting(
+        None,
+        help="A GGUF model's image encoder: a file, or its name in the model's hub repository. "
+        "Default: the one that lies beside the model.",
+    )
+    image_max_tokens: int | None = setting(
+        None,
+        help="The most tokens of one image, if the model's images differ in size. Larger ones are "
+        "scaled down. Default: the model's, up to 4,096.",
+        ge=1,
+        le=16_384,
     )
     max_image_pixels: int = setting(
         64_000_000, help="The most pixels in one image.", affects_code=False, ge=1

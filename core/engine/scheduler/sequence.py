@@ -33,6 +33,11 @@ class ImageSpan(NamedTuple):
     """Its tokens see each other, so neither a step nor a prefix hit may end among them."""
 
 
+def stretch(values: ndarray, start: int, stop: int) -> ndarray:
+    """A token input at these positions, which may lie past its end."""
+    return values.take(range(start, stop), mode="clip")
+
+
 class Constraint(Protocol):
     """Limits which tokens may come next. An `EngineError` from it fails its sequence."""
 
@@ -60,7 +65,7 @@ class Sequence:
         images: Iterable[ImageSpan] = (),
         pooling: bool = False,
     ) -> None:
-        """A token input is a constant, or an int32 array over the prompt with zeros after it.
+        """A token input is a constant, or an int32 array whose last value holds from there on.
         With `pooling`, the result is the model's output at the prompt's last token."""
         self.tokens = list(prompt)
         self.prompt_len = len(self.tokens)
@@ -198,7 +203,9 @@ class Sequence:
             (each.start, each.length, each.digest) for each in self.images_in(start, stop)
         ]
         for name, values in sorted(self.token_inputs.items()):
-            part = values[start:stop].tolist() if isinstance(values, ndarray) else [values]
+            part = (
+                stretch(values, start, stop).tolist() if isinstance(values, ndarray) else [values]
+            )
             if any(part):
                 parts.append((name, isinstance(values, ndarray), part))
         return repr(parts).encode() if parts else b""

@@ -13,7 +13,7 @@ from engine.plugin import Image, Pending, StepOutput, StepPlan, TokenMasks
 from engine.scheduler.edits import PlanEdits
 from engine.scheduler.kv_manager import KvManager
 from engine.scheduler.sampling import uniform
-from engine.scheduler.sequence import Sequence
+from engine.scheduler.sequence import Sequence, stretch
 
 Submit = Callable[[StepPlan], Pending[StepOutput]]
 SubmitEarly = Callable[[StepPlan], None]
@@ -166,11 +166,8 @@ class ScheduledStep:
         for index in indices:
             (start, stop), at = self.span(index), self.query_starts[index]
             for name, values in self.seqs[index].token_inputs.items():
-                if isinstance(values, np.ndarray):
-                    part = values[start:stop]
-                    arrays[name][at : at + len(part)] = part
-                else:
-                    arrays[name][at : at + stop - start] = values
+                own = stretch(values, start, stop) if isinstance(values, np.ndarray) else values
+                arrays[name][at : at + stop - start] = own
         return dict(arrays)
 
     def _images(self, indices: list[int]) -> Iterator[Image]:

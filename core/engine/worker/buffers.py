@@ -28,6 +28,8 @@ class Addressing:
     """Workers take a sequence's blocks in turns."""
     logit_rows: bool = False
     """Its queries are the logit rows, each of which it sees as a sequence of one new token."""
+    lookahead: bool = True
+    """It is given `BatchArrays.lookahead`, if the model has that."""
 
     def blocks(self, pages: ndarray, count: int) -> ndarray:
         """The first `count` columns of its own table."""
@@ -175,7 +177,7 @@ class _BatchBuffers:
             )
 
         bucket, blocks = self._own(bucket), self._blocks_for(bucket.context)
-        on_device, on_host = lookahead or (None, None)
+        on_device, on_host = lookahead if lookahead and self.addressing.lookahead else (None, None)
         return Batch(bucket, cut(self.device, on_device), cut(self.host, on_host), self._limits)
 
     def fill(

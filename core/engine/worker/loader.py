@@ -138,9 +138,10 @@ class Loader:
         elif isinstance(model, VisionModel) and (choice := setup.tower):
             attention = choice.backend.create(choice.spec, device)
             wrap = partial(self._replays.choose, ops, "encoder")
-            encode = ImageEncoder(device, ops, model, attention, wrap).encode
-            runnable = runnable.fed_by(ImageFeed(device, ops, model.spec, encode, tokens))
+            encoder = ImageEncoder(device, ops, model, attention, wrap, parts.context)
+            runnable = runnable.fed_by(ImageFeed(device, ops, model.spec, encoder, tokens))
             self._notes["image attention"] = choice.describe()
+            self._notes["image encoder"] = encoder.description
         if parts.rope_switch:
             runnable = runnable.fed_by(RopeRows(device, parts, tokens))
         if parts.position_axes > 1:

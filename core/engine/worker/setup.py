@@ -138,7 +138,7 @@ def build_setup(
         spec = model_spec(checkpoint)
         tensors = spec.tensors(checkpoint)
         scales = tensors.kv_scales() if config.kv_cache_dtype == "fp8" else {}
-        parts = Parts(dtype, context, shard, ops.dtype == torch.float32, scales, tensors)
+        parts = Parts(dtype, context, shard, ops.dtype == torch.float32, scales, tensors.shapes())
         built = BuiltModel(spec, tensors, parts, spec.build(parts))
         _keep_stored_values(config, built, device, ops)
         return built

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Container, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import TYPE_CHECKING, Any, Literal, TypeVar
@@ -94,8 +94,8 @@ class Parts:
     """The device's activations are float32, whatever `dtype` is."""
     kv_scales: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
     """The shapes of the stored tensors that may scale the KV cache, if that is fp8."""
-    stored: Container[str] = ()
-    """The names of the checkpoint's tensors, once they are on disk."""
+    stored: Mapping[str, tuple[int, ...] | None] = field(default_factory=dict)
+    """The shapes of the checkpoint's tensors, once they are on disk."""
     outputs: tuple[Output, ...] = ("logits",)
     """What a step is to give. Building changes it, if the model pools or is an earlier stage."""
 

@@ -151,6 +151,10 @@ class Checkpoint:
 
         return decoded(sources, self.scheme)
 
+    def encoder_files(self) -> list[Path]:
+        """Those that hold an image encoder apart from the other weights."""
+        return []
+
     def weight_files(self) -> list[Path]:
         """Where its weights should be: one file, or the shards that the index names."""
         if (self.folder / _WEIGHTS).exists() or not (index := self.read_json(INDEX)):

@@ -37,8 +37,9 @@ class NamedTensors:
             embedding, head = embedding.float(), head.float()
         return not embedding.equal(head)
 
-    def __contains__(self, name: object) -> bool:
-        return name in self._on_disk
+    def shapes(self) -> dict[str, tuple[int, ...] | None]:
+        """Those of the tensors that are on disk, by name. None: it is not known until read."""
+        return {name: source.shape for name, source in self._on_disk.items()}
 
     def kv_scales(self) -> dict[str, tuple[int, ...]]:
         """The shapes of the tensors that may be scales for an fp8 KV cache, by name."""

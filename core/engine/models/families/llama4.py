@@ -34,7 +34,7 @@ def llama4(config: HfConfig) -> DecoderSpec:
     # The model normalises after rotating. Before is the same, so long as rotating keeps lengths.
     unit = read.norm(config, None) if config.flag("use_qk_norm", True) else None
     rope = replace(rope, attention_factor=1) if unit else rope
-    temperature = config.count("floor_scale", 8192), config.amount("attn_scale", 0.1)
+    temperature = config.count("floor_scale", 8192), config.amount("attn_scale", 0.1), 1
     tuned = config.values.get("attn_temperature_tuning", True)  # The first files have a 4 here.
 
     def feed_forward(i: int) -> BlockSpec:

@@ -5,9 +5,10 @@ from typing import Any
 
 from engine.models.decoder.decoder import DecoderSpec, LayerSpec
 from engine.models.families import reading as read
-from engine.models.families.rope import read_mrope
+from engine.models.families.rope import read_mrope, rope_settings
 from engine.models.hf_config import HfConfig
 from engine.models.layers.experts import Experts
+from engine.models.layers.rope import Rope
 
 
 def qwen2(config: HfConfig, **changes: Any) -> DecoderSpec:
@@ -50,16 +51,31 @@ def qwen2_vl(config: HfConfig) -> DecoderSpec:
 
 def qwen3_vl(config: HfConfig) -> DecoderSpec:
     config = config.with_defaults(head_dim=128, max_position_embeddings=128_000, rope_theta=500_000)
-    return qwen3(config, rope=read_mrope(config, read.head_size(config), interleaved=True))
+    return qwen3(config, rope=_qwen3_vl_rope(config))
 
 
-def qwen3_moe(config: HfConfig) -> DecoderSpec:
+def qwen3_vl_moe(config: HfConfig) -> DecoderSpec:
+    config = config.with_defaults(
+        num_key_value_heads=16, max_position_embeddings=128_000, rope_theta=500_000
+    )
+    normalized = HfConfig({**config.values, "norm_topk_prob": True})  # Whatever the file says.
+    return qwen3_moe(normalized, rope=_qwen3_vl_rope(config))
+
+
+def _qwen3_vl_rope(config: HfConfig) -> Rope:
+    settings = {"mrope_section": [24, 20, 20], **rope_settings(config).values}
+    config = HfConfig({**config.values, "rope_scaling": settings})
+    return read_mrope(config, read.head_size(config), interleaved=True)
+
+
+def qwen3_moe(config: HfConfig, **changes: Any) -> DecoderSpec:
     config = config.with_defaults(num_key_value_heads=4, max_position_embeddings=32_768)
     windows, dense = _windows(config, lambda _: True), config.indices("mlp_only_layers", [])
     key = "num_local_experts" if config.has("num_local_experts") else "num_experts"
 
     def layer(i: int) -> LayerSpec:
-        attention = read.attention(config, i, norms=read.qk_norms(config, i), window=windows[i])
+        norms = read.qk_norms(config, i)
+        attention = read.attention(config, i, norms=norms, window=windows[i], **changes)
         if i in dense or (i + 1) % config.count("decoder_sparse_step", 1):
             return read.layer(config, i, attention, read.mlp(config, i))
         name, size = f"model.layers.{i}.mlp", config.count("moe_intermediate_size")

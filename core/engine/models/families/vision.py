@@ -1,113 +1,146 @@
-"""The models that read images: Idefics3 (SmolVLM) and Gemma 3. No torch."""
+"""The models that read images. No torch."""
 
 from __future__ import annotations
 
-import math
-from dataclasses import replace
-from typing import TYPE_CHECKING, Literal
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from engine.models.decoder.vision import Preparation, VisionSpec
+from engine.models.decoder.decoder import DecoderSpec
+from engine.models.decoder.vision import Style, VisionSpec
+from engine.models.families.gemma import local_layers
+from engine.models.families.image_preparation import processor_settings, read_preparation
 from engine.models.families.reading import InnerDecoder
 from engine.models.hf_config import HfConfig
-from engine.models.layers.siglip import Siglip, averaging_connector, joining_connector
+from engine.models.towers import gemma4, pixtral, qwen, siglip
+from engine.models.towers.tower import Tower
+from engine.plugin import Config, EngineError
 
 if TYPE_CHECKING:
     from engine.models.checkpoint.checkpoint import Checkpoint
 
-_IDEFICS3, _GEMMA3 = "Idefics3ForConditionalGeneration", "Gemma3ForConditionalGeneration"
+
+class _Kind(NamedTuple):
+    tower: Callable[[HfConfig], Tower]
+    style: Style
+    image_token: int
+    """The one that a config.json may leave unsaid."""
+
+
+_KINDS = {
+    "idefics3": _Kind(siglip.idefics3, "idefics3", 128_257),
+    "gemma3": _Kind(siglip.gemma3, "gemma3", 262_144),
+    "gemma4": _Kind(gemma4.gemma4, "gemma4", 258_880),
+    "qwen3_vl": _Kind(qwen.qwen3_vl, "qwen", 151_655),
+    "qwen3_5": _Kind(qwen.qwen3_5, "qwen", 248_056),
+    "mistral3": _Kind(pixtral.mistral3, "pixtral", 10),
+}
+TOWERS = {
+    "Idefics3ForConditionalGeneration": "idefics3",
+    "Gemma3ForConditionalGeneration": "gemma3",
+    "Gemma4ForConditionalGeneration": "gemma4",
+    "Qwen3VLForConditionalGeneration": "qwen3_vl",
+    "Qwen3VLMoeForConditionalGeneration": "qwen3_vl",
+    "Qwen3_5ForConditionalGeneration": "qwen3_5",
+    "Qwen3_5MoeForConditionalGeneration": "qwen3_5",
+    "Mistral3ForConditionalGeneration": "mistral3",
+}
+"""The kind of each architecture. A GGUF file's config names its own, as `vision_kind`."""
+_INNER = {
+    "Idefics3ForConditionalGeneration": "LlamaForCausalLM",
+    "Gemma3ForConditionalGeneration": "Gemma3ForCausalLM",
+}
+"""The text models of those that are not decoders under their own names."""
 # Versions of transformers have nested the parts in different ways.
 _RENAMES = (
-    (r"^(model\.)?(vision_tower\.)?(vision_model|vision_tower)\.", "vision."),
-    (r"^(model\.)?multi_modal_projector\.", "projector."),
-    (r"^model\.(text|language)_model\.", "model."),
-    (r"^language_model\.", ""),
+    (r"^(model\.)?(vision_tower\.)?(vision_model|vision_tower|visual)\.", "vision."),
+    (r"^(vision\..*)\.linear\.", r"\1."),
+    (r"^(model\.)?(multi_modal_projector|connector|embed_vision)\.", "projector."),
 )
-_LANCZOS, _BILINEAR = 1, 2
-_IDEFICS3_TOWER = {
-    "hidden_size": 1152,
-    "intermediate_size": 3072,
-    "num_hidden_layers": 12,
-    "num_attention_heads": 16,
-    "image_size": 224,
-    "patch_size": 32,
-}
-_GEMMA3_TOWER = _IDEFICS3_TOWER | {"hidden_size": 768, "num_attention_heads": 12, "patch_size": 16}
+_INNER_RENAMES = ((r"^model\.(text|language)_model\.", "model."), (r"^language_model\.", ""))
+_MAX_IMAGES = 8
+
+
+def image_limit(config: Config) -> int:
+    """The most images in a prompt. With 0, no image encoder is loaded."""
+    limits = config.limit_mm_per_prompt or {}
+    limit = limits.get("image", _MAX_IMAGES)
+    others = any(count for kind, count in limits.items() if kind != "image")
+    if others or type(limit) is not int or limit < 0:
+        raise EngineError(
+            f'--limit-mm-per-prompt is {limits!r:.80}, but must be like {{"image": 4}}. '
+            "Images are the only media that engine reads."
+        )
+    return limit
+
+
+def why_text_only(checkpoint: Checkpoint, name: str) -> str | None:
+    """Why the image encoder of a model that has one is left out."""
+    values = checkpoint.hf_config
+    if name in _INNER or "vision_kind" in values or not values.get("vision_config"):
+        return None
+    if name not in TOWERS or checkpoint.config.model_impl == "transformers":
+        return "engine does not run this model's image encoder"
+    if (checkpoint.folder / "modules.json").exists():
+        return "engine embeds text alone"
+    if not image_limit(checkpoint.config):
+        return "--limit-mm-per-prompt allows no image"
+    if not processor_settings(checkpoint).values:
+        return "the model has no preprocessor_config.json, which says how to prepare an image"
+    return None
 
 
 def vision_spec(
     checkpoint: Checkpoint, name: str, inner_decoder: InnerDecoder
-) -> VisionSpec | None:
-    """None for any other architecture."""
-    if name not in (_IDEFICS3, _GEMMA3):
+) -> VisionSpec | DecoderSpec | None:
+    """None for any other architecture, and for a decoder that is to read text alone."""
+    config = HfConfig(checkpoint.hf_config)
+    if checkpoint.config.mmproj and checkpoint.folder.is_dir():
+        raise EngineError("--mmproj is for a model in a GGUF file. Leave it out.")
+    kind = config.text("vision_kind") or TOWERS.get(name)
+    has_tower = name in _INNER or config.section("vision_config")
+    if kind not in _KINDS or not has_tower or why_text_only(checkpoint, name):
         return None
-    values, gemma = checkpoint.hf_config, name == _GEMMA3
-    config = HfConfig(values)
-    text_values = {"tie_word_embeddings": gemma} | config.section("text_config")
-    if not gemma:
-        HfConfig(text_values).require("model_type", "llama")
-    for key in ("tie_word_embeddings", "dtype", "torch_dtype", "quantization_config"):
-        if values.get(key) is not None:
-            text_values[key] = values[key]
-    inner = "Gemma3ForCausalLM" if gemma else "LlamaForCausalLM"
-    text = inner_decoder(text_values, inner)
-
-    defaults = _GEMMA3_TOWER if gemma else _IDEFICS3_TOWER
-    tower = Siglip.read(defaults | config.section("vision_config"))
-    if gemma:
-        key, tokens = "mm_tokens_per_image", config.count("mm_tokens_per_image", 256)
-        tower = replace(tower, merged=max(tower.side // math.isqrt(tokens), 1))
+    if name in _INNER:
+        text = inner_decoder(_text_values(config, tied=kind == "gemma3"), _INNER[name])
     else:
-        key, tower = "scale_factor", replace(tower, merged=config.count("scale_factor", 2))
-    if tower.side % tower.merged or not tower.side or (gemma and tower.tokens != tokens):
-        config.refuse(key, f"it must divide an image's {tower.side} by {tower.side} patches")
-    key = "image_token_index" if "image_token_index" in values else "image_token_id"
-    if (token := config.count(key, 262144 if gemma else 128257)) >= text.vocab_size:
-        config.refuse(key, f"the vocabulary has {text.vocab_size:,} tokens")
-    renames, ignored = (*_RENAMES, *text.renames), (*text.ignored, "vision.head.*")
-    return VisionSpec(
-        **text.shared_fields(renames=renames, ignored=ignored),
+        text = inner_decoder(config.values, name)
+    read_tower, style, usual_token = _KINDS[kind]
+    if len((tower := read_tower(config)).deepstack) > text.num_layers:
+        config.refuse("vision_config", "it has more deepstack layers than the decoder has layers")
+    key = "image_token_index" if config.has("image_token_index") else "image_token_id"
+    renames = (*_RENAMES, *(_INNER_RENAMES if name in _INNER else ()), *text.renames)
+    spec = VisionSpec(
+        **text.shared_fields(renames=renames, ignored=(*text.ignored, "vision.head.*")),
         text=text,
         tower=tower,
-        connector=averaging_connector if gemma else joining_connector,
-        preparation=_preparation(checkpoint, "gemma3" if gemma else "idefics3", tower),
-        image_token=token,
-        both_ways=gemma,
+        preparation=read_preparation(checkpoint, style, tower),
+        image_token=_token(config, key, usual_token, text),
+        **_decoder_changes(config, style, text),
     )
+    return spec if image_limit(checkpoint.config) else spec.text_only()
 
 
-def _preparation(
-    checkpoint: Checkpoint, style: Literal["idefics3", "gemma3"], tower: Siglip
-) -> Preparation:
-    config = checkpoint.read_config("processor_config.json").nested("image_processor")
-    if not config.values:  # Where transformers 4 saved it.
-        config = checkpoint.read_config("preprocessor_config.json")
+def _text_values(config: HfConfig, tied: bool) -> dict[str, Any]:
+    values = {"tie_word_embeddings": tied} | config.section("text_config")
+    if not tied:
+        HfConfig(values).require("model_type", "llama")
+    outer = ("tie_word_embeddings", "dtype", "torch_dtype", "quantization_config")
+    return values | {key: config.get(key) for key in outer if config.has(key)}
 
-    def channels(key: str, default: float, switch: str, off: float) -> list[float]:
-        value = config.get(key, default) if config.flag(switch, True) else off
-        each = value if isinstance(value, list) else [value] * 3
-        if len(each) != 3 or not all(type(x) in (int, float) and (x or not off) for x in each):
-            config.refuse(key, "it must be a number, or one for each of three channels")
-        return each
 
-    factors = channels("rescale_factor", 1 / 255, "do_rescale", 1)
-    means = channels("image_mean", 0.5, "do_normalize", 0)
-    deviations = channels("image_std", 0.5, "do_normalize", 1)
-    scale = tuple(factor / each for factor, each in zip(factors, deviations, strict=True))
-    shift = tuple(-mean / each for mean, each in zip(means, deviations, strict=True))
-    resample = config.get("resample", _BILINEAR if style == "gemma3" else _LANCZOS)
-    if resample not in range(6):
-        config.refuse("resample", "Pillow's filters are numbered from 0 to 5")
-    side = tower.tile_size
-    if style == "gemma3":
-        config.require("do_pan_and_scan", False)
-        if config.get("size") not in (None, {"height": side, "width": side}):
-            config.refuse("size", f"the encoder takes {side} by {side} pixels")
-        return Preparation(style, resample, scale, shift)
-    if config.get("max_image_size") not in (None, {"longest_edge": side}):
-        config.refuse("max_image_size", f"the encoder takes a longest_edge of {side}")
-    match config.get("size", {"longest_edge": 4 * side}):
-        case {"longest_edge": int(edge)} if edge > 0:
-            longest = edge if config.flag("do_resize", True) else None
-            split = config.flag("do_image_splitting", True)
-            return Preparation(style, resample, scale, shift, longest, split)
-    config.refuse("size", "its longest_edge must be a whole number above 0")
+def _decoder_changes(config: HfConfig, style: Style, text: DecoderSpec) -> dict[str, Any]:
+    if style != "gemma4":
+        return {"both_ways": tuple(range(text.num_layers))} if style == "gemma3" else {}
+    own = config.nested("text_config") if config.has("text_config") else config
+    own = own.with_defaults(num_hidden_layers=text.num_layers, sliding_window=512)
+    changes: dict[str, Any] = {"read_as": _token(own, "pad_token_id", 0, text)}
+    if own.get("use_bidirectional_attention") == "vision":  # The last layer never slides.
+        slides = local_layers(own, 6)[:-1]
+        changes["both_ways"] = tuple(index for index, local in enumerate(slides) if local)
+    return changes
+
+
+def _token(config: HfConfig, key: str, usual: int, text: DecoderSpec) -> int:
+    if (token := config.count(key, usual, least=0)) >= text.vocab_size:
+        config.refuse(key, f"the vocabulary has {text.vocab_size:,} tokens")
+    return token

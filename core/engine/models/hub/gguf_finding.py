@@ -1,14 +1,21 @@
 """Finding a GGUF file by a name such as owner/model:Q4_K_M."""
 
+import logging
 import re
 from collections import Counter
 from collections.abc import Iterable
 from contextlib import suppress
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 from engine.models.checkpoint.gguf_files.checkpoint import SPLIT, GgufCheckpoint
+from engine.models.checkpoint.gguf_files.mmproj import folders_of, ranked
 from engine.models.checkpoint.gguf_files.preview import GgufPreview
 from engine.models.families.gguf import GGUF_FAMILIES
+from engine.models.families.gguf.towers import PROJECTORS
+from engine.models.families.vision import image_limit
 from engine.models.hub.downloading import download, download_small_files
 from engine.models.registry import model_spec
 from engine.plugin import Config, EngineError
@@ -19,7 +26,18 @@ _NO_MODEL = re.compile(r"mmproj|^mtp-|^imatrix", re.IGNORECASE)
 
 
 def at_path(path: Path, config: Config) -> GgufCheckpoint:
-    return GgufCheckpoint(path, config, families=GGUF_FAMILIES)
+    return GgufCheckpoint(path, config, **_kinds(path, config))
+
+
+def _kinds(path: Path, config: Config) -> dict[str, Any]:
+    """The fields of the checkpoint that is at this path."""
+    if not image_limit(config):
+        return {"families": GGUF_FAMILIES}
+    named = None
+    if name := (config.mmproj or "").strip():
+        places = [Path(name).expanduser(), *(folder / name for folder in folders_of(path))]
+        named = next((each for each in places if each.exists()), places[0])
+    return {"families": GGUF_FAMILIES, "projectors": PROJECTORS, "mmproj": named}
 
 
 def in_folder(folder: Path, tag: str, config: Config) -> GgufCheckpoint:
@@ -37,7 +55,7 @@ def on_hub(
 ) -> GgufCheckpoint:
     """The network is used only if the files are not on disk, or for the `latest`. Without
     `weights`, only their headers are then read."""
-    from huggingface_hub import hf_hub_url, list_repo_files
+    from huggingface_hub import list_repo_files
 
     cached, revision = None if latest else _cached(repo, tag, config), config.revision
     if cached and not _has_prefix(cached.folder.name, tag):
@@ -54,13 +72,44 @@ def on_hub(
     files = [file.as_posix() for file in first.weight_files()]
     if absent := sorted(set(files) - set(listed)):
         raise EngineError(f"{repo} lacks {absent[0]}, a part of that model. Use another tag.")
-    if weights:
-        return at_path(Path(download(repo, files, revision)[0]), config)
+    preview, encoders = None, _encoders(listed, Path(files[0]), config)[:1]
+    if encoders or not weights:
+        preview = _preview(repo, files, encoders, config)
+    if preview and not weights:
+        model_spec(preview)  # Refuse an unsupported model.
+        return preview
+    # The encoder comes first, so that a model that is on disk has it.
+    encoders = encoders if preview and preview.mmproj_url else []
+    return at_path(Path(download(repo, [*encoders, *files], revision)[len(encoders)]), config)
+
+
+def _encoders(listed: list[str], model: Path, config: Config) -> list[str]:
+    """The repository's mmproj files that are wanted, the best first."""
+    if not image_limit(config):
+        return []
+    if not (name := (config.mmproj or "").strip()):
+        return [file.as_posix() for file in ranked(map(Path, listed), model)]
+    places = ((model.parent / name).as_posix(), name)
+    return [] if Path(name).expanduser().exists() else [each for each in places if each in listed]
+
+
+def _preview(repo: str, files: list[str], encoders: list[str], config: Config) -> GgufPreview:
+    from huggingface_hub import hf_hub_url
+
     # This notes the commit in the cache. Every repository has that one small file.
-    snapshot = download_small_files(repo, [".gitattributes"], revision)
-    urls = tuple(hf_hub_url(repo, file, revision=snapshot.name) for file in files)
-    preview = GgufPreview(snapshot / files[0], config, families=GGUF_FAMILIES, urls=urls)
-    model_spec(preview)  # Refuse an unsupported model.
+    small = download_small_files(repo, [".gitattributes"], config.revision)
+    path, url = small / files[0], partial(hf_hub_url, repo, revision=small.name)
+    preview = GgufPreview(path, config, **_kinds(path, config), urls=tuple(map(url, files)))
+    for encoder in encoders:
+        both = replace(preview, mmproj=small / encoder, mmproj_url=url(encoder))
+        try:
+            model_spec(both)
+            return both
+        except EngineError as error:  # Text needs no encoder.
+            if config.mmproj:
+                raise
+            model_spec(preview)
+            logging.getLogger("engine").warning("The model will read no images. %s", error)
     return preview
 
 
@@ -103,7 +152,7 @@ def _cached(repo: str, tag: str, config: Config) -> GgufCheckpoint | None:
             repo, revision=config.revision, allow_patterns=[], local_files_only=True
         )
         found = in_folder(Path(folder), tag, config)
-        if all(file.exists() for file in found.weight_files()):
+        if all(file.exists() for file in (*found.weight_files(), found.mmproj) if file):
             return found
     return None
 

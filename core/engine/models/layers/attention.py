@@ -34,8 +34,8 @@ class SelfAttention:
     """None: the same as `bias`."""
     norms: tuple[Norm | JointNorm | None, Norm | JointNorm | None, Norm | None] = (None, None, None)
     """Of each head's query, key and value, before they are rotated."""
-    temperature: tuple[int, float] | None = None
-    """(n, s): a query at position p is lengthened by 1 + s * log(1 + (p + 1) // n)."""
+    temperature: tuple[int, float, int] | None = None
+    """(n, s, k): a query at position p is lengthened by 1 + s * log(1 + (p + k) // n)."""
     shares_kv_of: int | None = None
     """The earlier layer whose keys and values it uses, if it has none of its own."""
     keys_as_values: bool = False
@@ -179,10 +179,10 @@ class SelfAttention:
             return None
         import torch
 
-        period, strength = self.temperature
+        period, strength, offset = self.temperature
 
         def make(positions: Tensor) -> Tensor:
-            return ((positions + 1) // period)[:, None].log1p() * strength + 1
+            return ((positions + offset) // period)[:, None].log1p() * strength + 1
 
         table = parts.by_position(self.temperature, 1, make)
 

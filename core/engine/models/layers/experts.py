@@ -5,7 +5,7 @@ Either way every worker sees every token, and their results are added up.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
 from typing import TYPE_CHECKING, Literal
@@ -84,9 +84,9 @@ class Experts:
     Apart, they are three: the gates have a tensor of their own."""
 
     def build(self, parts: Parts, hidden: int) -> Block:
-        return self._as_stored(parts.stored)._build(parts, hidden)
+        return self._as_stored(parts.stored, hidden)._build(parts, hidden)
 
-    def _as_stored(self, names: Container[str]) -> Experts:
+    def _as_stored(self, names: Mapping[str, object], hidden: int) -> Experts:
         """Quantisers take stacks apart, and transformers can save a model either way."""
         if (
             self.matrices == _STACKS
@@ -95,7 +95,10 @@ class Experts:
         ):
             return replace(self, matrices=_SEPARATE)
         if len(self.matrices) == 3 and f"{self.name}.gate_up_proj" in names:
-            return replace(self, matrices=_STACKS)
+            count, shapes = self.router.experts, [names.get(f"{self.name}.{m}") for m in _STACKS]
+            # As transformers 4 saved Qwen3-VL's.
+            turned = shapes == [(count, hidden, 2 * self.size), (count, self.size, hidden)]
+            return replace(self, matrices=_STACKS, layout="transposed" if turned else "plain")
         return self
 
     def _build(self, parts: Parts, hidden: int) -> Block:

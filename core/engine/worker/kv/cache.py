@@ -150,6 +150,7 @@ class KvCache:
         else:
             size = self._insisted
             addressing = Addressing(self._block_size, table, self._split, self._context, logit_rows)
+        addressing = replace(addressing, lookahead=spec.lookahead and not logit_rows)
         choice, attention = self._create(replace(self._typed(spec), block_size=size), layers)
         self.groups.append(LayerGroup(model, choice, attention, addressing, offset))
         return self.groups[-1]

@@ -16,6 +16,13 @@ from engine.models.checkpoint.gguf_files import sampling, vocabulary
 from engine.models.checkpoint.gguf_files.config import unread_rope_keys
 from engine.models.checkpoint.gguf_files.family import GgufFamily, family_of
 from engine.models.checkpoint.gguf_files.header import Header, read_header
+from engine.models.checkpoint.gguf_files.mmproj import (
+    Mmproj,
+    Projector,
+    beside,
+    choose,
+    read_mmproj,
+)
 from engine.models.formats.source import Source, damaged
 from engine.plugin import EngineError
 
@@ -31,6 +38,10 @@ class GgufCheckpoint(Checkpoint):
 
     families: Mapping[str, GgufFamily] = field(default_factory=dict)
     """The architectures that it may have."""
+    projectors: Mapping[str, Projector] = field(default_factory=dict)
+    """The kinds of mmproj file that it may have. Empty: it is to read text alone."""
+    mmproj: Path | None = None
+    """The one to use. None: any that lies beside it and fits."""
 
     def reopened(self) -> Checkpoint:
         fresh = replace(self)
@@ -42,6 +53,9 @@ class GgufCheckpoint(Checkpoint):
             )
         return fresh
 
+    def encoder_files(self) -> list[Path]:
+        return [self.encoder.path] if self.encoder else []
+
     def weight_files(self) -> list[Path]:
         name = self.folder.name
         if not (split := SPLIT.search(name)) or not int(split[1]):
@@ -52,7 +66,28 @@ class GgufCheckpoint(Checkpoint):
     @cached_property
     def hf_config(self) -> dict[str, Any]:
         with self._interpreting():
-            return family_of(self._header, self.families).hf_config(self._header)
+            config = family_of(self._header, self.families).hf_config(self._header)
+        return config | (self.encoder.config if self.encoder else {})
+
+    @property
+    def encoder(self) -> Mmproj | None:
+        return self._found_encoder[0]
+
+    @cached_property
+    def _found_encoder(self) -> tuple[Mmproj | None, str | None]:
+        """Or else why none of the files beside it is one."""
+
+        def read(path: Path) -> Mmproj:
+            return read_mmproj(path, self._mmproj_header(path), self._header, self.projectors)
+
+        if self.mmproj:
+            return read(self.mmproj), None
+        kinds = (kind.architectures for kind in self.projectors.values())
+        paths = beside(self.folder) if any(self._header.architecture in k for k in kinds) else []
+        return choose(paths, read, self._header.metadata.get("general.name"))
+
+    def _mmproj_header(self, path: Path) -> Header:
+        return read_header(path)
 
     def read_json(self, name: str) -> dict[str, Any]:
         metadata = self._header.metadata
@@ -63,6 +98,8 @@ class GgufCheckpoint(Checkpoint):
                 return dict(json.loads(self.tokenizer().to_str()))
         if name == "generation_config.json":
             return sampling.generation_config(metadata)
+        if name == "preprocessor_config.json" and self.encoder:
+            return self.encoder.processor
         return self.hf_config if name == "config.json" else {}
 
     @cached_property
@@ -74,6 +111,9 @@ class GgufCheckpoint(Checkpoint):
         notes = {"sampling": sampling.describe(self._header.metadata)}
         if unread := unread_rope_keys(self._header, self.hf_config):
             notes["RoPE"] = f"the file's {', '.join(unread)} has no effect, as in llama.cpp"
+        encoder, refusal = self._found_encoder
+        if encoder or refusal:
+            notes["images"] = f"encoded by {encoder.path}" if encoder else f"none. {refusal}"
         return notes
 
     def tokenizer(self) -> Tokenizer:
@@ -93,7 +133,8 @@ class GgufCheckpoint(Checkpoint):
     @cached_property
     def _sources(self) -> dict[str, Source]:
         with self._interpreting():
-            return family_of(self._header, self.families).sources(self._header, self.hf_config)
+            own = family_of(self._header, self.families).sources(self._header, self.hf_config)
+        return own | (self.encoder.sources if self.encoder else {})
 
     @cached_property
     def _header(self) -> Header:

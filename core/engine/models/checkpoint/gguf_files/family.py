@@ -42,9 +42,7 @@ class GgufFamily:
 
     def hf_config(self, header: Header) -> dict[str, Any]:
         """The config.json that the file was made from, as far as it matters."""
-        for name, entry in header.entries.items():
-            if not (entry.format.unpack or entry.format.name in _PLAIN_TYPES):
-                raise unsupported(f"{name} as {entry.format.name}", "a Q4_K_M or Q8_0 file")
+        check_formats(header)
         config = shared_config(header)
         # An embedder is a model without its head.
         name = self.architecture
@@ -76,6 +74,12 @@ class GgufFamily:
         if left:
             raise unsupported(f"the tensor {min(left)}")
         return found
+
+
+def check_formats(header: Header) -> None:
+    for name, entry in header.entries.items():
+        if not (entry.format.unpack or entry.format.name in _PLAIN_TYPES):
+            raise unsupported(f"{name} as {entry.format.name}", "a Q4_K_M or Q8_0 file")
 
 
 def family_of(header: Header, families: Mapping[str, GgufFamily]) -> GgufFamily:

@@ -6,7 +6,12 @@ from pathlib import Path
 
 from engine.models.checkpoint.gguf_files.checkpoint import GgufCheckpoint
 from engine.models.checkpoint.gguf_files.config import ROPE_TENSORS
-from engine.models.checkpoint.gguf_files.header import Header, IncompleteHeaderError, parse_header
+from engine.models.checkpoint.gguf_files.header import (
+    Header,
+    IncompleteHeaderError,
+    parse_header,
+    read_header,
+)
 from engine.models.formats.source import damaged
 
 
@@ -16,6 +21,12 @@ class GgufPreview(GgufCheckpoint):
 
     urls: tuple[str, ...] = ()
     """Of each of its files."""
+    mmproj_url: str | None = None
+    """Of `mmproj`, if that is on the hub too."""
+
+    def _mmproj_header(self, path: Path) -> Header:
+        on_hub = self.mmproj_url and path == self.mmproj
+        return _fetch_header(path, str(self.mmproj_url)) if on_hub else read_header(path)
 
     def _read_headers(self) -> list[Header]:
         headers = map(_fetch_header, self.weight_files(), self.urls)

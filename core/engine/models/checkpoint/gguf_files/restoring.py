@@ -108,6 +108,28 @@ def picked(rows: np.ndarray, *sources: Source) -> Source:
     return _reordered(lambda: rows, (len(rows), *shapes.pop()), *sources)
 
 
+def scalar(_: Settings, source: Source) -> Source:
+    return _computed(lambda value: value, (), source)
+
+
+def frames(_: Settings, *each: Source) -> Source:
+    """A convolution over time too, from its kernel for each frame."""
+
+    def join(*kernels: Tensor) -> Tensor:
+        import torch
+
+        return torch.stack(kernels, dim=2)
+
+    outputs, channels, *size = _shape(each[0])
+    return _computed(join, (outputs, channels, len(each), *size), *each)
+
+
+def by_pixel(_: Settings, source: Source) -> Source:
+    """A matrix whose inputs are a patch's pixels, from the convolution that was made of it."""
+    outputs, *inputs = _shape(source)
+    return _computed(lambda each: each.permute(0, 2, 3, 1), (outputs, math.prod(inputs)), source)
+
+
 def _joined(first: Source, second: Source, run: int) -> Source:
     """`run` rows of each in turn."""
     *stack, outputs, inputs = shape = _shape(first)

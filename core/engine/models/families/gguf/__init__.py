@@ -11,13 +11,17 @@ from engine.models.families.gguf import (
     gpt,
     hybrids,
     llama,
+    multimodal,
     qwen3_5,
     routed,
 )
 
 GGUF_FAMILIES = {
     name: family
-    for module in (llama, qwen3_5, gpt, gemma, deepseek, deepseek_v4, routed, hybrids, bert)
+    for module in (
+        *(llama, multimodal, qwen3_5, gpt, gemma),
+        *(deepseek, deepseek_v4, routed, hybrids, bert),
+    )
     for name, family in module.FAMILIES.items()
 }
 """By `general.architecture`."""

@@ -35,7 +35,7 @@ def _phi3(config: Json, header: Header) -> Json:
     return {"original_max_position_embeddings": trained, "sliding_window": window}
 
 
-def _qwen3_moe(config: Json, header: Header) -> Json:
+def qwen3_moe(config: Json, header: Header) -> Json:
     layers = range(config["num_hidden_layers"])
     dense = [i for i in layers if f"blk.{i}.ffn_up.weight" in header.entries]
     return {"norm_topk_prob": True, "mlp_only_layers": dense}
@@ -89,5 +89,5 @@ FAMILIES = {
     "phi3": GgufFamily("Phi3ForCausalLM", "phi3", _PHI3, _phi3),
     "qwen2": GgufFamily("Qwen2ForCausalLM", "qwen2", LLAMA_TENSORS),
     "qwen3": GgufFamily("Qwen3ForCausalLM", "qwen3", LLAMA_TENSORS, _qwen3, _RERANKER_ENDS),
-    "qwen3moe": GgufFamily("Qwen3MoeForCausalLM", "qwen3_moe", MIXTURE_TENSORS, _qwen3_moe),
+    "qwen3moe": GgufFamily("Qwen3MoeForCausalLM", "qwen3_moe", MIXTURE_TENSORS, qwen3_moe),
 }
