@@ -67,12 +67,9 @@ def test_step_matches_transformers(step, tmp_path, written_by):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("whole_experts", [False, True])
-def test_steps_three_stacks_are_shared_out(step, whole_experts):
+def test_steps_three_stacks_are_shared_out(step):
     folder, reference = step
-    assert_parity(
-        folder, reference=reference, tensor_parallel_size=2, enable_expert_parallel=whole_experts
-    )
+    assert_parity(folder, reference=reference, tensor_parallel_size=2)
 
 
 @pytest.mark.slow

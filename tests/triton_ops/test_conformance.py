@@ -52,6 +52,8 @@ def test_a_tiny_model_scores_as_transformers_does(tiny_llama):
         "deepseek_v32",
         "deepseek_v4",
         "granitemoehybrid",
+        "nemotron_h",
+        "mimo_v2_flash",
     ],
 )
 def test_other_kinds_of_layer_generate_as_transformers_does(tmp_path, family):
