@@ -2,6 +2,8 @@ import os
 
 # Triton reads this once, when torch or transformers first imports it.
 os.environ.setdefault("TRITON_INTERPRET", "1")
+# No test finds another's prompts, or leaves its own in the user's cache, unless it asks to.
+os.environ["ENGINE_DISK_CACHE"] = "false"
 
 import pytest
 from hypothesis import settings

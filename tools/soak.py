@@ -6,6 +6,7 @@ import json
 import random
 import statistics
 import sys
+import tempfile
 import time
 from collections import Counter
 from contextlib import suppress
@@ -176,7 +177,10 @@ def main() -> int:
     options, flags = parser.parse_known_args()  # The rest go to `engine serve`.
     limits = ["--max-num-seqs", options.batch, "--max-queued-requests", 8 * options.batch]
     limits += ["--max-model-len", 1024, "--kv-cache-memory-bytes", "48M"]
-    with serve(options.model, *limits, *flags) as server:
+    with (
+        tempfile.TemporaryDirectory() as cache,
+        serve(options.model, *limits, *flags, env={"ENGINE_CACHE_DIR": cache}) as server,
+    ):
         soak = Soak(server, max(options.seconds, 4))
         asyncio.run(soak.run(10 * options.batch))
         verdicts = soak.verdicts()

@@ -1,6 +1,7 @@
 """The flags, settings and result files that the benchmarks share."""
 
 import argparse
+import os
 import signal
 import sys
 from collections.abc import Callable, Mapping, Sequence
@@ -120,6 +121,7 @@ def save(
 
 def run_main(main: Callable[[], None]) -> None:
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that the servers are ended.
+    os.environ["ENGINE_DISK_CACHE"] = "false"  # No run finds an earlier one's prompts.
     try:
         main()
     except KeyboardInterrupt:

@@ -68,6 +68,6 @@ def launch_engine(
         json.dump(dict(settings), file, default=str, ensure_ascii=False)  # JSON is YAML.
         file.flush()
         serve = [sys.executable, "-P", "-m", "engine", "serve", "--config", file.name]
-        env = {"ENGINE_API_KEY": "", **(environment or {})}
+        env = {"ENGINE_API_KEY": "", "ENGINE_DISK_CACHE": "false", **(environment or {})}
         with launch(lambda port: [*serve, f"--host={HOST}", f"--port={port}"], env) as up:
             yield up

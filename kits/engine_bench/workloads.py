@@ -50,7 +50,9 @@ class Requests:
         return asdict(self.workload) | {"dataset_name": self.kind, "seed": self.seed}
 
     def engine_config(self, config: Config) -> Config:
-        """Replies to random prompts repeat themselves, so those get speculation only if asked."""
+        """Replies to random prompts repeat themselves, so those get speculation only if asked.
+        So it is with the disk cache, which would find an earlier run's prompts."""
+        config = replace(config, disk_cache=bool(config.disk_cache))
         if self._file or config.speculative_config is not None:
             return config
         return replace(config, speculative_config={"method": "none"})

@@ -14,6 +14,7 @@ import numpy as np
 from engine.discovery.speculative import SpeculativeConfig
 from engine.plugin import Capacity, Limits, Retention, StepOutput
 from engine.scheduler import Sampling, Scheduler, Sequence
+from engine.scheduler.disk_tier import Disk
 
 VOCABULARY = 6
 FULL, RECURRENT = Retention(), Retention(recurrent=True)
@@ -64,6 +65,10 @@ def make_scheduler(
     prefix_caching=True,
     state_caching="align",
     speculation=None,
+    disk=None,
+    forced=True,
+    bytes_per_hour=2**50,
+    block_bytes=0,
     **capacity,
 ):
     limits = Limits(
@@ -74,7 +79,8 @@ def make_scheduler(
         mixed_batches=mixed,
         whole_prompts=whole_prompts,
     )
-    worker = FakeWorker(Capacity(limits, block_size, num_blocks, 0, 0, in_flight, {}, **capacity))
+    sizes = block_size, num_blocks, 2**30, block_bytes, in_flight
+    worker = FakeWorker(Capacity(limits, *sizes, {}, disk_cache=bool(disk), **capacity), disk)
     speculation = speculation and SpeculativeConfig.parse(speculation)
     worker.scheduler = Scheduler(
         worker.capacity,
@@ -83,6 +89,7 @@ def make_scheduler(
         submit_early=worker.submit_early,
         state_caching=state_caching,
         speculation=speculation,
+        disk=disk and Disk(worker.transfer, bytes_per_hour, forced),
         clock=lambda: worker.seconds,
     )
     return worker.scheduler, worker
@@ -103,8 +110,8 @@ def run(scheduler, prompts, salt="", **sampling):
 class FakeWorker:
     """A plan runs only when its result is read: as late as a device might run it."""
 
-    def __init__(self, capacity):
-        self.capacity = capacity
+    def __init__(self, capacity, disk=None):
+        self.capacity, self.disk = capacity, disk
         self.scheduler = None
         self.plans = []
         self.most_in_flight = 0
@@ -116,6 +123,7 @@ class FakeWorker:
 
     def restart(self):
         self._queue = deque()
+        self._outputs = deque()  # Of the queued plans that a transfer has waited for.
         self._pages, self._host = {}, {}  # Block: its table, and {(draft, offset): text}.
         self._previous = []
         self._early = None
@@ -156,8 +164,17 @@ class FakeWorker:
                     written = {blocks[p // self.capacity.block_size] for p in span}
                     assert not written & self.scheduler.pool._key_of.keys(), "a cached state"
 
+    def transfer(self, transfers):
+        assert self._early is None, "a wrapper may not have passed that step on"
+        self._outputs.extend(map(self._run, list(self._queue)[len(self._outputs) :]))
+        self._copy(transfers)
+        return self.disk.transfer(transfers, self._pages)
+
     def result(self):
         plan = self._queue.popleft()
+        return self._outputs.popleft() if self._outputs else self._run(plan)
+
+    def _run(self, plan):
         if self.dies(plan):
             raise WorkerDiedError
         self.reads += 1

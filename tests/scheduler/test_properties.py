@@ -12,6 +12,7 @@ from engine.plugin import Retention
 from engine.plugin.plan import SHORT_ROPE, most_blocks
 from engine.scheduler import ImageSpan, Sampling, Sequence, snapshots
 from engine.scheduler.sampling import mix
+from tests.scheduler.fake_disk import FakeDisk
 from tests.scheduler.fake_worker import (
     FULL,
     RECURRENT,
@@ -184,7 +185,7 @@ def serve(scheduler, worker, traffic, random):
         oldest = next(chain(decoding, scheduler.running, scheduler._batch.waiting), None)
         state = oldest and (oldest, oldest.computed, len(oldest.tokens))
         idle_steps = idle_steps + (not pressed) if state and state == progress else 0
-        assert idle_steps <= 5, "the oldest sequence is not advancing"
+        assert idle_steps <= (40 if worker.disk else 5), "the oldest sequence is not advancing"
         progress = state
         if clock > 45 and not scheduler.busy:
             break
@@ -224,10 +225,14 @@ def check(request, switch):
 def test_no_sequence_is_harmed_or_starved_and_no_block_leaks(tables, seeds, monkeypatch):
     monkeypatch.setattr(snapshots, "_REPLY_OPENING", 2)
     monkeypatch.setattr(snapshots, "_LEAST_GAIN", 1)
-    seen = Counter()
+    seen, disks = Counter(), {}
     for seed in seeds:
         random = Random(f"{tables} {seed}")
         machine = random_machine(random, TABLES[tables])
+        if machine["prefix_caching"] and machine["state_caching"] != "none" and seed % 2:
+            # It outlives the scheduler, as it does a server. A draft model's KV is in its pages.
+            model = machine["block_size"], machine["speculation"] == SPECULATIONS[-1]
+            machine["disk"] = disks.setdefault(model, FakeDisk(late=0.2, damaged=0.1))
         scheduler, worker = make_scheduler(max_model_len=CONTEXT, **machine)
         traffic = [random_request(random) for _ in range(random.randint(5, 9))]
         for request in traffic:

@@ -40,6 +40,7 @@ class Session:
         path = [*map(str, [ROOT, *paths]), *filter(None, [os.environ.get("PYTHONPATH")])]
         (scratch / "tmp").mkdir()
         self._environment = os.environ | {
+            "ENGINE_DISK_CACHE": "false",
             "PYTHONPATH": os.pathsep.join(path),
             "HF_HUB_OFFLINE": "1",
             "TMPDIR": str(scratch / "tmp"),  # A stage that is killed cannot tidy up.

@@ -1,7 +1,9 @@
 """`engine cache`."""
 
 import json
+from collections.abc import Callable
 from datetime import UTC, datetime
+from pathlib import Path
 from typing import Any
 
 from engine.cli.flags import JsonFlag
@@ -9,14 +11,19 @@ from engine.cli.signals import uninterrupted
 from engine.cli.terminal import columns, printable
 from engine.graph.compile import store
 from engine.plugin import EngineError
+from engine.worker.kv import disk_folder
 
 
 def list_entries(as_json: JsonFlag = False) -> None:
-    """List the entries under ENGINE_CACHE_DIR, and check each one. --json adds their factors."""
-    folder = store.cache_folder()
+    """List the compiled code and the prefixes under ENGINE_CACHE_DIR. --json adds their factors."""
+    folder, root = store.cache_folder(), disk_folder.prefixes_folder()
     found = [_describe(entry) for entry in store.entries(folder)]
+    prefixes = [_describe_prefixes(entry) for entry in disk_folder.entries(root)]
     if as_json:
-        print(json.dumps({"version": 1, "folder": str(folder), "entries": found}, indent=2))
+        listed = {"version": 1, "folder": str(folder), "entries": found}
+        print(
+            json.dumps(listed | {"prefixes": {"folder": str(root), "entries": prefixes}}, indent=2)
+        )
         return
     rows = [["Entry", "Model", "Compiler", "Size", "Built"]]
     for each in found:
@@ -25,14 +32,25 @@ def list_entries(as_json: JsonFlag = False) -> None:
         size = f"{each['size_bytes'] / 2**20:.1f} MiB"
         rows.append([each["name"], model, compiler, size, state])
     print(printable(f"{folder}\n{columns(rows)}" if found else f"{folder} has no entries."))
+    rows = [["Entry", "Model", "Pages", "Size", "Used"]]
+    for each in prefixes:
+        size = f"{each['size_bytes'] / 2**20:.1f} MiB"
+        rows.append([each["name"], each["model"], f"{each['pages']:,}", size, each["used"] or ""])
+    if prefixes:
+        print(printable(f"\n{root}\n{columns(rows)}"))
 
 
 def clear() -> None:
-    """Remove every entry. Servers that are running or starting are not affected."""
-    folder = store.cache_folder()
+    """Remove all compiled code and prefixes. Servers that are running or starting go on."""
+    _clear(store.cache_folder(), store.clear)
+    if disk_folder.entries(root := disk_folder.prefixes_folder()):
+        _clear(root, disk_folder.clear)
+
+
+def _clear(folder: Path, remove: Callable[[Path], int]) -> None:
     try:
         with uninterrupted():
-            count = store.clear(folder)
+            count = remove(folder)
     except OSError as error:
         raise EngineError(
             f"{folder} cannot be cleared: {error.strerror}. Check that you may write to it."
@@ -51,8 +69,23 @@ def _describe(entry: store.CacheEntry) -> dict[str, Any]:
     try:
         found["factors"] = entry.factors()
         found["size_bytes"] = len(entry.read())
-        built = datetime.fromtimestamp(entry.folder.stat().st_mtime, UTC)
-        found["built"] = built.isoformat(timespec="seconds")
+        found["built"] = _time(entry.folder.stat().st_mtime)
     except (store.DamagedError, OSError) as error:
         found["fault"] = str(error)
     return found
+
+
+def _describe_prefixes(entry: disk_folder.Entry) -> dict[str, Any]:
+    facts, pages = entry.facts(), list(entry.pages())
+    return {
+        "name": entry.folder.name,
+        "model": str(facts.get("model", "")),
+        "factors": facts.get("factors", {}),
+        "pages": len(pages),
+        "size_bytes": sum(page.size for page in pages),
+        "used": _time(max(pages).used) if pages else None,
+    }
+
+
+def _time(seconds: float) -> str:
+    return datetime.fromtimestamp(seconds, UTC).isoformat(timespec="seconds")

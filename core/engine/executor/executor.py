@@ -6,7 +6,7 @@ import threading
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, reduce
 from typing import TYPE_CHECKING, Any
 
 from engine.discovery import Plugins, Selection
@@ -22,6 +22,8 @@ from engine.plugin import (
     Platform,
     StepOutput,
     StepPlan,
+    StoreState,
+    Transfers,
     Worker,
     hookimpl,
 )
@@ -95,6 +97,10 @@ class Executor(ABC):
     @abstractmethod
     def call(self, method: str, *arguments: object) -> list[Any]:
         """Run a method of every `Worker`, once the steps in flight are done."""
+
+    def transfer(self, transfers: Transfers) -> StoreState:
+        """What all of the workers have done."""
+        return reduce(StoreState.__and__, self.call("transfer", transfers))
 
     @abstractmethod
     def check(self) -> None:

@@ -257,6 +257,7 @@ def _common_capacity(capacities: Sequence[Capacity]) -> Capacity:
         steps_in_flight=min(each.steps_in_flight for each in capacities),
         kept_edits=min(each.kept_edits for each in capacities),
         batch_invariant=all(each.batch_invariant for each in capacities),
+        disk_cache=all(each.disk_cache for each in capacities),
         weight_bytes=sum(each.weight_bytes for each in capacities),
         block_bytes=sum(each.block_bytes for each in capacities),
     )

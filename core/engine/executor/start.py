@@ -6,6 +6,7 @@ from dataclasses import replace
 from importlib.util import find_spec
 
 from engine.discovery import Plugins, load_plugins
+from engine.discovery.settings import Setting
 from engine.executor.checkpoints import find_checkpoints
 from engine.executor.device_choice import place, select
 from engine.executor.executor import Executor, LocalExecutor, ResolvedModel
@@ -15,6 +16,8 @@ from engine.executor.revisions import pinned
 from engine.models.hub.finding import locate_checkpoint
 from engine.models.lora.peft_files import find_adapters
 from engine.plugin import Config, EngineError
+
+DISK_CACHE_VARIABLE = "ENGINE_DISK_CACHE"
 
 
 def resolve_model(config: Config, plugins: Plugins | None = None) -> ResolvedModel:
@@ -34,13 +37,29 @@ def resolve_model(config: Config, plugins: Plugins | None = None) -> ResolvedMod
             "the model holds every expert."
         )
     plugins = plugins or load_plugins()
-    selection, config = select(plugins, config)
+    selection, config = select(plugins, _settle_disk_cache(config))
     checkpoints, adapters = find_checkpoints(config, locate_checkpoint), find_adapters(config)
     config = pinned(config, checkpoints, adapters)
     model = ResolvedModel(config, plugins, selection, checkpoints, adapters)
     if model.awaits_download and not config.skip_tokenizer_init:
         checkpoints[0].tokenizer()
     return model
+
+
+def _settle_disk_cache(config: Config) -> Config:
+    if config.disk_cache and not config.enable_prefix_caching:
+        raise EngineError(
+            "--disk-cache stores the prefix cache, which --no-enable-prefix-caching turns off. "
+            "Leave one of them out."
+        )
+    given = os.environ.get(DISK_CACHE_VARIABLE, "").strip()
+    if config.disk_cache is not None or not given:
+        return config
+    try:
+        wanted = Setting("disk_cache", bool, None, "", {}).parse(given)
+    except EngineError:
+        raise EngineError(f"{DISK_CACHE_VARIABLE} is {given!r}. Set it to true or false.") from None
+    return replace(config, disk_cache=wanted)
 
 
 def start_executors(model: ResolvedModel) -> list[Executor]:

@@ -38,6 +38,7 @@ from engine.plugin.plan import (
 )
 from engine.plugin.platform import Detection, DeviceInfo, Placement, Platform, Status
 from engine.plugin.profile import Peaks, Span
+from engine.plugin.store import Page, StoreState, Transfers
 from engine.plugin.weights import Blocks, Minifloats, Quantized, Weight, join_pieces
 from engine.plugin.worker import Pending, Worker, WorkerWrapper
 
@@ -115,6 +116,7 @@ __all__ = [
     "Minifloats",
     "ModelFamily",
     "Ops",
+    "Page",
     "Pass",
     "Peaks",
     "Pending",
@@ -131,8 +133,10 @@ __all__ = [
     "Step",
     "StepOutput",
     "StepPlan",
+    "StoreState",
     "SubBatch",
     "TokenMasks",
+    "Transfers",
     "TuningFile",
     "Unary",
     "Value",

@@ -112,6 +112,18 @@ class Config:
         affects_code=False,
         ge=0,
     )
+    disk_cache: bool | None = setting(
+        None,
+        help="Keep the prefix cache on disk too, under ENGINE_CACHE_DIR. Default: where restoring "
+        "is faster than computing.",
+        affects_code=False,
+    )
+    disk_cache_bytes: int = setting(
+        16 << 30, help="The most that all models' prefixes take on disk.", affects_code=False, ge=1
+    )
+    disk_cache_hourly_bytes: int = setting(
+        16 << 30, help="The most that is written there in any hour.", affects_code=False, ge=1
+    )
     tensor_parallel_size: int = setting(1, help="Workers that share out each layer.", ge=1)
     enable_expert_parallel: bool = setting(
         False, help="Give each tensor-parallel worker whole experts, and not a slice of every one."

@@ -77,6 +77,8 @@ class Capacity:
     """How many entries each list of `KeptEdits` holds. 0: the worker keeps none."""
     batch_invariant: bool = False
     """True if a token's logits are the same bits in any step."""
+    disk_cache: bool = False
+    """True if `Worker.transfer` reaches a store."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -7,6 +7,7 @@ from typing import Generic, Protocol, TypeVar
 from engine.plugin.errors import EngineError
 from engine.plugin.plan import Capacity, StepOutput, StepPlan
 from engine.plugin.profile import Span
+from engine.plugin.store import StoreState, Transfers
 
 T_co = TypeVar("T_co", covariant=True)
 
@@ -45,6 +46,12 @@ class Worker(ABC):
         """Start the model on a plan whose edits and masks must wait for the tokens of the step in
         flight. The next `submit` is of this plan, with those filled in, unless `sleep` or `close`
         comes first. By default all the work is left to that call, and the device waits for it."""
+
+    def transfer(self, transfers: Transfers) -> StoreState:
+        """Move pages to and from the disk, between steps and without waiting for it. Core's worker
+        does so on any device, through `Attention.read_blocks` and `write_blocks`. By default
+        nothing is found or stored."""
+        return StoreState(found=dict.fromkeys(transfers.searches, frozenset()), refusing=True)
 
     def sleep(self, level: int) -> None:
         """Give back the KV cache's memory, whose contents are lost. Level 1 also moves the weights
@@ -100,6 +107,9 @@ class WorkerWrapper(Worker):
                 "overrides `submit` alone. Override `submit_early` too.",
                 kind.__name__,
             )
+
+    def transfer(self, transfers: Transfers) -> StoreState:
+        return self.worker.transfer(transfers)
 
     def sleep(self, level: int) -> None:
         self.worker.sleep(level)

@@ -3,7 +3,7 @@
 import logging
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import fields
 from typing import Any
 
@@ -19,6 +19,7 @@ from engine.runtime.turns import Turns
 from engine.scheduler import FinishReason, Scheduler, Sequence
 
 _CHECK_INTERVAL = 1.0  # Seconds between looks at idle workers.
+_SAVE_SECONDS = 2.0  # That closing or sleep waits for the disk cache.
 
 
 class Loop(Mailbox):
@@ -43,12 +44,13 @@ class Loop(Mailbox):
             try:
                 if not self._busy:
                     self._turns.leave()
-                self._read_mail(0 if self._busy else _CHECK_INTERVAL)
+                self._read_mail(0 if self._busy else self.scheduler.idle_wait(_CHECK_INTERVAL))
                 if self._busy:
                     self._turns.take()
                     self._publish(self.scheduler.step())  # Schedule, submit, update.
                 elif self.ready:
                     self._executor.check()
+                    self.scheduler.idle()
             except WorkerLostError as lost:
                 if not self.stopped:
                     self._recover(lost)
@@ -109,10 +111,16 @@ class Loop(Mailbox):
         return []
 
     def _close(self) -> None:
-        self._executor.close()
+        try:
+            if self._cause is None:
+                with suppress(WorkerLostError):
+                    self.scheduler.flush(_SAVE_SECONDS)
+        finally:
+            self._executor.close()
 
     def _sleep(self, level: int) -> None:
         try:
+            self.scheduler.flush(_SAVE_SECONDS)
             self._executor.call("sleep", level)
         except WorkerLostError as lost:
             logging.getLogger("engine").warning("%s New workers will start on waking.", lost)

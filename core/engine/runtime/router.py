@@ -99,7 +99,8 @@ def start_loops(
     first, *_ = executors = start_executors(model)
     try:
         schedulers = [
-            Scheduler.from_config(e.config, e.capacity, e.submit, e.submit_early) for e in executors
+            Scheduler.from_config(e.config, e.capacity, e.submit, e.submit_early, e.transfer)
+            for e in executors
         ]
         longest = min(scheduler.max_model_len for scheduler in schedulers)
         report = StartReport(first.capacity, first.block_bytes, longest, first.notes)

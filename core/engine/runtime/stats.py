@@ -43,6 +43,9 @@ class EngineStats:
     saved_blocks: int
     """KV blocks copied to the host's tier."""
     restored_blocks: int
+    disk_saved_blocks: int = 0
+    """KV blocks handed to the disk cache."""
+    disk_restored_blocks: int = 0
     worker_restarts: int
     """How many times lost workers have been replaced."""
     finished: dict[str, int]

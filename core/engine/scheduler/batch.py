@@ -4,6 +4,7 @@ import time
 from collections.abc import Collection, Iterator
 
 from engine.scheduler.counts import Counts
+from engine.scheduler.disk_tier import DiskTier
 from engine.scheduler.kv_manager import KvManager
 from engine.scheduler.queue import WaitingQueue
 from engine.scheduler.sequence import FinishReason, Sequence
@@ -13,8 +14,11 @@ class RunningBatch:
     """The youngest sequence is preempted first, unless one request has more than its share of the
     batch: then that request's youngest is. So the oldest is never preempted."""
 
-    def __init__(self, kv: KvManager, max_tokens: int, counts: Counts) -> None:
+    def __init__(
+        self, kv: KvManager, max_tokens: int, counts: Counts, disk: DiskTier | None
+    ) -> None:
         self._kv = kv
+        self._disk = disk
         self._max_tokens = max_tokens
         self._counts = counts
         self.awaiting_masks: set[Sequence] = set()  # They sit out steps, and are not admitted.
@@ -36,6 +40,10 @@ class RunningBatch:
             self._refused = None
         else:
             self._free(seq)
+        if self._disk:
+            self._disk.forget(seq)
+            if reason != "error":
+                self._disk.save(seq)
 
     def reset(self, alone: Collection[Sequence]) -> None:
         """Queue everything again, without freeing blocks: the pool is about to be cleared."""
@@ -121,9 +129,13 @@ class RunningBatch:
             return False
         if refused and refused[0] is seq and kv.pool.free <= refused[1]:
             return False
+        if self._disk and self._disk.holds_back(seq, self.prefilling):
+            return False
         if not kv.admit(seq, self.prefilling):
             self._refused = seq, kv.pool.free
             return False
+        if self._disk:
+            self._disk.forget(seq)
         if seq.cached_tokens is None:
             seq.cached_tokens, seq.admitted_at = seq.computed, time.monotonic()
             self._counts.cached_tokens += seq.computed

@@ -15,3 +15,5 @@ class Counts:
     accepted_tokens: int = 0
     saved_blocks: int = 0
     restored_blocks: int = 0
+    disk_saved_blocks: int = 0
+    disk_restored_blocks: int = 0

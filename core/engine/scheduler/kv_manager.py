@@ -99,6 +99,12 @@ class KvManager:
         pool, host = self.pool, self._host or ()
         return ((i, k) for i, k in self._keys(seq, length) if k not in pool and k not in host)
 
+    def touch(self, seq: Sequence, length: int) -> None:
+        """Make the blocks that the pool has of a prefix the last to be evicted."""
+        found = (self.pool.find(key) for _, key in self._keys(seq, length))
+        self.pool.share(blocks := [block for block in found if block is not None])
+        self.pool.release(reversed(blocks))
+
     def will_serve(self, ahead: Sequence, seq: Sequence, cached: int) -> bool:
         """Whether a prompt under way is about to cache the block after `seq`'s cached prefix."""
         size = self._size
@@ -209,6 +215,9 @@ class KvManager:
                     self._put(seq, table, last, seq.blocks[table].pop(have - 1))
             for index in self._fresh(kind, have, last + 1):
                 self._put(seq, table, index, self.pool.allocate())
+            if self._takes_snapshots and self._capacity.disk_cache and not kind.recurrent:
+                # Or a snapshot on disk would hold, past its end, the KV of another's prompt.
+                self._copies.add(seq, -1, seq.blocks[table][last])
         seq.room = (last + 1) * self._size
 
     def _snapshot(self, seq: Sequence) -> bool:

@@ -6,10 +6,11 @@ from collections.abc import Callable, Collection
 from typing import Self
 
 from engine.discovery.speculative import SpeculativeConfig
-from engine.plugin import Capacity, Config, EngineError, StepOutput
+from engine.plugin import Capacity, Config, EngineError, StepOutput, StoreState, Transfers
 from engine.scheduler.batch import RunningBatch
 from engine.scheduler.block_pool import BlockPool
 from engine.scheduler.counts import Counts
+from engine.scheduler.disk_tier import Disk, DiskTier
 from engine.scheduler.kv_manager import KvManager, StateCaching
 from engine.scheduler.refusal import refusal
 from engine.scheduler.results import update_sequences
@@ -17,7 +18,7 @@ from engine.scheduler.sequence import FinishReason, Sequence
 from engine.scheduler.speculation import Speculator, choose_speculation
 from engine.scheduler.step import ScheduledStep, Submit, SubmitEarly
 
-_MASK_POLL_SECONDS = 0.001
+_POLL_SECONDS = 0.001  # While nothing can run until a mask or the disk is ready.
 
 
 class Scheduler:
@@ -33,6 +34,7 @@ class Scheduler:
         submit_early: SubmitEarly = lambda plan: None,
         state_caching: StateCaching = "align",
         speculation: SpeculativeConfig | None = None,
+        disk: Disk | None = None,
         clock: Callable[[], float] = time.perf_counter,
     ) -> None:
         self._limits = limits = capacity.limits
@@ -52,15 +54,23 @@ class Scheduler:
         self.max_model_len = kv.max_length
         if limits.whole_prompts:
             self.max_model_len = min(kv.max_length, limits.max_tokens)
-        self._batch = RunningBatch(kv, limits.max_tokens, self.counts)
+        self._clock = clock
+        self._disk = DiskTier(disk, capacity, kv, self.counts, clock) if disk else None
+        self._batch = RunningBatch(kv, limits.max_tokens, self.counts, self._disk)
         self._prefill_turn = True
         self._shorter_turn = False
         self._steps: deque[ScheduledStep] = deque()  # In flight.
 
     @classmethod
     def from_config(
-        cls, config: Config, capacity: Capacity, submit: Submit, submit_early: SubmitEarly
+        cls,
+        config: Config,
+        capacity: Capacity,
+        submit: Submit,
+        submit_early: SubmitEarly,
+        transfer: Callable[[Transfers], StoreState],
     ) -> Self:
+        disk = Disk(transfer, config.disk_cache_hourly_bytes, forced=bool(config.disk_cache))
         return cls(
             capacity,
             submit,
@@ -68,6 +78,7 @@ class Scheduler:
             submit_early=submit_early,
             state_caching=config.mamba_cache_mode,
             speculation=choose_speculation(config, capacity)[0],
+            disk=disk if capacity.disk_cache else None,
         )
 
     @property
@@ -110,6 +121,8 @@ class Scheduler:
             seq.finish_reason = "length"
         else:
             self._batch.waiting.append(seq)
+            if self._disk:
+                self._disk.look_up(seq)
 
     def finish(self, seq: Sequence, reason: FinishReason = "abort") -> None:
         """End a sequence now. What steps in flight produce for it is dropped."""
@@ -121,6 +134,28 @@ class Scheduler:
         self._batch.reset(alone)
         self._steps.clear()
         self._kv.clear()
+        if self._disk:
+            self._disk.clear()
+            for seq in self._batch.waiting:
+                self._disk.look_up(seq)
+
+    def idle_wait(self, most: float) -> float:
+        """While it is not `busy`: the seconds until `idle` should be called."""
+        return min(self._disk.idle_wait(), most) if self._disk else most
+
+    def idle(self) -> None:
+        """Go on saving to disk."""
+        if self._disk:
+            self._disk.exchange(busy=False)
+
+    def flush(self, seconds: float) -> None:
+        """Before the workers lose their KV: save what can be saved to disk in so long."""
+        if self._disk:
+            for step in [step for step in self._steps if step.partial_plan]:
+                self._complete(step)
+            for seq in self.running:
+                self._disk.save(seq)
+            self._disk.flush(seconds)
 
     def step(self) -> list[Sequence]:
         """Keep the worker fed and wait for one step. Returns the sequences that gained tokens,
@@ -130,16 +165,20 @@ class Scheduler:
             return failed
         if steps and steps[0].partial_plan:
             self._complete(steps[0])
+        if self._disk:
+            self._disk.exchange(busy=True)
         while len(steps) < (1 if batch.alone else self._depth) and (step := self._schedule()).seqs:
             self._submit_step(step)
         if steps:
             return self._update(steps[0].pending.result())
-        if batch.awaiting_masks:
-            time.sleep(_MASK_POLL_SECONDS)
+        if batch.awaiting_masks or (self._disk and self._disk.awaited):
+            time.sleep(_POLL_SECONDS)
         return []
 
     def _submit_step(self, step: ScheduledStep) -> None:
         self._steps.append(step)
+        if self._disk:
+            step.began = self._clock()
         if self._draft_model:
             self._draft_model.follow(step)
         if step.early:
@@ -153,6 +192,8 @@ class Scheduler:
         """Hand the oldest step's output to its sequences."""
         batch, step, drawn = self._batch, self._steps.popleft(), output.token_ids.tolist()
         self.counts.steps += 1
+        if self._disk:
+            self._disk.observe(step.began, len(step.token_ids) * step.prefills)
         if self._speculator:
             self._speculator.verify(step, drawn)
         changed = update_sequences(batch, step, output, drawn)

@@ -27,6 +27,8 @@ class ScheduledStep:
     """The sequences of one step. `owners` and `targets` say what its logit rows mean."""
 
     pending: Pending[StepOutput]
+    began: float
+    """When it was submitted. Only the disk tier needs that."""
 
     def __init__(self, kept_edits: int) -> None:
         """`kept_edits` is `Capacity.kept_edits`."""

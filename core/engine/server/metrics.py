@@ -94,6 +94,8 @@ def _of_model(model: ServedModel) -> Iterator[Metric]:
         ("spec_decode_num_accepted_tokens", "Proposed tokens kept.", stats.accepted_tokens),
         ("kv_offload_saved_blocks", "KV blocks copied to the host.", stats.saved_blocks),
         ("kv_offload_restored_blocks", "KV blocks copied back.", stats.restored_blocks),
+        ("disk_cache_saved_blocks", "KV blocks sent to disk.", stats.disk_saved_blocks),
+        ("disk_cache_restored_blocks", "KV blocks read back.", stats.disk_restored_blocks),
         ("worker_restarts", "Times that workers were replaced.", stats.worker_restarts),
     ):
         yield CounterMetricFamily(f"engine_{name}", help, value)

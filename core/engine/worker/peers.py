@@ -39,6 +39,13 @@ class Rendezvous:
     least: Callable[[int], int] = int
     """Waits for every worker that is starting to give a number, and returns the least."""
 
+    def gather(self, topic: str, value: str) -> list[str]:
+        """Waits for what each worker of its copy has to say on a topic."""
+        if self.store is None:
+            return [value]
+        self.store.set(f"{topic}/{self.rank}", value)
+        return [self.store.get(f"{topic}/{rank}").decode() for rank in range(len(self.hosts))]
+
 
 class Peers:
     """Every worker makes it at the same time, before any has loaded its weights. Its groups last

@@ -5,6 +5,7 @@ import logging
 import time
 import weakref
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -22,8 +23,12 @@ from engine.plugin import (
     Span,
     StepOutput,
     StepPlan,
+    StoreState,
+    Transfers,
     Worker,
 )
+from engine.worker.kv.disk import DiskPages
+from engine.worker.kv.disk_setup import DiskSetup
 from engine.worker.kv.offload import HostBlocks
 from engine.worker.loader import Loader
 from engine.worker.peers import Rendezvous
@@ -54,6 +59,8 @@ class ModelWorker(Worker):
         self._setup: Setup | None = None
         self._runners: list[Runner] = []  # The model's, and then its draft model's.
         self._host: HostBlocks | None = None
+        self._disk_setup = DiskSetup(config, checkpoints, placement, self._rendezvous)
+        self._disk: DiskPages | None = None
         self._restore_weights: Callable[[], None] | None = None  # While they are on the host.
         self._early: tuple[StepPlan, Mapping[Output, torch.Tensor]] | None = None
         self._steps: list[Span] | None = None  # While it profiles.
@@ -62,9 +69,11 @@ class ModelWorker(Worker):
     def start(self) -> Capacity:
         self._device = self._open()
         self._loader = self._make_loader(self._device)
-        setup = self._setup = self._loader.load()
+        setup = self._setup = self._load(self._loader)
         self._start_runners(self._loader, setup)
-        return self._loader.capacity(setup, self._host.size if self._host else 0)
+        capacity = self._loader.capacity(setup, self._host.size if self._host else 0)
+        notes = {**capacity.notes, **self._disk_setup.notes}
+        return replace(capacity, notes=notes, disk_cache=self._disk is not None)
 
     def submit(self, plan: StepPlan) -> Pending[StepOutput]:
         start = time.monotonic_ns()
@@ -81,10 +90,15 @@ class ModelWorker(Worker):
         if self._steps is not None:
             self._steps.append(_span(_kind(plan), start))
 
+    def transfer(self, transfers: Transfers) -> StoreState:
+        self._copy_blocks(transfers)
+        return self._disk.transfer(transfers) if self._disk else super().transfer(transfers)
+
     def sleep(self, level: int) -> None:
         assert self._device is not None
         if self._early:  # The device may still be using what is about to be freed.
             self.submit(self._early[0]).result()
+        self._close_disk()
         self._runners, self._host = [], None
         if level == 1 and self._setup:
             self._setup.cache.allocate(1)
@@ -104,7 +118,7 @@ class ModelWorker(Worker):
         if self._restore_weights:
             self._restore_weights()
             self._restore_weights = None
-        self._setup = self._setup or self._loader.load()
+        self._setup = self._setup or self._load(self._loader)
         self._start_runners(self._loader, self._setup)
 
     def start_profile(self) -> None:
@@ -116,6 +130,7 @@ class ModelWorker(Worker):
         return [] if steps is None else steps + self._stop_profile()
 
     def close(self) -> None:
+        self._close_disk()
         held = _watch_memory(self._setup) if self._setup else []
         device, self._device, self._setup, self._runners = self._device, None, None, []
         self._host = self._loader = self._early = self._restore_weights = None
@@ -127,17 +142,31 @@ class ModelWorker(Worker):
     def _forward(self, plan: StepPlan) -> Mapping[Output, torch.Tensor]:
         if not self._runners:
             raise RuntimeError("The worker is not running.")
+        self._copy_blocks(plan)
+        return self._runners[plan.draft].forward(plan)
+
+    def _copy_blocks(self, plan: StepPlan | Transfers) -> None:
         if self._host is not None:
             self._host.copy(plan)
         if plan.copies is not None:
             assert self._setup is not None
             self._setup.cache.copy(plan.copies)
-        return self._runners[plan.draft].forward(plan)
+
+    def _load(self, loader: Loader) -> Setup:
+        with self._disk_setup.loading():
+            return loader.load()
 
     def _start_runners(self, loader: Loader, setup: Setup) -> None:
         self._runners = loader.runners(setup)
         if self._config.swap_space:
             self._host = HostBlocks(setup.cache, self._config.swap_space, self._rendezvous)
+        assert self._device is not None
+        self._disk = self._disk_setup.open(setup, self._device)
+
+    def _close_disk(self) -> None:
+        disk, self._disk = self._disk, None
+        if disk is not None:
+            disk.close()
 
 
 def _kind(plan: StepPlan) -> str:

@@ -43,7 +43,7 @@ def factors_of(config: Config, part: ModelPart, compiler: Compiler, device: str)
         "torch": f"{torch.__version__} {torch.version.git_version}",
         "torch matmul precision": torch.backends.fp32_precision,  # type: ignore[attr-defined]
         **{f"plugin.{dist.name}": dist.version for dist in plugins},
-        **{f"source.{name}": _digest(sys.modules.get(name)) for name in packages},
+        **{f"source.{name}": source_digest(sys.modules.get(name)) for name in packages},
     }
 
 
@@ -67,12 +67,13 @@ def _packages(modules: Iterable[str]) -> Iterator[str]:
 
 
 @cache  # A file that changes later is not what this process runs.
-def _digest(module: ModuleType | None) -> str:
+def source_digest(module: ModuleType | None, patterns: tuple[str, ...] = ("*.py",)) -> str:
     digest, started = hashlib.sha256(), psutil.Process().create_time()
     files = {
         str(file.relative_to(folder)): file
         for folder in getattr(module, "__path__", ())
-        for file in Path(folder).rglob("*.py")
+        for pattern in patterns
+        for file in Path(folder).rglob(pattern)
     }
     if not files and (single := getattr(module, "__file__", None)):
         files = {"": Path(single)}

@@ -162,8 +162,12 @@ class KvCache:
         return replace(spec, kv_dtype="fp8" if fp8 else spec.dtype, block_size=config.block_size)
 
     def _create(self, spec: AttentionSpec, layers: int) -> tuple[AttentionChoice, Attention]:
-        spec = replace(spec, shared_pages=self._shared, block_copies=self._config.swap_space > 0)
-        choice, spec = self._choose(spec), replace(spec, num_layers=layers)
+        config = self._config
+        copies = config.swap_space > 0 or bool(config.disk_cache)
+        choice = self._choose(spec := replace(spec, shared_pages=self._shared, block_copies=copies))
+        # Unless it was asked for, the disk cache rules out no backend.
+        copies |= config.disk_cache is None and "block_copies" in choice.backend.features
+        spec = replace(spec, num_layers=layers, block_copies=copies)
         return choice, choice.backend.create(spec, self._device)
 
     def _aligned(self, size: int) -> int:

@@ -7,7 +7,7 @@ import torch
 from numpy import ndarray
 from torch import Tensor
 
-from engine.plugin import Attention, EngineError, StepPlan, host_resources
+from engine.plugin import Attention, EngineError, StepPlan, Transfers, host_resources
 from engine.plugin.sizes import size
 from engine.worker.kv.cache import KvCache
 from engine.worker.peers import Rendezvous
@@ -39,7 +39,7 @@ class HostBlocks:
                 f"The host cannot set aside {gibibytes:g} GiB. Lower --swap-space."
             ) from error
 
-    def copy(self, plan: StepPlan) -> None:
+    def copy(self, plan: StepPlan | Transfers) -> None:
         """Make a plan's copies. They precede its step."""
         if plan.saves is not None:
             for attention, blocks, store, places in self._parts(plan.saves):
