@@ -30,11 +30,18 @@ _PROMPT = 4096
 _SETTLE_SECONDS = 3  # From the reply to the kill.
 _TURNS, _TURN_PROMPT, _TURN_REPLY = 3, 320, 96
 _HYBRID = {  # Qwen3.5-4B's widths, with 8 of its 32 layers.
-    **{"hidden_size": 2560, "intermediate_size": 9216, "num_hidden_layers": 8},
-    **{"num_attention_heads": 16, "num_key_value_heads": 4, "head_dim": 256},
-    **{"linear_num_key_heads": 16, "linear_num_value_heads": 32},
-    **{"linear_key_head_dim": 128, "linear_value_head_dim": 128},
-    **{"vocab_size": shapes.VOCABULARY, "tie_word_embeddings": True},
+    "hidden_size": 2560,
+    "intermediate_size": 9216,
+    "num_hidden_layers": 8,
+    "num_attention_heads": 16,
+    "num_key_value_heads": 4,
+    "head_dim": 256,
+    "linear_num_key_heads": 16,
+    "linear_num_value_heads": 32,
+    "linear_key_head_dim": 128,
+    "linear_value_head_dim": 128,
+    "vocab_size": shapes.VOCABULARY,
+    "tie_word_embeddings": True,
 }
 
 Serve = Callable[..., AbstractContextManager[Server]]

@@ -92,4 +92,6 @@ def test_random_prompts_get_speculation_only_if_it_is_asked_for(tmp_path):
     random, real = Requests(Workload(), 0), Requests(Workload(dataset_path=file), 0)
     default, asked = Config("m"), Config("m", speculative_config={"method": "ngram"})
     assert random.engine_config(default).speculative_config == {"method": "none"}
-    assert (random.engine_config(asked), real.engine_config(default)) == (asked, default)
+    asked = replace(asked, disk_cache=True)
+    assert random.engine_config(asked) == asked
+    assert real.engine_config(default) == replace(default, disk_cache=False)

@@ -45,7 +45,9 @@ def pages(root):
     "settings",
     [
         {},
-        pytest.param({"platform": "xla", "max_num_seqs": 1, "max_num_batched_tokens": 16}, marks=slow),
+        pytest.param(
+            {"platform": "xla", "max_num_seqs": 1, "max_num_batched_tokens": 16}, marks=slow
+        ),
         pytest.param({"tensor_parallel_size": 2}, marks=slow),
         pytest.param({"pipeline_parallel_size": 2, "loop_mode": "process"}, marks=slow),
     ],

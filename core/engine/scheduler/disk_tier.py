@@ -142,7 +142,7 @@ class DiskTier:
         self._counts.disk_saved_blocks += len(writes)
         self._counts.disk_restored_blocks += len(restores)
         transfers = Transfers(
-            **kv.take_copies(),
+            **(kv.take_copies() if writes or restores else {}),  # They may involve those blocks.
             writes=writes,
             restores=restores,
             searches=searches | saves.searches(begin=allowance > 0),
