@@ -32,7 +32,7 @@ def stamp_files(config: Config, checkpoints: Sequence[Checkpoint]) -> str:
     for checkpoint in checkpoints:
         folder = checkpoint.folder
         paths += [*folder.glob("*processor_config.json"), *folder.glob("*quant*.json")]
-        paths += checkpoint.weight_files()
+        paths += [*checkpoint.weight_files(), *checkpoint.encoder_files()]
     stamps = []
     for path in paths:
         with suppress(OSError):
