@@ -15,7 +15,7 @@ from engine import EngineError, RequestError, SamplingParams
 from engine_cpu.device import CpuDevice
 from tests.support.families import save_tiny, tiny_llm
 from tests.support.hub import local_hub
-from tests.support.tier import save_shrunken
+from tests.support.tier import make_checks_impossible, save_shrunken
 
 BLOCK = 2 * 2 * 2 * 32 * 32 * 4  # Of `tiny_llama`: 32 tokens.
 
@@ -102,7 +102,7 @@ def test_each_way_to_make_a_request_fit_the_cache_does(tiny_llama):
 def test_the_flags_that_a_refused_model_names_serve_it(tmp_path, monkeypatch, verified, model_impl):
     folder, settings = save_shrunken("olmo2", tmp_path), {"model_impl": model_impl}
     if not verified:
-        monkeypatch.setattr("engine.models.transformers_tier.VERIFIED", ())
+        make_checks_impossible(monkeypatch, tmp_path)
     if not verified or model_impl == "native":
         error = failure(folder, **settings)
         settings |= flags_in(error)

@@ -18,15 +18,16 @@ from pathlib import Path
 
 import torch
 
+from docs.models_page import SURVEY
 from engine import EngineError
 from engine.executor.inspection import describe_setup
 from engine.models.hf_config import read_json
-from engine.models.registry import architecture, is_native
+from engine.models.registry import architecture
 from engine.models.transformers_tier import tiny
+from engine.models.transformers_tier.refusal import summary
 from engine.plugin import Config
 from tests.support.families import assert_parity
 
-RESULT = Path(__file__).parent.parent / "docs" / "model_configs.json"
 _CONFIG, _QUANTIZATION = "_config.json", "_hf_quant_config.json"
 
 
@@ -37,7 +38,7 @@ def main() -> int:
     parser.add_argument("--least", type=float, default=0.9, help="The share that must be accepted.")
     parser.add_argument("--keep", type=Path, help="A folder in which to leave the tiny models.")
     parser.add_argument("--trace", action="store_true", help="Show where a failure happened.")
-    parser.add_argument("--save", action="store_true", help=f"Write {RESULT.name}.")
+    parser.add_argument("--save", action="store_true", help=f"Write {SURVEY.name}.")
     arguments = parser.parse_args()
     paths = sorted(arguments.folder.glob(arguments.only + _CONFIG))
     if not (paths := [path for path in paths if not path.name.endswith(_QUANTIZATION)]):
@@ -57,7 +58,7 @@ def main() -> int:
     )
     if arguments.save:
         result = {"version": 1, "transformers": version("transformers"), "configs": rows}
-        RESULT.write_text(json.dumps(result, indent=1) + "\n")
+        SURVEY.write_text(json.dumps(result, indent=1) + "\n")
     return bool(failed) or accepted < arguments.least * len(built)
 
 
@@ -82,8 +83,7 @@ class Survey:
             "parity": None,
         }
         try:
-            describe_setup(Config(str(folder), platform="cpu"))
-            row["tier"] = "native" if is_native(values) else "transformers"
+            row["tier"] = describe_setup(Config(str(folder), platform="cpu")).tier
         except EngineError as error:
             row["refusal"] = str(error).replace(str(folder), "MODEL")
         if not (row["refusal"] or row["not_built"]):
@@ -100,7 +100,7 @@ class Survey:
             reference = tiny.save_tiny(values, folder)
             assert_parity(folder, reference=reference, kv_cache_memory_bytes=128 << 20)
 
-        return self._failure(run) or "passes"
+        return f"fails: {why}" if (why := self._failure(run)) else "passes"
 
     def _failure(self, function, *arguments) -> str | None:
         try:
@@ -108,7 +108,7 @@ class Survey:
         except Exception as error:
             if self._trace:
                 traceback.print_exc()
-            return f"{type(error).__name__}: {' '.join(str(error).split()):.300}"
+            return summary(error)
         return None
 
 

@@ -102,8 +102,12 @@ def find_capacity(config: Config) -> Capacity:
 def measure_limit(config: Config, capacity: Capacity | None = None) -> Limit:
     """Opens the device in this process, and loads the model unless its capacity is given."""
     capacity = capacity or find_capacity(config)
-    spec = model_spec(find_checkpoint(config))
-    costs = model_costs(spec, capacity.weight_bytes, capacity.block_bytes // capacity.block_size)
+    return limit_for(config, capacity.weight_bytes, capacity.block_bytes // capacity.block_size)
+
+
+def limit_for(config: Config, weight_bytes: int, kv_bytes: int) -> Limit:
+    """Opens the device in this process, and reads no weights."""
+    costs = model_costs(model_spec(find_checkpoint(config, weights=False)), weight_bytes, kv_bytes)
     bits = 16 * costs.step_bytes / costs.output_ops  # For each weight that is multiplied.
     if config.quantization is None and bits < 12:  # It is stored quantised.
         config = replace(config, quantization="int4" if bits < 7 else "int8")

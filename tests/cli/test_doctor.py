@@ -5,8 +5,10 @@ import shutil
 import pytest
 
 from engine.cli import main
+from engine.plugin import Peaks
 from tests.support.packages import run_engine
 from tests.support.template_kinds import KINDS
+from tests.support.tier import save_shrunken
 
 
 def doctor(*arguments, **environment):
@@ -84,6 +86,27 @@ def test_a_model_is_examined_without_its_weights(weightless, capfd):
     assert (model["dtype"], model["fits"], model["max_model_len"]) == ("bfloat16", True, 1024)
     assert [layers["kind"] for layers in model["attention"]] == ["standard"]
     assert "linear" in model["native_ops"] + model["reference_ops"]
+    assert (model["tier"], model["untraced"]) == ("native", None)
+
+
+def test_the_speed_follows_from_the_shape_and_the_peaks(weightless, capfd, monkeypatch):
+    monkeypatch.setattr("engine_bench.limit.measure_peaks", lambda _: Peaks(1e9, 1e11))
+    monkeypatch.setattr("engine.cli.doctor_speed._MEASURING_BYTES", 0)
+    with pytest.raises(SystemExit, match="0"):
+        main(["doctor", str(weightless), "--platform", "cpu", "--dtype", "float32"])
+    # A reply reads 170,112 weights. A prompt multiplies by a layer's 70,656, and 6,144 more.
+    assert "about 1,000 tokens a second for one reply, 290,000 for" in capfd.readouterr().out
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("kind", "words"), [("olmo2", "traced into"), ("phimoe", "slower: model.layers.0.mlp")]
+)
+def test_it_says_whether_transformers_code_is_traced(tmp_path, capfd, kind, words):
+    (save_shrunken(kind, tmp_path) / "model.safetensors").unlink()
+    with pytest.raises(SystemExit, match="0"):
+        main(["doctor", str(tmp_path), "--platform", "cpu"])
+    assert words in capfd.readouterr().out
 
 
 def test_the_format_of_a_models_replies_is_shown(tiny_chat_llama, tmp_path, capfd):

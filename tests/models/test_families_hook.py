@@ -15,6 +15,7 @@ from engine.models.families import DECODERS
 from engine.models.families.gguf import GGUF_FAMILIES
 from tests.support.families import assert_parity, load_eagerly, save_random, save_tiny, tiny_llm
 from tests.support.gguf_files import write_gguf
+from tests.support.tier import make_checks_impossible
 
 MANUAL = Path(__file__).parents[2] / "docs/models.md"
 
@@ -86,7 +87,7 @@ def test_what_its_config_mapping_raises_is_reported(acme, change, message):
 
 def test_a_plugin_can_vouch_for_the_transformers_tier(tmp_path, install, monkeypatch):
     folder = save_random("olmo2", tmp_path / "model")
-    monkeypatch.setattr("engine.models.transformers_tier.VERIFIED", ())
+    make_checks_impossible(monkeypatch, tmp_path)
     with pytest.raises(EngineError, match="--allow-unverified-model"):
         tiny_llm(folder)
     install(returning('ModelFamily("Olmo2ForCausalLM")'))

@@ -11,7 +11,6 @@ from engine.models.builder.shard import Shard, Share
 from engine.models.checkpoint.checkpoint import Checkpoint
 from engine.models.registry import is_native, model_spec
 from engine.models.transformers_tier.model import _skeleton
-from engine.models.transformers_tier.verified import VERIFIED
 from engine.plugin import Config
 from tests.support.adapters import save_adapter
 from tests.support.families import (
@@ -22,9 +21,9 @@ from tests.support.families import (
     save_tiny,
     tiny_llm,
 )
-from tests.support.tier import save_shrunken
+from tests.support.tier import TESTED, UNTRACED, save_shrunken
 
-QUICK = ("GPTNeoXForCausalLM", "Qwen2MoeForCausalLM")
+QUICK = ("qwen2_moe",)
 
 
 def build(folder, context=1024, shard=None, **settings):
@@ -42,15 +41,20 @@ def change_config(folder, **changes):
 
 
 @pytest.mark.parametrize(
-    "name",
-    [pytest.param(name, marks=() if name in QUICK else pytest.mark.slow) for name in VERIFIED],
+    "kind", [pytest.param(kind, marks=() if kind in QUICK else pytest.mark.slow) for kind in TESTED]
 )
-def test_a_verified_architecture_matches_transformers(tmp_path, name):
-    folder = save_shrunken(VERIFIED[name], tmp_path)
-    assert Checkpoint(folder).hf_config["architectures"] == [name]
-    assert_parity(
-        folder, model_impl="transformers" if is_native({"architectures": [name]}) else "auto"
-    )
+def test_a_listed_architecture_matches_transformers_on_its_tier(tmp_path, kind):
+    folder = save_shrunken(kind, tmp_path)
+    native = is_native(Checkpoint(folder).hf_config)
+    model_impl = "transformers" if native else "auto"
+    expected = "python" if native or kind in UNTRACED else "traced"
+    assert build(folder, model_impl=model_impl).tier == expected
+    assert_parity(folder, model_impl=model_impl)
+
+
+@pytest.mark.parametrize("kind", ["gpt_neox", pytest.param("qwen2_moe", marks=pytest.mark.slow)])
+def test_one_that_could_be_traced_also_matches_from_python(tmp_path, kind):
+    assert_parity(save_shrunken(kind, tmp_path), model_impl="transformers")
 
 
 def test_a_window_that_only_the_mask_states_is_found_however_long_it_is(tmp_path):
@@ -71,13 +75,6 @@ def test_chunks_are_found_in_the_mask(tmp_path):
 
 def test_a_subclass_of_linear_is_packed_if_it_only_multiplies(tmp_path):
     assert len(build(save_shrunken("falcon", tmp_path)).linears) == 8
-
-
-def test_an_unverified_architecture_needs_the_flag(tmp_path):
-    folder = save_tiny("qwen3", tmp_path)
-    with pytest.raises(EngineError, match=r"'Qwen3ForCausalLM'.*--allow-unverified-model"):
-        build(folder)
-    assert len(build(folder, allow_unverified_model=True).caches) == 2
 
 
 @pytest.mark.parametrize(

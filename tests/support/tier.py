@@ -4,6 +4,17 @@ from dataclasses import fields
 
 from tests.support.families import TINY_FAMILIES, WINDOW, save_random, save_tiny
 
+TESTED = """
+afmoe apertus arcee biogpt bitnet codegen cohere cohere2 cohere2_moe ctrl cwm deepseek_v2 diffllama
+dots1 ernie4_5 ernie4_5_moe exaone4 exaone_moe falcon flex_olmo gemma gemma2 glm glm4 glm4_moe
+glm4_moe_lite gpt_bigcode gpt_neox gpt_oss gptj granite granitemoe granitemoeshared helium
+hunyuan_v1_dense hunyuan_v1_moe hy_v3 hyperclovax jais2 jetmoe llama mellum minicpm3 minimax_m2
+ministral ministral3 nanochat nemotron olmo olmo2 olmo3 olmoe opt persimmon phi phimoe qwen2_moe
+seed_oss solar_open stablelm starcoder2 vaultgemma youtu
+""".split()  # noqa: SIM905
+"""The model types that the parity test runs, and that docs/models.md lists."""
+UNTRACED = ("deepseek_v2", "gpt_oss", "jetmoe", "phimoe")
+
 # Each goes to the configs that have it.
 _SHRUNK = {
     "head_dim": 16,
@@ -62,3 +73,9 @@ def save_shrunken(model_type, folder, **config):
     if "kv_lora_rank" in known:
         settings["num_key_value_heads"] = 4
     return save_random(model_type, folder, **settings | _SPECIAL.get(model_type, {}) | config)
+
+
+def make_checks_impossible(monkeypatch, folder):
+    """No verdict is stored, and no model shrinks enough for one."""
+    monkeypatch.setenv("ENGINE_CACHE_DIR", str(folder / "cache"))
+    monkeypatch.setattr("engine.models.transformers_tier.check._MOST_PARAMETERS", 0)

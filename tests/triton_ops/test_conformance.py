@@ -11,6 +11,7 @@ from engine_conformance import check_platform
 from tests.support.families import assert_matches, load_eagerly, save_tiny, tiny_llm
 from tests.support.models import load_reference, reference_logprobs
 from tests.support.steps import score, start
+from tests.support.tier import save_shrunken
 
 
 @pytest.fixture(autouse=True)
@@ -30,6 +31,21 @@ def passed(**scope):
     report = check_platform("interpreted", quick=True, **scope)
     assert report.ok, report.to_text()
     return {(result.check, result.name) for result in report.results if result.status == "passed"}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("kind", "dtype", "atol"),
+    [("glm4", "float32", 1e-3), ("dots1", "float32", 1e-3), ("gemma", "bfloat16", 0.2)],
+)
+def test_a_traced_model_generates_as_transformers_does(tmp_path, kind, dtype, atol):
+    folder = save_shrunken(kind, tmp_path / kind)
+    settings = {"max_model_len": 32, "max_num_batched_tokens": 6, "max_num_seqs": 2}
+    params = SamplingParams(max_tokens=2, temperature=0, ignore_eos=True, logprobs=5)
+    with tiny_llm(folder, platform="interpreted", dtype=dtype, **settings) as llm:
+        assert "traced" in llm.notes["model code"]
+        (output,) = llm.generate([{"prompt_token_ids": list(range(5, 12))}], params)
+    assert_matches(output, load_eagerly(folder), atol)
 
 
 def test_a_tiny_model_scores_as_transformers_does(tiny_llama):

@@ -2,6 +2,7 @@ import pytest
 
 from engine import EngineError
 from tests.support.families import assert_parity, save_tiny, tiny_llm
+from tests.support.tier import save_shrunken
 
 FAMILIES = ["qwen2", "qwen3", "phi3", "smollm3", "gpt2", "mixtral"]
 
@@ -12,6 +13,11 @@ FAMILIES = ["qwen2", "qwen3", "phi3", "smollm3", "gpt2", "mixtral"]
 def test_a_family_with_plain_attention_matches_transformers(family, tmp_path):
     plain = {"use_sliding_window": False, "sliding_window": None} if family == "smollm3" else {}
     assert_parity(save_tiny(family, tmp_path, **plain), platform="xla", max_num_seqs=3)
+
+
+@pytest.mark.slow
+def test_a_traced_model_matches_transformers(tmp_path):
+    assert_parity(save_shrunken("glm4", tmp_path), platform="xla", max_num_seqs=3)
 
 
 def test_a_family_that_needs_more_is_refused_by_feature(tmp_path):

@@ -38,9 +38,10 @@ _HIDDEN = "[hidden]"
 def doctor(config: OptionalModel, plugins: Plugins, as_json: JsonFlag = False) -> None:
     """Explain what would run on this machine, and why.
 
-    With MODEL it also opens the device and reports the dtype, attention backend, kernels, memory
-    and the format of replies, without loading weights. The exit status is 1 if the engine would not
-    start. The report holds no secrets: paste it into a bug report.
+    With MODEL it also opens the device and reports whose code would run, the dtype, attention
+    backend, kernels, memory, likely speed and the format of replies, without loading weights. The
+    exit status is 1 if the engine would not start. The report holds no secrets: paste it into a
+    bug report.
     """
     with stdout_to_stderr():
         report = _without_secrets(_examine(config, plugins))
@@ -86,12 +87,20 @@ def _examine(config: Config, plugins: Plugins) -> dict[str, Any]:
         report["workers"] = _workers(selection, config)
         if config.model:
             from engine.cli.doctor_format import reply_format
+            from engine.cli.doctor_speed import expected_speed
             from engine.executor import describe_setup
 
-            setup = describe_setup(replace(config, platform=selection.platform.name), plugins)
-            report["model"] = {"name": config.model, **asdict(setup), "replies": None}
+            config = replace(config, platform=selection.platform.name)
+            setup = describe_setup(config, plugins)
+            report["model"] = {
+                "name": config.model,
+                **asdict(setup),
+                "replies": None,
+                "speed": None,
+            }
             report["error"] = report["model"].pop("shortfall")
             report["model"]["replies"] = reply_format(config)
+            report["model"]["speed"] = expected_speed(config, setup)
     except EngineError as error:
         report["error"] = str(error)
     except Exception as error:  # A device that fails to open is just what the report is for.

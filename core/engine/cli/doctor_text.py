@@ -83,6 +83,9 @@ def _detail(key: str, value: object) -> str:
 
 
 def _model(model: Report) -> Iterator[list[str]]:
+    from engine.models.builder.parts import describe_tier
+
+    yield ["code", describe_tier(model["tier"], model["untraced"])]
     yield ["dtype", model["dtype"]]
     yield ["weights", f"{model['weight_format']}, about {_size(model['weight_bytes'])}"]
     yield ["kernels", model["kernels"]]
@@ -96,12 +99,20 @@ def _model(model: Report) -> Iterator[list[str]]:
     token, context = model["kv_bytes_per_token"], model["max_model_len"]
     yield ["KV cache", f"{_size(token)} a token, {_size(token * context)} for {context:,} tokens"]
     yield ["fits", f"{'yes' if model['fits'] else 'no'}: {_size(model['free_bytes'])} is free"]
+    if speed := model["speed"]:
+        about = "at most" if model["tier"] == "python" else "about"
+        decode, prefill = (_roughly(speed[key]) for key in ("decode", "prefill"))
+        yield ["speed", f"{about} {decode} tokens a second for one reply, {prefill} for a prompt"]
     if replies := model["replies"]:
         yield ["reasoning", _one_line(replies["reasoning"] or "none")]
         yield ["content", _one_line(replies["content"] or "plain text")]
         count = "several" if replies["parallel_calls"] else "one"
         yield ["tool calls", f"{replies['tool_format']} format, {count} a turn"]
         yield ["", _one_line(replies["call"])]
+
+
+def _roughly(number: float) -> str:
+    return f"{float(f'{number:.2g}'):,.10g}"
 
 
 def _one_line(markup: str) -> str:

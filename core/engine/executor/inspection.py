@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 from engine.discovery import Plugins, load_plugins
 from engine.executor.checkpoints import find_checkpoints
 from engine.executor.device_choice import choose_device
+from engine.models.builder.parts import Tier
 from engine.models.builder.shard import Shard
 from engine.models.hub.finding import find_checkpoint
 from engine.models.registry import model_dtype
@@ -55,6 +56,9 @@ class SetupReport:
     free_bytes: int
     fits: bool
     shortfall: str | None
+    tier: Tier
+    untraced: str | None
+    """Why its tier is python."""
 
 
 def describe_setup(config: Config, plugins: Plugins | None = None) -> SetupReport:
@@ -91,6 +95,8 @@ def describe_setup(config: Config, plugins: Plugins | None = None) -> SetupRepor
             free_bytes=free,
             fits=reason is None,
             shortfall=reason,
+            tier=setup.models[0].parts.tier,
+            untraced=setup.models[0].parts.untraced,
         )
 
 

@@ -50,7 +50,7 @@ def _read_spec(checkpoint: Checkpoint) -> ModelSpec:
     if config.model_impl != "transformers" and is_native(values, added):
         return decoder_spec(values, added)
     allowed = config.allow_unverified_model or (family is not None and family.like is None)
-    return transformers_spec(name, values, allowed, ruled_out=config.model_impl == "native")
+    return transformers_spec(name, values, allowed, config.model_impl)
 
 
 def architecture(values: Mapping[str, Any]) -> str:

@@ -52,8 +52,8 @@ class TuningFile:
                 draft.unlink()
             if not self._warned:
                 logger.warning(
-                    "Timings cannot be stored in %s (%s), so the next start will measure again. "
-                    "Set ENGINE_CACHE_DIR to a writable folder with room.",
+                    "Measurements cannot be stored in %s (%s), so the next start will measure "
+                    "again. Set ENGINE_CACHE_DIR to a writable folder with room.",
                     draft.parent,
                     error.strerror,
                 )

@@ -88,13 +88,15 @@ class Config:
         None, help="Use this attention backend or fail (see `engine backends`)."
     )
     model_impl: Literal["auto", "native", "transformers"] = setting(
-        "auto", help="Whose model code runs. auto: engine's own, if it has the architecture."
+        "auto",
+        help="Whose model code runs. auto: engine's own, or else transformers', traced if "
+        "it can be. transformers: its code from Python, untraced.",
     )
     lora_modules: tuple[str, ...] = setting(
         (), help="A PEFT adapter to serve, as NAME=PATH. Requests choose one by their `model`."
     )
     allow_unverified_model: bool = setting(
-        False, help="Try transformers' code for an architecture that docs/models.md does not list."
+        False, help="Run transformers' code even if it cannot be checked on a tiny model first."
     )
     speculative_config: dict[str, Any] | None = setting(
         None,

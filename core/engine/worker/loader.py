@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 
+from engine.models.builder.parts import describe_tier
 from engine.models.builder.shard import Shard
 from engine.models.checkpoint.checkpoint import Checkpoint
 from engine.models.checkpoint.reader import random_tensors, stored_tensors
@@ -73,6 +74,8 @@ class Loader:
             if built.lora:
                 load_weights(built.lora.parts, built.lora.tensors(), setup.ops, formats)
         self._notes["weights"] = f"{size(setup.loaded_bytes())} of {forms[0]}" + " (random)" * dummy
+        if (served := setup.models[0].parts).tier != "native":
+            self._notes["model code"] = describe_tier(served.tier, served.untraced)
         return setup
 
     def runners(self, setup: Setup) -> list[Runner]:
@@ -104,8 +107,8 @@ class Loader:
         return runners
 
     def capacity(self, setup: Setup, host_blocks: int) -> Capacity:
-        # Compiled code and transformers' models bring kernels of their own.
-        native = not self._config.compile and all(built.spec.recordable for built in setup.models)
+        # Compiled code and models that run from Python bring kernels of their own.
+        native = not self._config.compile and all(built.recordable for built in setup.models)
         invariant = self._device.batch_invariant and self._peers.batch_invariant
         invariant &= all(group.choice.backend.batch_invariant for group in setup.cache.groups)
         return Capacity(
@@ -148,5 +151,5 @@ class Loader:
             runnable = runnable.fed_by(AxisPositions(device, tokens))
         runnable = self._peers.in_pipeline(setup, built, runnable)
         name = "backbone" if built is setup.models[0] else "draft"
-        recordable = built.spec.recordable
+        recordable = built.recordable
         return self._replays.choose(ops, name, runnable, setup.limits, recordable)

@@ -46,6 +46,11 @@ class BuiltModel:
     lora: Lora | None = None
 
     @property
+    def recordable(self) -> bool:
+        """Whether it is written in ops alone."""
+        return self.parts.tier != "python"
+
+    @property
     def weights(self) -> list[Parts]:
         return [self.parts, self.lora.parts] if self.lora else [self.parts]
 

@@ -31,7 +31,20 @@ Output = Literal["logits", "hidden", "last_hidden", "residual"]
 - residual: [tokens, hidden], the stream that a pipeline stage hands to the next.
 """
 
+Tier = Literal["native", "traced", "python"]
+"""
+- native: a family of engine's own.
+- traced: transformers' code, turned into ops.
+- python: transformers' code as it is. It alone cannot be recorded.
+"""
+
 _TABLE_ROWS = 1 << 14  # made at a time, since making them takes several times their own memory
+
+
+def describe_tier(tier: Tier, untraced: str | None) -> str:
+    if tier == "python":
+        return f"transformers', run from Python, which is slower: {untraced}"
+    return "engine's own" if tier == "native" else "transformers', traced into engine's ops"
 
 
 @dataclass(eq=False)
@@ -120,6 +133,9 @@ class Parts:
     """How many residual streams lie side by side in what a pipeline stage hands on."""
     rope_switch: int | None = None
     """As in `Capacity`. With one, the model also takes `ROPE_ROWS`."""
+    tier: Tier = "native"
+    untraced: str | None = None
+    """Why its tier is python."""
     tensor_peers: Slot[Communicator] = field(default_factory=Slot)
     context_peers: Slot[Communicator] = field(default_factory=Slot)
     _shared: dict[Hashable, Any] = field(default_factory=dict)

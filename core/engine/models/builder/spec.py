@@ -37,8 +37,6 @@ class ModelSpec(ABC):
     renames: tuple[tuple[str, str], ...] = ()
     """Arguments of `re.sub`, applied in order, from a stored tensor's name to the model's name for
     it. `tied` and `ignored` use the latter."""
-    recordable: bool = True
-    """Whether it is written in ops alone."""
 
     def tensors(self, checkpoint: Checkpoint) -> NamedTensors:
         """The checkpoint's, under this model's names for them."""

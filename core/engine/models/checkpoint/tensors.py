@@ -7,6 +7,12 @@ from functools import cached_property
 from engine.models.checkpoint.checkpoint import Checkpoint
 from engine.models.formats.source import Source, Storage, damaged
 
+TEXT_RENAMES = (
+    (r"^(model\.)?language_model\.lm_head\.", "lm_head."),
+    (r"^(model\.)?language_model\.(model\.)?", "model."),
+)
+"""From a multimodal checkpoint's names to those of its text model alone."""
+
 
 @dataclass(frozen=True)
 class NamedTensors:

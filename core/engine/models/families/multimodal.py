@@ -3,13 +3,10 @@
 from collections.abc import Callable
 from dataclasses import replace
 
+from engine.models.checkpoint.tensors import TEXT_RENAMES
 from engine.models.decoder.decoder import DecoderSpec
 from engine.models.hf_config import HfConfig
 
-_RENAMES = (
-    (r"^(model\.)?language_model\.lm_head\.", "lm_head."),
-    (r"^(model\.)?language_model\.(model\.)?", "model."),
-)
 _OTHER_TOWERS = (
     "vision_*",
     "visual",
@@ -28,6 +25,8 @@ def text_of(family: Callable[[HfConfig], DecoderSpec]) -> Callable[[HfConfig], D
         text = config.section("text_config") or config.values  # Qwen2-VL's files have one level.
         spec = family(HfConfig({**text, **inherited}))
         others = (f"{prefix}{tower}.*" for prefix in ("", "model.") for tower in _OTHER_TOWERS)
-        return replace(spec, renames=(*_RENAMES, *spec.renames), ignored=(*spec.ignored, *others))
+        return replace(
+            spec, renames=(*TEXT_RENAMES, *spec.renames), ignored=(*spec.ignored, *others)
+        )
 
     return text_only

@@ -93,8 +93,8 @@ def adopt(module: Any, parts: Parts, pieces: Mapping[str, list[Stored]]) -> None
             else:
                 make = _giving(tensor.clone())
             wide = name in part._buffers or f"{path}.{name}".endswith(float32)
-            constant = _Attribute(part, name, parts.layer, make, wide)
-            constant.size = size
+            constant = Attribute(part, name, parts.layer, make, wide)
+            constant.size, constant.pieces = size, own[name]
             parts.constants.append(constant)
             delattr(part, name)
             part.register_buffer(name, tensor)
@@ -112,8 +112,11 @@ def _pack_vocabulary(part: Any, parts: Parts, own: Mapping[str, list[Stored]], h
         part.__class__, part.packed = _embedding_class(part.__class__), matrix
 
 
-class _Attribute(Constant):
+class Attribute(Constant):
     """A constant that lives in a module."""
+
+    pieces: list[Stored]
+    """None of them, if no checkpoint holds it."""
 
     def __init__(
         self,

@@ -28,6 +28,9 @@ class Work(ABC):
     @abstractmethod
     def segment_linear(self, x: Tensor, matrix: Matrix, chosen: Tensor, outputs: int) -> Tensor: ...
 
+    def weighted_sum(self, x: Tensor, weights: Tensor) -> Tensor:
+        return (x * weights[..., None]).sum(1)
+
     @abstractmethod
     def attend(
         self, module: Any, q: Tensor, k: Tensor, v: Tensor, mask: Any, options: dict[str, Any]
@@ -112,7 +115,7 @@ class PackedExperts(nn.Module):
         outputs: Tensor = work.segment_linear(
             self._apply_gate(inner), down, top_k_index, x.shape[1]
         )
-        return (outputs * top_k_weights[..., None]).sum(1).to(x.dtype)
+        return work.weighted_sum(outputs, top_k_weights).to(x.dtype)  # type: ignore[no-any-return]
 
 
 def attention(

@@ -5,33 +5,42 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from copy import deepcopy
-from dataclasses import dataclass
+from copy import copy
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import CONFIG_MAPPING, MODEL_FOR_CAUSAL_LM_MAPPING
+from transformers import CONFIG_MAPPING, MODEL_FOR_CAUSAL_LM_MAPPING, activations
 
 from engine.models.builder.parts import Parts
 from engine.models.builder.rows import Rows
 from engine.models.builder.spec import Model, ModelSpec
 from engine.models.builder.state import LayerCache
 from engine.models.checkpoint.stored import Stored
+from engine.models.checkpoint.tensors import TEXT_RENAMES
 from engine.models.hf_config import HfConfig
 from engine.models.layers.kv_scales import add_scales
 from engine.models.layers.rope import ROPE_ROWS
 from engine.models.transformers_tier.adoption import adopt, stored_pieces
 from engine.models.transformers_tier.layers import Serving, forward
 from engine.models.transformers_tier.longrope import switch_by_sequence
-from engine.models.transformers_tier.refusal import RefusalError
+from engine.models.transformers_tier.refusal import RefusalError, summary
 from engine.models.transformers_tier.survey import UnservableError, survey
+from engine.models.transformers_tier.tiny import build_module, generating_class, read_config
+from engine.models.transformers_tier.trace.capture import capture
+from engine.models.transformers_tier.trace.graph import UntraceableError
+from engine.models.transformers_tier.trace.lowering import lower
 from engine.plugin import EngineError, Ops
 
-_OUR_BUSINESS = (
-    *("quantization_config", "dtype", "torch_dtype", "return_dict"),
-    *("output_attentions", "output_hidden_states", "output_router_logits"),
+_UNUSED = "other towers."
+_TEXT_RENAMES = (
+    (r"^(?!(model\.)?language_model\.|lm_head\.|model\.(layers|embed_tokens|norm)\.)", _UNUSED),
+    *TEXT_RENAMES,
 )
+_LISTS = (list, set, dict)
+_TANH_GELUS = (activations.NewGELUActivation, activations.FastGELUActivation, activations.GELUTanh)
 # Buffers that older versions of transformers saved.
 _OLD_BUFFERS = (
     "*inv_freq",
@@ -47,8 +56,10 @@ _OLD_BUFFERS = (
 class TransformersSpec(ModelSpec):
     architecture: str
     values: Mapping[str, Any]
-    """Those of config.json."""
+    """Those of config.json, or of the text model within it."""
     pieces: Mapping[str, list[Stored]]
+    untraced: str | None = None
+    """Why it is not to be traced."""
 
     def build(self, parts: Parts) -> Model:
         for name, share in (("tensor", parts.shard.tensor), ("pipeline", parts.shard.pipeline)):
@@ -57,17 +68,34 @@ class TransformersSpec(ModelSpec):
                     f"{self.architecture} runs on transformers' code, which engine cannot divide "
                     f"among workers. Leave out --{name}-parallel-size; --data-parallel-size works."
                 )
+        adopted, traced = _fork(parts), _fork(parts)
         with _refusals(self.architecture), torch.no_grad():
-            module = _skeleton(self.architecture, self.values)
+            module = _skeleton(self.values["model_type"], self.values)
             _compute_buffers(module)
-            adopt(module, parts, self.pieces)
-            switch_by_sequence(module, parts)
+            _spell_plainly(module)
+            adopt(module, adopted, self.pieces)
+            switch_by_sequence(module, adopted)
             calls = survey(module, self.vocab_size, parts.context)
-        caches, paths = [], {part: path for path, part in module.named_modules()}
-        for part, call in calls:
-            caches.append(parts.kv_cache(**call))
-            add_scales(parts, caches[-1], paths[part], range(call["kv_heads"]), call["kv_heads"])
-        return TransformersModel(module, caches)
+        paths = {part: path for path, part in module.named_modules()}
+
+        def caches(parts: Parts) -> list[LayerCache]:
+            for part, call in calls:
+                heads = call["kv_heads"]
+                add_scales(parts, parts.kv_cache(**call), paths[part], range(heads), heads)
+            return parts.caches[-len(calls) :]
+
+        if not (why := self.untraced):
+            try:
+                program = lower(*capture(module, adopted), traced, caches(traced))
+                vars(parts).update(vars(traced), tier="traced", names=adopted.names)
+                return program
+            except EngineError:
+                raise
+            except Exception as error:  # Model code may raise anything.
+                known = isinstance(error, UntraceableError)
+                why = str(error) if known else f"tracing it failed ({summary(error)})"
+        vars(parts).update(vars(adopted), tier="python", untraced=why)
+        return TransformersModel(module, caches(parts))
 
 
 @dataclass(frozen=True, eq=False)
@@ -85,15 +113,17 @@ class TransformersModel:
 
 def read_spec(name: str, values: Mapping[str, Any]) -> TransformersSpec:
     with _refusals(name):
-        module = _skeleton(name, values)
+        text = _text_model(name, values)
+        values = text or values
+        module = _skeleton(name if text is None else text["model_type"], values)
         pieces, tied = stored_pieces(module), None
         paths = {part: f"{path}.weight" for path, part in module.named_modules()}
         table, head = paths[module.get_input_embeddings()], paths[module.get_output_embeddings()]
-        for copy, original in module.all_tied_weights_keys.items():
-            if {copy, original} == {table, head}:
+        for twin, original in module.all_tied_weights_keys.items():
+            if {twin, original} == {table, head}:
                 tied = pieces[table][0].name, pieces[head][0].name
-                copy, original = head, table
-            pieces[copy] = pieces[original]
+                twin, original = head, table
+            pieces[twin] = pieces[original]
         config = module.config.get_text_config()
         keys = ("hidden_size", "num_hidden_layers", "max_position_embeddings")
         sizes = HfConfig({key: getattr(config, key, None) for key in keys})
@@ -105,13 +135,29 @@ def read_spec(name: str, values: Mapping[str, Any]) -> TransformersSpec:
             context=sizes.count("max_position_embeddings"),
             dtype=HfConfig(values).dtype(),
             tied=tied,
-            ignored=(*_OLD_BUFFERS, *map(_glob, unexpected)),
-            renames=_base_renames(module),
-            recordable=False,
+            ignored=(f"{_UNUSED}*", *_OLD_BUFFERS, *map(_glob, unexpected)),
+            renames=_TEXT_RENAMES if text else _base_renames(module),
             architecture=name,
             values=values,
             pieces=pieces,
         )
+
+
+def _text_model(name: str, values: Mapping[str, Any]) -> dict[str, Any] | None:
+    """The config of the causal LM inside a model that also reads images or sound."""
+    if not isinstance(text := values.get("text_config"), dict):
+        return None
+    if values.get("model_type") not in CONFIG_MAPPING:
+        return None
+    if name not in ((outer := generating_class(values)).__name__, values["model_type"]):
+        return None
+    config = read_config(CONFIG_MAPPING[values["model_type"]], values)
+    if not outer.can_generate() or type(config.text_config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
+        return None
+    tied = getattr(config, "tie_word_embeddings", None)
+    inherited = {"tie_word_embeddings": tied, "dtype": HfConfig(values).dtype()}
+    inherited["model_type"] = config.text_config.model_type
+    return text | {key: value for key, value in inherited.items() if value is not None}
 
 
 def _skeleton(name: str, values: Mapping[str, Any]) -> Any:
@@ -121,16 +167,27 @@ def _skeleton(name: str, values: Mapping[str, Any]) -> Any:
         raise UnservableError(
             f"transformers has no model_type {kind!r}, and engine never runs a model's own code"
         )
-    kept = deepcopy({key: value for key, value in values.items() if key not in _OUR_BUSINESS})
-    config_class = CONFIG_MAPPING[kind]
-    config = config_class.from_dict(config_class._decode_special_floats(kept))
-    model_class: Any = MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), None)
-    if model_class is None or name not in (model_class.__name__, kind):
+    model_class: Any = MODEL_FOR_CAUSAL_LM_MAPPING.get(CONFIG_MAPPING[kind], None)
+    own = model_class is not None and model_class.config_class is CONFIG_MAPPING[kind]
+    if not (own and name in (model_class.__name__, kind)):
         raise UnservableError(f"it is not transformers' causal LM for the model_type {kind!r}")
     with torch.device("meta"):
-        return model_class._from_config(
-            config, attn_implementation="eager", experts_implementation="eager", dtype=torch.float32
-        ).eval()
+        return build_module(model_class, values)
+
+
+def _spell_plainly(module: Any) -> None:
+    """Changes that leave the results as they are."""
+    for part in module.modules():
+        if isinstance(part, _TANH_GELUS):
+            part.forward = partial(torch.nn.functional.gelu, approximate="tanh")
+        if getattr(part, "rope_type", None) == "dynamic":  # It changes only past the context.
+            part.rope_type = "default"
+
+
+def _fork(parts: Parts) -> Parts:
+    """One to try a way of building on, whose lists are its own."""
+    own = {name: copy(value) for name, value in vars(parts).items() if type(value) in _LISTS}
+    return replace(parts, **own)
 
 
 def _compute_buffers(module: Any) -> None:
@@ -162,7 +219,6 @@ def _refusals(name: str) -> Iterator[None]:
     except EngineError:
         raise
     except Exception as error:  # Model code may raise anything.
-        why = " ".join(str(error).split())[:300]
-        if not isinstance(error, UnservableError):
-            why = f"transformers' code for it failed ({type(error).__name__}: {why})"
+        known = isinstance(error, UnservableError)
+        why = str(error) if known else f"transformers' code for it failed ({summary(error)})"
         raise RefusalError(name, why) from error

@@ -14,3 +14,7 @@ class RefusalError(EngineError):
             f"This {self.name} cannot be served: {self.why}. Check its config.json, or use a model "
             "that docs/models.md lists."
         )
+
+
+def summary(error: Exception) -> str:
+    return f"{type(error).__name__}: {' '.join(str(error).split()):.300}"

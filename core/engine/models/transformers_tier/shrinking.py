@@ -20,10 +20,7 @@ _HEADS += ("vt_num_attention_heads",)
 _LAYERS = ("num_hidden_layers", "n_layer", "n_layers", "num_layers", "depth")
 _LAYERS += ("vt_num_hidden_layers",)
 _LIKE_HIDDEN = ("word_embed_proj_dim", "embedding_size", "mm_hidden_size", "block_dim", "conv_dim")
-_LIKE_TEXT = (
-    "out_hidden_size",
-    "text_hidden_size",
-)
+_LIKE_TEXT = ("out_hidden_size", "text_hidden_size")
 _LAYER_NUMBERS = ("_layers", "_idxs", "_indexes", "_indices", "_layer_ids")
 _FIRST_OF_A_KIND = ("first_k_dense_replace", "num_dense_layers", "moe_layer_start_index")
 _PERIODS = ("_interval", "_pattern", "_step", "_freq", "_period", "_every_n_layers")
@@ -128,8 +125,9 @@ def _cut_layers(old: Values, new: Values) -> None:
         and 4 < total <= len(value) <= total + 3  # Layers that predict further tokens may follow.
         and key not in numbered
     ]
+    own = {int(i): each for i, each in (old.get("per_layer_config") or {}).items()}
     kinds = [
-        repr([new[key][i] for key in listed] + [i in old[key] for key in numbered])
+        repr([own.get(i), *(new[key][i] for key in listed), *(i in old[key] for key in numbered)])
         for i in range(total)
     ]
     counts = {key: value for key, value in old.items() if type(value) is int and value < total}
@@ -141,6 +139,8 @@ def _cut_layers(old: Values, new: Values) -> None:
         return
     if sharing:
         new["num_kv_shared_layers"] = kept // 2
+    if own:
+        new["per_layer_config"] = {str(i): each for i, each in own.items() if i < kept}
     _update(new, listed, lambda value: value[:kept] + value[total:])
     _update(new, numbered, lambda value: [i for i in value if i < kept])
     _update(new, [key for key in _LAYERS if old.get(key) == total], lambda _: kept)

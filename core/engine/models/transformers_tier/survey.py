@@ -119,7 +119,7 @@ class _Survey(_StandIns):
         eager = sys.modules[type(module).__module__].eager_attention_forward
         inputs = (x.transpose(0, 1)[None] for x in (queries, keys, values))
         theirs = eager(module, *inputs, mask, **options)[0][0]
-        if not _close(_dense(queries * scale, keys, values, reach, cap, sinks), theirs):
+        if not _close(attend_densely(queries * scale, keys, values, reach, cap, sinks), theirs):
             raise UnservableError("its attention computes something that engine's does not")
         more = {"soft_cap": cap, "sinks": sinks is not None, **reach}
         usual = {"heads": q.shape[1], "kv_heads": k.shape[1], "head_size": size, "scale": scale}
@@ -147,14 +147,15 @@ def _sees(query: Tensor, key: Tensor, reach: dict[str, int]) -> Tensor:
     return key <= query
 
 
-def _dense(
+def attend_densely(
     q: Tensor, k: Tensor, v: Tensor, reach: dict[str, int], cap: float | None, sinks: Tensor | None
 ) -> Tensor:
+    """The queries are scaled, and are those of the last keys."""
     k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
-    scores, places = torch.einsum("qhd,khd->hqk", q, k), torch.arange(len(q))
+    scores, places = torch.einsum("qhd,khd->hqk", q, k), torch.arange(len(k))
     if cap:
         scores = cap * (scores / cap).tanh()
-    scores = scores.masked_fill(~_sees(places[:, None], places, reach), -torch.inf)
+    scores = scores.masked_fill(~_sees(places[-len(q) :, None], places, reach), -torch.inf)
     if sinks is not None:
         scores = torch.cat([scores, sinks[:, None, None].expand(-1, len(q), 1)], -1)
     return torch.einsum("hqk,khd->qhd", scores.softmax(-1)[..., : len(k)], v)

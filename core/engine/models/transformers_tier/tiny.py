@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Mapping
+from contextlib import ExitStack
 from copy import deepcopy
 from pathlib import Path
 from typing import Any
@@ -57,7 +58,11 @@ def save_tiny(values: Mapping[str, Any], folder: Path) -> Any:
         module = build_module(generating_class(values), values)
         for name, tensor in module.state_dict().items():
             _shake(name, tensor)
-    module.save_pretrained(folder)
+    with ExitStack() as after:
+        if transformers.logging.is_progress_bar_enabled():
+            transformers.logging.disable_progress_bar()
+            after.callback(transformers.logging.enable_progress_bar)
+        module.save_pretrained(folder)
     (folder / "config.json").write_text(json.dumps(values))  # In its maker's own spelling.
     return module
 
