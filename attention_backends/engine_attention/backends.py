@@ -29,7 +29,7 @@ class TritonBackend(AttentionBackend):
     name = "triton"
     batch_invariant = True
     features = (
-        _PAGES | _MASKS | {"fp8_kv", "sinks", "lookahead", "partial"}
+        _PAGES | _MASKS | {"fp8_kv", "sinks", "lookahead", "partial", "sparse_groups"}
         | {"encoder", "indexer", "conv", "ssm", "delta"}
         | {"encoder_window", "distance_bias", "compression", "compressor"}
     )  # fmt: skip

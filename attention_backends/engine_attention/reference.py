@@ -16,6 +16,7 @@ class ReferenceBackend(AttentionBackend):
     features = frozenset(
         {"gqa", "fp8_kv", "window", "chunk", "soft_cap", "sinks", "lookahead", "sparse", "partial"}
         | {"encoder", "mla", "indexer", "conv", "ssm", "delta", "shared_pages", "block_copies"}
+        | {"sparse_groups"}
         | {"encoder_window", "distance_bias", "compression", "compressor"}
     )
 

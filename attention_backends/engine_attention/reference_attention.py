@@ -70,7 +70,11 @@ class ReferenceAttention(Attention):
         output = queries.new_zeros(*queries.shape[:2], size + spec.partial, dtype=torch.float32)
         for rows, positions, stored, visible in self._sequences(layer):
             if selected is not None:
-                visible = visible & (selected[rows, :, None] == positions).any(dim=1)
+                groups = positions // spec.selected_group
+                chosen = (selected[rows, :, None] == groups).any(dim=1)
+                if spec.selected_group > 1:  # The queries are at the last of the positions.
+                    chosen |= groups == (positions[-len(chosen) :, None] + 1) // spec.selected_group
+                visible = visible & chosen
             scores = self._scores(queries[rows], stored)
             if bias is not None:  # An encoder's queries are at all of the positions.
                 reach = bias.shape[1] // 2

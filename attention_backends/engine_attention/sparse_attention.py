@@ -61,14 +61,18 @@ class TritonIndexer(PagedAttention):
         return out
 
 
-def find_slots(batch: Batch, selected: Tensor, block_size: int, compression: int = 1) -> Tensor:
-    """The slot of each selected position, or -1 where the token cannot see it."""
-    arrays, (tokens, top_k) = batch.device, selected.shape
-    slots = selected.new_empty(selected.shape)
+def find_slots(
+    batch: Batch, selected: Tensor, block_size: int, compression: int = 1, group: int = 1
+) -> Tensor:
+    """The slot of each selected position, or -1 where the token cannot see it. Where groups are
+    selected, their tokens come first, and then those of the group that is not yet complete."""
+    arrays, tokens, top_k = batch.device, len(selected), (selected.shape[1] + 1) * group - 1
+    slots = selected.new_empty(tokens, top_k)
     _find_slots[tokens, triton.cdiv(top_k, _BLOCK)](
         selected, slots, arrays.query_starts, arrays.seq_lens, arrays.block_tables,
         batch.bucket.seqs, arrays.block_tables.stride(0), selected.stride(0),
         TOP_K=top_k, PAGE=block_size // compression, BLOCK=_BLOCK, COMPRESSION=compression,
+        GROUP=group,
     )  # fmt: skip
     return slots
 
@@ -93,10 +97,13 @@ def _find_slots(
     query_starts: tl.tensor, seq_lens: tl.tensor, block_tables: tl.tensor,
     seqs: tl.tensor, table_stride: tl.tensor, stride: tl.tensor,
     TOP_K: tl.constexpr, PAGE: tl.constexpr, BLOCK: tl.constexpr, COMPRESSION: tl.constexpr,
+    GROUP: tl.constexpr,
 ) -> None:  # fmt: skip
     token, rank = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     seq, length = place_of(query_starts, seq_lens, seqs)
-    position = tl.load(selected + token * stride + rank, rank < TOP_K, other=-1)
+    listed = rank // GROUP < TOP_K // GROUP
+    group = tl.load(selected + token * stride + rank // GROUP, listed, other=-1)
+    position = tl.where(listed, group, length // GROUP) * GROUP + rank % GROUP
     seen = (position >= 0) & (position < length // COMPRESSION)
     page = tl.load(block_tables + seq * table_stride + position // PAGE, seen, other=-1)
     slot = tl.where(page < 0, -1, page * PAGE + position % PAGE)

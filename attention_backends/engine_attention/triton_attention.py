@@ -35,7 +35,7 @@ class TritonAttention(PagedAttention):
         sinks: Tensor | None = None,
         selected: Tensor | None = None,
     ) -> Tensor:
-        layout = self.block_size, self.spec.compression
+        layout = self.block_size, self.spec.compression, self.spec.selected_group
         slots = None if selected is None else find_slots(self.batch, selected, *layout)
         return triton_attend(self, self.batch, layer, queries, sinks, slots)
 

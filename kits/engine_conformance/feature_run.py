@@ -50,6 +50,7 @@ def feature_specs(dtype: DType) -> dict[str, AttentionSpec]:
         "distance_bias": replace(plain, kind="encoder", num_kv_heads=4, bias_reach=40),
         "mla": mla,
         "sparse": replace(mla, top_k=7),
+        "sparse_groups": replace(plain, top_k=2, selected_group=4),
         "indexer": replace(plain, kind="indexer", num_kv_heads=1, top_k=7, scale=0.125),
         "compression": replace(mla, compression=4, block_size=8),
         "compressor": replace(plain, kind="compressor", num_heads=2, head_size=77, window=6),
@@ -192,6 +193,10 @@ class FeatureRun:
             exact = getattr(ReferenceOps(), op)
             return got, exact(*arguments, attention=self._reference, layer=layer, **constants)
 
+        if spec.kind == "conv" and layer and "hash_ngrams" in ops.native():
+            got, want = self._hashes(layer, len(positions))
+            expect(torch.equal(got[:live].cpu(), want[:live]), "hash_ngrams gives other hashes")
+            return
         if spec.kind == "conv":
             got, want = both(
                 "convolve", rows(size), taps=torch.randn(4, size, generator=self._random)
@@ -228,10 +233,21 @@ class FeatureRun:
         limit = 0 if spec.kind == "indexer" else 2 * tolerance(Variant(spec.dtype))
         expect_close(f"layer {layer}'s result", got, want, limit)
 
+    def _hashes(self, layer: int, rows: int) -> tuple[Tensor, Tensor]:
+        """Of few tokens, so that many are separators."""
+        ids = 70_000 * torch.randint(5, (rows,), generator=self._random, dtype=torch.int32)
+        multipliers = torch.randint(1 << 44, (4,), generator=self._random)
+        moduli = torch.tensor([[7, 20_000_003], [11, 13], [2**31 - 1, 17]], dtype=torch.int32)
+        a, b, c = (each.to(self._ops.device) for each in (ids, multipliers, moduli))
+        return (
+            self._ops.hash_ngrams(a, b, c, 70_000, self._tested, layer),
+            ReferenceOps().hash_ngrams(ids, multipliers, moduli, 70_000, self._reference, layer),
+        )
+
     def _selected(self, positions: Tensor, count: int) -> Tensor:
         selected = torch.full((len(positions), count), -1, dtype=torch.int32)
         for row, position in zip(selected, positions.tolist(), strict=True):
-            seen = (position + 1) // self._spec.compression
+            seen = (position + 1) // (self._spec.compression * self._spec.selected_group)
             chosen = torch.randperm(seen, generator=self._random)[:count].sort().values
             row[: len(chosen)] = chosen
         return selected

@@ -18,7 +18,7 @@ from engine_conformance.reference import ReferenceOps
 STATEFUL = (
     *("write_kv", "attend", "rope_write_kv", "select_keys", "convolve", "scan", "delta_rule"),
     *("attend_with_bias", "compress"),
-    *("all_reduce", "all_gather", "all_reduce_add_rms_norm"),
+    *("hash_ngrams", "all_reduce", "all_gather", "all_reduce_add_rms_norm"),
 )
 VIEWS = ("narrow", "reshape")
 MATMULS = ("linear", "segment_linear", "moe", "lora", "add_rms_norm_linear", "gated_act_linear")

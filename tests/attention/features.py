@@ -136,7 +136,7 @@ class Comparison:
         if spec.top_k:
             selected = torch.full((len(queries), spec.top_k), -1, dtype=torch.int32)
             for row, position in zip(selected, self.positions, strict=False):
-                seen = (position + 1) // spec.compression
+                seen = (position + 1) // (spec.compression * spec.selected_group)
                 picked = torch.randperm(seen, generator=self.generator)[: spec.top_k]
                 row[: len(picked)] = picked.sort().values
 

@@ -49,6 +49,7 @@ def named(changes):
         slow(head_size=512, num_heads=8),  # Gemma 4's full layers.
         slow(partial=True, sinks=True, shared_pages=False, block_copies=True),
         slow(**MLA, num_heads=20, dtype="bfloat16", kv_dtype="fp8", block_copies=True),
+        slow(top_k=2, selected_group=4, num_heads=4, num_kv_heads=2),
         slow(**MLA, top_k=18, partial=True),
         slow(**MLA, compression=4, partial=True),
         slow(**MLA, compression=2, top_k=5, partial=True, block_size=32),

@@ -56,6 +56,7 @@ FAULTS = {
     "distance_bias": around("forward_with_bias", lambda run, i, q, bias: run(i, q, bias.flip(1))),
     "mla": respec(scale=576**-0.5),
     "sparse": around("forward", lambda forward, layer, q, **_: forward(layer, q)),
+    "sparse_groups": respec(selected_group=2),
     "indexer": around("select", lambda select, layer, q, weights: select(layer, q, weights.abs())),
     "compression": around("write", lambda write, layer, k, v: write(layer, k.roll(1, 0), v)),
     "compressor": around("compress", lambda compress, at, s, v: compress(at, s, v.flip(1))),

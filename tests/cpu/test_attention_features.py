@@ -29,6 +29,8 @@ SPECS = {
     "mla": MLA,
     "sparse": replace(MLA, top_k=270, num_heads=3),
     "sparse, many heads": replace(MLA, top_k=9, num_heads=52, head_size=24, value_size=16),
+    "groups": replace(BASE, top_k=70, selected_group=4),
+    "groups of two": replace(BASE, top_k=5, selected_group=2, head_size=33),
     "indexer": replace(BASE, kind="indexer", num_kv_heads=1, num_heads=9, top_k=50),
     "compressed": replace(MLA, compression=2, block_size=6, partial=True),
     "compressed, sparse": replace(MLA, compression=4, block_size=128, top_k=40),
@@ -66,7 +68,7 @@ def inputs(spec, length):
         return [each.round() for each in (*qkv, normal(heads))]
     if not spec.top_k:
         return qkv
-    seen = torch.arange(1, length + 1)[:, None] // spec.compression
+    seen = torch.arange(1, length + 1)[:, None] // (spec.compression * spec.selected_group)
     future = torch.arange(length) >= seen
     ranks = torch.rand(length, length, generator=random) + future
     chosen = torch.full((length, spec.top_k), -1)
@@ -165,7 +167,7 @@ def test_so_does_each_lesser_set(isa):
     check("mla", "float32", isa)
 
 
-@pytest.mark.parametrize("name", ["long window", "chunk", "sparse", "compressed"])
+@pytest.mark.parametrize("name", ["long window", "chunk", "sparse", "groups", "compressed"])
 def test_so_does_an_fp8_cache(name):
     check(name, "bfloat16", SETS[0], "fp8")
 

@@ -36,6 +36,8 @@ QWEN_EXPERTS = {"num_experts": 16, "num_experts_per_tok": 2, "moe_intermediate_s
 NEEDED = {
     "mixtral": EXPERTS,
     **dict.fromkeys(("qwen3_moe", "qwen3_next", "qwen3_5_moe_text"), QWEN_EXPERTS),
+    "qwen4_moe_text": QWEN_EXPERTS | {"ple_layer_ids": [2], "eos_token_id": [7, 9]},
+    "qwen4_exp_text": QWEN_EXPERTS | {"layer_types": ["linear_attention"] * 40},
     "gpt2": {"n_embd": 4096, "n_head": 32, "n_layer": 40},
     "gpt_oss": EXPERTS,
     "llama4_text": EXPERTS | {"intermediate_size_mlp": 2048},
@@ -43,6 +45,7 @@ NEEDED = {
     "deepseek_v32": DEEPSEEK_BLOCKS | DEEPSEEK_INDEXER,
     "deepseek_v4": DEEPSEEK_V4_BLOCKS,
     "granitemoehybrid": EXPERTS,
+    "kimi_linear": DEEPSEEK_BLOCKS | {"n_routed_experts": None},
     **ROUTED_BLOCKS,
 }
 YARN = {"type": "yarn", "factor": 40, "original_max_position_embeddings": 4096}
@@ -129,6 +132,7 @@ def test_a_gemma_text_config_may_leave_out_everything(family):
         ("deepseek_v32", {"q_lora_rank": None}, "no q_lora_rank"),
         ("deepseek_v4", {"compress_ratios": [2] * 40}, "compress_ratios.*0, 4 or 128"),
         ("deepseek_v4", {"scoring_func": "sigmoid"}, "scoring_func = 'sigmoid'"),
+        ("kimi_linear", {"attn_res_block_size": 12}, "attn_res_block_size = 12"),
         ("mamba2", {"n_groups": 3}, "n_groups = 3"),
         ("granitemoehybrid", {"position_embedding_type": "alibi"}, "'alibi'"),
         ("llama", {"num_hidden_layers": 10**9}, "at most 4096 layers"),

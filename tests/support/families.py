@@ -64,6 +64,17 @@ _QWEN_EXPERTS = {
     "moe_intermediate_size": 32,
     "shared_expert_intermediate_size": 64,
 }
+_QWEN4 = _DELTA | {
+    "hc_count": 3,
+    "hc_lowrank": 8,
+    "indexer_n_heads": 24,  # With few heads, many groups would score exactly 0.
+    "indexer_kv_heads": 1,
+    "indexer_head_dim": 24,
+    "indexer_budget": 12,
+    "indexer_compress_ratio": 4,
+    "partial_rotary_factor": 0.5,
+}
+_NGRAMS = {"ple_layer_ids": [1, 3], "heads_per_ngram": 2, "ngram_vocab_size_base": 50}
 
 TINY_FAMILIES = {
     "llama": {},
@@ -96,6 +107,12 @@ TINY_FAMILIES = {
     "qwen3_next": _DELTA | _QWEN_EXPERTS | {"mlp_only_layers": [1], "norm_topk_prob": False},
     "qwen3_5_text": _DELTA,
     "qwen3_5_moe_text": _DELTA | _QWEN_EXPERTS,
+    "qwen4_text": _QWEN4 | {"output_gate_type": "sigmoid"},
+    "qwen4_moe_text": _QWEN4
+    | _QWEN_EXPERTS
+    | _NGRAMS
+    | {"split_ngram_parts": 7, "ple_conv_kernel_size": 2},
+    "qwen4_exp_text": _QWEN4 | _QWEN_EXPERTS | {"indexer_compress_ratio": 2},
     "gpt2": {"n_inner": 96, "scale_attn_by_inverse_layer_idx": True},
     "gpt_oss": {
         "head_dim": 16,
@@ -186,6 +203,22 @@ TINY_FAMILIES = {
         "compress_rope_theta": 1e3,
         "rope_theta": 100.0,
         "rope_parameters": _YARN,
+    },
+    "kimi_linear": {key: value for key, value in _DEEPSEEK.items() if "lora" in key or "dim" in key}
+    | {
+        "num_hidden_layers": 3,
+        "num_key_value_heads": 4,
+        "q_lora_rank": None,
+        "moe_intermediate_size": 32,
+        "num_experts": 6,
+        "num_experts_per_token": 2,
+        "linear_attn_config": {
+            "full_attn_layers": [2],
+            "kda_layers": [1, 3],
+            "num_heads": 4,
+            "head_dim": 16,
+            "short_conv_kernel_size": 3,
+        },
     },
     "mamba2": {"num_heads": 8, "head_dim": 16, "n_groups": 2, "state_size": 16, "chunk_size": 32},
     "granitemoehybrid": {

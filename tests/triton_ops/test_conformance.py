@@ -13,6 +13,13 @@ from tests.support.models import load_reference, reference_logprobs
 from tests.support.steps import score, start
 from tests.support.tier import save_shrunken
 
+_FEW_HEADS = {"linear_num_key_heads": 1, "linear_num_value_heads": 2}
+DELTA = {
+    "qwen3_5_text": _FEW_HEADS,
+    "qwen4_moe_text": _FEW_HEADS | {"ple_layer_ids": [1], "hc_count": 2},
+    "kimi_linear": {"linear_attn_config": {"num_heads": 1, "head_dim": 16}},
+}
+
 
 @pytest.fixture(autouse=True)
 def installed(interpreter, tmp_path, monkeypatch):
@@ -83,12 +90,11 @@ def test_other_kinds_of_layer_generate_as_transformers_does(tmp_path, family):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("family", ["qwen3_5_moe_text"])
+@pytest.mark.parametrize("family", DELTA)
 def test_the_delta_rules_families_generate_as_transformers_does(tmp_path, family):
     """The prompt is a chunk and a few tokens more."""
     small = {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"]}
-    heads = {"linear_num_key_heads": 1, "linear_num_value_heads": 2}
-    folder = save_tiny(family, tmp_path / family, **small, **heads)
+    folder = save_tiny(family, tmp_path / family, **small, **DELTA[family])
     settings = {"max_model_len": 32, "max_num_batched_tokens": 17, "max_num_seqs": 2}
     params = SamplingParams(max_tokens=2, temperature=0, ignore_eos=True, logprobs=5)
     with tiny_llm(folder, platform="interpreted", **settings) as llm:

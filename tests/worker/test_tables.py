@@ -28,3 +28,9 @@ def test_a_page_that_holds_a_state_is_filled_with_kv():
     most_states = max(count for kind, count in layers_by_table(layers) if kind.recurrent)
     state_bytes, token_bytes = 48 * 64 * 128 * 4, 4 * 2 * 4 * 128 * 2
     assert plan_tables(layers).least_tokens * token_bytes == most_states * state_bytes
+
+
+def test_small_states_get_no_tables_of_their_own():
+    conv = replace(FULL, kind="conv", num_heads=1, head_size=6144, state_size=3)
+    found = layers_by_table(([conv, STATE] * 3 + [replace(FULL, num_kv_heads=1)]) * 6)
+    assert len({count for kind, count in found if kind.recurrent}) == 1

@@ -109,6 +109,7 @@ LAYERS: dict[str, tuple[int, int, int, dict[str, Any]]] = {
     "encoder": (12, 12, 64, {"kind": "encoder"}),
     "mla": (128, 1, 576, {"kind": "mla", "value_size": 512}),
     "sparse": (128, 1, 576, {"kind": "mla", "value_size": 512, "top_k": 2048}),
+    "groups": (16, 2, 256, {"top_k": 512, "selected_group": 4}),
     "indexer": (64, 1, 128, {"kind": "indexer", "top_k": 2048}),
     "compressed": (64, 1, 512, {"kind": "mla", "value_size": 512, "compression": 128}),
     "compressor": (1, 1, 512, {"kind": "compressor", "window": 128}),

@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 # Views cost nothing, and attention backends and communicators run their own ops.
 _NO_KERNEL = (
     *("narrow", "reshape", "write_kv", "attend", "select_keys", "compress", "convolve", "scan"),
-    *("delta_rule", "all_reduce", "all_gather"),
+    *("delta_rule", "hash_ngrams", "all_reduce", "all_gather"),
     "attend_with_bias",
 )
 

@@ -81,6 +81,9 @@ def _result_of(op: str, args: Mapping[str, Any], activations: torch.dtype) -> An
         case "compress":
             scores = _like(args["scores"])
             return replace(scores, shape=scores.shape[::2])
+        case "hash_ngrams":
+            ids = _like(args["ids"])
+            return replace(ids, shape=(ids.shape[0], args["moduli"].numel()))
         case "binary":
             return _like(args["a"])
         case "embed":

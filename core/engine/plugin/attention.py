@@ -73,7 +73,10 @@ class AttentionSpec:
     value_size: int | None = None
     """For mla."""
     top_k: int | None = None
-    """How many keys an indexer selects. With it, mla layers pass `selected` to `forward`."""
+    """How many keys an indexer selects. With it, other layers pass `selected` to `forward`."""
+    selected_group: int = 1
+    """For standard layers with `top_k`: what is selected is the numbers of groups of this many
+    tokens, as many as there are. A query also sees its own group, unless it completes that."""
     compression: int = 1
     """For mla and indexer: a group of this many tokens has one key, the one that `write` is given
     for its last. A query sees the groups that end at or before it, and what is selected is their
@@ -107,7 +110,8 @@ class AttentionSpec:
         name of each of `window`, `chunk`, `soft_cap`, `sinks`, `lookahead`, `partial`,
         `shared_pages` and `block_copies` that is set; "gqa" if standard or encoder layers have
         fewer KV heads than heads; "fp8_kv"; "sparse" for mla with `top_k`; "encoder_window";
-        "distance_bias" with `bias_reach`; and "compression" if that is above 1."""
+        "sparse_groups" for standard layers with `top_k`; "distance_bias" with `bias_reach`;
+        and "compression" if that is above 1."""
         needs = {
             self.kind: self.kind != "standard",
             "gqa": self.kind in ("standard", "encoder") and self.num_heads != self.num_kv_heads,
@@ -120,6 +124,7 @@ class AttentionSpec:
             "sinks": self.sinks,
             "lookahead": self.lookahead,
             "sparse": self.kind == "mla" and self.top_k,
+            "sparse_groups": self.kind == "standard" and self.top_k,
             "compression": self.compression > 1,
             "partial": self.partial,
             "shared_pages": self.shared_pages,
@@ -235,9 +240,9 @@ class Attention(ABC):
         unless the spec has `value_size` or `partial`.
 
         The last two are passed by name, and only to a backend that lists their features, "sinks"
-        and "sparse". Any other may leave them out. `sinks`, float32 [heads], is one more score for
-        each head, whose value is zero. `selected` is what an indexer's `select` gave: a query sees
-        those positions and no others.
+        and "sparse" or "sparse_groups". Any other may leave them out. `sinks`, float32 [heads], is
+        one more score for each head, whose value is zero. `selected` is what an indexer's `select`
+        gave: a query sees those positions and no others.
         """
         raise NotImplementedError
 

@@ -36,7 +36,7 @@ PRIMITIVES = (
     *("embed", "linear", "unary", "binary", "reduce", "cast", "concat", "take_rows"),
     *("narrow", "reshape", "top_k", "gather", "segment_linear"),
     *("write_kv", "attend", "select_keys", "compress", "convolve", "scan", "delta_rule"),
-    *("all_reduce", "all_gather"),
+    *("hash_ngrams", "all_reduce", "all_gather"),
     "attend_with_bias",
 )
 COMPOSITES = (
@@ -262,6 +262,34 @@ class Ops(SamplingOps):
     ) -> Tensor:
         """`Attention.delta_rule`."""
         return attention.delta_rule(layer, queries, keys, values, log_decay, strengths)
+
+    def hash_ngrams(
+        self,
+        ids: Tensor,
+        multipliers: Tensor,
+        moduli: Tensor,
+        separator: int,
+        attention: Attention,
+        layer: int,
+    ) -> Tensor:
+        """Hash each token with the one before it, with the two before it, and so on up to n tokens.
+
+        The token i places back is multiplied by int64 `multipliers[i]`, and the products are joined
+        by exclusive or. Each hash is divided by its row of int32 `moduli`, [n - 1, k], and the
+        result is the remainders: int32 [tokens, (n - 1) * k]. What lies before an earlier
+        `separator`, or before the sequence, counts as that token. The tokens are kept in a conv
+        cache of n channels or more, which keeps n - 1 inputs.
+        """
+        longest, channels = len(multipliers), attention.spec.head_size
+        taps = torch.eye(longest, channels, device=ids.device).flip(0)
+        x = (ids - separator).float()[:, None].repeat(1, channels)  # So a state of 0 is separators.
+        tokens = attention.convolve(layer, x, taps).nan_to_num().long()
+        hashed, unbroken, results = ids * multipliers[:1], torch.ones_like(ids), []
+        for back in range(1, longest):
+            hashed = hashed ^ (tokens[:, back] * unbroken + separator) * multipliers[back]
+            unbroken = unbroken * (tokens[:, back] != 0)
+            results.append(hashed[:, None] % moduli[back - 1])
+        return torch.cat(results, dim=1).int()
 
     def all_reduce(self, x: Tensor, peers: Communicator) -> Tensor:
         """`Communicator.all_reduce`."""

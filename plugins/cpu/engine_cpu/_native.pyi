@@ -152,7 +152,16 @@ class Sequences:
 
 class Scoring:
     def __init__(
-        self, scale: float, soft_cap: float, window: int, chunk: int, causal: bool, partial: bool, /
+        self,
+        scale: float,
+        soft_cap: float,
+        window: int,
+        chunk: int,
+        causal: bool,
+        partial: bool,
+        compression: int,
+        selected_group: int,
+        /,
     ) -> None: ...
 
 class KernelSet:
@@ -241,6 +250,17 @@ class Program:
         values: Rows,
         log_decay: Rows,
         strengths: Rows,
+        states: States,
+        sequences: Sequences,
+        out: Rows,
+        /,
+    ) -> None: ...
+    def hash_ngrams(
+        self,
+        ids: Rows,
+        multipliers: Rows,
+        moduli: Rows,
+        separator: int,
         states: States,
         sequences: Sequences,
         out: Rows,

@@ -105,7 +105,8 @@ class CpuAttention(Attention):
     def context(self, layer: int) -> tuple[KvCache, Sequences, Scoring]:
         spec = self.spec
         mask = spec.window or 0, spec.chunk or 0, spec.kind != "encoder"
-        scoring = Scoring(spec.scale, spec.soft_cap or 0, *mask, spec.partial, spec.compression)
+        groups = spec.compression, spec.selected_group
+        scoring = Scoring(spec.scale, spec.soft_cap or 0, *mask, spec.partial, *groups)
         return self.cache(layer), self._sequences(), scoring
 
     def states(self, layer: int) -> tuple[States, Sequences]:

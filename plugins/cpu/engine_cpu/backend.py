@@ -18,7 +18,7 @@ class CpuBackend(AttentionBackend):
     features = frozenset(
         {"gqa", "window", "chunk", "soft_cap", "sinks", "lookahead", "sparse", "partial"}
         | {"encoder", "mla", "indexer", "conv", "ssm", "delta", "compression", "compressor"}
-        | {"shared_pages", "block_copies", "fp8_kv"}
+        | {"shared_pages", "block_copies", "fp8_kv", "sparse_groups"}
         | {"encoder_window", "distance_bias"}
     )
 
@@ -32,6 +32,11 @@ class CpuBackend(AttentionBackend):
             return None
         if spec.kind == "indexer" and spec.kv_dtype == "fp8":
             return "an indexer's keys cannot be fp8"
+        if "sparse_groups" in spec.features:
+            if spec.selected_group not in (2, 4, 8, 16, 32):
+                return f"it selects groups of 2, 4, 8, 16 or 32 tokens, not {spec.selected_group}"
+            if spec.window or spec.chunk or spec.lookahead or spec.partial:
+                return "it selects groups in plain causal attention only"
         if spec.head_size > _MOST_HEAD_SIZE:
             return f"head size {spec.head_size} is more than {_MOST_HEAD_SIZE}"
         if spec.compression == 1 and spec.block_size not in (None, CpuAttention.block_size):

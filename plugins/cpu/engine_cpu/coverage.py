@@ -20,7 +20,7 @@ KERNEL_OPS = frozenset(
     | {"sinkhorn"}
 ).difference(_VIEWS)
 
-_INDICES = ("ids", "rows", "positions", "indices", "segments", "adapters", "selected")
+_INDICES = ("ids", "rows", "positions", "indices", "segments", "adapters", "selected", "moduli")
 _OURS = {"attention": CpuAttention, "peers": SharedMemory}
 _RANKS = {"linear": (2, 3), "rope": (3,), "gather": (2,)}  # Of x.
 _ANY_RANK = ("unary", "take_rows", "all_reduce")  # The others work along an axis that is not rows.
@@ -58,6 +58,8 @@ def _suits(op: str, name: str, arg: Any) -> bool:
     if isinstance(arg, Value | Tensor):
         if name in _INDICES:
             return arg.dtype == torch.int32
+        if name == "multipliers":
+            return arg.dtype == torch.int64
         only_moved = op in ("take_rows", "concat", "gather", "all_gather")
         return arg.dtype == torch.float32 or (only_moved and arg.dtype == torch.int32)
     if name in ("weight", "down", "up"):

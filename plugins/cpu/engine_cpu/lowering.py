@@ -121,6 +121,10 @@ class Lowering:
                 q, k, v, logs, strengths = map(read, names)
                 states = attention.states(args["layer"])
                 program.delta_rule(q, k, v, logs, strengths, *states, plain(*outputs))
+            case "hash_ngrams":
+                ids, multipliers, moduli = map(read, ("ids", "multipliers", "moduli"))
+                states, out = attention.states(args["layer"]), plain(*outputs)
+                program.hash_ngrams(ids, multipliers, moduli, args["separator"], *states, out)
             case _:
                 raise NotImplementedError(f"{call.op} has no lowering")
 

@@ -46,7 +46,7 @@ struct Scoring {
   float scale, soft_cap = 0;
   int window = 0, chunk = 0;
   bool causal = true, partial = false;
-  int compression = 1;
+  int compression = 1, selected_group = 1;
 };
 
 // Arguments are as in the `Ops` method of the same name. Where the result is called `encoded` it
@@ -104,6 +104,8 @@ struct KernelSet {
                    Rows out);
   StagePtr (*delta_rule)(Rows queries, Rows keys, Rows values, Rows log_decay, Rows strengths,
                          States states, Sequences sequences, Rows out);
+  StagePtr (*hash_ngrams)(Rows ids, Rows multipliers, Rows moduli, int separator, States states,
+                          Sequences sequences, Rows out);
 
   // A collective is `publish`, then one of the others, over up to `most` rows from `first` on.
   StagePtr (*publish)(Exchange peers, Rows x, int first, int most);

@@ -189,6 +189,20 @@ struct KvCache {
     for (char* target = panel + to * word; target < end; target += word * kPanel, source += step)
       word == 2 ? std::memcpy(target, source, 2) : std::memcpy(target, source, 4);
   }
+
+  // Copies the keys and values of `count` tokens into a page. All three numbers are even.
+  void copy_tokens(int block, int head, int from, int count, char* page, int to) const {
+    const int word = fp8 || format == Format::float16 ? 2 : 4, half = half_bytes();
+    const int panel = group_bytes(format) >> fp8, token = panel / kPanel, bytes = count * word;
+    const char* source = keys(block, head);
+    for (int line = 0; line < half; line += word * kPanel) {
+      const char* own = source + line + from * word;
+      char* target = page + line + to * word;
+      bytes == 16 ? std::memcpy(target, own, 16) : std::memcpy(target, own, bytes);
+    }
+    for (int at = half; at < 2 * half; at += panel)
+      std::memcpy(page + at + to * token, source + at + from * token, count * token);
+  }
 };
 
 // One recurrent layer's view of the cache. A state is float32 [heads, state_size, head_size],

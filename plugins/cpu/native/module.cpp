@@ -126,7 +126,7 @@ NB_MODULE(_native, m) {
       .def(nb::init<Rows, Rows, std::optional<Adapters>, std::optional<Unary>, bool, Rows>());
   nb::class_<Norm>(m, "Norm").def(nb::init<Rows, Rows, float, bool>());
   nb::class_<Sequences>(m, "Sequences").def(nb::init<Rows, Rows, Rows, Rows>());
-  nb::class_<Scoring>(m, "Scoring").def(nb::init<float, float, int, int, bool, bool, int>());
+  nb::class_<Scoring>(m, "Scoring").def(nb::init<float, float, int, int, bool, bool, int, int>());
 
   nb::class_<KernelSet>(m, "KernelSet")
       .def_ro("name", &KernelSet::name)
@@ -173,6 +173,7 @@ NB_MODULE(_native, m) {
       .def("convolve", adds(&KernelSet::convolve))
       .def("scan", adds(&KernelSet::scan))
       .def("delta_rule", adds(&KernelSet::delta_rule))
+      .def("hash_ngrams", adds(&KernelSet::hash_ngrams))
       .def("publish", adds(&KernelSet::publish))
       .def("all_reduce", adds(&KernelSet::all_reduce))
       .def("all_gather", adds(&KernelSet::all_gather))

@@ -68,11 +68,11 @@ class Reader:
         return values
 
     def indices(self, name: str, shape: tuple[int, ...], bound: int) -> Tensor:
-        """An int32 copy of a tensor of whole numbers below `bound`."""
+        """A copy of a tensor of whole numbers below `bound`: int32, if that holds them all."""
         values = self._read(name, shape)
         whole = isinstance(values, Tensor) and values.dtype in (torch.int32, torch.int64)
-        if whole and (table := floats(values)).min() >= 0 and table.max() < bound:
-            return table.to(torch.int32, copy=True)
+        if whole and (table := floats(values)).min() >= 0 and table.max() <= bound - 1:
+            return table.to(index_dtype(bound), copy=True)
         raise EngineError(
             f"{name} in {self._where} must hold whole numbers from 0 to {bound - 1}. {_FIX}"
         )
@@ -94,6 +94,10 @@ class Reader:
                 f"{list(shape)}. {_FIX}"
             )
         return values
+
+
+def index_dtype(bound: int) -> torch.dtype:
+    return torch.int32 if bound <= 1 << 31 else torch.int64
 
 
 @contextmanager

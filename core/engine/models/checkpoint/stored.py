@@ -112,14 +112,15 @@ def read_pieces(pieces: Sequence[Stored], read: ReadTensor) -> list[Piece]:
 
 
 def read_indices(table: Stored, bound: int, read: ReadTensor) -> Tensor:
-    """A whole table of numbers below `bound`, in int32. With random weights, they take turns."""
+    """A whole table of numbers below `bound`. With random weights, they take turns."""
     import torch
 
-    from engine.models.checkpoint.reader import Reader
+    from engine.models.checkpoint.reader import Reader, index_dtype
 
     if isinstance(read, Reader):
         return read.indices(table.name, table.shape, bound)
-    return torch.arange(math.prod(table.shape), dtype=torch.int32).view(table.shape) % bound
+    count = math.prod(table.shape)
+    return torch.arange(count, dtype=index_dtype(bound)).view(table.shape) % min(bound, count)
 
 
 def read_floats(pieces: Sequence[Stored], read: ReadTensor) -> Tensor:

@@ -6,15 +6,13 @@ block's result. The weights of both blends are computed from the streams, token 
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from engine.models.builder.parts import Parts
 from engine.models.builder.rows import Rows
-from engine.models.builder.spec import Model
 from engine.models.checkpoint.stored import Stored
-from engine.models.decoder.decoder import DecoderSpec
+from engine.models.decoder.streams import StreamsSpec, Sublayer
 from engine.models.layers.block import BlockSpec, Function
 from engine.models.layers.norm import Norm, build_norm
 from engine.models.layers.projection import split
@@ -24,14 +22,9 @@ if TYPE_CHECKING:
 
     from engine.plugin import Ops
 
-    Sublayer = Callable[[Rows, Tensor], tuple[Rows, Tensor]]
-
 
 @dataclass(frozen=True, kw_only=True)
-class HyperConnectedSpec(DecoderSpec):
-    """Between blocks the streams lie side by side: [tokens, streams * hidden]."""
-
-    streams: int
+class HyperConnectedSpec(StreamsSpec):
     connections: tuple[str, ...]
     """For each block of a layer, what its tensors' names start with, with {} for the layer."""
     final_connection: str
@@ -40,41 +33,25 @@ class HyperConnectedSpec(DecoderSpec):
     """Keeps the weights of a blend above 0."""
     eps: float
 
-    def build(self, parts: Parts) -> Model:
-        shard, hidden, count = parts.shard, self.hidden_size, self.streams
-        parts.streams = count
-        if not shard.last:
-            parts.outputs = ("residual",)
-        parts.local = shard.first
-        embed = self.embedding.build(parts, hidden)
-        own, sublayers = shard.pipeline.of(self.num_layers), []
-        for index, layer in enumerate(self.layers):
-            parts.layer, parts.local = index, index in own
-            narrows = index == self.num_layers - 1 and not parts.every_row
-            for name, (norm, block) in zip(self.connections, layer, strict=True):
-                built = self._sublayer(parts, name.format(index), norm, block, narrows)
-                sublayers += [built] * parts.local
-        parts.layer, parts.local = None, shard.last
-        weigh = self._logits(parts, self.final_connection, [count])
-        final_norm, outputs = self.final_norm.build(parts, hidden), self.build_outputs(parts)
-        parts.local = True
+    def build_layer(self, parts: Parts, index: int, narrows: bool) -> list[Sublayer]:
+        return [
+            self._sublayer(parts, name.format(index), norm, block, narrows)
+            for name, (norm, block) in zip(self.connections, self.layers[index], strict=True)
+        ]
 
-        def model(ops: Ops, **inputs: Tensor) -> Any:
-            rows = Rows(ops, inputs)
-            streams = ops.concat([embed(rows)] * count) if shard.first else rows["residual"]
-            for sublayer in sublayers:
-                rows, streams = sublayer(rows, streams)
-            if not shard.last:
-                return streams
-            gates = ops.unary("sigmoid", weigh(rows, streams))
-            return outputs(rows, final_norm(rows, self._collapse(ops, streams, gates)))
+    def build_ending(self, parts: Parts) -> Function:
+        weigh = self._logits(parts, self.final_connection, [self.streams])
+        norm = self.final_norm.build(parts, self.hidden_size)
 
-        return model
+        def ending(rows: Rows, streams: Tensor) -> Tensor:
+            gates = rows.ops.unary("sigmoid", weigh(rows, streams))
+            return norm(rows, self._collapse(rows.ops, streams, gates))
+
+        return ending
 
     def _sublayer(
         self, parts: Parts, name: str, norm: Norm | None, spec: BlockSpec, narrows: bool
     ) -> Sublayer:
-        """With `narrows`, only the logit rows go on once the block has written its state."""
         count, hidden = self.streams, self.hidden_size
         weigh = self._logits(parts, name, [count, count, count * count])
         before, block = build_norm(norm, parts, hidden), spec.build(parts, hidden)

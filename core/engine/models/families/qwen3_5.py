@@ -26,18 +26,18 @@ DEFAULTS = {
     "partial_rotary_factor": 0.25,
 }
 # transformers gives a text model that it saves the names that it has in a multimodal one.
-RENAMES = ((r"^model\.language_model\.", "model."),)
-PREDICTORS = ("mtp.*", "model.mtp.*")
+_RENAMES = ((r"^model\.language_model\.", "model."),)
+_PREDICTORS = ("mtp.*", "model.mtp.*")
 
 
 def qwen3_5(config: HfConfig) -> DecoderSpec:
     config = config.with_defaults(**DEFAULTS | {"num_key_value_heads": 4})
-    return _decoder(config, lambda i: read.mlp(config, i))
+    return _hybrid(config, lambda i: read.mlp(config, i))
 
 
 def qwen3_5_moe(config: HfConfig) -> DecoderSpec:
     config = config.with_defaults(**DEFAULTS)
-    return _decoder(config, lambda i: experts(config, f"model.layers.{i}.mlp"))
+    return _hybrid(config, lambda i: experts(config, f"model.layers.{i}.mlp"))
 
 
 def qwen3_next(config: HfConfig) -> DecoderSpec:
@@ -49,7 +49,7 @@ def qwen3_next(config: HfConfig) -> DecoderSpec:
             return read.mlp(config, i)
         return experts(config, f"model.layers.{i}.mlp", config.flag("norm_topk_prob", True))
 
-    return _decoder(config, feed_forward, by_key_head=True)
+    return _hybrid(config, feed_forward, by_key_head=True)
 
 
 def with_axes(family: Family) -> Family:
@@ -115,7 +115,12 @@ def experts(config: HfConfig, name: str, normalized: bool = True) -> Experts:
     return Experts(f"{name}.experts", router, size, mlp.activation, shared)
 
 
-def _decoder(
+def decoder(config: HfConfig, layer: Callable[[int], LayerSpec], final_norm: Norm) -> DecoderSpec:
+    spec = read.decoder(config, layer, final_norm=final_norm, renames=_RENAMES)
+    return replace(spec, ignored=(*spec.ignored, *_PREDICTORS))
+
+
+def _hybrid(
     config: HfConfig, feed_forward: Callable[[int], BlockSpec], by_key_head: bool = False
 ) -> DecoderSpec:
     attending = attends(config)
@@ -130,5 +135,4 @@ def _decoder(
         first, second = (norm(config, f"{name}.{n}_layernorm") for n in ("input", "post_attention"))
         return (first, mixer), (second, feed_forward(i))
 
-    spec = read.decoder(config, layer, final_norm=norm(config, "model.norm"), renames=RENAMES)
-    return replace(spec, ignored=(*spec.ignored, *PREDICTORS))
+    return decoder(config, layer, norm(config, "model.norm"))

@@ -13,6 +13,7 @@ from engine.models.builder.state import LayerCache
 from engine.models.checkpoint.stored import Stored
 from engine.models.layers.across_heads import JointNorm
 from engine.models.layers.block import Block, Function
+from engine.models.layers.group_indexer import GroupIndexer
 from engine.models.layers.kv_scales import add_scales
 from engine.models.layers.norm import Norm
 from engine.models.layers.projection import elements, projection, trim
@@ -44,6 +45,7 @@ class SelfAttention:
     """If values are shorter than keys. The cache holds them with zeros after."""
     gated: bool = False
     """Each head's query is followed by a gate, whose sigmoid multiplies the head's result."""
+    indexer: GroupIndexer | None = None
 
     # As in `AttentionSpec`.
     scale: float | None = None
@@ -75,8 +77,10 @@ class SelfAttention:
         scale_queries = self._temperature(parts)
         rope = self.rope.build(parts, size) if self.rope else None
         cache, sinks = self._cache(parts, own, own_kv), self._sinks(parts, own)
+        select = self.indexer.build(parts, hidden) if self.indexer else None
 
         def mix(rows: Rows, x: Tensor) -> Tensor:
+            selected = select(rows, x) if select else None
             ops, x = rows.ops, qkv(rows, x)
 
             def part(first: int, count: int, norm: Function | None) -> Tensor:
@@ -96,7 +100,7 @@ class SelfAttention:
                 else:
                     ops.write_kv(k, v, *cache.place)
             q = scale_queries(rows, q) if scale_queries else q
-            result = cache.attend(ops, q, sinks.value if sinks else None)
+            result = cache.attend(ops, q, sinks.value if sinks else None, selected)
             result = ops.reshape(trim(ops, result, width), (heads * width,))
             if not self.gated:
                 return result
@@ -159,6 +163,8 @@ class SelfAttention:
             chunk=binding(self.chunk),
             soft_cap=self.soft_cap,
             sinks=self.sinks,
+            top_k=self.indexer.top_k if self.indexer else None,
+            selected_group=self.indexer.group if self.indexer else 1,
         )
         add_scales(parts, cache, self.name, own_kv, self.kv_heads)
         return cache

@@ -58,7 +58,7 @@ class GatedDeltaNet:
         convolve = convolution(parts, taps)
         per_head = Stored(f"{name}.dt_bias", (self.heads,), own)
         step_bias = parts.vector("delta", per_head, wide=True)
-        logs = replace(per_head, name=f"{name}.A_log", view=lambda log: -log.float().exp())
+        logs = replace(per_head, name=f"{name}.A_log", view=_rates)
         rates = parts.vector("delta", logs, wide=True)
         shared_by = heads if self.tiled else groups
         cache = parts.recurrent_state("delta", (heads, size, key_size), shared_by)
@@ -130,6 +130,67 @@ class GatedDeltaNet:
         wanted = [large_rows[i] for i in (*channels, *(self._all_channels + i for i in gate))]
         pairs = [small_rows[start + head] for start in (0, self.heads) for head in own]
         return [matrix("qkvz", len(large_rows), wanted)], [matrix("ba", len(small_rows), pairs)]
+
+
+@dataclass(frozen=True)
+class KimiDeltaAttention:
+    """Like `GatedDeltaNet`, but each element of a key has its own decay. The decays and the
+    output's gate come through a bottleneck of one head's size."""
+
+    name: str
+    heads: int
+    head_size: int
+    width: int
+    """Of the convolution."""
+    activation: Activation
+    eps: float
+
+    def build(self, parts: Parts, hidden: int) -> Block:
+        import torch
+
+        name, size, whole = self.name, self.head_size, self.heads * self.head_size
+        own, _ = parts.shard.tensor.heads(self.heads, self.heads)
+        heads, mine = len(own), elements(own, size)
+        stored = (projection(f"{name}.{part}_proj", whole, hidden, mine) for part in "qkv")
+        project = parts.linear("qkv", *stored)
+        taps = (Stored(f"{name}.{n}_conv1d.weight", (whole, 1, self.width), mine) for n in "qkv")
+        convolve = convolution(parts, *taps)
+        narrow = [projection(f"{name}.{part}_a_proj", size, hidden) for part in "fg"]
+        narrow.append(projection(f"{name}.b_proj", self.heads, hidden, own))
+        project_gates = parts.linear("gates", *narrow)
+        project_gates.matrix.quantize = False
+        to_step, to_gate = (
+            parts.linear(role, projection(f"{name}.{part}_b_proj", whole, size, mine))
+            for role, part in (("step", "f"), ("gate", "g"))
+        )
+        step_bias = parts.vector("delta", Stored(f"{name}.dt_bias", (whole,), mine), wide=True)
+        logs = Stored(f"{name}.A_log", (1, 1, self.heads, 1), own, view=lambda x: _rates(x[0, 0]))
+        rates = parts.vector("delta", logs, wide=True)
+        cache = parts.recurrent_state("delta", (heads, size, size), heads)
+        norm = Norm(f"{name}.o_norm", self.eps).build(parts, size)
+        last = projection(f"{name}.o_proj", hidden, whole, columns=mine)
+        out = parts.linear("out", last, row_parallel=True)
+
+        def mix(rows: Rows, x: Tensor) -> Tensor:
+            ops, wide = rows.ops, torch.float32
+            mixed = ops.unary(self.activation, convolve(rows, project(rows, x)))
+            q, k, v = (
+                ops.reshape(each, (heads, size)) for each in split(ops, mixed, *[len(mine)] * 3)
+            )
+            step, gate, strengths = split(ops, project_gates(rows, x), size, size, heads)
+            step = ops.binary("add", ops.cast(to_step(rows, step), wide), step_bias.value)
+            step = ops.reshape(ops.unary("softplus", step), (heads, size))
+            log_decay = ops.binary("mul", step, rates.value)
+            strengths = ops.unary("sigmoid", ops.cast(strengths, wide))
+            y = norm(rows, ops.delta_rule(q, k, v, log_decay, strengths, *cache.place))
+            gate = ops.unary("sigmoid", to_gate(rows, gate))
+            return ops.binary("mul", ops.reshape(y, (len(mine),)), gate)
+
+        return Block(mix, out)
+
+
+def _rates(logs: Tensor) -> Tensor:
+    return -logs.float().exp()
 
 
 def rows_by_key_head(key_heads: int, widths: Sequence[int]) -> list[int]:

@@ -93,7 +93,8 @@ class LatentAttention:
     rope_dim: int
     """Those that are. All heads share this part of a key."""
     value_size: int
-    rope: Rope
+    rope: Rope | None
+    """None: nothing is rotated after all."""
     scale: float
     bias: bool = False
     indexer: Indexer | None = None
@@ -101,8 +102,9 @@ class LatentAttention:
     def build(self, parts: Parts, hidden: int) -> Block:
         name, kv_rank, nope_dim, rope_dim = self.name, self.kv_rank, self.nope_dim, self.rope_dim
         own, _ = parts.shard.tensor.heads(self.heads, self.heads)
-        heads, size, order = len(own), nope_dim + rope_dim, self.rope.order(rope_dim)
-        rank, angles = self.q_rank, self.rope.build(parts, rope_dim)
+        heads, size, rank = len(own), nope_dim + rope_dim, self.q_rank
+        order = self.rope.order(rope_dim) if self.rope else range(rope_dim)
+        angles = self.rope.build(parts, rope_dim) if self.rope else None
 
         wanted = [*range(kv_rank), *(kv_rank + i for i in order)]
         pieces = [projection(f"{name}.kv_a_proj_with_mqa", kv_rank + rope_dim, hidden, wanted)]
@@ -120,7 +122,7 @@ class LatentAttention:
         out = parts.linear("out", piece, bias=self.bias, row_parallel=True)
 
         select = top_k = None
-        if self.indexer and rank:
+        if self.indexer and rank and self.rope:
             build = partial(self.indexer.build, parts, hidden, rank, self.rope, rope_dim)
             select = parts.shared(self.indexer, build)
             top_k = self.indexer.top_k
@@ -128,10 +130,13 @@ class LatentAttention:
         cache = parts.kv_cache(heads, 1, kv_rank + rope_dim, self.scale, **more)
         add_scales(parts, cache, name, range(1), 1)
 
+        def rotate(rows: Rows, x: Tensor) -> Tensor:
+            return rows.ops.rope(x, *angles(rows)) if angles else x
+
         def mix(rows: Rows, x: Tensor) -> Tensor:
             ops, compressed = rows.ops, compress(rows, x)
             kv, k_rope = split(ops, compressed, kv_rank, rope_dim)
-            k_rope = ops.rope(ops.reshape(k_rope, (1, rope_dim)), *angles(rows))
+            k_rope = rotate(rows, ops.reshape(k_rope, (1, rope_dim)))
             k = ops.concat([ops.reshape(kv_norm(rows, kv), (1, kv_rank)), k_rope])
             ops.write_kv(*cache.scaled(ops, k, k), *cache.place)
             q = x
@@ -139,7 +144,7 @@ class LatentAttention:
                 q = q_norm(rows, ops.narrow(compressed, kv_rank + rope_dim, compressed.shape[1]))
             selected = rows.once(self.indexer, partial(select, rows, x, q)) if select else None
             q, q_rope = split(ops, ops.reshape(queries(rows, q), (heads, size)), nope_dim, rope_dim)
-            q = ops.concat([absorb(rows, q), ops.rope(q_rope, *angles(rows))])
+            q = ops.concat([absorb(rows, q), rotate(rows, q_rope)])
             return cache.attend(ops, q, selected=selected)  # [tokens, heads, kv_rank]
 
         def finish(rows: Rows, x: Tensor) -> Tensor:

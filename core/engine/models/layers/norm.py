@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
@@ -44,6 +44,22 @@ class Norm:
         elif self.layer_norm:
             bias = parts.constant("norm", lambda _: torch.zeros(size))
         return NormLayer(weight, self.eps, bias, self.fp32_residual)
+
+    def build_for_each(
+        self, parts: Parts, count: int, size: int, gain: float = 1
+    ) -> Callable[[Rows, Tensor], Tensor]:
+        """An RMS norm of each of `count` vectors that lie side by side, as their weights do."""
+
+        def view(weight: Tensor) -> Tensor:
+            return (weight.float() + self.unit_offset).view(count, size) * gain
+
+        stored = Stored(f"{self.name}.weight", (count * size,), view=view)
+        norm = NormLayer(parts.vector("norm", stored, wide=True), self.eps)
+
+        def each(rows: Rows, x: Tensor) -> Tensor:
+            return rows.ops.reshape(norm(rows, rows.ops.reshape(x, (count, size))), (count * size,))
+
+        return each
 
 
 @dataclass(frozen=True)

@@ -28,7 +28,7 @@ def convolution(parts: Parts, *pieces: Stored, bias: bool = False) -> Function:
     )
     added = parts.vector("taps", *(piece.bias() for piece in pieces)) if bias else None
     channels = sum(piece.result_shape[0] for piece in pieces)
-    cache = parts.recurrent_state("conv", (channels, pieces[0].shape[2] - 1))
+    cache = parts.recurrent_state("conv", (channels, pieces[0].result_shape[2] - 1))
 
     def convolve(rows: Rows, x: Tensor) -> Tensor:
         x = rows.ops.convolve(x, taps.value, *cache.place)

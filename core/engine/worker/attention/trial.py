@@ -87,6 +87,7 @@ def _attention(spec: AttentionSpec, device: Device) -> _Case:
     bias = places.view(spec.num_heads, -1).sin()
     # Scores get a variance of 1, whatever the model's scale, so that one tolerance fits all.
     gain, every = spec.head_size**-0.5 / spec.scale, spec.compression
+    group = every * spec.selected_group  # The tokens that one selected number stands for.
 
     def split(rows: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         q, k, v = rows.unflatten(1, (-1, spec.head_size)).split(heads, dim=1)
@@ -101,7 +102,9 @@ def _attention(spec: AttentionSpec, device: Device) -> _Case:
             return ranks.where(ranks < (own + 1) // every, -1).float()
         visible = (keys <= own) | (spec.kind == "encoder")
         visible &= ((keys - own).abs() < (spec.window or len(rows))) & ((keys + 1) % every == 0)
-        visible &= keys // every < (spec.top_k or len(rows))
+        visible &= (keys // group < (spec.top_k or len(rows))) | (
+            keys >= (own + 1) // group * group
+        )
         visible &= keys // (spec.chunk or len(rows)) == own // (spec.chunk or len(rows))
         scores = torch.einsum("qhd,khd->qhk", q, k) * spec.scale
         if reach := spec.bias_reach:
@@ -126,7 +129,7 @@ def _attention(spec: AttentionSpec, device: Device) -> _Case:
             counts = np.diff(host.query_starts)
             own = np.arange(len(q)) + (host.seq_lens - host.query_starts[1:]).repeat(counts)
             ranks = np.arange(spec.top_k, dtype=np.int32)
-            seen = ranks < (own[:, None] + 1) // every
+            seen = ranks < (own[:, None] + 1) // group
             extras["selected"] = torch.from_numpy(np.where(seen, ranks, -1))
         return attention.forward(0, q, **{name: x.to(q.device) for name, x in extras.items()})
 

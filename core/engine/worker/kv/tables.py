@@ -10,6 +10,7 @@ from engine.plugin import AttentionSpec, Retention
 
 _TABLE_COST = 0.02  # One more table costs the host about as much as this share of memory is worth.
 _MOST_TABLES = 10  # for one kind of layer
+_STATE_SLACK = 1.1  # Each table costs a sequence a page, which a slightly smaller one cannot repay.
 _STATE_SPACING = 256  # Tokens between the recurrent states that can be cached, where we may choose.
 
 
@@ -66,7 +67,9 @@ def plan_tables(layers: Sequence[AttentionSpec]) -> Tables:
     _, token_bytes, counts = min(layouts, key=lambda each: each[0], default=(0, 0, {}))
     least_tokens = 1
     if states := classes.get(kind := _Kind(Retention(recurrent=True))):
-        count = counts[kind] = fewest(states, token_bytes * _STATE_SPACING) if paged else 1
+        states.sort(key=lambda index: -sizes[index])  # The small ones then fill the gaps.
+        enough = max(token_bytes * _STATE_SPACING, _STATE_SLACK * deal(states, _MOST_TABLES)[0])
+        count = counts[kind] = fewest(states, enough) if paged else 1
         least_tokens = -(-deal(states, count)[0] // token_bytes) if paged else _STATE_SPACING
 
     retentions: list[Retention] = []

@@ -37,10 +37,11 @@ class Attend : public Stage {
     tasks_.clear();
     for (int index = 0; index < sequences_.lengths.count(); ++index) {
       const Sequence sequence(sequences_, index);
+      const int dense = dense_tokens(sequence) * group_;
       for (int head = 0; head < cache_.kv_heads; ++head)
         for (int first = 0, all = sequence.tokens * group_; first < all; first += jobs_.back().rows)
           jobs_.push_back(job_from(sequence, head, first,
-                                   selected_.data ? group_ - first % group_ : all - first));
+                                   first < dense ? dense - first : group_ - first % group_));
     }
     // Too few jobs to keep the threads busy are split by span.
     const bool split = threads > 1 && int(jobs_.size()) < 4 * threads;
@@ -91,7 +92,9 @@ class Attend : public Stage {
         partials_.merge(totals + (first + row) * size, partials + row * size);
     };
     for (int span = spans.begin; span < spans.end; ++span) {
-      Pages pages = selected_.data ? gather(job, span, sights) : pages_of(job, span);
+      Pages pages = !job.selects      ? pages_of(job, span)
+                    : cache_.keys_only ? gather(job, span, sights)
+                                       : gather_groups(job, span, sights);
       const Task& after = tasks_[min(index + 1, int(tasks_.size()) - 1)];
       pages.next = span + 1 < spans.end ? first_keys(job, span + 1)
                                         : first_keys(jobs_[after.job], after.spans.begin);
@@ -128,6 +131,7 @@ class Attend : public Stage {
     Sequence sequence;
     int kv_head, first, rows;
     Range sight, spans;  // Of all of them together.
+    bool selects;
     int unfinished = 0;
     size_t saved = 0;  // Where its partials are in the workspace, if it is split.
   };
@@ -142,8 +146,23 @@ class Attend : public Stage {
     // Only a lookahead can take a token's sight beyond that of a later one.
     for (int token = sequence.lookahead ? first / group_ : last; token <= last; ++token)
       sight.cover(sequence.sight(scoring_, token));
-    const Range cut = selected_.data ? Range{0, min(sight.end, selected_.width)} : sight;
-    return {sequence, kv_head, first, rows, sight, {cut.begin / kSpan, ceil_div(cut.end, kSpan)}};
+    const bool selects = last >= dense_tokens(sequence);
+    const Range cut = selects ? Range{0, selected_keys(sight.end)} : sight;
+    const Range spans{cut.begin / kSpan, ceil_div(cut.end, kSpan)};
+    return {sequence, kv_head, first, rows, sight, spans, selects};
+  }
+
+  // How many of the step's tokens need no list. Groups are all selected for as long as they fit.
+  int dense_tokens(const Sequence& sequence) const {
+    if (!selected_.data) return sequence.tokens;
+    const int fit = cache_.keys_only ? 0 : (selected_.width + 1) * scoring_.selected_group - 1;
+    return max(min(fit - sequence.past, sequence.tokens), 0);
+  }
+
+  // The most that a query with so many keys in sight can be left with.
+  int selected_keys(int seen) const {
+    const int group = scoring_.selected_group;
+    return min(seen / group, selected_.width) * group + seen % group;
   }
 
   template <class Visit>
@@ -194,6 +213,28 @@ class Attend : public Stage {
     for (; pages.count * kPanel < count; ++pages.count) {
       pages.starts[pages.count] = pages.count * kPanel;
       pages.keys[pages.count] = keys + pages.count * half;
+    }
+    for (int row = 0; row < job.rows; ++row) sights[row] = {0, count};
+    return pages;
+  }
+
+  // The same for groups of tokens, with their values. The one that is not yet complete comes last.
+  Pages gather_groups(const Job& job, int span, Range* sights) const {
+    const int half = cache_.half_bytes(), group = scoring_.selected_group;
+    const int32_t* chosen = selected_.row<int32_t>(job.sequence.start + job.first / group_);
+    const int count = min(selected_keys(job.sight.end) - span * kSpan, kSpan);
+    const int complete = job.sight.end / group;
+    char* room = scratch<Use::keys>(kSpanPages * 2 * half);
+    for (int at = 0, rank = span * kSpan / group; at < count; at += group, ++rank) {
+      const int first = group * (rank < selected_.width ? max(chosen[rank], 0) : complete);
+      cache_.copy_tokens(job.sequence.blocks[first / kPanel], job.kv_head, first % kPanel, group,
+                         room + at / kPanel * 2 * half, at % kPanel);
+    }
+    Pages pages;
+    for (; pages.count * kPanel < count; ++pages.count, room += 2 * half) {
+      pages.starts[pages.count] = pages.count * kPanel;
+      pages.keys[pages.count] = room;
+      pages.values[pages.count] = room + half;
     }
     for (int row = 0; row < job.rows; ++row) sights[row] = {0, count};
     return pages;

@@ -7,6 +7,7 @@
 #include "embed.h"
 #include "indexer.h"
 #include "linear.h"
+#include "ngrams.h"
 #include "pack.h"
 #include "pack_stored.h"
 #include "peaks.h"
@@ -69,6 +70,7 @@ const KernelSet* kernels() {
       .convolve = convolve,
       .scan = scan,
       .delta_rule = delta_rule,
+      .hash_ngrams = hash_ngrams,
       .publish = publish,
       .all_reduce = all_reduce,
       .all_gather = all_gather,

@@ -101,6 +101,10 @@ def depthwise(_: Settings, source: Source) -> Source:
     return _computed(lambda taps: taps, (channels, 1, *width), source) if width else source
 
 
+def reshaped(shape: tuple[int, ...], source: Source) -> Source:
+    return _computed(lambda values: values, shape, source)
+
+
 def picked(rows: np.ndarray, *sources: Source) -> Source:
     """These of the tensors' rows, which are counted through."""
     if len(shapes := {_shape(source)[1:] for source in sources}) > 1:

@@ -10,6 +10,7 @@ from engine.models.families.gguf import (
     gemma,
     gpt,
     hybrids,
+    kimi_linear,
     llama,
     multimodal,
     qwen3_5,
@@ -20,7 +21,7 @@ GGUF_FAMILIES = {
     name: family
     for module in (
         *(llama, multimodal, qwen3_5, gpt, gemma),
-        *(deepseek, deepseek_v4, routed, hybrids, bert),
+        *(deepseek, kimi_linear, deepseek_v4, routed, hybrids, bert),
     )
     for name, family in module.FAMILIES.items()
 }

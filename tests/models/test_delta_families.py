@@ -1,4 +1,4 @@
-"""Qwen3.5 as it is published: inside a multimodal model, as GGUF files, and with adapters."""
+"""The delta rule's families as they are published: in multimodal models, as GGUF, with adapters."""
 
 from statistics import median
 
@@ -117,3 +117,22 @@ def test_an_adapter_fits_a_gguf_file_or_is_refused(tmp_path):
 def test_a_gguf_file_that_would_be_misread_is_refused(tmp_path, keys, message):
     with pytest.raises(EngineError, match=message):
         tiny_llm(convert(save_tiny("qwen3_5_text", tmp_path), tmp_path / "model.gguf", **keys))
+
+
+def test_qwen4s_n_grams_stop_at_the_end_of_a_document(tmp_path):
+    """Its table is saved whole here, and its steps are cut next to the ends."""
+    reference = load_eagerly(
+        save_tiny(
+            "qwen4_moe_text",
+            tmp_path / "cut",
+            ngram_size=4,
+            ple_conv_kernel_size=4,
+            ple_embed_dim=48,
+        )
+    )
+    reference.save_pretrained(tmp_path / "whole", save_original_format=False)
+    end = SIZES["eos_token_id"]
+    prompt = [7, 8, end, 9, 10, 11, end, end, 12, 13, end, 14, 15, 16, 17, 18, 19, 20, 21]
+    for settings in {"max_num_batched_tokens": 3}, {"attention_backend": "reference"}:
+        with tiny_llm(tmp_path / "whole", **settings) as llm:
+            assert_matches(llm.generate([prompt], PARAMS)[0], reference)
