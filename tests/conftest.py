@@ -55,3 +55,4 @@ def hf_tokenizer(tiny_chat_llama):
 def untimed_guesses(monkeypatch):
     """Speculation keeps its assumed costs, so what it guesses does not depend on the clock."""
     monkeypatch.setattr("engine.scheduler.speculation.BreakEven.observe", lambda *_: None)
+    monkeypatch.setattr("engine.scheduler.speculation.BreakEven.has_baseline", lambda *_: True)

@@ -9,6 +9,8 @@ from engine.plugin import Attention, AttentionSpec
 
 
 class ReferenceRecurrence(Attention):
+    in_order = True
+
     def __init__(self, spec: AttentionSpec, device: torch.device) -> None:
         self.spec = spec
         self._device = device

@@ -21,6 +21,7 @@ from tests.support import toy_device, toy_scenarios
 from tests.support.constraints import NoRepeats
 from tests.support.families import load_eagerly, save_tiny
 from tests.support.models import load_reference, reference_logprobs
+from tests.support.predictors import NARROW, Checkpoint
 from tests.support.steps import start
 
 
@@ -113,6 +114,21 @@ def test_states_experts_and_sparse_keys_replay_in_graphs(on_toy, tmp_path, famil
     np.testing.assert_allclose(seen["logprobs"][0], expected.max(1), atol=1e-3)
     # In a step with a prompt, each of the two indexers runs between graphs.
     assert (set(seen["syncs"]), seen["replays"]) == ({1}, 5 if family == "deepseek_v32" else 3)
+
+
+@pytest.mark.slow
+def test_a_predictor_guesses_in_graphs_as_it_does_eagerly(on_toy, tmp_path):
+    folder = Checkpoint("glm4_moe", tmp_path).folder
+    requests = [([7, 8, 9], Sampling(max_tokens=8, logit_bias=NARROW))]
+    settings = {"speculative_config": {"method": "mtp"}, "kv_cache_memory_bytes": 2**22}
+    settings |= {"max_num_seqs": 1, "max_num_batched_tokens": 4}
+    replayed, eager = (
+        on_toy(toy_scenarios.generate, folder, requests, settings | {"enforce_eager": each})
+        for each in (False, True)
+    )
+    assert replayed["replays"] > eager["replays"] == 0
+    assert replayed["tokens"] == eager["tokens"]
+    assert replayed["guesses"] == eager["guesses"] > (0, 0)
 
 
 @pytest.mark.slow

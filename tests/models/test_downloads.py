@@ -179,7 +179,7 @@ IN_WORKERS = {"distributed_executor_backend": "mp"}
         ("llama", {"skip_tokenizer_init": False}, "has no tokenizer.json"),
         ("llama", {"attention_backend": "flashmla"}, "cannot serve this model"),
         ("llama", {"speculative_config": {"model": "a/draft"}}, "another vocabulary"),
-        ("lfm2", {"speculative_config": {"method": "ngram"}}, "recurrent state"),
+        ("lfm2", {"speculative_config": {"method": "mtp"}}, "no such layer"),
         ("lfm2", UNVERIFIED, "depends on the tokens beside it"),
         ("xglm", {}, "is not supported"),
         pytest.param(

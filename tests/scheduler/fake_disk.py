@@ -15,13 +15,14 @@ class FakeDisk:
         self._random = Random(0)
         self._read = {}
 
-    def transfer(self, transfers, blocks):
+    def transfer(self, transfers, blocks, guessed):
         self.transfers.append(transfers)
         for page, block in transfers.writes:
             table, slots = blocks[block]
             assert table == page.table
-            # A sealed page must hold nothing that its own tokens do not give.
+            # A sealed page must hold nothing that its own tokens do not give, as they do a guess.
             texts = [text for (draft, _), text in slots.items() if not draft]
+            texts = [text for text in texts if len(text) <= page.length or text not in guessed]
             longest = max(texts, key=len)
             assert all(text == longest[: len(text)] for text in texts), "another's KV"
             assert len(longest) == page.length

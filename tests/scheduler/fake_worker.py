@@ -114,6 +114,7 @@ class FakeWorker:
         self.capacity, self.disk = capacity, disk
         self.scheduler = None
         self.plans = []
+        self._guessed = set()  # The texts that have ended in a guess.
         self.most_in_flight = 0
         self.seconds, self.token_seconds = 0.0, 0.08  # A step takes 1, and this for each token.
         self.early_plans = self.reads = self.idle_reads = 0  # Idle: with no step behind it.
@@ -168,7 +169,7 @@ class FakeWorker:
         assert self._early is None, "a wrapper may not have passed that step on"
         self._outputs.extend(map(self._run, list(self._queue)[len(self._outputs) :]))
         self._copy(transfers)
-        return self.disk.transfer(transfers, self._pages)
+        return self.disk.transfer(transfers, self._pages, self._guessed)
 
     def result(self):
         plan = self._queue.popleft()
@@ -183,6 +184,7 @@ class FakeWorker:
         self._check_limits(plan)
         self._copy(plan)
         contexts = self._forward(plan)
+        self._guessed.update(contexts[row] for row in _guess_states(plan))
         logits = np.array([logits_after(contexts[row], plan.draft) for row in plan.logit_rows])
         self._previous = tokens = self._sample(plan, logits.copy())
         for i, row in enumerate(plan.logit_rows):
@@ -203,7 +205,7 @@ class FakeWorker:
     def _check_limits(self, plan):
         limits, counts = self.capacity.limits, np.diff(plan.query_starts)
         assert 0 < len(plan.token_ids) == counts.sum() <= limits.max_tokens
-        assert len(plan.seq_lens) <= limits.max_seqs
+        assert len(plan.seq_lens) + len(_guess_states(plan)) <= limits.max_seqs
         assert len(plan.logit_rows) <= limits.max_logit_rows
         assert counts.min() > 0
         assert plan.seq_lens.max() <= limits.max_model_len
@@ -266,7 +268,7 @@ class FakeWorker:
             for seq, span in enumerate(spans)
             if kind.recurrent and span[0]
         }
-        texts, writers = [], {}
+        texts, writers, spares = [], {}, _guess_states(plan)
         for seq, (span, at) in enumerate(zip(spans, plan.query_starts.tolist(), strict=False)):
             before = read(0, seq, span[0] - 1) if span[0] else ()
             texts.append(text := (*before, *items[at : at + len(span)]))
@@ -274,6 +276,9 @@ class FakeWorker:
             for table in range(len(kinds)):
                 for position in span:
                     block, key = slot(table, seq, position)
+                    if kinds[table].recurrent and (row := at + position - span[0]) in spares:
+                        block = spares[row][table]
+                        assert block not in writers, "a guess's state is not kept apart"
                     assert block >= 0 or position != span[-1], "the last state is not stored"
                     if block >= 0:
                         assert writers.setdefault(block, (table, seq)) == (table, seq)
@@ -327,3 +332,8 @@ class FakeWorker:
 def _spans(plan):
     counts = np.diff(plan.query_starts).tolist()
     return [range(stop - n, stop) for stop, n in zip(plan.seq_lens.tolist(), counts, strict=True)]
+
+
+def _guess_states(plan):
+    rows = [] if plan.guess_states is None else plan.guess_states.tolist()
+    return {index: blocks for index, *blocks in rows}

@@ -148,7 +148,7 @@ def random_machine(random, tables):
         "prefix_caching": rarely(random, False, True),
         "state_caching": random.choice(["none", "align", "align", "all", "all"]),
         "rope_switch": random.choice([None, None, 8, 13]),
-        "speculation": None if RECURRENT in tables else random.choice(SPECULATIONS),
+        "speculation": random.choice(SPECULATIONS[: 2 if RECURRENT in tables else None]),
         "kept_edits": random.choice([0, 3, VOCABULARY]),
     }
 
@@ -179,6 +179,8 @@ def serve(scheduler, worker, traffic, random):
         assert (set(changed), len(changed)) == (news, len(news))
         held = {block for seq in seqs for table in seq.blocks for block in table.values()}
         held |= {c[0] for cs in scheduler._kv._copies._copies.values() for c in cs if c[0] >= 0}
+        spares = scheduler._kv.guess_states._spares.values()
+        held |= {block for each in spares for blocks in each for block in blocks.values()}
         assert scheduler.pool.used == len(held)
         # A prompt may have to wait for blocks until the shorter ones that passed it have ended.
         decoding = (seq for seq in scheduler.running if seq not in scheduler._batch.prefilling)

@@ -25,6 +25,7 @@ from tests.support.server import serve
 
 NGRAM = {"method": "ngram", "prompt_lookup_min": 1}
 OFF = {"method": "none"}
+STATEFUL = ("mamba2", "nemotron_h", "deepseek_v4")
 REPEATS = {"logit_bias": {2: 99.0}, "max_tokens": 50}
 
 
@@ -113,7 +114,7 @@ def test_steps_overlap_while_lookup_finds_nothing():
         ("mistral", {}, "n-gram lookup"),
         ("mistral", {"speculative_config": OFF}, "off"),
         ("mistral", {"attention_backend": "reference"}, "off (these kernels are not batch-inv"),
-        ("lfm2", {}, "off (a recurrent state"),
+        ("lfm2", {}, "n-gram lookup"),
         ("lfm2", {"speculative_config": OFF}, "off"),
     ],
 )
@@ -145,14 +146,33 @@ def test_the_next_turn_finds_no_block_that_lacks_the_drafts_kv(max_tokens):
     assert second.cached_tokens >= len(first.tokens) - 2
 
 
-def test_a_recurrent_model_is_refused(tmp_path):
+def test_a_recurrent_model_takes_no_draft_model(tiny_llama, tmp_path):
     with pytest.raises(EngineError, match="recurrent state"):
-        tiny_llm(save_tiny("lfm2", tmp_path), speculative_config=NGRAM)
+        tiny_llm(save_tiny("lfm2", tmp_path), speculative_config={"model": str(tiny_llama)})
 
 
-@pytest.mark.parametrize("family", ["gemma3n_text", "llama4_text", "deepseek_v32"])
+def test_kernels_that_take_sequences_in_any_order_keep_a_hybrid_from_guessing(
+    tmp_path, monkeypatch
+):
+    monkeypatch.setattr("engine_cpu.attention.CpuAttention.in_order", False)
+    with tiny_llm(save_tiny("lfm2", tmp_path)) as llm:
+        assert llm.notes["speculation"].startswith("off (these kernels cannot take")
+    with pytest.raises(EngineError, match="cannot take a recurrent state back"):
+        tiny_llm(tmp_path, speculative_config=NGRAM)
+
+
+@pytest.mark.parametrize(
+    "family",
+    [
+        *("gemma3n_text", "llama4_text", "deepseek_v32", "qwen3_5_text"),
+        *(
+            pytest.param(name, marks=pytest.mark.slow)
+            for name in ("mamba2", "nemotron_h", "deepseek_v4")
+        ),
+    ],
+)
 @pytest.mark.usefixtures("untimed_guesses")
-def test_guesses_cross_windows_and_chunks(tmp_path, family):
+def test_guesses_cross_windows_chunks_and_states(tmp_path, family):
     save_tiny(family, tmp_path)
     bias = {3: 9.0, 4: 9.0}
     params = SamplingParams(max_tokens=90, seed=0, ignore_eos=True, logprobs=2, logit_bias=bias)

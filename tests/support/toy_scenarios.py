@@ -12,6 +12,7 @@ from unittest.mock import patch
 import numpy as np
 import torch
 
+from engine.discovery.speculative import SpeculativeConfig
 from engine.models.hub.finding import find_checkpoint
 from engine.plugin import (
     Attention,
@@ -143,7 +144,10 @@ def generate(folder, requests, settings, sleeps=()):
             worker.sleep(level)
             asleep.append(toy.allocated / awake)
             worker.wake()
-        scheduler = Scheduler(capacity, worker.submit, submit_early=worker.submit_early)
+        guessing = {"speculation": SpeculativeConfig.requested(config)}
+        scheduler = Scheduler(capacity, worker.submit, submit_early=worker.submit_early, **guessing)
+        if speculator := scheduler._speculator:  # Whatever the steps take.
+            speculator._threshold = lambda seqs: 0.3
         sequences = [sequence_of(*request) for request in requests]
         for sequence in sequences:
             scheduler.add(sequence)
@@ -157,6 +161,7 @@ def generate(folder, requests, settings, sleeps=()):
         "tokens": [sequence.output_ids for sequence in sequences],
         "logprobs": [[scored.logprob for scored in s.logprobs] for s in sequences],
         "syncs": syncs,
+        "guesses": (scheduler.counts.accepted_tokens, scheduler.counts.draft_tokens),
         "steps_ahead": ahead,
         "replays": toy.replays,
         "notes": capacity.notes,

@@ -12,7 +12,9 @@ _LOOKUP_SIZES = 3, 6
 
 @dataclass(frozen=True)
 class SpeculativeConfig:
-    method: Literal["ngram", "draft_model", "none"] | None = setting(None, help="How to guess.")
+    method: Literal["ngram", "mtp", "draft_model", "none"] | None = setting(
+        None, help="How to guess."
+    )
     model: str | None = setting(None, help="The draft model.")
     revision: str | None = setting(None, help="The draft model's branch, tag or commit.")
     num_speculative_tokens: int = setting(8, help="The most guesses in a step.", ge=1, le=127)
@@ -41,13 +43,13 @@ class SpeculativeConfig:
         return parsed if parsed and parsed.method != "none" else None
 
     def __post_init__(self) -> None:
+        if self.method in ("none", "mtp") and self.model:
+            raise _refusal(f"the method {self.method} does not go with the model {self.model!r}.")
         if self.method == "none":
-            if self.model:
-                raise _refusal(f"the method none does not go with the model {self.model!r}.")
             return
-        if self.draft_model is None and "ngram" not in (self.method, self.model):
-            raise _refusal('give "method": "ngram" or "none", or a draft model as "model".')
-        if self.method and (self.method == "ngram") == bool(self.draft_model):
+        if self.draft_model is None and not {"ngram", "mtp"} & {self.method, self.model}:
+            raise _refusal('give "method": "ngram", "mtp" or "none", or a draft model as "model".')
+        if self.method and (self.method == "draft_model") != bool(self.draft_model):
             raise _refusal(f"the method {self.method} does not go with the model {self.model!r}.")
         others = ("prompt_lookup_min", "prompt_lookup_max") if self.draft_model else ("revision",)
         if key := next((key for key in others if getattr(self, key)), None):

@@ -189,6 +189,10 @@ class Attention(ABC):
     capturable_mixed: bool = False
     """True if that holds for every bucket, not only for those of one token a sequence."""
 
+    in_order: bool = False
+    """For the recurrent kinds: True if a sequence may start from a state that an earlier one stores
+    in the same step. Speculation needs that."""
+
     batch: Batch
     """The current step."""
 

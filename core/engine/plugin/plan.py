@@ -79,6 +79,10 @@ class Capacity:
     """True if a token's logits are the same bits in any step."""
     disk_cache: bool = False
     """True if `Worker.transfer` reaches a store."""
+    guess_states: bool = False
+    """Whether it takes `StepPlan.guess_states`."""
+    predicts: bool = False
+    """Its draft model is the checkpoint's own predictor: see `StepPlan.follows_rows`."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -168,6 +172,13 @@ class StepPlan:
     copies: ndarray | None = None
     """[copies, 2]: source block (-1: zeros), target block. Made in order, after the loads and
     before the step. Only a model with a recurrent table has them."""
+    guess_states: ndarray | None = None
+    """[guesses, 1 + tables]: a guess's index in `token_ids`, and for each recurrent table the block
+    for the state after it. Its sequence's own block gets the state before the guesses. Each guess
+    counts against `Limits.max_seqs`."""
+    follows_rows: ndarray | None = None
+    """For a predictor, [tokens]: the logit row of its last plan that drew each token. None: the
+    plan has the rows of the model's last one, each with the token that came next."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -10,6 +10,7 @@ from engine.plugin import Capacity, Retention
 from engine.plugin.plan import most_blocks
 from engine.scheduler.block_pool import BlockPool, Key
 from engine.scheduler.counts import Counts
+from engine.scheduler.guess_states import GuessStates
 from engine.scheduler.host_tier import HostTier
 from engine.scheduler.sequence import Sequence
 from engine.scheduler.snapshots import PendingCopies, SnapshotIndex, choose_mark
@@ -58,6 +59,7 @@ class KvManager:
         self.pool = BlockPool(self._capacity.num_blocks, self._host.save if self._host else None)
         self.snapshots = SnapshotIndex((self.pool.size + size) // len(self._kinds))
         self._copies = PendingCopies(self.pool)
+        self.guess_states = GuessStates(self.pool, self._kinds, self._size)
         self._free_rows = list(range(self.max_running))
         self._grown: list[Sequence] = []
 
@@ -171,12 +173,28 @@ class KvManager:
         if seq.computed == seq.mark and self.pool.free >= len(self._kinds) and self._snapshot(seq):
             self._go_on_in_copies(seq)
 
+    def allocate_guesses(self, seq: Sequence, count: int) -> int:
+        """Make room for up to so many after its next token. A guess preempts nobody."""
+        count = self.guess_states.reserve(seq, count)
+        stop = self.allocatable(seq, seq.computed + 1 + count)
+        if count := stop - seq.computed - 1:
+            self.allocate(seq, stop)
+        return count
+
+    def keep_guesses(self, seq: Sequence, kept: int) -> None:
+        """Go on from the recurrent state after those that were right."""
+        index = (seq.computed - 1) // self._size
+        for table, block in self.guess_states.take(seq, kept).items():
+            self.pool.release([seq.blocks[table][index]])
+            self._put(seq, table, index, block)
+
     def cache_planned(self, seq: Sequence) -> None:
         """Let others find, at once, the KV that has been planned for a sequence."""
         if self._sharing and not self._recurrent:
             self._cache_full(seq)
 
     def free(self, seq: Sequence) -> None:
+        self.guess_states.take(seq, 0)
         if self._sharing or (self._swapping and seq.finish_reason is None):
             self._cache_full(seq)
         if not self._copies.pop(seq) and self._takes_snapshots and not seq.pooling:

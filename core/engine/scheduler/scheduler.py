@@ -47,9 +47,10 @@ class Scheduler:
         if speculation is not None:
             self._speculator = Speculator(speculation, capacity, kv, submit, self.counts, clock)
         self._draft_model = self._speculator and self._speculator.draft_model
-        self._stages = 1 if self._draft_model else capacity.stages
+        drafts = self._speculator and self._speculator.drafts
+        self._stages = 1 if drafts else capacity.stages
         # A plan can refer back one plan only. A draft model's plans are read one at a time.
-        overlap = 1 if self._draft_model else min(capacity.steps_in_flight, 2)
+        overlap = 1 if drafts else min(capacity.steps_in_flight, 2)
         self._depth = self._stages if self._stages > 1 else overlap
         self.max_model_len = kv.max_length
         if limits.whole_prompts:
@@ -185,7 +186,8 @@ class Scheduler:
             step.partial_plan = step.plan(self._kv)
             self._submit_early(step.partial_plan)
         else:
-            step.pending = self._submit(step.plan(self._kv))
+            step.submitted = step.plan(self._kv)
+            step.pending = self._submit(step.submitted)
         self._kv.close_step()
 
     def _update(self, output: StepOutput) -> list[Sequence]:
@@ -197,6 +199,8 @@ class Scheduler:
         if self._speculator:
             self._speculator.verify(step, drawn)
         changed = update_sequences(batch, step, output, drawn)
+        if self._speculator:
+            self._speculator.look_ahead(step, drawn, len(batch.running))
         if batch.alone and changed == batch.alone[-1:]:
             batch.requeue(batch.alone.pop())
         return changed
@@ -310,6 +314,8 @@ class Scheduler:
     def _has_room(self, step: ScheduledStep) -> bool:
         limits = self._limits
         if step.seqs and not limits.mixed_batches:
+            return False
+        if len(step.seqs) + step.guess_seqs >= limits.max_seqs:
             return False
         return len(step.token_ids) < limits.max_tokens and len(step.owners) < limits.max_logit_rows
 

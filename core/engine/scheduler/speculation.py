@@ -12,13 +12,14 @@ from engine.discovery.speculative import SpeculativeConfig
 from engine.plugin import Capacity, Config
 from engine.scheduler.counts import Counts
 from engine.scheduler.kv_manager import KvManager
-from engine.scheduler.proposers import DraftModel, look_up
+from engine.scheduler.proposers import DraftModel, Predictor, look_up
 from engine.scheduler.sequence import Sequence
 from engine.scheduler.step import ScheduledStep, Submit
 
 # Costs until they have been measured, where a step of the model with one token costs 1.
 _TOKEN_COST = 0.08  # One more token in a step.
 _DRAFT_COST = 0.3  # A step of the draft model.
+_PREDICTOR_COST = 0.15  # One layer, and the head.
 _INITIAL_ACCEPTANCE = 0.6
 _LEAST_THRESHOLD = 0.02
 # How far a running estimate moves: to each observation, and back to its first value whenever it
@@ -27,16 +28,19 @@ _LEARNING, _DRIFT = 0.2, 0.02
 
 
 def choose_speculation(config: Config, capacity: Capacity) -> tuple[SpeculativeConfig | None, str]:
-    """What was asked for, or else lookup wherever it changes no token. With a line for the log."""
+    """What was asked for, or else the best that changes no token. With a line for the log."""
+    chosen = SpeculativeConfig("mtp" if capacity.predicts else "ngram")
     if config.speculative_config is not None:
         if (asked := SpeculativeConfig.requested(config)) is None:
             return None, "off"
-        return asked, f"draft model {asked.draft_model}" if asked.draft_model else "n-gram lookup"
-    if any(kind.recurrent for kind in capacity.tables):
-        return None, "off (a recurrent state cannot be taken back)"
-    if not capacity.batch_invariant:
+        chosen = asked
+    elif any(kind.recurrent for kind in capacity.tables) and not capacity.guess_states:
+        return None, "off (these kernels cannot take a recurrent state back)"
+    elif not capacity.batch_invariant:
         return None, "off (these kernels are not batch-invariant, so it could change tokens)"
-    return SpeculativeConfig("ngram"), "n-gram lookup"
+    if chosen.draft_model:
+        return chosen, f"draft model {chosen.draft_model}"
+    return chosen, "multi-token prediction and " * capacity.predicts + "n-gram lookup"
 
 
 class BreakEven:
@@ -54,6 +58,9 @@ class BreakEven:
 
     def chance(self, seqs: int) -> float:
         return max(self._measured.get(seqs, self._assumed(seqs)), _LEAST_THRESHOLD)
+
+    def has_baseline(self, seqs: int) -> bool:
+        return seqs in self._plain_seconds
 
     def observe(self, step: ScheduledStep) -> None:
         """Call it as each step ends."""
@@ -87,13 +94,16 @@ class Speculator:
         counts: Counts,
         clock: Callable[[], float],
     ) -> None:
-        assert not any(kind.recurrent for kind in capacity.tables)  # A worker refuses that.
+        self._recurrent = any(kind.recurrent for kind in capacity.tables)
         self._config = config
         self._limits = capacity.limits
         self._kv = kv
         self._counts = counts
         self.draft_model = DraftModel(kv, submit) if config.draft_model else None
-        self._break_even = BreakEven(_DRAFT_COST if self.draft_model else 0, clock)
+        self._predictor = Predictor(kv, submit, capacity.block_size) if capacity.predicts else None
+        self.drafts = bool(self.draft_model or self._predictor)
+        cost = _PREDICTOR_COST if self._predictor else _DRAFT_COST
+        self._break_even = BreakEven(cost if self.drafts else 0, clock)
 
     def waits(self, running: list[Sequence]) -> bool:
         """Whether the next step should wait for the tokens in flight. It does only if guesses are
@@ -110,22 +120,23 @@ class Speculator:
         If `prompts` are waiting, half of that room is theirs."""
         limits, kv, threshold = self._limits, self._kv, self._threshold(len(seqs))
         spare = (min(limits.max_tokens, limits.max_logit_rows) - len(seqs)) // (1 + prompts)
+        if self._recurrent:
+            spare = min(
+                spare, (limits.max_seqs - len(seqs)) // (1 + prompts) * limits.mixed_batches
+            )
         counts: dict[Sequence, int] = {}
         if threshold < _INITIAL_ACCEPTANCE and all(seq.computed < len(seq.tokens) for seq in seqs):
             for seq in seqs:
                 count, guesses = self._guess(seq, threshold, spare)
-                if not count:
-                    continue
-                stop = kv.allocatable(seq, seq.computed + 1 + count)  # A guess preempts nobody.
-                if count := stop - seq.computed - 1:
-                    kv.allocate(seq, stop)
+                if count and (count := kv.allocate_guesses(seq, count)):
                     seq.proposal, counts[seq] = guesses[:count], count
                     spare -= count
         if not counts:
             step.decode(seqs)
             return
-        if self.draft_model is not None:
-            self.draft_model.propose(counts)
+        if drafter := self.draft_model or self._predictor:
+            drafter.propose(counts)
+        step.guess_seqs = sum(counts.values()) * self._recurrent
         for seq in seqs:
             if seq.proposal:
                 step.proposals.append((seq, len(step.owners)))
@@ -137,9 +148,14 @@ class Speculator:
         for seq, row in step.proposals:
             proposal, seq.proposal = seq.proposal, []
             count = len(proposal)
-            kept = next((i for i, guess in enumerate(proposal) if guess != drawn[row + i]), count)
+            stops = seq.sampling.stop_token_ids if self._recurrent else ()  # Its state ends there.
+            wrong = (
+                i for i, each in enumerate(proposal) if each != drawn[row + i] or each in stops
+            )
+            kept = next(wrong, count)
             step.discarded.update(range(row + kept + 1, row + count + 1))
             seq.computed = seq.first_row = seq.first_row - (count - kept)
+            self._kv.keep_guesses(seq, kept)
             seq.draft_lag = int(self.draft_model is not None and kept == count)
             chance = 1 - (1 - (seq.acceptance or _INITIAL_ACCEPTANCE)) * (1 - _LEARNING) ** kept
             seq.acceptance = chance if kept == count else chance * (1 - _LEARNING)
@@ -147,20 +163,38 @@ class Speculator:
             self._counts.draft_tokens += count
             self._counts.accepted_tokens += kept
 
+    def look_ahead(self, step: ScheduledStep, drawn: list[int], running: int) -> None:
+        """Call it once the step's sequences have their tokens."""
+        if self._predictor is not None:
+            threshold = self._threshold(running)
+            seqs = dict.fromkeys(step.owners) if threshold < _INITIAL_ACCEPTANCE else ()
+            going_on = (s for s in seqs if not s.finish_reason and s.computed >= s.prompt_len)
+            self._predictor.follow(step, drawn, {s for s in going_on if self._count(s, threshold)})
+
     def _threshold(self, seqs: int) -> float:
+        if self._predictor and not self._break_even.has_baseline(seqs):
+            return 1.0  # It always has a guess, so no plain step would ever be timed.
         most = self._config.disable_by_batch_size if self._limits.mixed_batches else 1
         return 1.0 if most is not None and seqs > most else self._break_even.chance(seqs)
 
     def _guess(self, seq: Sequence, threshold: float, most: int) -> tuple[int, list[int]]:
-        """How many guesses are likely to pay for themselves, and what lookup has found."""
+        """How many guesses to make, and those that are known without a further draft step."""
+        if self.draft_model:
+            return self._count(seq, threshold, most), []
+        sizes, longest = self._config.lookup_sizes, self._config.num_speculative_tokens
+        guesses = [] if most <= 0 or seq.constraint else look_up(seq, *sizes, longest)
+        if self._predictor is not None:  # Lookup goes on for free, if it begins as this does.
+            first = self._predictor.first_guess(seq)
+            guesses = guesses if first and guesses[:1] == first else first
+        return self._count(seq, threshold, most) if guesses else 0, guesses
+
+    def _count(self, seq: Sequence, threshold: float, most: int = 1) -> int:
+        """How many guesses are likely to pay for themselves."""
         left = min(seq.end, seq.switch) - seq.computed - 1
         most = min(most, left, self._config.num_speculative_tokens)
         if most <= 0 or seq.constraint is not None:  # A grammar's masks come one at a time.
-            return 0, []
-        guesses = [] if self.draft_model else look_up(seq, *self._config.lookup_sizes, most)
-        if not (self.draft_model or guesses):
-            return 0, []
+            return 0
         chance = seq.acceptance or _INITIAL_ACCEPTANCE
         if chance < threshold:
             seq.acceptance = chance + (_INITIAL_ACCEPTANCE - chance) * _DRIFT
-        return most if chance**most >= threshold else int(math.log(threshold, chance)), guesses
+        return most if chance**most >= threshold else int(math.log(threshold, chance))

@@ -29,6 +29,8 @@ class ScheduledStep:
     pending: Pending[StepOutput]
     began: float
     """When it was submitted. Only the disk tier needs that."""
+    submitted: StepPlan
+    """Unless it was begun early."""
 
     def __init__(self, kept_edits: int) -> None:
         """`kept_edits` is `Capacity.kept_edits`."""
@@ -41,6 +43,7 @@ class ScheduledStep:
         self.owners: list[Sequence] = []
         self.targets: dict[int, int] = {}  # Logit row: the prompt token that it scores.
         self.proposals: list[tuple[Sequence, int]] = []  # With the first of their logit rows.
+        self.guess_seqs = 0  # Guesses that recurrent layers see as sequences of their own.
         self.prefills = False  # It has a chunk of a prompt.
         self.early = False  # Its edits or masks depend on tokens of the step before it.
         self.partial_plan: StepPlan | None = None  # Its plan without them, until it is submitted.
@@ -88,6 +91,9 @@ class ScheduledStep:
         ids, lens = np.array(self.token_ids, np.int32), np.array(self.seq_lens, np.int32)
         more = {} if all(map(_IS_PLAIN, self.seqs)) else self._optional_fields()
         more |= kv.take_copies()
+        if self.guess_seqs:
+            firsts = [(seq, self.logit_rows[row] + 1) for seq, row in self.proposals]
+            more["guess_states"] = kv.guess_states.for_plan(firsts)
         return StepPlan(ids, starts, lens, kv.tables(self.seqs, max(self.seq_lens)), rows, **more)
 
     def complete(self, awaiting_masks: Container[Sequence]) -> StepPlan:

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from engine.models.builder.shard import Share
 from engine.plugin import Batch, BatchArrays, Bucket, Device, Limits, StepPlan
+from engine.worker.guess_layout import Layout, with_guesses_apart
 
 _ALIGNMENT = 32  # int32 words: device compilers specialise on the alignment of pointers
 _MOST_UNUSED = 1 << 15  # int32 words of block table that cost less to send than a second upload
@@ -30,6 +31,7 @@ class Addressing:
     """Its queries are the logit rows, each of which it sees as a sequence of one new token."""
     lookahead: bool = True
     """It is given `BatchArrays.lookahead`, if the model has that."""
+    recurrent: bool = False
 
     def blocks(self, pages: ndarray, count: int) -> ndarray:
         """The first `count` columns of its own table."""
@@ -123,6 +125,13 @@ class StepBuffers:
             if addressing.logit_rows:
                 at, tables = positions[plan.logit_rows], tables[owners[plan.logit_rows]]
                 layout.fill(indices[: rows + 1], at + 1, indices[:rows], at, tables, rows)
+            elif addressing.recurrent and (states := plan.guess_states) is not None:
+                whole = Layout(starts, lens, owners, positions, tables)
+                guesses, spares = states[:, 0], states[:, 1 + addressing.table]
+                layout.fill(
+                    *with_guesses_apart(whole, guesses, spares, addressing.block_size), rows
+                )
+                seqs = len(lens) + len(guesses)
             else:
                 layout.fill(starts, lens, owners, positions, tables, rows)
         return Bucket(tokens, seqs, max(rows, 1), query_len, context)
@@ -221,4 +230,5 @@ class _BatchBuffers:
         return Bucket(rows, rows, rows, 1, bucket.context) if self.addressing.logit_rows else bucket
 
     def _blocks_for(self, tokens: int) -> int:
-        return -(-tokens // self.addressing.block_size)
+        least = 2 if self.addressing.recurrent else 0  # For a guess.
+        return max(-(-tokens // self.addressing.block_size), least)

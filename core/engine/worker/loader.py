@@ -18,6 +18,7 @@ from engine.worker.images import ImageEncoder, ImageFeed
 from engine.worker.memory import check_setup, describe_cache, size_cache
 from engine.worker.peers import Peers, Rendezvous
 from engine.worker.pooler import Pooler
+from engine.worker.prediction import EarlierHidden
 from engine.worker.replay import Replays
 from engine.worker.rope_rows import AxisPositions, RopeRows
 from engine.worker.runner import Runnable, Runner
@@ -66,9 +67,8 @@ class Loader:
             formats, parts = formats_of(config, built, setup.ops), built.parts
             self._peers.connect(parts)
             files = built.tensors
-            source = (
-                random_tensors(files.checkpoint) if dummy else stored_tensors(files, parts.names)
-            )
+            names = parts.names | (parts.lender or parts).names
+            source = random_tensors(files.checkpoint) if dummy else stored_tensors(files, names)
             with source as read:
                 forms.append(load_weights(parts, read, setup.ops, formats))
             if built.lora:
@@ -82,6 +82,10 @@ class Loader:
         """Allocate the KV cache and capture the steps: one runner for each of the models."""
         device, cache = self._device, setup.cache
         runnables = [self._runnable(setup, built) for built in setup.models]
+        if (draft := setup.models[-1]).parts.lender:
+            feed = EarlierHidden(device, setup.ops, setup.limits.max_tokens, draft.spec.hidden_size)
+            runnables[1] = runnables[1][0].fed_by(feed), runnables[1][1]
+            runnables = [(replace(each, keep=feed.keep), own) for each, own in runnables]
         served, wrapper = runnables[0]
         widest = wrapper.constrain(setup.limits)
 
@@ -125,6 +129,8 @@ class Loader:
             rope_switch=setup.models[0].parts.rope_switch,
             kept_edits=kept_edits(self._device),
             batch_invariant=invariant and native,
+            guess_states=setup.cache.in_order,
+            predicts=setup.models[-1].parts.lender is not None,
         )
 
     def _runnable(self, setup: Setup, built: BuiltModel) -> tuple[Runnable, GraphWrapper]:

@@ -23,10 +23,16 @@ _MARGIN = 3  # By default a cache gets only part of what is free, so advice leav
 def check_setup(config: Config, setup: Setup, free: int) -> None:
     """Refuse what cannot be served in `free` bytes, or at all. It reads no weights."""
     speculates = config.speculative_config and config.speculative_config.get("method") != "none"
-    if speculates and any(t.recurrent for t in setup.cache.tables):
+    if speculates and not setup.cache.in_order:
         raise EngineError(
-            "Speculative decoding cannot serve a model with recurrent state, which cannot be "
-            "taken back after a wrong guess. Leave out --speculative-config."
+            "This platform's kernels cannot take a recurrent state back after a wrong guess. "
+            "Leave out --speculative-config."
+        )
+    has_draft = not all(built.parts.lender for built in setup.models[1:])
+    if has_draft and any(table.recurrent for table in setup.cache.tables):
+        raise EngineError(
+            "A draft model cannot be used where either model has recurrent state. Leave out "
+            "--speculative-config."
         )
     if reason := shortfall(config, setup, free):
         raise EngineError(reason)

@@ -52,6 +52,8 @@ class Runnable:
     finish: Finish | None = None
     """None: its logits are sampled."""
     outputs: Sequence[Output] = ("logits",)
+    keep: Callable[[Mapping[Output, Tensor]], None] | None = None
+    """Is given them too, for a feed of the next step."""
 
     def fed_by(self, feed: Feed) -> "Runnable":
         return replace(self, feeds=[*self.feeds, feed])
@@ -65,6 +67,7 @@ class Runner:
         self._model = runnable.model
         self._outputs = runnable.outputs
         self._feeds = runnable.feeds
+        self._keep = runnable.keep
         self._limits = limits
         layouts = list(dict.fromkeys(runnable.attentions.values()))
         self._attentions = [(each, layouts.index(at)) for each, at in runnable.attentions.items()]
@@ -106,9 +109,11 @@ class Runner:
         return self._view(Bucket.largest(self._limits)).inputs
 
     def _named(self, result: Any) -> dict[Output, Tensor]:
-        return dict(
-            zip(self._outputs, result if isinstance(result, tuple) else [result], strict=True)
-        )
+        results = result if isinstance(result, tuple) else [result]
+        named = dict(zip(self._outputs, results, strict=True))
+        if self._keep:
+            self._keep(named)
+        return named
 
     def _with_sampled(self, plan: StepPlan, ids: Tensor) -> Tensor:
         """The token ids, with those that the last step sampled put in their places."""

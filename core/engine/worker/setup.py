@@ -6,7 +6,7 @@ from functools import partial
 
 import torch
 
-from engine.models.builder.parts import Parts
+from engine.models.builder.parts import Output, Parts
 from engine.models.builder.shard import Shard
 from engine.models.builder.spec import Model, ModelSpec
 from engine.models.checkpoint.checkpoint import Checkpoint
@@ -28,6 +28,7 @@ from engine.plugin import (
 )
 from engine.worker.attention.choice import AttentionChoice, choose_attention
 from engine.worker.kv.cache import KvCache
+from engine.worker.prediction import choose_predictor
 
 _MAX_TOKENS = 2048
 _MAX_SEQS = 256
@@ -139,17 +140,30 @@ def build_setup(
 
     limits = spec.constrain(limits)
 
-    def build(checkpoint: Checkpoint, shard: Shard) -> BuiltModel:
+    def build(checkpoint: Checkpoint, shard: Shard) -> list[BuiltModel]:
+        """The model, and then its own predictor if that is to be used."""
         spec = model_spec(checkpoint)
         tensors = spec.tensors(checkpoint)
         scales = tensors.kv_scales() if config.kv_cache_dtype == "fp8" else {}
         parts = Parts(dtype, context, shard, ops.dtype == torch.float32, scales, tensors.shapes())
-        built = BuiltModel(spec, tensors, parts, spec.build(parts))
-        _keep_stored_values(config, built, device, ops)
-        return built
+        each: list[tuple[ModelSpec, Parts, tuple[Output, ...]]] = [(spec, parts, ("logits",))]
+        if predictor := choose_predictor(config, device, spec, tensors, parts):
+            own = parts.borrower(lender=parts)
+            each = [
+                (spec, parts, ("logits", "hidden")),
+                (predictor, own, ("logits", "last_hidden")),
+            ]
+        models = []
+        for spec, parts, outputs in each:
+            parts.outputs = outputs
+            models.append(BuiltModel(spec, tensors, parts, spec.build(parts)))
+            _keep_stored_values(config, models[-1], device, ops)
+        return models
 
-    models = [build(checkpoint, shard) for checkpoint in checkpoints]
-    whole = models if shard == Shard() else [build(each, Shard()) for each in checkpoints]
+    models = [built for each in checkpoints for built in build(each, shard)]
+    whole = (
+        models if shard == Shard() else [m for each in checkpoints for m in build(each, Shard())]
+    )
     if config.enable_expert_parallel and all(m.role != "router" for m in whole[0].parts.matrices):
         raise EngineError(
             "--enable-expert-parallel is for a mixture of experts that runs on engine's own code, "

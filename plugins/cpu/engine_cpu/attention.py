@@ -21,7 +21,7 @@ class CpuAttention(Attention):
     """A block holds all layers, so a short request touches a few huge pages, not one a layer."""
 
     block_size = PANEL
-    capturable = True
+    capturable = in_order = True
 
     def __init__(self, spec: AttentionSpec, ops: Ops) -> None:
         self.spec = spec

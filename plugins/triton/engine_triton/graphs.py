@@ -53,7 +53,7 @@ class DeviceGraphs(GraphWrapper):
     `runtime` is torch's module for the device, such as `torch.cuda`.
     """
 
-    captures_compiled = True
+    captures_compiled = several_outputs = True
 
     def __init__(
         self, runtime: Any, api: Runtime, ops: Ops, attentions: Sequence[Attention], tuner: Tuner
@@ -76,19 +76,19 @@ class DeviceGraphs(GraphWrapper):
             if n > 1
         ]
 
-    def capture(self, step: Step, bucket: Bucket) -> Callable[[], Tensor]:
+    def capture(self, step: Step, bucket: Bucket) -> Callable[[], Any]:
         if not self._captured:
             gc.collect()  # Freeing an earlier engine's graph in mid-capture would spoil this one.
         replays: Replays = []
         try:
             if step.compiled:
-                output = self._warm_up(partial(step.run, self._ops))
+                outputs = self._warm_up(lambda: [step.run(self._ops)])
                 with self._graph(replays):
-                    output.copy_(step.run(self._ops))
+                    outputs[0].copy_(step.run(self._ops))
             else:
                 recording = self._record(step)
-                output = self._warm_up(partial(warm_up, recording, self._ops, step.inputs))
-                self._capture_calls(recording, step.inputs, bucket, output, replays)
+                outputs = self._warm_up(partial(warm_up, recording, self._ops, step.inputs))
+                self._capture_calls(recording, step.inputs, bucket, outputs, replays)
         except RuntimeError as error:
             # Ending a spoilt capture raises too, and says only that something went wrong before.
             first = error.__context__ or error
@@ -99,10 +99,10 @@ class DeviceGraphs(GraphWrapper):
             ) from error
         self._captured.append(bucket)
 
-        def replay(recorded: object = self._recorded) -> Tensor:  # The graphs read its constants.
+        def replay(recorded: object = self._recorded) -> Any:  # The graphs read its constants.
             for each in replays:
                 each()
-            return output
+            return outputs[0] if len(outputs) == 1 else tuple(outputs)
 
         return replay
 
@@ -121,13 +121,12 @@ class DeviceGraphs(GraphWrapper):
             self._recorded = step.function, fused(step, self._ops)
         return self._recorded[1]
 
-    def _warm_up(self, run: Callable[[], Tensor]) -> Tensor:
+    def _warm_up(self, run: Callable[[], list[Tensor]]) -> list[Tensor]:
         """An eager run compiles and tunes the kernels, and makes the libraries' workspaces for the
-        stream. Returns a place for its result."""
+        stream. Returns places for its results."""
         self._stream.wait_stream(self._runtime.current_stream())
         with self._runtime.stream(self._stream), self._tuner.measuring():
-            result = run()
-            return self._buffer("output", result.shape, result.dtype)
+            return [self._buffer(("output", i), x.shape, x.dtype) for i, x in enumerate(run())]
 
     @contextmanager
     def _graph(self, replays: Replays) -> Iterator[None]:
@@ -142,17 +141,17 @@ class DeviceGraphs(GraphWrapper):
         recording: Recording,
         inputs: Mapping[str, Tensor],
         bucket: Bucket,
-        output: Tensor,
+        outputs: Sequence[Tensor],
         replays: Replays,
     ) -> None:
         """A graph for each section. If its last call cannot be captured, the graph leaves that
         call's inputs in shared buffers, and the next graph takes its result from one."""
-        (result,) = recording.outputs
+        results = dict(zip(recording.outputs, outputs, strict=True))
         values = {value: inputs[name] for name, value in recording.inputs.items()}
 
         def shared(call: Call, place: int, value: Value) -> Tensor:
-            if value is result:
-                return output
+            if value in results:
+                return results[value]
             shape = getattr(bucket, value.axis) if value.axis else value.shape[0], *value.shape[1:]
             return self._buffer((call.op, place), shape, value.dtype)
 
@@ -168,8 +167,8 @@ class DeviceGraphs(GraphWrapper):
                     outside[call][value].copy_(values[value])
                 # An attention's op has one result, or none.
                 return outside[call][call.outputs[0]] if call.outputs else None
-            if call.op == "linear_float32" and call.outputs == (result,):
-                args["out"] = output  # Logits are too large to copy.
+            if call.op == "linear_float32" and call.outputs[0] in results:
+                args["out"] = results[call.outputs[0]]  # Logits are too large to copy.
             return getattr(self._ops, call.op)(**args)
 
         arrived: Sequence[Value] = ()
@@ -177,8 +176,9 @@ class DeviceGraphs(GraphWrapper):
             with self._graph(replays):
                 values |= {value: values[value].clone() for value in arrived}
                 section.run(values, execute)
-                if result in section.outputs and values[result] is not output:
-                    output.copy_(values[result])
+                for value in section.outputs:
+                    if value in results and values[value] is not results[value]:
+                        results[value].copy_(values[value])
             if (last := section.calls[-1]) in outside:
                 run = partial(getattr(self._ops, last.op), **last.bind(outside[last].__getitem__))
                 replays.append(partial(_run_into, run, [outside[last][v] for v in last.outputs]))

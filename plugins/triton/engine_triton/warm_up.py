@@ -8,9 +8,9 @@ from torch import Tensor
 from engine.plugin import Call, Ops, Recording, Weight, split
 
 
-def warm_up(recording: Recording, ops: Ops, inputs: Mapping[str, Tensor]) -> Tensor:
-    """Layers are alike, so a call like an earlier one is skipped. The result has only the right
-    shape."""
+def warm_up(recording: Recording, ops: Ops, inputs: Mapping[str, Tensor]) -> list[Tensor]:
+    """Layers are alike, so a call like an earlier one is skipped. The results have only the right
+    shapes."""
     seen: dict[Hashable, Any] = {}
 
     def once(call: Call, args: dict[str, Any]) -> Any:
@@ -22,7 +22,7 @@ def warm_up(recording: Recording, ops: Ops, inputs: Mapping[str, Tensor]) -> Ten
     values = {value: inputs[name] for name, value in recording.inputs.items()}
     (everything,) = split(recording)
     everything.run(values, once)
-    return values[recording.outputs[0]]
+    return [values[output] for output in recording.outputs]
 
 
 def _kind_of(argument: Any) -> Hashable:

@@ -111,6 +111,8 @@ class Parts:
     """The shapes of the checkpoint's tensors, once they are on disk."""
     outputs: tuple[Output, ...] = ("logits",)
     """What a step is to give. Building changes it, if the model pools or is an earlier stage."""
+    lender: Parts | None = None
+    """The model whose embedding, head and tables of positions this one uses."""
 
     layer: int | None = None
     """The layer being built."""
@@ -139,6 +141,11 @@ class Parts:
     tensor_peers: Slot[Communicator] = field(default_factory=Slot)
     context_peers: Slot[Communicator] = field(default_factory=Slot)
     _shared: dict[Hashable, Any] = field(default_factory=dict)
+
+    def borrower(self, lender: Parts | None = None) -> Parts:
+        """Empty parts for another model on this worker, from the same checkpoint."""
+        settings = self.dtype, self.context, self.shard, self.wide_activations, self.kv_scales
+        return Parts(*settings, self.stored, lender=lender)
 
     def matrix(self, role: str, *pieces: Stored, used: float = 1, quantize: bool = True) -> Matrix:
         """A packed matrix, of the pieces one below the other."""
@@ -184,7 +191,8 @@ class Parts:
                 table[positions] = make(positions)
             return table
 
-        table = self.shared(key, lambda: self.constant("positions", fill, wide=True))
+        owner = self.lender or self
+        table = owner.shared(key, lambda: owner.constant("positions", fill, wide=True))
         table.position_bytes = 4 * width
         return table
 

@@ -37,6 +37,8 @@ class ModelSpec(ABC):
     renames: tuple[tuple[str, str], ...] = ()
     """Arguments of `re.sub`, applied in order, from a stored tensor's name to the model's name for
     it. `tied` and `ignored` use the latter."""
+    predictor: ModelSpec | None = None
+    """The draft model that its checkpoints may hold, among the tensors that it ignores."""
 
     def tensors(self, checkpoint: Checkpoint) -> NamedTensors:
         """The checkpoint's, under this model's names for them."""

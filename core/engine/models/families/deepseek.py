@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from engine.models.decoder.decoder import DecoderSpec, LayerSpec
+from engine.models.decoder.predictor import with_predictor
 from engine.models.families import reading as read
 from engine.models.families.rope import read_rope, rope_settings, yarn_gain
 from engine.models.hf_config import HfConfig
@@ -45,11 +46,12 @@ def mixture(config: HfConfig, attention: Callable[[int], BlockSpec]) -> DecoderS
     shared = config.count("n_shared_experts", 1, least=0)
 
     def layer(i: int) -> LayerSpec:
-        mlp = experts(config, i, shared) if sparse[i] else read.mlp(config, i)
+        mlp = experts(config, i, shared) if i == len(layers) or sparse[i] else read.mlp(config, i)
         return read.layer(config, i, attention(i), mlp)
 
     extra = config.count("num_nextn_predict_layers", 1, least=0)
-    return read.decoder(config, layer, ignored=read.predicting_layers(len(layers), extra))
+    spec = read.decoder(config, layer, ignored=read.predicting_layers(len(layers), extra))
+    return with_predictor(spec, layer(len(layers))) if extra else spec
 
 
 def indexer(config: HfConfig, i: int) -> Indexer:

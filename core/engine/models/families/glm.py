@@ -45,7 +45,7 @@ def glm5(config: HfConfig) -> DecoderSpec:
     selects = _selecting_layers(config)
 
     def attention(i: int) -> LatentAttention:
-        owner = max(each for each in selects if each <= i)
+        owner = max(each for each in (*selects, config.layer_count()) if each <= i)
         indexer = replace(deepseek.indexer(config, owner), interleaved=True)
         return replace(deepseek.latent_attention(config, i), indexer=indexer)
 

@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from engine.models.decoder.decoder import DecoderSpec, LayerSpec
+from engine.models.decoder.predictor import with_predictor
 from engine.models.families import reading as read
 from engine.models.families.rope import read_mrope, read_rope, rope_settings
 from engine.models.hf_config import HfConfig
@@ -28,6 +29,13 @@ DEFAULTS = {
 # transformers gives a text model that it saves the names that it has in a multimodal one.
 _RENAMES = ((r"^model\.language_model\.", "model."),)
 _PREDICTORS = ("mtp.*", "model.mtp.*")
+_PREDICTOR = {  # Its parts, by DeepSeek's names for them, which GGUF files have too.
+    r"layers\.0": "",
+    "fc": ".eh_proj",
+    "pre_fc_norm_embedding": ".enorm",
+    "pre_fc_norm_hidden": ".hnorm",
+    "norm": ".shared_head.norm",
+}
 
 
 def qwen3_5(config: HfConfig) -> DecoderSpec:
@@ -128,11 +136,15 @@ def _hybrid(
     def layer(i: int) -> LayerSpec:
         name = f"model.layers.{i}"
         mixer: BlockSpec
-        if attending[i]:
+        if i == len(attending) or attending[i]:
             mixer = attention(config, f"{name}.self_attn")
         else:
             mixer = replace(delta_net(config, f"{name}.linear_attn"), by_key_head=by_key_head)
         first, second = (norm(config, f"{name}.{n}_layernorm") for n in ("input", "post_attention"))
         return (first, mixer), (second, feed_forward(i))
 
-    return decoder(config, layer, norm(config, "model.norm"))
+    last = f"model.layers.{len(attending)}"
+    names = ((rf"^(model\.)?mtp\.{old}\.", f"{last}{new}.") for old, new in _PREDICTOR.items())
+    spec = decoder(config, layer, norm(config, "model.norm"))
+    spec = replace(spec, renames=(*spec.renames, *names), ignored=(*spec.ignored, f"{last}.*"))
+    return with_predictor(spec, layer(len(attending)))

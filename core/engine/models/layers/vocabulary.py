@@ -104,4 +104,5 @@ def _table(parts: Parts, role: str, name: str, vocab_size: int, hidden: int) -> 
         own = range(share.rank * count, (share.rank + 1) * count)
         rows = own if own.stop <= vocab_size else [i if i < vocab_size else -1 for i in own]
     stored = Stored(f"{name}.weight", (vocab_size, hidden), rows)
-    return parts.shared(name, lambda: parts.matrix(role, stored, used=0))
+    owner = parts.lender or parts
+    return owner.shared(name, lambda: owner.matrix(role, stored, used=0))

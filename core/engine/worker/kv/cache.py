@@ -94,6 +94,11 @@ class KvCache:
         else:
             self.page_bytes = max(states)
 
+    @property
+    def in_order(self) -> bool:
+        """`Attention.in_order`, of all its recurrent layers."""
+        return all(each.attention.in_order for each in self.groups if each.addressing.recurrent)
+
     def allocate(self, pages: int) -> None:
         """Make room for this many pages, dropping any earlier cache."""
         memory = self._device.pages(pages * self.page_bytes) if self._shared else None
@@ -146,7 +151,8 @@ class KvCache:
     ) -> LayerGroup:
         size: int | None
         if _by_page(spec):
-            size, addressing = self.page_tokens, Addressing(self.page_tokens, table)
+            size = self.page_tokens
+            addressing = Addressing(size, table, recurrent=spec.recurrent)
         else:
             size = self._insisted
             addressing = Addressing(self._block_size, table, self._split, self._context, logit_rows)

@@ -39,6 +39,8 @@ class GgufFamily:
     layers: str = "model.layers"
     with_experts: "GgufFamily | None" = None
     """The one that a file of this architecture belongs to if it has experts."""
+    predicts: bool = False
+    """Whether the model has a use for the first of the layers that predict further tokens."""
 
     def hf_config(self, header: Header) -> dict[str, Any]:
         """The config.json that the file was made from, as far as it matters."""
@@ -61,6 +63,12 @@ class GgufFamily:
         }
         _attach_factors(left)
         scopes = [(f"blk.{i}.", f"{self.layers}.{i}.", self.tensors) for i in range(layers)]
+        if self.predicts and f"blk.{layers}.nextn.eh_proj.weight" in header.entries:
+            extra = {k: entry for k, entry in header.entries.items() if _layer(k) == layers}
+            _attach_factors(extra)
+            left |= extra
+            names = {**self.tensors, **_predictor_names(self.ends)}
+            scopes.append((f"blk.{layers}.", f"{self.layers}.{layers}.", names))
         found = {}
         for theirs, ours, names in [("", "", self.ends), *scopes]:
             for name, restore, entries in _take(left, theirs, names):
@@ -71,8 +79,8 @@ class GgufFamily:
                     found |= {ours + name.format(i): source(matrix) for i, matrix in each}
                 else:
                     found[ours + name] = source(*entries)
-        if left:
-            raise unsupported(f"the tensor {min(left)}")
+        if unknown := [name for name in left if _layer(name) not in predictors]:
+            raise unsupported(f"the tensor {min(unknown)}")
         return found
 
 
@@ -89,6 +97,16 @@ def family_of(header: Header, families: Mapping[str, GgufFamily]) -> GgufFamily:
     return (
         family.with_experts if family.with_experts and header.keys.get("expert_count") else family
     )
+
+
+def _predictor_names(ends: Names) -> Names:
+    """Its own norms are stored as the model's last one is."""
+    final = ends["output_norm"]
+    norms = {"enorm": "enorm", "hnorm": "hnorm", "shared_head_norm": "shared_head.norm"}
+    return {"nextn.eh_proj": "eh_proj"} | {
+        f"nextn.{theirs}": ours if isinstance(final, str) else (ours, final[1])
+        for theirs, ours in norms.items()
+    }
 
 
 def _layer(name: str) -> int:

@@ -57,6 +57,10 @@ def settings(config: Json, header: Header) -> Json:
 
 
 FAMILIES = {
-    "deepseek2": GgufFamily("DeepseekV3ForCausalLM", "deepseek_v3", TENSORS, settings),
-    "deepseek32": GgufFamily("DeepseekV32ForCausalLM", "deepseek_v32", TENSORS, settings),
+    "deepseek2": GgufFamily(
+        "DeepseekV3ForCausalLM", "deepseek_v3", TENSORS, settings, predicts=True
+    ),
+    "deepseek32": GgufFamily(
+        "DeepseekV32ForCausalLM", "deepseek_v32", TENSORS, settings, predicts=True
+    ),
 }

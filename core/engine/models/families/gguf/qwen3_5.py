@@ -127,7 +127,13 @@ def _qwen3_5(config: Json, header: Header) -> Json:
 
 
 FAMILIES = {
-    "qwen3next": GgufFamily("Qwen3NextForCausalLM", "qwen3_next", _NEXT, _qwen3_next, _ENDS),
-    "qwen35": GgufFamily("Qwen3_5ForCausalLM", "qwen3_5_text", _QWEN3_5, _qwen3_5, _ENDS),
-    "qwen35moe": GgufFamily("Qwen3_5MoeForCausalLM", "qwen3_5_moe_text", _QWEN3_5, _qwen3_5, _ENDS),
+    "qwen3next": GgufFamily(
+        "Qwen3NextForCausalLM", "qwen3_next", _NEXT, _qwen3_next, _ENDS, predicts=True
+    ),
+    "qwen35": GgufFamily(
+        "Qwen3_5ForCausalLM", "qwen3_5_text", _QWEN3_5, _qwen3_5, _ENDS, predicts=True
+    ),
+    "qwen35moe": GgufFamily(
+        "Qwen3_5MoeForCausalLM", "qwen3_5_moe_text", _QWEN3_5, _qwen3_5, _ENDS, predicts=True
+    ),
 }

@@ -121,8 +121,10 @@ def _step(config: Json, header: Header) -> Json:
 
 
 FAMILIES = {
-    "glm4moe": GgufFamily("Glm4MoeForCausalLM", "glm4_moe", _GLM4, _glm4),
-    "glm-dsa": GgufFamily("GlmMoeDsaForCausalLM", "glm_moe_dsa", deepseek.TENSORS, _glm5),
+    "glm4moe": GgufFamily("Glm4MoeForCausalLM", "glm4_moe", _GLM4, _glm4, predicts=True),
+    "glm-dsa": GgufFamily(
+        "GlmMoeDsaForCausalLM", "glm_moe_dsa", deepseek.TENSORS, _glm5, predicts=True
+    ),
     "minimax-m2": GgufFamily("MiniMaxM2ForCausalLM", "minimax_m2", _MINIMAX, _minimax),
     "mimo2": GgufFamily("MiMoV2FlashForCausalLM", "mimo_v2_flash", _MIMO, _mimo),
     "step35": GgufFamily("Step3p5ForCausalLM", "step3p5", _STEP, _step, _with_offsets(ENDS)),
