@@ -49,7 +49,7 @@ class Runtime():
     name: str
     new_graph: Callable[[], Any] | None
     ...
-TRITON_ATTENTION: dict[str, tuple[str, ...]] = {'standard': ('triton', 'flex', 'reference'), 'encoder': ('triton', 'sdpa', 'reference'), 'mla': ('triton_mla', 'reference'), **dict.fromkeys(('indexer', 'conv', 'ssm', 'delta'), ('triton', 'reference'))}
+TRITON_ATTENTION: dict[str, tuple[str, ...]] = {'standard': ('triton', 'flex', 'reference'), 'encoder': ('triton', 'sdpa', 'reference'), 'mla': ('triton_mla', 'reference'), **dict.fromkeys(('indexer', 'compressor', 'conv', 'ssm', 'delta'), ('triton', 'reference'))}
 @dataclass(frozen=True)
 class TorchBuild():
     def __init__(version: str, runtime: str, runtime_version: str = '') -> None: ...
