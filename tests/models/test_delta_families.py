@@ -32,6 +32,13 @@ ROPE = {
     "mrope_interleaved": True,
     "mrope_section": [3, 3, 2],
 }
+QWEN4 = {
+    "output_gate_type": "sigmoid",
+    "ple_layer_ids": [1],
+    "heads_per_ngram": 1,
+    "hc_lowrank": 32,
+}
+QWEN4 |= {"ngram_vocab_size_base": 50, "split_ngram_parts": 7}
 TOWER = {"depth": 1, "hidden_size": 32, "intermediate_size": 32, "num_heads": 2}
 TOWER |= {"out_hidden_size": SIZES["hidden_size"], "num_position_embeddings": 16}
 
@@ -79,6 +86,7 @@ def generated(path, **settings):
         ("qwen3_5_text", {"rope_parameters": ROPE}, True),
         ("qwen3_5_moe_text", {}, False),
         ("qwen3_next", {"mlp_only_layers": [], "norm_topk_prob": True}, False),
+        ("qwen4_exp_text", QWEN4, True),
     ],
 )
 def test_a_gguf_file_matches_and_keeps_its_blocks(tmp_path, family, changes, merged):
@@ -91,6 +99,11 @@ def test_a_gguf_file_matches_and_keeps_its_blocks(tmp_path, family, changes, mer
     pairs = zip(PROMPT[1:], output.prompt_logprobs[1:], rounded.prompt_logprobs[1:], strict=True)
     # Rounding may change a token's experts, and so a few rows by a lot.
     assert median(abs(a[token].logprob - b[token].logprob) for token, a, b in pairs) < 0.1
+
+
+def test_so_does_a_file_of_kimi_linear(tmp_path):
+    path = convert(save_tiny("kimi_linear", tmp_path), tmp_path / "model.gguf")
+    assert_matches(generated(path)[0], load_eagerly(tmp_path))
 
 
 def test_workers_share_out_the_heads_of_a_gguf_file(tmp_path):

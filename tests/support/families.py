@@ -327,8 +327,10 @@ def assert_parity(folder, *, reference=None, atol=1e-3, **settings):
         [hit] = run(llm, [shared[:96] + prompt(9)], 3)
         assert hit.num_cached_tokens >= 32, "The prefix cache was not used."
 
+        # The first reply needs a new block, which a large recurrent state makes longer.
+        size = llm._model.capacity.block_size
         with _blocks_running_out():
-            run(llm, [prompt(59), prompt(26), prompt(27)], 10)
+            run(llm, [prompt((size if 64 % size else 64) - 5), prompt(26), prompt(27)], 10)
         assert llm.stats().preemptions, "No sequence was preempted."
 
 

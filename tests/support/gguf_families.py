@@ -11,7 +11,7 @@ import gguf
 import torch
 from safetensors.torch import load_file
 
-from tests.support.gguf_delta import delta_keys, delta_tensors
+from tests.support.gguf_delta import delta_keys, delta_tensors, kimi_linear_file, qwen4_file
 from tests.support.routed_gguf import ROUTED_ARCHITECTURES, routed_keys, routed_tensors
 
 ARCHITECTURES = {
@@ -21,6 +21,8 @@ ARCHITECTURES = {
     "qwen3": "qwen3",
     "roberta": "bert",
     "modernbert": "modern-bert",
+    "kimi_linear": "kimi-linear",
+    "qwen4_exp_text": "qwen4exp",
     "qwen3_next": "qwen3next",
     "qwen3_5_text": "qwen35",
     "qwen3_5_moe_text": "qwen35moe",
@@ -99,17 +101,23 @@ def convert(folder, path, kind="F32", merged=False, more=None, **more_keys):
     the writer."""
     config = json.loads((folder / "config.json").read_text())
     name = ARCHITECTURES[config["model_type"]]
-    like = name.replace("deepseek32", "glm-dsa")  # gguf 0.19 has only the latter's table.
+    like = {"deepseek32": "glm-dsa", "qwen4exp": "qwen35moe"}.get(
+        name, name
+    )  # gguf 0.19 has these.
     [architecture] = (key for key, known in gguf.MODEL_ARCH_NAMES.items() if known == like)
     writer, names = gguf.GGUFWriter(path, name), gguf.get_tensor_name_map(architecture, 8)
     tensors, stacks = load_file(folder / "model.safetensors"), {}
     keys = _keys(name, config, tensors) | more_keys
     if "linear_num_key_heads" in config:
         keys, tensors = delta_keys(config) | keys, delta_tensors(config, tensors, merged)
+    if name in ("qwen4exp", "kimi-linear"):
+        own, tensors = (qwen4_file if name == "qwen4exp" else kimi_linear_file)(config, tensors)
+        keys = keys | own | more_keys
     if config["model_type"] in ROUTED_ARCHITECTURES:
         keys, tensors = keys | routed_keys(config), routed_tensors(config, tensors)
     for key, value in keys.items():
-        writer.add_key_value(f"{name}.{key}", value, gguf.GGUFValueType.get_type(value))
+        wide = gguf.GGUFValueType.UINT64 if key == "ple.layer_multipliers" else None
+        writer.add_key_value(f"{name}.{key}", value, gguf.GGUFValueType.get_type(value), wide)
     for stored in sorted(tensors, key=lambda each: [part.zfill(4) for part in each.split(".")]):
         for own, tensor in _converted(name, config, stored, tensors[stored]):
             stacks.setdefault(names.get_name(own, (".weight", ".bias")) or own, []).append(tensor)
@@ -196,7 +204,7 @@ def _converted(architecture, config, name, tensor):
         tensor = tensor + 1
     if re.search(r"\.c_\w+\.weight", name):
         tensor = tensor.T
-    if re.search(r"conv(1d)?\.weight", name):
+    if re.search(r"conv(1d)?\.weight", name) and tensor.dim() == 3:
         tensor = tensor[:, 0]
     if re.search(r"(mixer|mamba)\.norm", name):
         tensor = tensor.view(config.get("n_groups") or config["mamba_n_groups"], -1)

@@ -16,7 +16,7 @@ from engine.models.layers.ngrams import NgramMemory
 
 _DEFAULTS = qwen3_5.DEFAULTS | {"partial_rotary_factor": 1}
 _INDEXER = {"indexer_head_dim": 256, "indexer_budget": 2048, "indexer_compress_ratio": 4}
-_MOST_HEADS = 256  # Of all the tables of n-grams.
+MOST_HEADS, MOST_ROWS = 256, 1 << 30  # Of all the tables of n-grams, and of one head.
 
 
 def qwen4(config: HfConfig) -> DecoderSpec:
@@ -86,14 +86,14 @@ def _memory(config: HfConfig, layer: int, before: int) -> NgramMemory:
     """`before` counts the earlier layers that have one."""
     longest, each = config.count("ngram_size", 3, least=2), config.count("heads_per_ngram", 8)
     heads, size = (longest - 1) * each, config.count("ple_embed_dim", config.count("hidden_size"))
-    if heads * (before + 1) > _MOST_HEADS:
-        config.refuse("heads_per_ngram", f"engine takes at most {_MOST_HEADS} in all")
+    if heads * (before + 1) > MOST_HEADS:
+        config.refuse("heads_per_ngram", f"engine takes at most {MOST_HEADS} in all")
     if size % heads:
         config.refuse("ple_embed_dim", f"it must be {heads} equal heads")
-    if (least := config.count("ngram_vocab_size_base", 20_000_000)) > 1 << 30:
-        config.refuse("ngram_vocab_size_base", f"engine takes at most {1 << 30:,} rows")
-    several = isinstance(config.get("eos_token_id"), list)
-    ends = config.indices("eos_token_id") if several else []
+    if (least := config.count("ngram_vocab_size_base", 20_000_000)) > MOST_ROWS:
+        config.refuse("ngram_vocab_size_base", f"engine takes at most {MOST_ROWS:,} rows")
+    end = "ngram_separator" if config.has("ngram_separator") else "eos_token_id"  # A GGUF file's.
+    ends = config.indices(end) if isinstance(config.get(end), list) else []
     return NgramMemory(
         f"model.layers.{layer}.ple",
         longest,
@@ -102,7 +102,7 @@ def _memory(config: HfConfig, layer: int, before: int) -> NgramMemory:
         (least, before * heads),
         config.count("make_ngram_vocab_size_divisible_by", 128),
         config.count("split_ngram_parts", 512),
-        ends[0] if ends else config.count("eos_token_id", least=0),
+        ends[0] if ends else config.count(end, least=0),
         config.count("ple_conv_kernel_size", 4, least=2),
         config.number("rms_norm_eps", 1e-6),
     )

@@ -97,7 +97,7 @@ class NgramMemory:
         import torch
 
         name, (least, skipped) = f"{self.name}.ple_embedding", self.primes
-        sizes = list(islice(_primes(least), skipped, skipped + (self.longest - 1) * self.heads))
+        sizes = list(islice(primes(least), skipped, skipped + (self.longest - 1) * self.heads))
         starts = list(accumulate(sizes, initial=0))
         padded = -(-starts[-1] // self.unit) * self.unit
         whole = f"{name}.ngram_embedding.weight"
@@ -119,8 +119,8 @@ class NgramMemory:
         stored = Stored(f"{name}.layer_multipliers", (self.longest,))
         parts.names.update([stored.name, *map(file, range(-(-padded // each)))])
         multipliers = parts.constant("memory", partial(read_indices, stored, 1 << 63), wide=True)
-        primes = torch.tensor(sizes, dtype=torch.int32).view(-1, self.heads)
-        moduli = parts.constant("memory", lambda _: primes, wide=True)
+        divisors = torch.tensor(sizes, dtype=torch.int32).view(-1, self.heads)
+        moduli = parts.constant("memory", lambda _: divisors, wide=True)
         cache = parts.recurrent_state("conv", (self.longest, self.longest - 1))
 
         def look_up(rows: Rows) -> Tensor:
@@ -134,7 +134,7 @@ class NgramMemory:
         return look_up
 
 
-def _primes(least: int) -> Iterator[int]:
+def primes(least: int) -> Iterator[int]:
     for number in count(max(least, 2)):
         if all(number % factor for factor in range(2, math.isqrt(number) + 1)):
             yield number

@@ -14,13 +14,14 @@ from engine.models.families.gguf import (
     llama,
     multimodal,
     qwen3_5,
+    qwen4,
     routed,
 )
 
 GGUF_FAMILIES = {
     name: family
     for module in (
-        *(llama, multimodal, qwen3_5, gpt, gemma),
+        *(llama, multimodal, qwen3_5, qwen4, gpt, gemma),
         *(deepseek, kimi_linear, deepseek_v4, routed, hybrids, bert),
     )
     for name, family in module.FAMILIES.items()

@@ -87,7 +87,7 @@ _NEXT: Names = {
     "ssm_out": f"{_NET}.out_proj",
 }
 _QKV, _Z, _B, _A = (f"{_NET}.in_proj_{end}" for end in ("qkv", "z", "b", "a"))
-_QWEN3_5: Names = {
+TENSORS: Names = {
     **_COMMON,
     "attn_qkv": (_QKV, _part("kv")),
     "attn_gate": (_Z, _part("z")),
@@ -120,7 +120,7 @@ def _qwen3_next(config: Json, header: Header) -> Json:
     }
 
 
-def _qwen3_5(config: Json, header: Header) -> Json:
+def settings(config: Json, header: Header) -> Json:
     sections = header.keys.indices("rope.dimension_sections")[:3]  # The fourth axis is unused.
     rope = config["rope_parameters"] | {"mrope_section": sections}
     return _qwen3_next(config, header) | {"rope_parameters": rope, "linear_tiled_heads": True}
@@ -131,9 +131,9 @@ FAMILIES = {
         "Qwen3NextForCausalLM", "qwen3_next", _NEXT, _qwen3_next, _ENDS, predicts=True
     ),
     "qwen35": GgufFamily(
-        "Qwen3_5ForCausalLM", "qwen3_5_text", _QWEN3_5, _qwen3_5, _ENDS, predicts=True
+        "Qwen3_5ForCausalLM", "qwen3_5_text", TENSORS, settings, _ENDS, predicts=True
     ),
     "qwen35moe": GgufFamily(
-        "Qwen3_5MoeForCausalLM", "qwen3_5_moe_text", _QWEN3_5, _qwen3_5, _ENDS, predicts=True
+        "Qwen3_5MoeForCausalLM", "qwen3_5_moe_text", TENSORS, settings, _ENDS, predicts=True
     ),
 }
