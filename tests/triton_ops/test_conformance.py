@@ -10,6 +10,8 @@ from engine import SamplingParams
 from engine_conformance import check_platform
 from tests.support.families import assert_matches, load_eagerly, save_tiny, tiny_llm
 from tests.support.models import load_reference, reference_logprobs
+from tests.support.pooling import MODERN
+from tests.support.pooling import save_tiny as save_encoder
 from tests.support.steps import score, start
 from tests.support.tier import save_shrunken
 
@@ -100,6 +102,23 @@ def test_the_delta_rules_families_generate_as_transformers_does(tmp_path, family
     with tiny_llm(folder, platform="interpreted", **settings) as llm:
         (output,) = llm.generate([{"prompt_token_ids": list(range(5, 24))}], params)
     assert_matches(output, load_eagerly(folder))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("family", "config"), [("MPNet", {}), ("ModernBert", MODERN)])
+def test_encoders_classify_as_transformers_does(tmp_path, family, config):
+    import torch
+    from transformers import AutoModelForSequenceClassification
+
+    name, tokens = f"{family}ForSequenceClassification", list(range(5, 20))
+    folder = save_encoder(tmp_path / family, name, **config, vocab_size=200)
+    with tiny_llm(
+        folder, platform="interpreted", max_model_len=16, max_num_batched_tokens=16
+    ) as llm:
+        [output] = llm.classify([{"prompt_token_ids": tokens}])
+    with torch.no_grad():
+        logits = AutoModelForSequenceClassification.from_pretrained(folder)(torch.tensor([tokens]))
+    np.testing.assert_allclose(output.outputs.probs, logits.logits[0].softmax(0), atol=1e-4)
 
 
 def test_ops_conform():

@@ -44,7 +44,11 @@ def least_filled(cache):
 
 
 @pytest.mark.parametrize(
-    "name", [pytest.param(n, marks=pytest.mark.slow) if "deepseek" in n else n for n in PUBLISHED]
+    "name",
+    [
+        pytest.param(n, marks=[pytest.mark.slow] * n.startswith(("deepseek", "gemma-4")))
+        for n in PUBLISHED
+    ],
 )
 def test_the_weights_are_as_large_as_published_and_pages_are_well_filled(settled, name):
     setup = settled(name)

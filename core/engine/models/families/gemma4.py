@@ -83,7 +83,7 @@ def gemma4(config: HfConfig) -> DecoderSpec:
         if before and config.flag("enable_moe_block", False):
             after = (norm(f"{i}.post_feedforward_layernorm_{n}") for n in (1, 2))
             dense, experts = map(Normed, (mlp, _experts(config, i)), after)
-            before, mlp = None, _Mixture(before, dense, experts)
+            mlp, before = _Mixture(before, dense, experts), None
         blocks: LayerSpec = (
             (
                 norm(f"{i}.input_layernorm"),

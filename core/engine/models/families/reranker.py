@@ -35,6 +35,7 @@ def verdict(checkpoint: Checkpoint, decoder: DecoderSpec) -> Pooling:
     size, config = decoder.vocab_size, HfConfig(checkpoint.hf_config)
     if decoder.head.soft_cap or decoder.head.scale != 1:
         config.refuse("architectures", "engine ranks only by logits that are not capped or scaled")
+    yes: int | None
     no: int | None
     if module := logit_score(checkpoint):
         module.require("module_input_name", "causal_logits")
