@@ -171,3 +171,9 @@ def test_shrinking_keeps_every_kind_of_layer_and_the_size_of_heads():
         "dtype": "float32",
     }
     assert json.dumps(values) == before
+
+
+@pytest.mark.parametrize("count", range(1, 7))
+def test_lists_of_layers_stay_as_long_as_a_shrunken_model(count):
+    small = shrink({"num_hidden_layers": count, "layer_types": ["full_attention"] * count})
+    assert len(small["layer_types"]) == small["num_hidden_layers"]

@@ -117,12 +117,14 @@ def _cut_layers(old: Values, new: Values) -> None:
     """Keep the first layers, as many as it takes to have one of each kind."""
     name = _first(old, _LAYERS)
     total = old[name] if name else len(old.get("layers_block_type") or ())
+    if total <= 4:  # Lists so short may be about anything.
+        return
     numbered = [k for k, v in old.items() if k.endswith(_LAYER_NUMBERS) and _are_numbers(v, total)]
     listed = [
         key
         for key, value in old.items()
         if (isinstance(value, list) or (key.endswith("_pattern") and isinstance(value, str)))
-        and 4 < total <= len(value) <= total + 3  # Layers that predict further tokens may follow.
+        and total <= len(value) <= total + 3  # Layers that predict further tokens may follow.
         and key not in numbered
     ]
     own = {int(i): each for i, each in (old.get("per_layer_config") or {}).items()}
