@@ -13,7 +13,7 @@ from engine import EngineError
 from engine.inputs.tokenizer import ModelTokenizer
 from engine.models.checkpoint.byte_level import byte_level_alphabet
 from engine.models.checkpoint.checkpoint import Checkpoint
-from engine.models.checkpoint.gguf_files.splitting import SPLITTINGS
+from engine.models.checkpoint.splitting import SPLITTINGS
 
 [KIMI], [TEKKEN] = (SPLITTINGS[name].patterns for name in ("kimi-k2", "tekken"))
 PARTS = [

@@ -13,7 +13,7 @@ from tokenizers import AddedToken, Tokenizer
 from tokenizers.processors import TemplateProcessing
 
 from engine.models.checkpoint.byte_level import byte_level_alphabet, byte_level_bpe, every_merge
-from engine.models.checkpoint.gguf_files.splitting import SPLITTINGS
+from engine.models.checkpoint.splitting import SPLITTINGS
 
 _LINE = re.compile(r"\s*(\S+)\s+(\d+)\s*")
 _KIMI_SPECIALS = 256

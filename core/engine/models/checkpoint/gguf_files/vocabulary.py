@@ -11,7 +11,7 @@ from tokenizers.processors import BertProcessing, TemplateProcessing
 
 from engine.models.checkpoint.added_tokens import INFILL_TOKENS
 from engine.models.checkpoint.byte_level import byte_level_bpe, every_merge
-from engine.models.checkpoint.gguf_files.splitting import SPLITTINGS
+from engine.models.checkpoint.splitting import SPLITTINGS
 from engine.plugin import EngineError
 
 Tokens = list[tuple[str, int]]
