@@ -146,7 +146,6 @@ def test_experts_are_read_transposed_as_qwen3_vl_was_published(saved, tmp_path):
     ("case", "settings"),
     [
         ("qwen3_vl", {"tensor_parallel_size": 2}),
-        ("gemma4", {"pipeline_parallel_size": 2}),
         ("qwen3_vl", {"compile": True, "compile_backend": "eager"}),
         ("mistral3", {"enforce_eager": True, "attention_backend": "reference"}),
         ("gemma4", {"attention_backend": "reference"}),

@@ -49,6 +49,10 @@ _QWEN3_5 = {
     "linear_num_key_heads": 1,
     "linear_num_value_heads": 2,
 }
+_QWEN4 = _QWEN3_5 | {"hc_count": 3, "hc_lowrank": 8, "indexer_n_heads": 24, "indexer_kv_heads": 1}
+_QWEN4 |= {"indexer_head_dim": 24, "indexer_budget": 12, "indexer_compress_ratio": 4}
+_SHARED = _EXPERTS | {"shared_expert_intermediate_size": 32}
+_NGRAMS = {"ple_layer_ids": [1], "heads_per_ngram": 2, "ngram_vocab_size_base": 50}
 _YARN = {"rope_type": "yarn", "rope_theta": 100.0, "factor": 32.0, "llama_4_scaling_beta": 0.3}
 _YARN |= {"original_max_position_embeddings": 32, "mscale": 1.0, "mscale_all_dim": 1.0}
 _GEMMA = {
@@ -65,11 +69,10 @@ CASES = {
     "qwen3_vl": ("qwen3_vl", _QWEN3, _DEEP_TOWER),
     "qwen3_vl_moe": ("qwen3_vl_moe", _QWEN3 | _EXPERTS, _DEEP_TOWER),
     "qwen3_5": ("qwen3_5", _QWEN3_5, _QWEN_TOWER),
-    "qwen3_5_moe": (
-        "qwen3_5_moe",
-        _QWEN3_5 | _EXPERTS | {"shared_expert_intermediate_size": 32},
-        _QWEN_TOWER,
-    ),
+    "qwen3_5_moe": ("qwen3_5_moe", _QWEN3_5 | _SHARED, _QWEN_TOWER),
+    "qwen4": ("qwen4", _QWEN4, _QWEN_TOWER),
+    "qwen4_moe": ("qwen4_moe", _QWEN4 | _SHARED | _NGRAMS | {"eos_token_id": 2}, _QWEN_TOWER),
+    "qwen4_exp": ("qwen4_exp", _QWEN4 | _SHARED, _QWEN_TOWER),
     "mistral3": ("mistral3", {"model_type": "mistral", "sliding_window": None}, _PIXTRAL),
     "ministral3": (
         "mistral3",
@@ -146,8 +149,8 @@ def save_tower(folder, case, text=(), tower=(), processor=()):
                 values.uniform_(1, 2).mul_(1 if name.endswith("max") else -1)
             elif name.endswith(("std_bias", "std_scale", "position_embedding_table")):
                 values.normal_()
-            elif values.dim() == 1 or not values.any():  # Ones and zeros would hide faults.
-                values += 0.2 * torch.randn_like(values)
+            elif values.is_floating_point() and (values.dim() == 1 or not values.any()):
+                values += 0.2 * torch.randn_like(values)  # Ones and zeros would hide faults.
         if style == "gemma":  # Its embedding is scaled up and tied, so it would repeat itself.
             model.get_input_embeddings().weight *= 0.4
     model.save_pretrained(folder)

@@ -10,7 +10,7 @@ from engine.server.protocol.json_text import write_json
 from engine.server.service import Service
 
 # The settings that change an answer. The others change its speed, or whether there is room for it.
-_SETTINGS = ("dtype", "quantization", "kv_cache_dtype", "load_format", "seed")
+_SETTINGS = ("dtype", "quantization", "kv_cache_dtype", "load_format", "seed", "image_max_tokens")
 _FILES = (
     *("config.json", "generation_config.json", "*processor_config.json"),
     *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
@@ -33,6 +33,7 @@ def model_digest(service: Service) -> bytes:
     checkpoint = find_checkpoint(config)
     files = [file for pattern in _FILES for file in sorted(checkpoint.folder.glob(pattern))]
     files += [file for file in checkpoint.weight_files() if file.exists()]  # Dummies have none.
+    files += checkpoint.encoder_files()
     adapters = find_adapters(config)
     files += [adapter.folder / name for adapter in adapters for name in (CONFIG, WEIGHTS)]
     facts = [

@@ -42,6 +42,9 @@ TOWERS = {
     "Qwen3VLMoeForConditionalGeneration": "qwen3_vl",
     "Qwen3_5ForConditionalGeneration": "qwen3_5",
     "Qwen3_5MoeForConditionalGeneration": "qwen3_5",
+    "Qwen4ForConditionalGeneration": "qwen3_5",
+    "Qwen4MoeForConditionalGeneration": "qwen3_5",
+    "Qwen4ExpForConditionalGeneration": "qwen3_5",
     "Mistral3ForConditionalGeneration": "mistral3",
 }
 """The kind of each architecture. A GGUF file's config names its own, as `vision_kind`."""

@@ -11,6 +11,7 @@ from engine.models.families.gguf.usual import Json, gated_mlp
 from engine.plugin import EngineError
 
 _CONTROL = 3  # of tokenizer.ggml.token_type
+_QWENS = ("qwen3vl", "qwen3vlmoe", "qwen35", "qwen35moe", "qwen4exp")
 _QWEN_AREA = {"shortest_edge": 256**2, "longest_edge": 4096**2}  # Files lack it.
 
 
@@ -192,7 +193,7 @@ PROJECTORS = {
     "idefics3": Projector(("llama",), _idefics3),
     "gemma3": Projector(("gemma3",), _gemma3),
     "gemma4v": Projector(("gemma4",), _gemma4),
-    "qwen3vl_merger": Projector(("qwen3vl", "qwen3vlmoe", "qwen35", "qwen35moe"), _qwen),
+    "qwen3vl_merger": Projector(_QWENS, _qwen),
     "pixtral": Projector(("llama", "mistral3"), _pixtral),
 }
 """By `clip.projector_type`."""
