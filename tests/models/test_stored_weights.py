@@ -218,6 +218,23 @@ def test_layers_and_experts_keep_their_minifloats(mixture, tmp_path, name):
         assert weight.unpack().std() == pytest.approx(0.02, rel=0.25)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("shard", [None, SECOND_OF_TWO])
+def test_the_delta_rules_layers_keep_their_fp8_blocks(tmp_path, shard):
+    """As Qwen publishes them: the few rows that give the gates are not quantised."""
+    sizes = {"hidden_size": 256, "intermediate_size": 256, "head_dim": 128}
+    sizes |= {"linear_key_head_dim": 128, "linear_value_head_dim": 128}
+    original = save_tiny("qwen3_5_text", tmp_path / "original", **sizes)
+    config = {"quant_method": "fp8", "weight_block_size": [128, 128]}
+    config["modules_to_not_convert"] = ["in_proj_a", "in_proj_b"]
+    writer = partial(fp8, weight_block_size=[128, 128])
+    ends = "_proj.weight", "_qkv.weight", "_z.weight"
+    assert (
+        checked(*quantize(original, tmp_path, config, writer, ends), shard).note
+        == "FP8 (as stored)"
+    )
+
+
 def test_modelopt_may_give_each_module_its_own_format(mixture, tmp_path):
     def writer(weight):
         return (modelopt_fp4 if next(experts) else fp8)(weight)

@@ -33,6 +33,7 @@ _AT_MOST = {  # By how a key ends. The first that fits counts.
     ("floor_scale",): 13,
     ("chunk_size",): 32,
     ("ssm_state_size",): 8,  # A larger state would make a block longer than the prompts.
+    ("linear_value_head_dim",): 32,  # Likewise.
     ("moe_intermediate_size", "expert_intermediate_size", "expert_dim", "moe_latent_size"): 32,
     ("intermediate_size", "intermediate_size_mlp", "ffn_dim", "ffn_hidden_size", "ff_dim"): 96,
     ("n_inner", "dff"): 96,
