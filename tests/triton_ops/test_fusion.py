@@ -68,6 +68,12 @@ def layer(ops, spec, norm):
             torch.float32,
             ["linear", "route", "clamped_experts", "mix_rms_norm"],
         ),
+        (
+            Experts("e", ROUTER, 32, "silu", cap=0.8, cap_first=True),
+            NORM,
+            torch.float32,
+            ["linear", "route", "capped_experts", "mix_rms_norm"],
+        ),
     ],
 )
 def test_a_block_is_fused_and_unchanged(spec, norm, dtype, expected, rows):

@@ -1,11 +1,11 @@
 """The runs of calls that `TritonOps` does in fewer launches. Each definition says in ops what the
 method of the same name computes."""
 
-from typing import Any
+from typing import Any, get_args
 
 import torch
 
-from engine.plugin import Fusion, Ops, Value
+from engine.plugin import Activation, Fusion, Ops, Value
 from engine_attention.paged import PagedAttention
 from engine_triton.layouts import is_float
 
@@ -49,6 +49,16 @@ def _clamped_experts(
     return ops.segment_linear(x, down, experts, _hidden, outer_bias)
 
 
+def _capped_experts(
+    ops: Ops, kind: Any, limit: Any, _least: Any, x: Any, experts: Any, gate_up: Any, down: Any,
+    inner: Any, _half: Any, _hidden: Any, inner_bias: Any, outer_bias: Any,
+) -> Any:  # fmt: skip
+    x = ops.binary("min", ops.segment_linear(x, gate_up, experts, inner, inner_bias), limit)
+    gate, up = ops.narrow(x, 0, _half), ops.narrow(x, _half, inner)
+    x = ops.binary("mul", ops.unary(kind, gate), ops.binary("max", up, _least))
+    return ops.segment_linear(x, down, experts, _hidden, outer_bias)
+
+
 def _mix_rms_norm(ops: Ops, x: Any, shares: Any, residual: Any, weight: Any, eps: Any) -> Any:
     return ops.add_rms_norm(ops.weighted_sum(x, shares), residual, weight, eps)
 
@@ -73,6 +83,10 @@ def _has_pages(attention: object, query_gain: Any, key_gain: Any, **_: Any) -> b
     return paged and query_gain.dim() == key_gain.dim() == 1
 
 
+def _is_bounded(limit: Any, _least: Any, inner: Any, _half: Any, **_: Any) -> bool:
+    return bool(limit > 0 and (_least, inner) == (-limit, 2 * _half))
+
+
 def _is_float(weight: Any, **_: Any) -> bool:
     return is_float(weight)
 
@@ -84,10 +98,11 @@ FUSIONS = (
     Fusion("linear_gated_act", _linear_gated_act, _is_float),
     Fusion("linear_float32", _linear_float32, _is_float),
     Fusion("experts", _experts),
+    Fusion("clamped_experts", _clamped_experts, _is_bounded),
     Fusion(
-        "clamped_experts",
-        _clamped_experts,
-        lambda limit, _least, inner, _half, **_: (_least, inner) == (-limit, 2 * _half),
+        "capped_experts",
+        _capped_experts,
+        lambda kind, **args: kind in get_args(Activation) and _is_bounded(**args),
     ),
     Fusion("mix_rms_norm", _mix_rms_norm),
     Fusion("mix_rms_norm", _mix_with_extra, lambda extra, residual, **_: _alike(extra, residual)),

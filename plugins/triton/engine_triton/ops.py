@@ -164,6 +164,9 @@ class TritonOps(TritonSampling, QuantizedOps):
     def clamped_experts(self, slope: float, limit: float, **others: Any) -> Tensor:
         return self.experts(Gate("clamped", float(slope), float(limit)), **others)
 
+    def capped_experts(self, kind: Activation, limit: float, **others: Any) -> Tensor:
+        return self.experts(Gate(kind, limit=float(limit)), **others)
+
     def mix_rms_norm(
         self,
         x: Tensor,

@@ -28,7 +28,10 @@ def activate(
     gate: tl.tensor, up: tl.tensor, KIND: tl.constexpr,
     SLOPE: tl.constexpr = 0.0, LIMIT: tl.constexpr = 0.0,
 ) -> tl.tensor:  # fmt: skip
-    """In float32. SLOPE and LIMIT are for the kind "clamped", which gpt-oss has."""
+    """In float32. A LIMIT caps the gate and bounds `up`. SLOPE is for gpt-oss's kind, "clamped"."""
+    if LIMIT > 0:
+        gate = tl.where(gate > LIMIT, LIMIT, gate)
+        up = tl.where(up > LIMIT, LIMIT, tl.where(up < -LIMIT, -LIMIT, up))
     if KIND == "silu":
         active = gate * _sigmoid(gate)
     elif KIND == "gelu":
@@ -37,9 +40,8 @@ def activate(
         # (1 + tanh(z)) / 2 is sigmoid(2 z); the factor is 2 sqrt(2 / pi).
         active = gate * _sigmoid(1.5957691216057308 * (gate + 0.044715 * gate * gate * gate))
     elif KIND == "clamped":
-        gate = tl.where(gate > LIMIT, LIMIT, gate)
         active = gate * _sigmoid(gate * SLOPE)
-        up = tl.where(up > LIMIT, LIMIT, tl.where(up < -LIMIT, -LIMIT, up)) + 1
+        up += 1
     else:
         tl.static_assert(KIND == "relu")
         active = tl.where(gate < 0, 0.0, gate)
