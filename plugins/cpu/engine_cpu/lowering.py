@@ -105,10 +105,10 @@ class Lowering:
                 context = attention.context(args["layer"])
                 program.select_keys(read("queries"), read("weights"), *context, plain(*outputs))
             case "compress":
-                cache, *context = attention.context(args["layer"])
+                context = attention.context(args["layer"])
                 slots = rows_of(attention.batch.device.slots)
-                program.store_runs(read("scores"), read("values"), slots, cache)
-                program.compress(cache, *context, plain(*outputs))
+                program.store_runs(read("scores"), read("values"), slots, context[0])
+                program.compress(*context, plain(*outputs))
             case "convolve":
                 states = attention.states(args["layer"])
                 program.convolve(read("x"), read("taps"), *states, plain(*outputs))

@@ -24,6 +24,7 @@ _LIKE_TEXT = ("out_hidden_size", "text_hidden_size")
 _LAYER_NUMBERS = ("_layers", "_idxs", "_indexes", "_indices", "_layer_ids")
 _FIRST_OF_A_KIND = ("first_k_dense_replace", "num_dense_layers", "moe_layer_start_index")
 _PERIODS = ("_interval", "_pattern", "_step", "_freq", "_period", "_every_n_layers")
+_GROUP = 8
 _LARGEST = 3e38  # in float32
 _SPECIAL_TOKENS = {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
 
@@ -66,6 +67,8 @@ def _shrink(values: Values, implied: Mapping[str, Any]) -> Values:
     for key, value in implied.items():
         if key.endswith("_config") and isinstance(value, dict) and "model_type" in value:
             values[key] = _shrink(values.get(key) or {}, value)
+    if rates := implied.get("compress_rates"):  # Tokens that make one key.
+        values["compress_rates"] = {kind: min(rate, _GROUP) for kind, rate in rates.items()}
     old = {**implied, **values}
     new = {key: _capped(key, value) for key, value in old.items()}
     for change in (_narrow, _cut_layers, _hasten_rope):

@@ -141,7 +141,7 @@ def _compressor(spec: AttentionSpec, device: Device) -> _Case:
     group = window // heads
 
     def split(rows: Tensor) -> tuple[Tensor, ...]:
-        return rows.unflatten(1, (2, heads, -1)).unbind(1)
+        return rows.view(len(rows), 2, heads, -1).unbind(1)
 
     def formula(rows: Tensor) -> Tensor:
         result = torch.zeros(len(rows), spec.head_size)
