@@ -100,6 +100,7 @@ SHAPES = {
     "tiny-moe": replace(_TINY, about="a Qwen3-MoE for tests", experts=8, chosen=2),
 }
 
+_LATENT: dict[str, Any] = {"kind": "mla", "value_size": 512, "partial": True}
 # Heads, KV heads, head size, and the other fields of an `AttentionSpec`.
 LAYERS: dict[str, tuple[int, int, int, dict[str, Any]]] = {
     "gpt-oss": (64, 8, 64, {"window": 128, "sinks": True}),
@@ -111,7 +112,8 @@ LAYERS: dict[str, tuple[int, int, int, dict[str, Any]]] = {
     "sparse": (128, 1, 576, {"kind": "mla", "value_size": 512, "top_k": 2048}),
     "groups": (16, 2, 256, {"top_k": 512, "selected_group": 4}),
     "indexer": (64, 1, 128, {"kind": "indexer", "top_k": 2048}),
-    "compressed": (64, 1, 512, {"kind": "mla", "value_size": 512, "compression": 128}),
+    "recent": (64, 1, 512, _LATENT | {"window": 128, "sinks": True}),
+    "compressed": (64, 1, 512, _LATENT | {"compression": 128}),
     "compressor": (1, 1, 512, {"kind": "compressor", "window": 128}),
     "conv": (1, 1, 4352, {"kind": "conv", "state_size": 3}),
     "ssm": (64, 1, 64, {"kind": "ssm", "state_size": 128}),

@@ -28,7 +28,7 @@ def _sinkhorn(
     matrix = tl.program_id(0).to(tl.int64)
     row, column = tl.arange(0, WIDTH)[:, None], tl.arange(0, WIDTH)[None, :]
     inside = (row < SIZE) & (column < SIZE)
-    cells = tl.load(x + matrix * stride + row * row_stride + column, inside, other=-float("inf"))
+    cells = tl.load(x + matrix * stride + row * row_stride + column, inside, other=-1e30)
     cells = tl.exp(cells - tl.max(cells, axis=0)[None, :])
     cells = tl.where(inside, cells / tl.sum(cells, axis=0)[None, :] + eps, 0.0)
     cells = tl.where(inside, cells / (tl.sum(cells, axis=1)[:, None] + eps), 0.0)
