@@ -20,7 +20,7 @@ from engine import EngineError
 _CHECKS = (
     *("sampling", "serving_costs", "busy_neighbour", "shared_prefix", "startup", "footprint"),
     *("host_time", "long_queue", "gguf_quality", "speculation", "lora", "parallel", "pooling"),
-    *("images", "compile", "large_model", "loop_modes", "disk_cache", "traced"),
+    *("images", "compile", "large_model", "loop_modes", "several_models", "disk_cache", "traced"),
 )
 _LARGER = ("--model", options.LARGER_MODEL)
 # Each run's module and flags. Those that matter most come first.

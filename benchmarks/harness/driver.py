@@ -34,8 +34,9 @@ def ask(
     stream: bool = False,
     concurrency: int | None = None,
     may_share: bool = False,
+    model: str = NAME,
 ) -> list[Timing]:
-    client = Client(server.address, NAME, stream=stream, extra=RUNNING_COUNTS if stream else {})
+    client = Client(server.address, model, stream=stream, extra=RUNNING_COUNTS if stream else {})
     timings = run_load(client.send, requests, Load(max_concurrency=concurrency))
     for request, timing in zip(requests, timings, strict=True):
         if timing.error:
