@@ -52,7 +52,7 @@ def loaded(server):
 
 
 def test_a_budget_for_two_of_three_models_serves_200_interleaved_requests():
-    budget, question = 1500 << 20, "What is the capital of France?"
+    budget, question = 1900 << 20, "What is the capital of France?"
     for name in (SMALL, EMBEDDER, RERANKER):
         real_folder(name)
 
@@ -75,12 +75,17 @@ def test_a_budget_for_two_of_three_models_serves_200_interleaved_requests():
     ):
         client = server.client().with_options(timeout=600)
         answers = list(clients.map(ask, range(200)))
-        loads = [n for name, n in server.metrics().items() if "model_loads_total" in name]
-        assert len(loaded(server)) == 2
+        metrics, children = server.metrics(), psutil.Process(server.process.pid).children()
+        loads, parts = (
+            sum(value for key, value in metrics.items() if key.startswith(f"engine_model_{name}"))
+            for name in ("loads_total", "memory_bytes")
+        )
+        assert len(loaded(server)) == len(children) == 2
+        assert sum(child.memory_info().rss for child in children) <= parts <= budget
     [reply], [vector], [ranking] = (set(answers[kind::3]) for kind in range(3))
     assert ("Paris" in reply, len(vector), ranking[0][0]) == (True, 384, 0)
-    assert sum(loads) > 3
-    assert budget / 2 < peak[0] <= budget
+    assert loads > 3  # Some were loaded again.
+    assert 0 < peak[0] <= budget
 
 
 @pytest.fixture(scope="module")

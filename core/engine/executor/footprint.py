@@ -25,6 +25,8 @@ T = TypeVar("T")
 _POLL_SECONDS = 0.25
 _HOST_SHARE = 0.8  # Of what is free. Other programs need the machine's memory too.
 _RUNTIME_BYTES = 1 << 30  # On an accelerator: a process's context, libraries and graphs.
+_GROWTH_BYTES = 96 << 20  # On the host: code that only a step runs, and gaps in the heap.
+_TRANSFER_BYTES = 96 << 20  # KV blocks on their way to and from the disk.
 _TOKEN_BYTES = 1200  # For each of a vocabulary: two tokenizers, and a grammar's trie.
 
 
@@ -95,21 +97,22 @@ def _model(config: Config, memory: DeviceMemory, budget: int) -> Footprint:
     config = choice.config
     checkpoints = find_checkpoints(config)
 
-    from engine.worker.footprint import cache_bytes, fixed_bytes
+    from engine.worker.footprint import cache_bytes, fixed_bytes, loading_bytes
     from engine.worker.setup import build_setup
 
     with closing(choice.open()) as device:
         shard = Shard.of_rank(config, 0)
         setup = build_setup(config, checkpoints, device, plugins.attention_backends, shard)
-        fixed, workers, besides = fixed_bytes(setup), 1, 0
-        if memory.is_hosts:  # Measured now, since the model's code may have imported much.
-            fixed += psutil.Process().memory_info().rss + int(config.swap_space * 2**30)
-            besides = _TOKEN_BYTES * setup.models[0].spec.vocab_size
+        spec, process, workers, besides = setup.models[0].spec, memory.process_bytes, 1, 0
+        if memory.is_hosts:  # Measured again, since the model's code may have imported much.
+            process = psutil.Process().memory_info().rss + _GROWTH_BYTES
+            process += int(config.swap_space * 2**30) + _TRANSFER_BYTES * (spec.task == "generate")
+            besides = _TOKEN_BYTES * spec.vocab_size
             if config.distributed_executor_backend != "ray":
                 workers = config.workers
             if config.workers > 1 or config.distributed_executor_backend in ("mp", "ray"):
                 besides += memory.process_bytes  # The loop's.
-        else:
-            fixed += memory.process_bytes
-        cache = cache_bytes(config, setup, memory.is_hosts, (budget - besides) // workers - fixed)
-        return Footprint(besides + workers * (fixed + cache), cache)
+        fixed, share = fixed_bytes(setup), (budget - besides) // workers - process
+        cache = cache_bytes(config, setup, memory.is_hosts, share - fixed)
+        most = max(fixed + cache, loading_bytes(config, setup))
+        return Footprint(besides + workers * (process + most), cache)

@@ -1,5 +1,9 @@
 """The memory that a model would take, from its setup alone."""
 
+import math
+
+import torch
+
 from engine.plugin import Config
 from engine.worker.memory import pages_for, position_bytes, useful_pages
 from engine.worker.setup import Setup
@@ -11,7 +15,7 @@ _USEFUL_CONTEXT = 4096
 
 
 def fixed_bytes(setup: Setup) -> int:
-    """All but the KV cache: weights, tables, and the buffers of a step or of loading."""
+    """All but the KV cache: weights, tables, and the buffers of a step."""
     limits, spec = setup.limits, setup.models[0].spec
     matrices = [matrix for parts in setup.weights for matrix in parts.matrices]
     widest = max(
@@ -20,11 +24,16 @@ def fixed_bytes(setup: Setup) -> int:
     )
     logits = limits.max_logit_rows * spec.vocab_size if spec.task == "generate" else 0
     step = _FLOAT * (_ROW_COPIES * limits.max_tokens * widest + _LOGIT_COPIES * logits)
-    # Matrices are read one at a time, and each is in memory twice while it is packed.
-    largest = max(each.shape[0] * each.shape[1] for each in matrices)
-    stored = setup.weight_bytes * largest // sum(each.shape[0] * each.shape[1] for each in matrices)
-    tables = position_bytes(setup) * limits.max_model_len
-    return setup.weight_bytes + tables + max(step, stored)
+    return setup.weight_bytes + position_bytes(setup) * limits.max_model_len + step
+
+
+def loading_bytes(config: Config, setup: Setup) -> int:
+    """The most that it takes before it has a cache: a matrix is read whole, and then packed."""
+    counts = [math.prod(matrix.shape) for parts in setup.weights for matrix in parts.matrices]
+    each = setup.weight_bytes / sum(counts)
+    if config.quantization:
+        each = max(each, getattr(torch, setup.dtype).itemsize)
+    return setup.weight_bytes + int(each * max(counts))
 
 
 def cache_bytes(config: Config, setup: Setup, shared: bool, spare: int) -> int:
