@@ -9,6 +9,7 @@ from engine.models.hub.progress import ProgressLines
 from engine.plugin import Config
 from engine.server.models.catalog import DownloadedModels
 from engine.server.settings import ModelSettings
+from tests.support.gguf_files import write_gguf
 from tests.support.hub import local_hub
 
 
@@ -65,6 +66,14 @@ def test_a_server_finds_what_is_pulled_later_and_loads_it_by_its_path(hub, engin
     assert (model.name, model.config.max_model_len) == ("a/b", 1024)
     assert model.config.model.endswith(f"/snapshots/{commit}")
     assert downloaded.scan() == [model]
+
+
+def test_a_gguf_file_is_listed_by_its_tag(hub, engine, tiny_llama, tmp_path):
+    write_gguf(tiny_llama, file := tmp_path / "m-F32.gguf")
+    hub.publish("a/b", files=dict.fromkeys((file.name, "m-Q8_0.gguf"), file.read_bytes()))
+    assert "as in a/b:F32" in engine("pull", "a/b", status=1).err
+    engine("pull", "a/b:f32")
+    assert [model["name"] for model in listed(engine)] == ["a/b:F32"]
 
 
 def test_a_long_download_writes_a_line_now_and_then(capsys):

@@ -1,6 +1,9 @@
+import fcntl
 import subprocess
 import sys
 import tempfile
+import time
+from contextlib import suppress
 
 import pytest
 
@@ -65,11 +68,11 @@ def test_a_holder_that_hangs_or_dies_holds_nobody_up(shared, monkeypatch):
     holder.stdout.readline()
     mine.take()
     with monkeypatch.context() as patch:
-        patch.setattr(turns.time, "sleep", lambda _: pytest.fail("It has waited once already."))
+        patch.setattr(turns, "wait", lambda *_: pytest.fail("It has waited once already."))
         mine.take()
     assert not mine._ends
     holder.kill()
-    holder.wait()
+    mine._asked.result(timeout=60)
     mine.take()
     assert mine._ends
 
@@ -80,8 +83,10 @@ def test_whoever_waits_goes_before_the_holder_goes_again(shared, monkeypatch, tm
     other, mine = shared[1]("a"), turns.Turns(shared[0])
     mine.take()
     other.stdin.write(b"1\nleave\n")
-    while mine._lock(turns._NEXT):  # Until the other has queued.
-        turns.fcntl.lockf(shared[0], turns.fcntl.LOCK_UN, 1, turns._NEXT)
-        turns.time.sleep(0.002)
+    with suppress(BlockingIOError):  # The other has queued.
+        while True:
+            fcntl.lockf(shared[0], fcntl.LOCK_EX | fcntl.LOCK_NB, 1, turns._NEXT)
+            fcntl.lockf(shared[0], fcntl.LOCK_UN, 1, turns._NEXT)
+            time.sleep(0.002)
     mine.take()
     assert (tmp_path / "log").read_text() == "aa"

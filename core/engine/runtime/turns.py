@@ -6,11 +6,11 @@ for a thread that has lost its core. The turn is a POSIX lock, which a process t
 
 import fcntl
 import time
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 
 _TURN, _NEXT = 0, 1  # Bytes of the file. Whoever waits holds the second, so no holder goes twice.
 _SLICE_SECONDS = 0.05  # A turn ends with the first step that ends after this.
 _PATIENCE_SECONDS = 0.5  # Then it runs beside the holder, whose step is long, or has hung.
-_POLL_SECONDS = 0.001
 
 
 class Turns:
@@ -19,8 +19,9 @@ class Turns:
     def __init__(self, descriptor: int | None = None) -> None:
         """Without a file, the cores are its own."""
         self._descriptor = descriptor
+        self._locker = ThreadPoolExecutor(1, "turns")  # A wait for a lock has no time limit.
+        self._asked: Future[None] | None = None
         self._ends: float | None = None  # While it has the turn.
-        self._deadline: float | None = None  # While it wants it.
 
     def take(self) -> None:
         """Before each step."""
@@ -28,24 +29,21 @@ class Turns:
             return
         if self._ends:
             self.leave()
-        self._deadline = self._deadline or time.monotonic() + _PATIENCE_SECONDS
-        while not (self._lock(_NEXT) and self._lock(_TURN)):
-            if time.monotonic() >= self._deadline:
-                return
-            time.sleep(_POLL_SECONDS)
-        fcntl.lockf(self._descriptor, fcntl.LOCK_UN, 1, _NEXT)
-        self._ends, self._deadline = time.monotonic() + _SLICE_SECONDS, None
+        if self._asked is None:
+            self._asked = self._locker.submit(_lock, self._descriptor)
+            wait([self._asked], _PATIENCE_SECONDS)
+        if self._asked.done():
+            self._ends = time.monotonic() + _SLICE_SECONDS
 
     def leave(self) -> None:
-        """When there is no step to run."""
-        if self._descriptor is not None and (self._ends or self._deadline):
-            fcntl.lockf(self._descriptor, fcntl.LOCK_UN, 2)
-            self._ends = self._deadline = None
+        """When there is no step to run. A turn that has yet to come is passed on at once."""
+        if self._descriptor is not None and self._asked:
+            if not self._asked.cancel():
+                self._locker.submit(fcntl.lockf, self._descriptor, fcntl.LOCK_UN, 2)
+            self._asked = self._ends = None
 
-    def _lock(self, byte: int) -> bool:
-        assert self._descriptor is not None
-        try:
-            fcntl.lockf(self._descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB, 1, byte)
-        except (BlockingIOError, PermissionError):
-            return False
-        return True
+
+def _lock(descriptor: int) -> None:
+    fcntl.lockf(descriptor, fcntl.LOCK_EX, 1, _NEXT)
+    fcntl.lockf(descriptor, fcntl.LOCK_EX, 1, _TURN)
+    fcntl.lockf(descriptor, fcntl.LOCK_UN, 1, _NEXT)
