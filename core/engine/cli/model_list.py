@@ -10,7 +10,7 @@ from engine.server.settings import ModelSettings
 
 Values = Mapping[str, object]
 
-_OF_ONE_MODEL = ("revision", "served_model_name", "lora_modules", "chat_template")
+_OF_ONE_MODEL = ("revision", "served_model_name", "lora_modules", "chat_template", "mmproj")
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,7 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
+from engine.discovery.speculative import SpeculativeConfig
 from engine.executor.checkpoints import find_checkpoints
 from engine.models.checkpoint.checkpoint import Checkpoint
 from engine.models.hub.downloaded import cached_models, servable
@@ -40,19 +41,16 @@ def named_models(
 def on_disk(config: Config, checkpoint: Checkpoint, shared: Config) -> Config:
     """Download its draft model and adapters, and give them all by their paths. What was set for
     all models is fitted to this one."""
-    spec, length, speculation = (
-        model_spec(checkpoint),
-        config.max_model_len,
-        config.speculative_config,
-    )
+    spec = model_spec(checkpoint)
+    length, speculation = config.max_model_len, config.speculative_config
     if length and length == shared.max_model_len:
         length = min(length, spec.context)
     if spec.task != "generate" and speculation == shared.speculative_config:
         speculation = None
     folder = str(checkpoint.folder.absolute())
     config = replace(config, model=folder, max_model_len=length, speculative_config=speculation)
-    if speculation and (drafts := find_checkpoints(config)[1:]):
-        speculation = speculation | {"model": str(drafts[0].folder.absolute())}
+    if speculation and SpeculativeConfig.parse(speculation).draft_model:
+        speculation = speculation | {"model": str(find_checkpoints(config)[1].folder.absolute())}
     adapters = tuple(f"{each.name}={each.folder.absolute()}" for each in find_adapters(config))
     return replace(config, speculative_config=speculation, lora_modules=adapters)
 
