@@ -17,6 +17,7 @@ from engine.server.guards.hosts import Hosts
 from engine.server.guards.keys import Keys
 from engine.server.guards.origins import check_page_sends_json, shared_with
 from engine.server.models.served import Models
+from engine.server.page import ASSETS
 from engine.server.routes import Destination, Routes
 from engine.server.service import logger
 from engine.server.settings import ServerSettings
@@ -93,7 +94,8 @@ class Application:
     def _for_key(self, scope: Scope, headers: dict[bytes, bytes], found: Destination) -> ASGIApp:
         scope["tenant"] = self._keys.tenant_in(headers)
         if scope["tenant"] is None and scope["path"] != "/health":
-            return partial(refuse, self._keys.refusal(in_browser=scope["path"] == "/"))
+            in_browser = scope["path"] == "/" or scope["path"].startswith(ASSETS)
+            return partial(refuse, self._keys.refusal(in_browser=in_browser))
         try:
             check_page_sends_json(scope["method"], headers)
         except ApiError as error:

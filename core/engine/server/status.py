@@ -11,7 +11,7 @@ from engine.server.errors import ApiError
 from engine.server.job import Job
 from engine.server.metrics import CONTENT_TYPE, Metrics
 from engine.server.openapi import build_openapi
-from engine.server.page import chat_page
+from engine.server.page import ASSETS, chat_page, page_asset
 
 
 async def health(job: Job, request: Request) -> Reply:
@@ -52,6 +52,7 @@ async def openapi(job: Job, request: Request) -> Reply:
 DIALECT = Dialect(
     [
         Endpoint("GET", "/", chat_page, media_type="text/html"),
+        Endpoint("GET", ASSETS + "{file:path}", page_asset, media_type="text/javascript"),
         Endpoint("GET", "/health", health),
         Endpoint("GET", "/metrics", metrics, media_type="text/plain"),
         Endpoint("GET", "/openapi.json", openapi),

@@ -1,0 +1,48 @@
+"""The chat page in headless Chromium, at a desktop's width and a phone's."""
+
+import shutil
+
+import pytest
+
+from tests.support.dialects import KEY
+from tests.support.page import SCREENS, ChatPage
+
+NAMES = ("chromium", "chromium-browser", "google-chrome")
+
+
+@pytest.fixture(scope="module")
+def browser():
+    program = next(filter(None, map(shutil.which, NAMES)), None)
+    if program is None:
+        pytest.skip("needs Chromium on PATH (apt install chromium)")
+    from playwright.sync_api import expect, sync_playwright
+
+    expect.set_options(timeout=30_000)
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=program)
+
+
+@pytest.fixture(params=SCREENS)
+def context(request, browser):
+    with browser.new_context(
+        **SCREENS[request.param],
+        http_credentials={"username": "anyone", "password": KEY},
+        permissions=["clipboard-read", "clipboard-write"],
+    ) as context:
+        errors = []
+        context.on("weberror", lambda error: errors.append(error.error))
+        context.on("console", lambda line: "Policy" in line.text and errors.append(line.text))
+        yield context
+        assert errors == []
+
+
+@pytest.fixture
+def says(stage):
+    """Sets the model's next answers, which come with no reasoning."""
+    return lambda *answers: stage.says(*(f"</think>\n\n{answer}" for answer in answers))
+
+
+@pytest.fixture
+def chat(context, stage):
+    stage.says()
+    return ChatPage(context, stage.url)
