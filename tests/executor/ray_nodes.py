@@ -1,10 +1,13 @@
-"""Two Ray nodes and a server on them. `test_ray.py` runs it in new network and PID namespaces, so
+"""Two Ray nodes and servers on them. `test_ray.py` runs it in new network and PID namespaces, so
 nothing in it can reach another host, and nothing outlives it."""
 
 import json
 import os
 import subprocess
 import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 
 import psutil
 
@@ -13,6 +16,9 @@ from tests.support.server import serve, wait_for
 HEAD, OTHER = "198.51.100.1", "198.51.100.2"  # Reserved for documentation.
 RAY = [sys.executable, "-m", "ray.scripts.scripts", "start", "--num-cpus=1", "--num-gpus=0"]
 RAY += ["--disable-usage-stats", "--object-store-memory=80000000"]
+TIMEOUT = int(os.environ.get("RAY_TEST_TIMEOUT", 15))  # --worker-timeout
+PATIENCE = 20 * TIMEOUT
+TOKENS = 200
 
 
 def run(*command):
@@ -38,38 +44,120 @@ def join_a_second_namespace():
     return there
 
 
+def keep_node_running(there):
+    """As systemd would: Ray ends a node that its head has given up."""
+    command = [*there, *RAY, "--block", f"--address={HEAD}:6379", f"--node-ip-address={OTHER}"]
+    while True:
+        subprocess.run(command, stdout=sys.stderr)
+
+
+@contextmanager
+def link_cut():
+    """Frames are sent to nobody, so no socket gets an error: as when a switch fails."""
+    entry = f"{OTHER} dev head".split()
+    run("ip", "neighbour", "replace", *entry, "lladdr", "02:00:00:00:00:01", "nud", "permanent")
+    yield
+    run("ip", "neighbour", "delete", *entry)
+
+
 def ranks():
     processes = psutil.process_iter(["cmdline"])
     return [p for p in processes if "engine.executor.worker_process" in (p.info["cmdline"] or ())]
+
+
+@contextmanager
+def served(model, way):
+    flags = f"--distributed-executor-backend=ray --{way}-parallel-size=2 --dtype=float32"
+    flags += f" --cpu-threads=1 --max-model-len=512 --worker-timeout={TIMEOUT}"
+    flags += ' --served-model-name=m --speculative-config={"method":"none"}'
+    with serve(model, *flags.split(), env={"RAY_ADDRESS": f"{HEAD}:6379"}) as server:
+        server.http.timeout = PATIENCE
+        try:
+            assert len({network_of(rank.pid) for rank in ranks()}) == 2
+            yield server
+        finally:
+            print(server.log, file=sys.stderr)
+    wait_for(lambda: not ranks(), 90)  # The server has had kill -9.
+
+
+def post(server, prompt, tokens=8, **more):
+    body = {"model": "m", "prompt": prompt, "max_tokens": tokens, "temperature": 0}
+    return server.http.post("/v1/completions", json=body | {"ignore_eos": True} | more)
+
+
+def text(server, prompt, tokens=8):
+    return post(server, prompt, tokens).raise_for_status().json()["choices"][0]["text"]
+
+
+def in_mid_request(server, pool, prompt):
+    """A plain request and a stream, both being answered."""
+    replies = [pool.submit(post, server, prompt, TOKENS, stream=each) for each in (False, True)]
+    wait_for(lambda: server.metrics()["engine_num_requests_running"] == 2)
+    return replies
+
+
+def health(server):
+    return server.http.get("/health").status_code
+
+
+def a_short_cut_is_a_pause(server, pool, prompt):
+    expected = text(server, prompt, TOKENS)
+    plain, stream = in_mid_request(server, pool, prompt)
+    with link_cut():
+        wait_for(lambda: "Starting new workers" in server.log, PATIENCE)
+        assert not plain.done()
+    assert plain.result().json()["choices"][0]["text"] == expected
+    chunks = [json.loads(x[6:]) for x in stream.result().text.splitlines() if x[:7] == "data: {"]
+    assert "".join(chunk["choices"][0]["text"] for chunk in chunks) == expected
+
+
+def a_long_cut_fails_requests_until_it_ends(server, pool, prompt):
+    plain, stream = in_mid_request(server, pool, prompt)
+    with link_cut():
+        assert plain.result().status_code == 503
+        assert "cannot be reached" in plain.result().json()["error"]["message"]
+        assert '"engine_stopped"' in stream.result().text.strip().splitlines()[-1]
+        wait_for(lambda: not ranks(), PATIENCE)  # Ray has given the node up, and it has ended.
+        assert (post(server, prompt).status_code, health(server)) == (503, 503)
+    wait_for(lambda: health(server) == 200, PATIENCE)
+    assert server.is_idle()
+
+
+def copies_keep_their_prefixes_and_one_serves_alone(server, pool):
+    prompts = [[first] * 100 for first in (11, 12)]
+    list(pool.map(lambda prompt: text(server, prompt, TOKENS), prompts))  # One on each copy.
+    for prompt in prompts * 2:
+        assert post(server, prompt).json()["usage"]["prompt_tokens_details"]["cached_tokens"] >= 64
+    with link_cut():
+        wait_for(lambda: "will serve again" in server.log, PATIENCE)
+        assert [post(server, prompt).status_code for prompt in prompts] == [200, 200]
+        assert health(server) == 200
+    wait_for(lambda: server.metrics()["engine_worker_restarts_total"] == 1, PATIENCE)
 
 
 def main(model, prompt):
     assert os.getpid() == 1
     assert not run("ip", "route"), "this must not run where there is a network"
     there = join_a_second_namespace()
-    quietly = {"check": True, "stdout": sys.stderr}
     head = ["--head", "--port=6379", "--include-dashboard=false", f"--node-ip-address={HEAD}"]
-    subprocess.run([*RAY, *head], **quietly)
-    subprocess.run(
-        [*there, *RAY, f"--address={HEAD}:6379", f"--node-ip-address={OTHER}"], **quietly
-    )
+    subprocess.run([*RAY, *head], check=True, stdout=sys.stderr)
+    threading.Thread(target=keep_node_running, args=[there], daemon=True).start()
 
-    flags = "--distributed-executor-backend=ray --tensor-parallel-size=2 --dtype=float32"
-    flags += " --cpu-threads=1 --max-model-len=256 --served-model-name=m"
-    with serve(model, *flags.split(), env={"RAY_ADDRESS": f"{HEAD}:6379"}) as server:
-
-        def text():
-            body = {"model": "m", "prompt": prompt, "max_tokens": 8, "temperature": 0}
-            reply = server.http.post("/v1/completions", json=body)
-            assert reply.status_code == 200, server.log
-            return reply.json()["choices"][0]["text"]
-
-        found = {"text": text(), "networks": len({network_of(rank.pid) for rank in ranks()})}
+    texts, pool = [], ThreadPoolExecutor(2)
+    with served(model, "pipeline") as server:
+        texts.append(text(server, prompt))
+        a_short_cut_is_a_pause(server, pool, prompt)
         ranks()[-1].kill()
-        found["text_after_a_kill"] = text()
-        assert len(ranks()) == 2
-    wait_for(lambda: not ranks(), 90)  # The server has had kill -9.
-    print(json.dumps(found))
+        texts.append(text(server, prompt))
+    with served(model, "tensor") as server:
+        texts.append(text(server, prompt))
+        a_long_cut_fails_requests_until_it_ends(server, pool, prompt)
+        texts.append(text(server, prompt))
+        assert len({network_of(rank.pid) for rank in ranks()}) == len(ranks()) == 2
+    with served(model, "data") as server:
+        copies_keep_their_prefixes_and_one_serves_alone(server, pool)
+        texts.append(text(server, prompt))
+    print(json.dumps(texts))
 
 
 if __name__ == "__main__":

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from engine import LLM, SamplingParams
-from tests.support.models import GPT2, real_folder
+from tests.support.models import DISTILGPT2, real_folder
 
 ISOLATED = [
     "unshare",
@@ -26,12 +26,12 @@ PROMPT = "The capital of France is"
 
 
 @pytest.mark.slow
-def test_two_ray_nodes_serve_the_model_with_one_rank_each():
+def test_two_ray_nodes_serve_the_model_and_outlast_a_cut_link():
     if not (find_spec("ray") and all(map(shutil.which, ["ip", "unshare", "nsenter"]))):
         pytest.skip("it needs Ray, iproute2 and util-linux")
     if subprocess.run([*ISOLATED, "true"]).returncode:
         pytest.skip("this user may not make namespaces")
-    folder = real_folder(GPT2)
+    folder = real_folder(DISTILGPT2)
     with LLM(folder, dtype="float32", max_model_len=256) as llm:
         (result,) = llm.generate(PROMPT, SamplingParams(temperature=0, max_tokens=8))
     settings = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
@@ -43,8 +43,7 @@ def test_two_ray_nodes_serve_the_model_with_one_rank_each():
             env=os.environ | settings | {"RAY_TMPDIR": short},
             capture_output=True,
             text=True,
-            timeout=600,
+            timeout=1200,
         )
     assert nodes.returncode == 0, nodes.stderr[-8000:]
-    text = result.outputs[0].text
-    assert json.loads(nodes.stdout) == {"text": text, "networks": 2, "text_after_a_kill": text}
+    assert json.loads(nodes.stdout) == [result.outputs[0].text] * 5

@@ -37,6 +37,10 @@ class WorkerLostError(EngineError):
     """By SIGKILL, which usually comes from outside and says little about what it was running."""
 
 
+class NodesMissingError(WorkerLostError):
+    """A cluster cannot start the workers now. It may be able to once a node is back."""
+
+
 class HungUpError(Exception):
     """The other end of a channel has closed."""
 

@@ -3,20 +3,23 @@
 import logging
 import os
 import socket
+import threading
+import time
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import ray
-from ray.exceptions import RayError, RayTaskError
+from ray.exceptions import GetTimeoutError, RayError, RayTaskError
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from engine.discovery import load_plugins
-from engine.executor.child_process import ChildProcess, WorkerLostError
+from engine.executor.child_process import ChildProcess, NodesMissingError, WorkerLostError
 from engine.executor.cluster_node import ClusterNode
 from engine.executor.executor import ResolvedModel
-from engine.executor.remote import WorkerHandle
+from engine.executor.remote import POLL_SECONDS, WorkerHandle
 from engine.executor.worker_process import WorkerConfig, start_worker
 from engine.plugin import DeviceInfo, EngineError, Placement
 
@@ -49,18 +52,27 @@ class RayLauncher:
         nodes = self._nodes()
         self._bundles = sorted(nodes, key=nodes.__getitem__)  # So that neighbours share a host.
 
-    def launch(self, ranks: range, workers: list[WorkerHandle]) -> list[WorkerConfig]:
-        platform, config, seconds = self._platform.name, self._config, self._config.worker_timeout
+    def launch(
+        self, ranks: range, workers: list[WorkerHandle], abandoned: threading.Event
+    ) -> list[WorkerConfig]:
+        platform, config = self._platform.name, self._config
+        get = partial(_get, seconds=config.worker_timeout, abandoned=abandoned)
         actors = [self._actor(self._bundles[rank]) for rank in ranks]
-        workers += [_RayHandle(actor, seconds) for actor in actors]
-        addresses = _get([actor.address.remote() for actor in actors], seconds)
+        workers += [_RayHandle(actor, config.worker_timeout, abandoned) for actor in actors]
+        try:
+            addresses = get([actor.address.remote() for actor in actors])
+        except WorkerLostError as lost:
+            raise NodesMissingError(
+                "The Ray cluster cannot start every worker: a node is down or cannot be reached. "
+                "Check the network and `ray status`."
+            ) from lost
         nodes = self._nodes()
         everyone = [nodes[bundle] for bundle in self._bundles]
         hosts = tuple(everyone[rank] for rank in ranks)
         if len(set(hosts)) == 1:
             addresses = [WorkerConfig.address] * len(actors)
-        store = _get(actors[0].listen.remote(addresses[0]), seconds)
-        seen = _get([actor.detect.remote(platform) for actor in actors], seconds)
+        store = get(actors[0].listen.remote(addresses[0]))
+        seen = get([actor.detect.remote(platform) for actor in actors])
         launches = []
         for actor, rank, host, address in zip(actors, ranks, hosts, addresses, strict=True):
             worker = WorkerConfig(platform, config, _UNPLACED, rank, hosts, 1, store, None, address)
@@ -68,7 +80,7 @@ class RayLauncher:
             here = (each for each, at in zip(seen, hosts, strict=True) if at == host)
             peers = [device for each in here for device in each]
             launches.append(actor.launch.remote(worker, index, count, peers))
-        return list(_get(launches, seconds))
+        return list(get(launches))
 
     def close(self) -> None:
         if ray.is_initialized():
@@ -89,18 +101,18 @@ class RayLauncher:
 class _RayHandle:
     """A `WorkerHandle`. Ray runs an actor's calls one at a time, in order."""
 
-    def __init__(self, actor: Any, seconds: float) -> None:
+    def __init__(self, actor: Any, seconds: float, abandoned: threading.Event) -> None:
         self._actor = actor
-        self._seconds = seconds
+        self._get = partial(_get, seconds=seconds, abandoned=abandoned)
 
     def send(self, message: object) -> None:
         self._actor.child.remote("send", message)
 
     def receive(self, seconds: float) -> Any:
-        return _get(self._actor.child.remote("receive", seconds), self._seconds)
+        return self._get(self._actor.child.remote("receive", seconds))
 
     def failure(self) -> Any:
-        return _get(self._actor.child.remote("failure"), self._seconds)
+        return self._get(self._actor.child.remote("failure"))
 
     def hang_up(self) -> None:
         if ray.is_initialized():  # If it has shut down first, it has taken the actors with it.
@@ -143,11 +155,18 @@ class _RayActor:
         return getattr(self._child, method)(*arguments) if self._child else None
 
 
-def _get(calls: Any, seconds: float) -> Any:
-    try:
-        return ray.get(calls, timeout=seconds + 1)
-    except RayError as error:
-        if isinstance(error, RayTaskError) and isinstance(error.cause, EngineError):
-            raise error.cause from None
-        cause = str(error).strip().partition("\n")[0]
-        raise WorkerLostError(f"Ray has lost a worker: {cause}") from error
+def _get(calls: Any, seconds: float, abandoned: threading.Event | None = None) -> Any:
+    """A cut link raises nothing in Ray until its health checks give the node up."""
+    deadline = time.monotonic() + seconds + 1
+    while time.monotonic() < deadline:
+        try:
+            return ray.get(calls, timeout=POLL_SECONDS)
+        except GetTimeoutError:
+            if abandoned and abandoned.is_set():
+                raise WorkerLostError("The engine has been closed.") from None
+        except RayError as error:
+            if isinstance(error, RayTaskError) and isinstance(error.cause, EngineError):
+                raise error.cause from None
+            cause = str(error).strip().partition("\n")[0]
+            raise WorkerLostError(f"Ray has lost a worker: {cause}") from error
+    raise WorkerLostError(f"A worker's node has not answered for {seconds:.0f} s.")

@@ -4,6 +4,7 @@ import math
 import os
 import sys
 import tempfile
+import threading
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -19,7 +20,7 @@ from engine.executor.worker_process import WorkerConfig, answering_rank, start_w
 from engine.plugin import Capacity, EngineError, Limits, Pending, StepOutput, StepPlan
 
 CLOSE_SECONDS = 3.0
-_POLL_SECONDS = 0.25  # Between looks at `abandoned`, and at the other ranks.
+POLL_SECONDS = 0.25  # Between looks at `abandoned`, and at the other ranks.
 _LOAD_ALLOWANCE = 10  # Loading again may take this many times as long as it first did.
 
 
@@ -34,8 +35,11 @@ class WorkerHandle(Protocol):
 
 
 class Launcher(Protocol):
-    def launch(self, ranks: range, workers: list[WorkerHandle]) -> list[WorkerConfig]:
-        """Start a process for each rank. They go into `workers`, whose owner closes them."""
+    def launch(
+        self, ranks: range, workers: list[WorkerHandle], abandoned: threading.Event
+    ) -> list[WorkerConfig]:
+        """Start a process for each rank. They go into `workers`, whose owner closes them. Once
+        `abandoned` is set, nothing waits for another host."""
 
     def close(self) -> None: ...
 
@@ -49,7 +53,9 @@ class ProcessLauncher:
         self._surroundings = os.getcwd(), dict(os.environ)
         self._folders = ExitStack()
 
-    def launch(self, ranks: range, workers: list[WorkerHandle]) -> list[WorkerConfig]:
+    def launch(
+        self, ranks: range, workers: list[WorkerHandle], abandoned: threading.Event
+    ) -> list[WorkerConfig]:
         with ExitStack() as stack:
             if sys.platform == "linux":  # A file with no name cannot be left behind.
                 shared = [os.memfd_create("store")]
@@ -167,7 +173,7 @@ class RemoteExecutor(Executor):
             self._launcher.close()
 
     def _launch(self, again: bool) -> None:
-        configs = self._launcher.launch(self._ranks, self._workers)
+        configs = self._launcher.launch(self._ranks, self._workers, self.abandoned)
         for worker, config in zip(self._workers, configs, strict=True):
             # Later, the other copies have taken their shares already.
             worker.send(replace(config, sharers=1) if again else config)
@@ -191,7 +197,7 @@ class RemoteExecutor(Executor):
 
     def _receive(self, rank: int, seconds: float) -> Any:
         deadline = time.monotonic() + seconds
-        while (message := self._running()[rank].receive(_POLL_SECONDS)) is None:
+        while (message := self._running()[rank].receive(POLL_SECONDS)) is None:
             self._raise_failure()
             if self.abandoned.is_set():
                 raise WorkerLostError("The engine has been closed.")

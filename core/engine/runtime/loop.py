@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from engine.executor import Executor, WorkerLostError
-from engine.inputs.errors import RequestError
+from engine.executor import Executor, NodesMissingError, WorkerLostError
+from engine.inputs.errors import EngineStoppedError, RequestError
 from engine.plugin import EngineError
 from engine.runtime.mailbox import Mailbox, OnOutput, SequenceGroup
 from engine.runtime.recovery import Recovery
@@ -72,7 +72,8 @@ class Loop(Mailbox):
             "worker_restarts": self._recovery.restarts,
         }
         busy_since = None if self.stopped else self._busy_since
-        return LoopStats(counts, busy_since, self.ready, bool(self._sleep_level), self.stopped)
+        refusal = self.stopped or self.unavailable
+        return LoopStats(counts, busy_since, self.ready, bool(self._sleep_level), refusal)
 
     def _publish(self, changed: list[Sequence]) -> None:
         self._busy_since = time.monotonic() if self._busy else None
@@ -144,7 +145,22 @@ class Loop(Mailbox):
             alone, guilty = self._recovery.blame(self.scheduler.in_flight, lost)
             self.scheduler.reset(alone)
             self._finish(guilty, "error")
-            self._recovery.restart(self._executor.restart, lost)
+            try:
+                self._recovery.restart(self._executor.restart, lost)
+            except NodesMissingError as missing:
+                self._wait_for_nodes(missing)
+
+    def _wait_for_nodes(self, missing: NodesMissingError) -> None:
+        """That may take hours, so meanwhile every request is refused."""
+        with self._posting:
+            self.unavailable = why = f"{missing} The engine will serve again once it is back."
+        logging.getLogger("engine").error(why)
+        self._read_mail()
+        for seq in (waiting := list(self._live)):
+            seq.error = EngineStoppedError(why)
+        self._finish(waiting, "error")
+        self._recovery.restart_when_nodes_return(self._executor.restart, missing)
+        self.unavailable = None
 
     @contextmanager
     def _pause(self) -> Iterator[None]:

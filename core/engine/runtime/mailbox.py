@@ -37,6 +37,8 @@ class Mailbox(ABC):
 
     def __init__(self, on_output: OnOutput, closing: threading.Event) -> None:
         self.stopped: str | None = None
+        self.unavailable: str | None = None
+        """Why it takes no work for now."""
         self._on_output = on_output
         self._closing = closing
         self._mail: SimpleQueue[Callable[[], None]] = SimpleQueue()
@@ -52,8 +54,8 @@ class Mailbox(ABC):
         return len(self._live) + self._mail.qsize()
 
     def add(self, groups: list[SequenceGroup]) -> None:
-        if not self._post(partial(self._accept, groups)):
-            self._fail(seq for group in groups for seq in group.seqs)
+        if refusal := self._post(partial(self._accept, groups)):
+            self._fail((seq for group in groups for seq in group.seqs), refusal)
 
     def finish(self, seqs: list[Sequence], reason: FinishReason) -> None:
         """End those of them that run here, before the next step."""
@@ -62,8 +64,8 @@ class Mailbox(ABC):
     def call(self, method: str, *arguments: object) -> list[Any]:
         """Run a method of every `Worker` between two steps, and wait for the results."""
         future: Future[list[Any]] = Future()
-        if not self._post(partial(self._answer, future, method, *arguments)):
-            raise EngineStoppedError(self.stopped)
+        if refusal := self._post(partial(self._answer, future, method, *arguments)):
+            raise EngineStoppedError(refusal)
         return future.result()
 
     def stop(self, why: str = "The engine has been closed.") -> None:
@@ -108,7 +110,7 @@ class Mailbox(ABC):
         if self._caller:
             self._caller.set_exception(EngineStoppedError(self.stopped))
         self._read_mail()
-        self._fail(self._live)
+        self._fail(self._live, self.stopped)
         self._close()
 
     def _read_mail(self, seconds: float = 0) -> None:
@@ -129,11 +131,12 @@ class Mailbox(ABC):
             self._live |= dict.fromkeys(changed)
             raise
 
-    def _post(self, work: Callable[[], None]) -> bool:
+    def _post(self, work: Callable[[], None]) -> str | None:
+        """Returns why not, if it is refused."""
         with self._posting:
-            if accepted := self.stopped is None:
+            if not (refusal := self.stopped or self.unavailable):
                 self._put(work)
-            return accepted
+            return refusal
 
     def _put(self, work: Callable[[], None]) -> None:
         self._mail.put(work)
@@ -157,9 +160,9 @@ class Mailbox(ABC):
             future.set_exception(error)
         self._caller = None
 
-    def _fail(self, seqs: Iterable[Sequence]) -> None:
+    def _fail(self, seqs: Iterable[Sequence], why: str | None) -> None:
         failed = list(seqs)
         for seq in failed:
-            seq.error, seq.finish_reason = EngineStoppedError(self.stopped), "error"
+            seq.error, seq.finish_reason = EngineStoppedError(why), "error"
             seq.error.__cause__ = self._cause
         self._on_output(failed)

@@ -3,14 +3,16 @@
 import logging
 import threading
 from collections.abc import Callable
+from contextlib import suppress
 
-from engine.executor import WorkerLostError
+from engine.executor import NodesMissingError, WorkerLostError
 from engine.plugin import EngineError
 from engine.scheduler import Sequence
 
 PAUSES = (0.0, 1.0, 2.0, 4.0)
 """Seconds before each attempt to start new workers."""
 
+_CLUSTER_PAUSE = 1.0
 _RUN_ALONE, _GIVE_UP = 2, 3  # losses in a row
 _PROGRESS = 4  # Tokens that break a row. Some faults let one token through after each restart.
 
@@ -45,8 +47,16 @@ class Recovery:
     def restart(
         self, start: Callable[[], None], lost: WorkerLostError, attempts: int = len(PAUSES)
     ) -> None:
-        """Raises `EngineError` if `start` keeps failing."""
+        """Raises `EngineError` if `start` keeps failing, and `NodesMissingError` at once."""
         logger.warning("%s Starting new workers; requests will go on from where they are.", lost)
+        self._attempt(start, lost, attempts)
+
+    def restart_when_nodes_return(self, start: Callable[[], None], lost: WorkerLostError) -> None:
+        while not self._closing.wait(_CLUSTER_PAUSE):
+            with suppress(NodesMissingError):
+                return self._attempt(start, lost, len(PAUSES))
+
+    def _attempt(self, start: Callable[[], None], lost: WorkerLostError, attempts: int) -> None:
         for attempt, pause in enumerate(PAUSES[:attempts], 1):
             if self._closing.wait(pause):
                 return
@@ -55,6 +65,8 @@ class Recovery:
             except EngineError as error:
                 if self._closing.is_set():
                     return
+                if isinstance(error, NodesMissingError):
+                    raise
                 if attempt == attempts:
                     raise EngineError(f"The workers cannot be started again: {error}") from lost
                 logger.warning("The new workers did not start: %s", error)

@@ -42,7 +42,7 @@ class ReplicaRouter:
 
     def add(self, groups: list[SequenceGroup]) -> None:
         with self._choosing:
-            alive = [loop for loop in self.loops if not loop.stopped] or self.loops
+            alive = self._serving() or self.loops
             loops = [loop for loop in alive if loop.ready] or alive
             loads = {loop: loop.load for loop in loops}
             shares: dict[Loop, list[SequenceGroup]] = {}
@@ -63,16 +63,20 @@ class ReplicaRouter:
         return [result for future in futures for result in future.result()]
 
     def stats(self) -> LoopStats:
-        """If any copy is stalled, asleep or stopped, so is the whole."""
+        """If any copy is stalled, asleep or stopped, so is the whole. One that waits for a
+        cluster's node stops it only if no other serves."""
         each, counts = [loop.stats() for loop in self.loops], Counter[str]()
         for stats in each:
             counts.update(stats.counts)
+        reasons = [loop.stopped for loop in self.loops]
+        if not self._serving():
+            reasons += [stats.stopped for stats in each]
         return LoopStats(
             counts,
             busy_since=min(filter(None, (stats.busy_since for stats in each)), default=None),
             ready=all(stats.ready for stats in each),
             asleep=any(stats.asleep for stats in each),
-            stopped=next(filter(None, (stats.stopped for stats in each)), None),
+            stopped=next(filter(None, reasons), None),
         )
 
     def stop(self) -> None:
@@ -82,6 +86,9 @@ class ReplicaRouter:
     def join(self) -> None:
         for loop in self.loops:
             loop.join()
+
+    def _serving(self) -> list[Loop]:
+        return [loop for loop in self.loops if not (loop.stopped or loop.unavailable)]
 
 
 def _choose(seq: Sequence, loads: dict[Loop, int]) -> Loop:
