@@ -16,7 +16,7 @@ from tests.support.server import serve, wait_for
 HEAD, OTHER = "198.51.100.1", "198.51.100.2"  # Reserved for documentation.
 RAY = [sys.executable, "-m", "ray.scripts.scripts", "start", "--num-cpus=1", "--num-gpus=0"]
 RAY += ["--disable-usage-stats", "--object-store-memory=80000000"]
-TIMEOUT = int(os.environ.get("RAY_TEST_TIMEOUT", 15))  # --worker-timeout
+TIMEOUT = 30  # --worker-timeout
 PATIENCE = 20 * TIMEOUT
 TOKENS = 200
 

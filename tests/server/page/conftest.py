@@ -1,11 +1,15 @@
 """The chat page in headless Chromium, at a desktop's width and a phone's."""
 
+import json
 import shutil
 
 import pytest
 
+from tests.support import pooling
 from tests.support.dialects import KEY
+from tests.support.images import save_tiny_vlm
 from tests.support.page import SCREENS, ChatPage
+from tests.support.server import serve
 
 NAMES = ("chromium", "chromium-browser", "google-chrome")
 
@@ -34,6 +38,20 @@ def context(request, browser):
         context.on("console", lambda line: "Policy" in line.text and errors.append(line.text))
         yield context
         assert errors == []
+
+
+@pytest.fixture(scope="module")
+def several(tiny_chat_llama, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("several")
+    models = {
+        "embedder": pooling.save_tiny(folder / "embedder", "BertModel"),
+        "reader": tiny_chat_llama,
+        "seer": save_tiny_vlm(folder / "seer", "idefics3"),
+    }
+    entries = {name: {"model": str(path)} for name, path in models.items()}
+    (folder / "config.json").write_text(json.dumps({"models": entries}))
+    with serve("--config", folder / "config.json", "--kv-cache-memory-bytes", "16M") as server:
+        yield server
 
 
 @pytest.fixture

@@ -14,7 +14,7 @@ export function chooseModel(id) {
 export async function loadModels() {
   try {
     const before = $("model").value;
-    models = (await getJson("v1/models")).data.filter(({ task }) => (task ?? "generate") === "generate");
+    models = (await getJson("v1/models")).data.filter(({ task }) => !task || task === "generate");
     $("model").replaceChildren(...models.map(({ id }) => new Option(id, id)));
     chooseModel(models.find(({ loaded }) => loaded)?.id);
     chooseModel(before);
