@@ -6,6 +6,7 @@ import os
 import subprocess
 import sys
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
@@ -69,7 +70,7 @@ def ranks():
 def served(model, way):
     flags = f"--distributed-executor-backend=ray --{way}-parallel-size=2 --dtype=float32"
     flags += f" --cpu-threads=1 --max-model-len=512 --worker-timeout={TIMEOUT}"
-    flags += ' --served-model-name=m --speculative-config={"method":"none"}'
+    flags += ' --served-model-name=m --no-disk-cache --speculative-config={"method":"none"}'
     with serve(model, *flags.split(), env={"RAY_ADDRESS": f"{HEAD}:6379"}) as server:
         server.http.timeout = PATIENCE
         try:
@@ -104,7 +105,7 @@ def a_short_cut_is_a_pause(server, pool, prompt):
     expected = text(server, prompt, TOKENS)
     plain, stream = in_mid_request(server, pool, prompt)
     with link_cut():
-        wait_for(lambda: "Starting new workers" in server.log, PATIENCE)
+        time.sleep(5)  # Too short for Ray to give the node up.
         assert not plain.done()
     assert plain.result().json()["choices"][0]["text"] == expected
     chunks = [json.loads(x[6:]) for x in stream.result().text.splitlines() if x[:7] == "data: {"]

@@ -39,8 +39,11 @@ def kimi_k25(config: HfConfig) -> DecoderSpec:
     return replace(deepseek_v3(config), renames=((r"^model\.blocks\.", "model.layers."),))
 
 
-def mixture(config: HfConfig, attention: Callable[[int], BlockSpec]) -> DecoderSpec:
-    """A few dense layers and then experts, around any attention."""
+def mixture(
+    config: HfConfig, attention: Callable[[int], BlockSpec], predicts: bool = True
+) -> DecoderSpec:
+    """A few dense layers and then experts, around any attention. With `predicts`, the layer after
+    the last is of the same kind."""
     layers, first = read.layer_indices(config), config.count("first_k_dense_replace", 3, least=0)
     sparse = read.sparse_layers(config, [int(i >= first) for i in layers])
     shared = config.count("n_shared_experts", 1, least=0)
@@ -51,7 +54,7 @@ def mixture(config: HfConfig, attention: Callable[[int], BlockSpec]) -> DecoderS
 
     extra = config.count("num_nextn_predict_layers", 1, least=0)
     spec = read.decoder(config, layer, ignored=read.predicting_layers(len(layers), extra))
-    return with_predictor(spec, layer(len(layers))) if extra else spec
+    return with_predictor(spec, layer(len(layers))) if extra and predicts else spec
 
 
 def indexer(config: HfConfig, i: int) -> Indexer:

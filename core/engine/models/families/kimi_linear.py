@@ -58,4 +58,4 @@ def kimi_linear(config: HfConfig) -> DecoderSpec:
             config.number("rms_norm_eps"),
         )
 
-    return replace(deepseek.mixture(config, mixer), renames=_RENAMES)
+    return replace(deepseek.mixture(config, mixer, predicts=False), renames=_RENAMES)
