@@ -39,7 +39,7 @@ _GROUPS: dict[str, tuple[dict[str, int], str]] = {
     "llama": (
         {"num_key_value_heads": 4, "intermediate_size": 3072},
         "bitnet cohere cohere2 cwm ernie4_5 exaone4 gemma glm glm4 granite helium hunyuan_v1_dense "
-        "hyperclovax ministral ministral3 olmo olmo2 olmo3 seed_oss stablelm vaultgemma",
+        "hyperclovax ministral olmo olmo2 olmo3 seed_oss stablelm vaultgemma",
     ),
     "gpt2": (
         {"num_key_value_heads": 16} | dict.fromkeys(_INNER, 4096),
@@ -104,4 +104,4 @@ def measure(args: Namespace, settings: dict[str, Any]) -> Iterator[Check]:
 
 
 if __name__ == "__main__":
-    run_checks("traced", __doc__, measure, rounds=7, model="random-1024-wide")
+    run_checks("traced", __doc__, measure, rounds=15, model="random-1024-wide")

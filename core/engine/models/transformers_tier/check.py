@@ -121,7 +121,7 @@ def _run(model: Model, parts: Parts, texts: list[Tensor]) -> Tensor:
     for each, history in zip(parts.caches, histories, strict=True):
         each.place = history, 0
     lengths = list(map(len, texts))
-    ids, logits = torch.cat(texts).int(), {}
+    ids, logits = torch.cat(texts).int(), dict[int, Tensor]()
     positions = torch.cat(list(map(torch.arange, lengths))).int()
     sequences = torch.arange(len(texts)).repeat_interleave(torch.tensor(lengths))
     short = torch.tensor(lengths)[sequences] <= (parts.rope_switch or 0)

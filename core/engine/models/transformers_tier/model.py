@@ -179,7 +179,7 @@ def _spell_plainly(module: Any) -> None:
     """Changes that leave the results as they are."""
     for part in module.modules():
         if isinstance(part, _TANH_GELUS):
-            part.forward = partial(torch.nn.functional.gelu, approximate="tanh")
+            vars(part)["forward"] = partial(torch.nn.functional.gelu, approximate="tanh")
         if getattr(part, "rope_type", None) == "dynamic":  # It changes only past the context.
             part.rope_type = "default"
 

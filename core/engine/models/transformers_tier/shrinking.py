@@ -15,9 +15,15 @@ ROPE_SWITCH = 42
 Values = dict[str, Any]
 
 _HIDDEN = ("hidden_size", "n_embd", "d_model", "vt_hidden_size")
-_HEADS = ("num_attention_heads", "n_head", "n_heads", "attention_heads", "num_heads")
+_HEADS: tuple[str, ...] = (
+    "num_attention_heads",
+    "n_head",
+    "n_heads",
+    "attention_heads",
+    "num_heads",
+)
 _HEADS += ("vt_num_attention_heads",)
-_LAYERS = ("num_hidden_layers", "n_layer", "n_layers", "num_layers", "depth")
+_LAYERS: tuple[str, ...] = ("num_hidden_layers", "n_layer", "n_layers", "num_layers", "depth")
 _LAYERS += ("vt_num_hidden_layers",)
 _LIKE_HIDDEN = ("word_embed_proj_dim", "embedding_size", "mm_hidden_size", "block_dim", "conv_dim")
 _LIKE_TEXT = ("out_hidden_size", "text_hidden_size")

@@ -60,7 +60,7 @@ def save_tiny(values: Mapping[str, Any], folder: Path) -> Any:
             _shake(name, tensor)
     with ExitStack() as after:
         if transformers.logging.is_progress_bar_enabled():
-            transformers.logging.disable_progress_bar()
+            transformers.logging.disable_progress_bar()  # type: ignore[no-untyped-call]
             after.callback(transformers.logging.enable_progress_bar)
         module.save_pretrained(folder)
     (folder / "config.json").write_text(json.dumps(values))  # In its maker's own spelling.

@@ -81,7 +81,7 @@ class _Tracer(TorchDispatchMode):
         super().__init__()  # type: ignore[no-untyped-call]
         self.graph = Graph()
         self.dtype = dtype
-        self._shadows: Any = WeakIdKeyDictionary()  # type: ignore[no-untyped-call]
+        self._shadows: Any = WeakIdKeyDictionary()
         self._weights: dict[int, Node] = {}  # Their shadows are large, and are not kept.
         self._attributes: dict[Node, Attribute] = {}
 

@@ -32,7 +32,7 @@ def pairing_order(graph: Graph, heads: Addresses) -> Addresses:
     first, second = _terms(graph, heads[0])
     pairs: dict[frozenset[int], list[int]] = {}
     turning = (first.x != NOWHERE) & (second.x != NOWHERE)
-    for place in np.flatnonzero(turning):
+    for place in np.flatnonzero(turning).tolist():
         pairs.setdefault(frozenset((first.x[place], second.x[place])), []).append(place)
     still = np.flatnonzero(~turning)
     if not pairs or len(still) % 2 or any(len(pair) != 2 for pair in pairs.values()):
