@@ -6,6 +6,7 @@ from dataclasses import replace
 from unittest import mock
 
 import pytest
+import torch
 from PIL import Image
 from safetensors.torch import load_file, save_file
 
@@ -72,6 +73,25 @@ def test_preemption_and_eviction_change_no_bit(saved, case):
     with mock.patch.object(images, "_CACHE_BYTES", 0), LLM(saved(case), **settings) as llm:
         assert bits(llm.chat(chats, params)) == expected
         assert llm.stats().preemptions > 0
+
+
+@slow
+def test_a_predictors_guesses_after_an_image_change_no_bit(saved, tmp_path):
+    file = shutil.copytree(saved("qwen3_5"), tmp_path / "model") / "model.safetensors"
+    tensors = {name: tensor.clone() for name, tensor in load_file(file).items()}
+    copied = {name.partition(".layers.1.")[2]: t for name, t in tensors.items()}
+    own = {f"layers.0.{name}": tensor.clone() for name, tensor in copied.items() if name}
+    norms = ("norm", "pre_fc_norm_embedding", "pre_fc_norm_hidden")
+    own |= {f"{name}.weight": torch.zeros(32) for name in norms} | {"fc.weight": torch.eye(32, 64)}
+    save_file(tensors | {f"mtp.{name}": tensor for name, tensor in own.items()}, file)
+    params, results = replace(GREEDY, max_tokens=30, logit_bias={3: 9.0, 4: 9.0}), []
+    for speculation in ({"method": "none"}, {"method": "mtp", "num_speculative_tokens": 2}):
+        settings = SMALL | {"speculative_config": speculation, "max_num_batched_tokens": 17}
+        with LLM(file.parent, **settings) as llm:
+            results.append(bits(llm.chat(CHATS, params)))
+            stats = llm.stats()
+    assert results[0] == results[1]
+    assert 0 < stats.accepted_tokens < stats.draft_tokens
 
 
 @slow
