@@ -2,7 +2,6 @@
 decoding. It uses a cache folder of its own, beside the user's."""
 
 import os
-import shutil
 import signal
 import tempfile
 import time
@@ -10,7 +9,6 @@ from argparse import Namespace
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from dataclasses import asdict
-from functools import partial
 from pathlib import Path
 from statistics import median
 from typing import Any
@@ -18,7 +16,7 @@ from typing import Any
 import httpx
 
 from benchmarks.harness import checks, options, shapes
-from benchmarks.harness.cache import making, model_folder, peers_folder
+from benchmarks.harness.cache import peers_folder
 from benchmarks.harness.checks import Check
 from benchmarks.harness.corpus import Prompts
 from benchmarks.harness.driver import NAME, ask, decode_seconds
@@ -26,40 +24,13 @@ from benchmarks.harness.tables import show
 from engine.plugin import EngineError
 from engine_bench.launch import Server, launch_engine
 
+_PARTS = "restart", "decode"
+_FORMAT = "Q4_K_M"
 _PROMPT = 4096
 _SETTLE_SECONDS = 3  # From the reply to the kill.
 _TURNS, _TURN_PROMPT, _TURN_REPLY = 3, 320, 96
-_HYBRID = {  # Qwen3.5-4B's widths, with 8 of its 32 layers.
-    "hidden_size": 2560,
-    "intermediate_size": 9216,
-    "num_hidden_layers": 8,
-    "num_attention_heads": 16,
-    "num_key_value_heads": 4,
-    "head_dim": 256,
-    "linear_num_key_heads": 16,
-    "linear_num_value_heads": 32,
-    "linear_key_head_dim": 128,
-    "linear_value_head_dim": 128,
-    "vocab_size": shapes.VOCABULARY,
-    "tie_word_embeddings": True,
-}
 
 Serve = Callable[..., AbstractContextManager[Server]]
-
-
-def hybrid_folder() -> Path:
-    folder = peers_folder() / "hybrid-bf16"
-    if not folder.exists():
-        import torch
-        from transformers import AutoConfig, AutoModelForCausalLM
-
-        with making(folder, f"writing {folder.name}") as unfinished:
-            torch.manual_seed(0)
-            config = AutoConfig.for_model("qwen3_5_text", **_HYBRID)
-            model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)  # type: ignore[no-untyped-call]
-            model.save_pretrained(unfinished)
-            shutil.copy(model_folder(shapes.TOKENIZER) / "tokenizer.json", unfinished)
-    return folder
 
 
 def first_token(server: Server, prompt: list[int]) -> tuple[float, int, object]:
@@ -142,21 +113,23 @@ def measure(args: Namespace, settings: dict[str, Any]) -> Iterator[Check]:
 
 
 def main() -> None:
-    models: dict[str, tuple[Callable[[], Path], str, dict[str, str]]] = {
-        "dense": (partial(shapes.cached_file, "dense", "Q4_K_M"), "Q4_K_M", {}),
-        "hybrid": (hybrid_folder, "int8", {"quantization": "int8"}),
-    }
     parser = options.common_parser(__doc__, rounds=3)
-    for flag, known in ("shapes", list(models)), ("parts", ["restart", "decode"]):
-        choice = options.some_of(known)
-        parser.add_argument(f"--{flag}", type=choice, default=",".join(known), help="some of these")
+    parser.add_argument(
+        "--shapes",
+        type=options.some_of(list(shapes.SHAPES)),
+        default="dense,qwen3.5",
+        help="to run",
+    )
+    parser.add_argument(
+        "--parts", type=options.some_of(_PARTS), default=",".join(_PARTS), help="to run"
+    )
     args = parser.parse_args()
-    for make, width, own in map(models.__getitem__, args.shapes):
-        path = make()
-        settings = {"model": str(path), "max_model_len": 8192, **options.PLAIN, **own}
-        found = [{"width": width, **asdict(c)} for c in measure(args, settings | dict(args.set))]
-        show(checks.table(path.stem, found))
-        options.save(args, "disk_cache", {"rounds": args.rounds, "checks": found}, model=path.stem)
+    for shape in args.shapes:
+        file, title = shapes.cached_file(shape, _FORMAT), shapes.SHAPES[shape].title
+        settings = {"model": str(file), "max_model_len": 8192, **options.PLAIN, **dict(args.set)}
+        found = [{"width": _FORMAT, **asdict(check)} for check in measure(args, settings)]
+        show(checks.table(title, found))
+        options.save(args, "disk_cache", {"rounds": args.rounds, "checks": found}, model=title)
 
 
 if __name__ == "__main__":

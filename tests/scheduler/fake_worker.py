@@ -79,7 +79,7 @@ def make_scheduler(
         mixed_batches=mixed,
         whole_prompts=whole_prompts,
     )
-    sizes = block_size, num_blocks, 2**30, block_bytes, in_flight
+    sizes = block_size, num_blocks, 0, block_bytes, in_flight
     worker = FakeWorker(Capacity(limits, *sizes, {}, disk_cache=bool(disk), **capacity), disk)
     speculation = speculation and SpeculativeConfig.parse(speculation)
     worker.scheduler = Scheduler(

@@ -24,7 +24,8 @@ _READ_AHEAD_BYTES = 64 << 20
 # A prompt waits for a disk that does not answer so long, and for this share of its computing time.
 _PATIENCE_SECONDS, _PATIENCE_SHARE = 0.1, 0.05
 _FORCED_PATIENCE_SECONDS = 10.0
-_WEIGHT_BYTES_PER_SECOND = 1e12  # That a prompt's tokens pass through, until one has been timed.
+# Until a prompt has been timed. It errs on the slow side: what is on disk has been found to pay.
+_ASSUMED_TOKEN_SECONDS = 0.01
 _TIMED_TOKENS = 64  # A shorter step says little about the speed of prompts.
 _LEARNING = 0.2
 _POLL_SECONDS = 0.002
@@ -70,7 +71,7 @@ class DiskTier:
         self._size = capacity.block_size
         self._least = 1 if disk.forced else _LEAST_TOKENS
         self._window = min(max(_READ_AHEAD_BYTES // max(capacity.block_bytes, 1), 2), 256)
-        self._token_seconds = capacity.weight_bytes / _WEIGHT_BYTES_PER_SECOND
+        self._token_seconds = _ASSUMED_TOKEN_SECONDS
         self._timed, self._last_end = False, 0.0
         self._numbers = count()
         self._saves = DiskSaves(capacity, disk.bytes_per_hour)
