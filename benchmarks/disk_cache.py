@@ -109,7 +109,7 @@ def measure(args: Namespace, settings: dict[str, Any]) -> Iterator[Check]:
         if "restart" in args.parts:
             yield restart(serve, Path(cache), prompts, args.rounds)
         if "decode" in args.parts:
-            yield decoding(serve, Path(cache), prompts, 2 * args.rounds)
+            yield decoding(serve, Path(cache), prompts, 4 * args.rounds)
 
 
 def main() -> None:
