@@ -245,9 +245,16 @@ TINY_FAMILIES = {
 }
 """By transformers' model type: what each adds to `SIZES`."""
 
+_SLOW = {
+    *SLOW_FAMILIES,
+    "qwen3_next",
+    "qwen3_5_text",
+    "qwen4_text",
+    "qwen4_exp_text",
+    "kimi_linear",
+}
 EACH_FAMILY = [
-    pytest.param(name, marks=pytest.mark.slow if name in SLOW_FAMILIES else ())
-    for name in TINY_FAMILIES
+    pytest.param(name, marks=pytest.mark.slow if name in _SLOW else ()) for name in TINY_FAMILIES
 ]
 
 

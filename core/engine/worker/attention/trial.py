@@ -201,10 +201,10 @@ def _delta(spec: AttentionSpec, device: Device) -> _Case:
         q, k = (x / x.norm(dim=2, keepdim=True) for x in (q, k))
         q, k = (x.repeat_interleave(heads // groups, dim=0) for x in (q, k))
         decay, strengths = (logs.cumsum(1) - logs.cumsum(1).mT).exp().tril(), strengths[..., None]
-        written = torch.linalg.solve_triangular(
+        written: Tensor = torch.linalg.solve_triangular(
             strengths * decay * (k @ k.mT), strengths * v, upper=False, unitriangular=True
         )
-        return (decay * (q @ k.mT) @ written).transpose(0, 1) * size**0.5
+        return torch.matmul(decay * (q @ k.mT), written).transpose(0, 1).mul(size**0.5)
 
     # Results are of the order of 1 / size, and the tolerance is for those of 1.
     return sum(widths), formula, lambda a, rows: a.delta_rule(0, *split(rows)).float() * size

@@ -92,7 +92,7 @@ class Attend : public Stage {
         partials_.merge(totals + (first + row) * size, partials + row * size);
     };
     for (int span = spans.begin; span < spans.end; ++span) {
-      Pages pages = !job.selects      ? pages_of(job, span)
+      Pages pages = !job.selects       ? pages_of(job, span)
                     : cache_.keys_only ? gather(job, span, sights)
                                        : gather_groups(job, span, sights);
       const Task& after = tasks_[min(index + 1, int(tasks_.size()) - 1)];

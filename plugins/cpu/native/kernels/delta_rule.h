@@ -56,7 +56,8 @@ class DeltaStrip {
     const int depth = chunk_.depth, next = token + 1, stride = Whole ? kPanel : stride_;
     const int decay_step = chunk_.decays > 1, own = max(token, 0) * depth;
     const float *query = chunk_.queries + own, *key = chunk_.keys + own;
-    const float *next_key = chunk_.keys + next * depth, *decay = chunk_.decay + next * chunk_.decays;
+    const float* next_key = chunk_.keys + next * depth;
+    const float* decay = chunk_.decay + next * chunk_.decays;
     const F change[2] = {change_[0], change_[1]};
     F results[kChains][2] = {}, recalled[kChains][2] = {};
     const auto row = [&](int n, int chain) __attribute__((always_inline)) {

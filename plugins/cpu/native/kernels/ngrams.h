@@ -11,7 +11,8 @@ inline StagePtr hash_ngrams(Rows ids, Rows multipliers, Rows moduli, int separat
   const auto body = [=](const Sequence& sequence, Range) {
     int32_t* earlier = scratch<Use::state, int32_t>(kept);
     std::fill_n(earlier, kept, separator);
-    if (const float* before = state_before(sequence, states)) std::memcpy(earlier, before, 4 * kept);
+    if (const float* before = state_before(sequence, states))
+      std::memcpy(earlier, before, 4 * kept);
     for (int token = 0, row = sequence.start; token < sequence.tokens; ++token, ++row) {
       const int32_t id = *ids.row<int32_t>(row);
       uint64_t hash = id * *multipliers.row<uint64_t>(0);
@@ -25,7 +26,8 @@ inline StagePtr hash_ngrams(Rows ids, Rows multipliers, Rows moduli, int separat
       }
       std::copy(earlier + 1, earlier + kept, earlier);
       std::fill(id == separator ? earlier : earlier + kept - 1, earlier + kept, id);
-      if (float* after = state_after(sequence, states, token)) std::memcpy(after, earlier, 4 * kept);
+      if (float* after = state_after(sequence, states, token))
+        std::memcpy(after, earlier, 4 * kept);
     }
   };
   return each_sequence(sequences, 1, out.width, body);
