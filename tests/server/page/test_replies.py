@@ -68,9 +68,7 @@ def test_reasoning_is_folded_and_the_speed_is_shown(chat, stage):
     expect(chat.reply.get_by_text("Let me see.")).to_be_hidden()
     chat.reply.get_by_text("Reasoning").click()
     expect(chat.reply.get_by_text("Let me see.")).to_be_visible()
-    expect(chat.reply.locator(".speed")).to_have_text(
-        re.compile(r"\d tokens · .*first in \d")
-    )
+    expect(chat.reply.locator(".speed")).to_have_text(re.compile(r"\d tokens · .*first in \d"))
 
 
 def test_a_trained_model_is_cut_off_and_continues(context, assistant):
