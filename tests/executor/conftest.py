@@ -39,7 +39,7 @@ class ChildThread(ChildProcess):
 def in_threads(monkeypatch, tmp_path_factory):
     """Run the ranks as threads, which spares each of them importing torch."""
 
-    def launch(launcher, ranks, workers):
+    def launch(launcher, ranks, workers, abandoned):
         store = str(tmp_path_factory.mktemp("store") / "file")
         workers += [ChildThread() for _ in ranks]
         return [launcher._config(rank, len(ranks), store) for rank in ranks]
