@@ -63,8 +63,8 @@ class RayLauncher:
             addresses = get([actor.address.remote() for actor in actors])
         except WorkerLostError as lost:
             raise NodesMissingError(
-                "The Ray cluster cannot start every worker: a node is down or cannot be reached. "
-                "Check the network and `ray status`."
+                f"The Ray cluster cannot start every worker ({str(lost).rstrip('.')}). A node is "
+                "down, cannot be reached or lacks engine. Check the network and `ray status`."
             ) from lost
         nodes = self._nodes()
         everyone = [nodes[bundle] for bundle in self._bundles]

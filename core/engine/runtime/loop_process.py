@@ -98,6 +98,8 @@ class LoopProcess(Mailbox):
                 self._take(message)
             return
         limit = self._config.worker_timeout
+        if self._config.distributed_executor_backend == "ray":
+            limit *= 2  # The child's wait for a node may begin at the end of a long step.
         if self._stats.busy_since and time.monotonic() - self._heard > limit + _GRACE_SECONDS:
             raise too_slow(limit)
         ends = [self._bell, child.socket] if child else [self._bell]

@@ -53,7 +53,7 @@ class EngineStats:
     stalled_seconds: float
     """How long the current step has taken so far. 0 when idle."""
     stopped: str | None
-    """Why the engine serves no more requests. None while it does."""
+    """Why it serves no requests: for good, or until a Ray node is back. None while it does."""
 
 
 class LoopStats(NamedTuple):
