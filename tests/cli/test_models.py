@@ -57,6 +57,15 @@ def test_pull_shows_progress_in_lines_and_list_shows_what_is_whole(hub, engine, 
     assert listed(engine)[0]["path"].endswith(second)
 
 
+def test_an_update_that_fails_leaves_the_model_as_it_was(hub, engine, tiny_chat_llama):
+    first = hub.publish("a/b", tiny_chat_llama)
+    engine("pull", "a/b")
+    hub.publish("a/b", tiny_chat_llama, {"model.safetensors": b"Retrained."})
+    hub.errors["model.safetensors"] = "GatedRepo"
+    engine("pull", "a/b", status=1)
+    assert [model["path"][-40:] for model in listed(engine)] == [first]
+
+
 def test_a_server_finds_what_is_pulled_later_and_loads_it_by_its_path(hub, engine, tiny_chat_llama):
     downloaded = DownloadedModels(Config("", max_model_len=5000), ModelSettings())
     assert downloaded.scan() == []
@@ -74,6 +83,9 @@ def test_a_gguf_file_is_listed_by_its_tag(hub, engine, tiny_llama, tmp_path):
     assert "as in a/b:F32" in engine("pull", "a/b", status=1).err
     engine("pull", "a/b:f32")
     assert [model["name"] for model in listed(engine)] == ["a/b:F32"]
+    hub.publish("a/b", files=dict.fromkeys((file.name, "m-Q8_0.gguf"), file.read_bytes()))
+    engine("pull", "a/b:Q8_0")  # Of a later commit.
+    assert [model["name"] for model in listed(engine)] == ["a/b:F32", "a/b:Q8_0"]
 
 
 def test_a_long_download_writes_a_line_now_and_then(capsys):

@@ -1,5 +1,6 @@
 """The models that are on disk in the hub's cache. Nothing here uses the network."""
 
+import os
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
@@ -25,7 +26,9 @@ def cached_models() -> dict[str, Path]:
             folder = repository / "snapshots" / (repository / "refs/main").read_text().strip()
             if (folder / "config.json").exists():
                 found[name] = folder
-            found |= {f"{name}:{tag}": folder / file for tag, file in tagged_files(folder).items()}
+            # A GGUF file stays under the commit that it came with, when another is pulled later.
+            for each in (*sorted(folder.parent.iterdir(), key=os.path.getmtime), folder):
+                found |= {f"{name}:{tag}": each / file for tag, file in tagged_files(each).items()}
     return found
 
 

@@ -1,8 +1,10 @@
 """Finding a model by what the user calls it: a folder, a GGUF file or a name on the hub."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from engine.models.checkpoint.checkpoint import INDEX, TOKENIZER_FILES, Checkpoint
@@ -66,9 +68,20 @@ def _find(config: Config, weights: bool, fetch: bool, latest: bool = False) -> C
     if name.startswith(("/", ".", "~")) or name.count("/") > 1:
         raise EngineError(f"There is no folder {path}. Check the path, or give a hub model's name.")
 
+    if latest:
+        return _update(name, config, partial(_download, name, weights=weights, fetch=fetch))
     with hub_errors(f"The model {name!r}"):
-        cached = None if latest else cached_checkpoint(name, config, weights)
-        return cached or _download(name, config, weights, fetch)
+        return cached_checkpoint(name, config, weights) or _download(name, config, weights, fetch)
+
+
+def _update(repo: str, config: Config, get: Callable[[Config], Checkpoint]) -> Checkpoint:
+    """The hub's client points a cached branch at a new commit with its first file. So the commit
+    is fetched by its hash first, and the old one serves until all of the new one is there."""
+    from huggingface_hub import model_info
+
+    with hub_errors(f"The model {repo!r}", failure="could not be downloaded"):
+        get(replace(config, revision=model_info(repo, revision=config.revision).sha))
+        return get(config)
 
 
 def cached_checkpoint(name: str, config: Config, weights: bool = True) -> Checkpoint | None:
@@ -110,8 +123,11 @@ def _find_gguf(name: str, path: Path, config: Config, fetch: bool, latest: bool)
         return finding.at_path(path, config)
     if (folder := Path(place).expanduser()).is_dir():
         return finding.in_folder(folder, tag, config)
+    if latest:
+        get = partial(finding.on_hub, place, tag, weights=fetch, latest=True)
+        return _update(place, config, get)
     with hub_errors(f"The model {place!r}"):
-        return finding.on_hub(place, tag, config, fetch, latest)
+        return finding.on_hub(place, tag, config, fetch)
 
 
 def _download(name: str, config: Config, weights: bool, fetch: bool) -> Checkpoint:
@@ -152,7 +168,9 @@ def _download(name: str, config: Config, weights: bool, fetch: bool) -> Checkpoi
 
 
 @contextmanager
-def hub_errors(subject: str) -> Iterator[None]:
+def hub_errors(
+    subject: str, failure: str = "is not on disk and could not be downloaded"
+) -> Iterator[None]:
     """Turn the many errors of the hub's client into a sentence that begins with `subject`."""
     try:
         yield
@@ -174,7 +192,7 @@ def hub_errors(subject: str) -> Iterator[None]:
             case _:
                 cause = str(error).strip().partition("\n")[0]
                 why = (
-                    f"is not on disk and could not be downloaded ({cause}). Check the name, the "
-                    "network and the free disk space, or give a folder."
+                    f"{failure} ({cause}). Check the name, the network and the free disk space, "
+                    "or give a folder."
                 )
         raise EngineError(f"{subject} {why}") from error
