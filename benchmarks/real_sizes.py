@@ -6,7 +6,6 @@ from collections import defaultdict
 from concurrent.futures import Executor
 from contextlib import AbstractContextManager, ExitStack
 from dataclasses import asdict, dataclass, field
-from itertools import product
 from pathlib import Path
 from statistics import median
 from typing import Any
@@ -130,14 +129,22 @@ def parse_flags() -> argparse.Namespace:
         default=",".join(_LLAMA_SETTINGS),
         help="llama-server's flags to try, of which the best in each cell is kept; or none",
     )
+    parser.set_defaults(formats=None)
     return parser.parse_args()
+
+
+def chosen_files(args: argparse.Namespace) -> list[tuple[str, str]]:
+    """Formats differ only in the matmuls, so by default the further shapes take just one."""
+    return [
+        (shape, format)
+        for shape in args.shapes
+        for format in args.formats or (shapes.FORMATS if shape in ("dense", "moe") else ["Q4_K_M"])
+    ]
 
 
 def main() -> None:
     args = parse_flags()
-    files = {
-        key: shapes.cached_file(*key, args.layers) for key in product(args.shapes, args.formats)
-    }
+    files = {key: shapes.cached_file(*key, args.layers) for key in chosen_files(args)}
     prompts, measured = Prompts(shapes.TOKENIZER), []
     seen: list[Peaks] = []
     with child_process() as child:

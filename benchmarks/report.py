@@ -60,7 +60,10 @@ def blocks(found: Sequence[Results], docs: Path) -> dict[str, list[str]]:
         tables = real_size_tables.speed_table, real_size_tables.footprint_table
         texts["real_sizes"] = [table(real_sizes, targets=False).markdown() for table in tables]
         latest = max(real_sizes, key=lambda results: results["date"])
-        texts["real_sizes"].append(_machine(latest, f"{_peaks(latest)} in integers"))
+        rounds = min(results["rounds"] for results in real_sizes)
+        each = "one round" if rounds == 1 else f"the median of {rounds} rounds"
+        more = f"{_peaks(latest)} in integers. A speed is {each}"
+        texts["real_sizes"].append(_machine(latest, more))
         texts["headline"] = [real_size_tables.headline(real_sizes).markdown()]
     return texts
 
