@@ -23,7 +23,7 @@ SOURCE_FOLDERS = (
     "docs",
 )
 # Those of Docker, Ray and pip, and the tutorial's own.
-OTHER_FLAGS = {"--cap-add", "--gpus", "--shm-size", "--num-cpus", "--find-links"}
+OTHER_FLAGS = {"--block", "--cap-add", "--gpus", "--shm-size", "--num-cpus", "--find-links"}
 OTHER_FLAGS |= {"--acme-reserve-bytes"}
 
 each_page = pytest.mark.parametrize("page", PAGES)

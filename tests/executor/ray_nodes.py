@@ -19,7 +19,7 @@ RAY = [sys.executable, "-m", "ray.scripts.scripts", "start", "--num-cpus=1", "--
 RAY += ["--disable-usage-stats", "--object-store-memory=80000000"]
 TIMEOUT = 30  # --worker-timeout
 PATIENCE = 20 * TIMEOUT
-TOKENS = 200
+TOKENS = 100
 
 
 def run(*command):

@@ -36,6 +36,7 @@ def test_two_ray_nodes_serve_the_model_and_outlast_a_cut_link():
         (result,) = llm.generate(PROMPT, SamplingParams(temperature=0, max_tokens=8))
     settings = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
     settings["RAY_USAGE_STATS_ENABLED"] = "0"
+    settings["RAY_worker_niceness"] = "0"  # Or other tests starve them.
     with tempfile.TemporaryDirectory() as short:  # Ray puts sockets in it, whose paths are limited.
         nodes = subprocess.run(
             [*ISOLATED, sys.executable, "-m", "tests.executor.ray_nodes", folder, PROMPT],
