@@ -1,12 +1,14 @@
 """When the scheduler turns to the disk, and when it does without."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
 from engine.plugin import Page, Retention, StoreState
 from engine.scheduler import Sampling, Sequence
 from tests.scheduler.fake_disk import FakeDisk
-from tests.scheduler.fake_worker import FULL, RECURRENT, make_scheduler, run
+from tests.scheduler.fake_worker import FULL, RECURRENT, make_scheduler, run, serve
 
 PROMPT = np.random.default_rng(0).integers(5, size=290).tolist()
 
@@ -61,6 +63,21 @@ def test_others_decode_while_a_prompt_waits_for_a_stuck_disk_and_then_it_is_comp
     for _ in range(7):
         assert other in scheduler.step()
     assert (seq.cached_tokens, seq.output_ids) == (0, first.output_ids)
+
+
+def test_a_long_step_of_another_prompt_is_not_blamed_on_the_disk():
+    disk, _ = stored()
+    scheduler, worker = start(disk)
+    transfer = disk.transfer
+
+    def never_at_once(transfers, *blocks):  # A real store begins to read when it is asked.
+        state, asked = transfer(transfers, *blocks), disk.transfers[-2].reads
+        return replace(state, read={page: True for page in state.read if page in asked})
+
+    disk.transfer = never_at_once
+    seqs = [Sequence(prompt, Sampling(max_tokens=9)) for prompt in ([5] * 200, PROMPT)]
+    worker.token_seconds = 1
+    assert [seq.cached_tokens for seq in serve(scheduler, *seqs)] == [0, 250]
 
 
 @pytest.mark.parametrize("forced", [False, True])

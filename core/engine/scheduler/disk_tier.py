@@ -55,7 +55,7 @@ class _Restore:
     length: int
     pages: deque[Page]
     tokens_per_page: float
-    deadline: float
+    deadline: float = math.inf  # Until its reads are asked for, which may be a long step later.
 
 
 class DiskTier:
@@ -214,18 +214,20 @@ class DiskTier:
             return None
         kv.touch(seq, length)
         pages = deque(page_of(seq, key[0], stored[key], size) for key in keys)
-        return _Restore(seq, length, pages, gain, self._clock() + self._patience(length - cached))
+        return _Restore(seq, length, pages, gain)
 
     def _place(self, now: float) -> list[tuple[Page, int]]:
         """Give blocks to the pages that have been read."""
         if (restore := self._restore) is None:
             return []
         seq, pages, pool, placed = restore.seq, restore.pages, self._kv.pool, []
+        before = len(pages)
         while pages and self._state.read.get(page := pages[0]) and pool.free:
             if (key := (page.table, page.digest)) not in pool:
                 pool.cache(block := pool.allocate(), key)
                 placed.append((page, block))
             pages.popleft()
+        if len(pages) < before or restore.deadline == math.inf:
             restore.deadline = now + self._patience(restore.tokens_per_page * len(pages))
         pool.release(block for _, block in reversed(placed))
         if pages and self._state.read.get(page := pages[0]) is False:  # Try a shorter prefix.
