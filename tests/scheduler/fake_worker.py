@@ -127,7 +127,8 @@ class FakeWorker:
         self._outputs = deque()  # Of the queued plans that a transfer has waited for.
         self._pages, self._host = {}, {}  # Block: its table, and {(draft, offset): text}.
         self._previous = []
-        self._early = None
+        self._early = self._last = None
+        self._unfollowed = False
         self._lists = {}  # (List, entry): token, penalty, bias.
 
     @property
@@ -154,7 +155,7 @@ class FakeWorker:
         self.plans.append(plan)
         self.most_in_flight = max(self.most_in_flight, len(self._queue))
         assert len(self._queue) <= max(self.capacity.steps_in_flight, self.capacity.stages)
-        if not early:
+        if not (early or plan.draft):
             self._check_states(plan)
         return self
 
@@ -167,6 +168,7 @@ class FakeWorker:
 
     def transfer(self, transfers):
         assert self._early is None, "a wrapper may not have passed that step on"
+        assert not self._unfollowed, "a page would lack the predictor's KV"
         self._outputs.extend(map(self._run, list(self._queue)[len(self._outputs) :]))
         self._copy(transfers)
         return self.disk.transfer(transfers, self._pages, self._guessed)
@@ -183,7 +185,10 @@ class FakeWorker:
         self.idle_reads += not (self._queue or self._early)
         self._check_limits(plan)
         self._copy(plan)
-        contexts = self._forward(plan)
+        predicts = plan.draft and self.capacity.predicts
+        contexts = self._predict(plan) if predicts else self._forward(plan)
+        assert predicts or not self._unfollowed, "the predictor has missed a step"
+        self._last, self._unfollowed = (plan, contexts), self.capacity.predicts and not predicts
         self._guessed.update(contexts[row] for row in _guess_states(plan))
         logits = np.array([logits_after(contexts[row], plan.draft) for row in plan.logit_rows])
         self._previous = tokens = self._sample(plan, logits.copy())
@@ -295,6 +300,16 @@ class FakeWorker:
                 for position in range(first, span.stop):
                     assert read(table, seq, position) == texts[seq][: position + 1], "wrong KV"
         return [text[: p + 1] for text, span in zip(texts, spans, strict=True) for p in span]
+
+    def _predict(self, plan):
+        """A predictor has no texts of its own: it goes on from those of the plan before."""
+        last, texts = self._last
+        if plan.follows_rows is None:
+            assert (last.draft, plan.block_tables) == (False, last.block_tables)
+        else:
+            texts = [texts[row] for row in last.logit_rows[plan.follows_rows]]
+            assert (last.draft, [len(text) for text in texts]) == (True, plan.seq_lens.tolist())
+        return [(*text, item) for text, item in zip(texts, self._items(plan), strict=True)]
 
     def _edits(self, plan):
         if kept := plan.kept_edits:

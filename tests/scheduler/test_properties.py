@@ -235,6 +235,8 @@ def test_no_sequence_is_harmed_or_starved_and_no_block_leaks(tables, seeds, monk
             # It outlives the scheduler, as it does a server. A draft model's KV is in its pages.
             model = machine["block_size"], machine["speculation"] == SPECULATIONS[-1]
             machine["disk"] = disks.setdefault(model, FakeDisk(late=0.2, damaged=0.1))
+        if seed % 5 == 0 and machine["speculation"] != SPECULATIONS[-1]:
+            machine |= {"speculation": {"method": "mtp"}, "predicts": True}
         scheduler, worker = make_scheduler(max_model_len=CONTEXT, **machine)
         traffic = [random_request(random) for _ in range(random.randint(5, 9))]
         for request in traffic:

@@ -25,7 +25,7 @@ from tests.support.server import serve
 
 NGRAM = {"method": "ngram", "prompt_lookup_min": 1}
 OFF = {"method": "none"}
-STATEFUL = ("mamba2", "nemotron_h", "deepseek_v4")
+STATEFUL = ("mamba2", "nemotron_h", "deepseek_v4", "qwen4_exp_text", "kimi_linear")
 REPEATS = {"logit_bias": {2: 99.0}, "max_tokens": 50}
 
 
@@ -165,10 +165,7 @@ def test_kernels_that_take_sequences_in_any_order_keep_a_hybrid_from_guessing(
     "family",
     [
         *("gemma3n_text", "llama4_text", "deepseek_v32", "qwen3_5_text"),
-        *(
-            pytest.param(name, marks=pytest.mark.slow)
-            for name in ("mamba2", "nemotron_h", "deepseek_v4")
-        ),
+        *(pytest.param(name, marks=pytest.mark.slow) for name in STATEFUL),
     ],
 )
 @pytest.mark.usefixtures("untimed_guesses")

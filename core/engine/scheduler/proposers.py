@@ -90,7 +90,7 @@ class DraftModel:
 
 class Predictor:
     """Multi-token prediction. At each position it reads the model's hidden state and the *next*
-    token, so it runs straight after each step, on the same rows and blocks.
+    token, so it runs between each step and the next, on the same rows and blocks.
 
     A cached block must hold nothing that its own tokens do not give: others read it, and it goes to
     disk. So where one may end, the token itself stands in for the next, and no guess is made.

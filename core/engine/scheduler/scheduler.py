@@ -97,7 +97,8 @@ class Scheduler:
 
     @property
     def busy(self) -> bool:
-        return bool(self._batch.running or self._batch.waiting or self._steps)
+        unfollowed = self._speculator and self._speculator.unfollowed
+        return bool(self._batch.running or self._batch.waiting or self._steps or unfollowed)
 
     @property
     def in_flight(self) -> list[Sequence]:
@@ -135,6 +136,8 @@ class Scheduler:
         self._batch.reset(alone)
         self._steps.clear()
         self._kv.clear()
+        if self._speculator:
+            self._speculator.unfollowed = None
         if self._disk:
             self._disk.clear()
             for seq in self._batch.waiting:
@@ -152,6 +155,7 @@ class Scheduler:
     def flush(self, seconds: float) -> None:
         """Before the workers lose their KV: save what can be saved to disk in so long."""
         if self._disk:
+            self._look_ahead()
             for step in [step for step in self._steps if step.partial_plan]:
                 self._complete(step)
             for seq in self.running:
@@ -162,6 +166,7 @@ class Scheduler:
         """Keep the worker fed and wait for one step. Returns the sequences that gained tokens,
         finished, or both."""
         batch, steps = self._batch, self._steps
+        self._look_ahead()
         if batch.awaiting_masks and (failed := self._collect_masks()):
             return failed
         if steps and steps[0].partial_plan:
@@ -175,6 +180,10 @@ class Scheduler:
         if batch.awaiting_masks or (self._disk and self._disk.awaited):
             time.sleep(_POLL_SECONDS)
         return []
+
+    def _look_ahead(self) -> None:
+        if self._speculator:
+            self._speculator.look_ahead(len(self.running))
 
     def _submit_step(self, step: ScheduledStep) -> None:
         self._steps.append(step)
@@ -199,8 +208,6 @@ class Scheduler:
         if self._speculator:
             self._speculator.verify(step, drawn)
         changed = update_sequences(batch, step, output, drawn)
-        if self._speculator:
-            self._speculator.look_ahead(step, drawn, len(batch.running))
         if batch.alone and changed == batch.alone[-1:]:
             batch.requeue(batch.alone.pop())
         return changed

@@ -102,6 +102,8 @@ class Speculator:
         self.draft_model = DraftModel(kv, submit) if config.draft_model else None
         self._predictor = Predictor(kv, submit, capacity.block_size) if capacity.predicts else None
         self.drafts = bool(self.draft_model or self._predictor)
+        self.unfollowed: tuple[ScheduledStep, list[int]] | None = None
+        """A step that the predictor has yet to run after, and what it drew."""
         cost = _PREDICTOR_COST if self._predictor else _DRAFT_COST
         self._break_even = BreakEven(cost if self.drafts else 0, clock)
 
@@ -145,6 +147,7 @@ class Speculator:
     def verify(self, step: ScheduledStep, drawn: list[int]) -> None:
         """Take back the positions that follow a wrong guess, and discard their logit rows."""
         self._break_even.observe(step)
+        self.unfollowed = (step, drawn) if self._predictor else None
         for seq, row in step.proposals:
             proposal, seq.proposal = seq.proposal, []
             count = len(proposal)
@@ -163,9 +166,11 @@ class Speculator:
             self._counts.draft_tokens += count
             self._counts.accepted_tokens += kept
 
-    def look_ahead(self, step: ScheduledStep, drawn: list[int], running: int) -> None:
-        """Call it once the step's sequences have their tokens."""
-        if self._predictor is not None:
+    def look_ahead(self, running: int) -> None:
+        """Call it before any block is used again. The last step's tokens are handed out first: they
+        need not wait for the predictor, and a worker that is lost here must not lose them."""
+        if self._predictor and self.unfollowed:
+            (step, drawn), self.unfollowed = self.unfollowed, None
             threshold = self._threshold(running)
             seqs = dict.fromkeys(step.owners) if threshold < _INITIAL_ACCEPTANCE else ()
             going_on = (s for s in seqs if not s.finish_reason and s.computed >= s.prompt_len)
