@@ -70,13 +70,16 @@ def describe_setup(config: Config, plugins: Plugins | None = None) -> SetupRepor
 
     from engine.plugin import COMPOSITES, PRIMITIVES
     from engine.plugin.ops import SAMPLING_OPS
-    from engine.worker.memory import shortfall
+    from engine.worker.memory import predictor_crowds, shortfall
     from engine.worker.setup import build_setup
 
     with closing(choice.open()) as device:
         shard = Shard.of_rank(config, 0)
-        setup = build_setup(config, checkpoints, device, plugins.attention_backends, shard)
-        cache, free = setup.cache, device.free_memory()
+        build = partial(build_setup, config, checkpoints, device, plugins.attention_backends, shard)
+        setup, free = build(), device.free_memory()
+        if predictor_crowds(config, setup, free):
+            setup = build(may_predict=False)
+        cache = setup.cache
         native, reason = setup.ops.native(), shortfall(config, setup, free)
         ops = [op for op in PRIMITIVES + COMPOSITES + SAMPLING_OPS if op not in _NO_KERNEL]
         kv_tables = sum(not table.recurrent for table in cache.tables)

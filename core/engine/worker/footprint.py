@@ -5,13 +5,12 @@ import math
 import torch
 
 from engine.plugin import Config
-from engine.worker.memory import pages_for, position_bytes, useful_pages
+from engine.worker.memory import USEFUL_CONTEXT, pages_for, position_bytes, useful_pages
 from engine.worker.setup import Setup
 
 _ROW_COPIES = 4  # Buffers as wide as a layer's widest result that a step holds at once.
 _LOGIT_COPIES = 3  # The logits, and what sampling makes of them.
 _FLOAT = 4  # bytes
-_USEFUL_CONTEXT = 4096
 
 
 def fixed_bytes(setup: Setup) -> int:
@@ -45,6 +44,6 @@ def cache_bytes(config: Config, setup: Setup, shared: bool, spare: int) -> int:
     cache, longest = setup.cache, setup.limits.max_model_len
     room, whole = spare // cache.page_bytes, pages_for(cache, longest)
     least = pages_for(cache, config.max_model_len or 2)
-    short = min(pages_for(cache, min(longest, _USEFUL_CONTEXT)), room)
+    short = min(pages_for(cache, min(longest, USEFUL_CONTEXT)), room)
     share = max(room // 4, min(whole, room // 2), short, least)
     return min(share, useful_pages(config, cache, setup.limits, shared)) * cache.page_bytes

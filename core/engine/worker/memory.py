@@ -15,6 +15,7 @@ from engine.worker.kv.cache import KvCache
 from engine.worker.peers import Peers
 from engine.worker.setup import Setup, formats_of
 
+USEFUL_CONTEXT = 4096
 _USUAL_TOKENS = 1024  # Of a request, where memory is not the engine's alone.
 _CACHED_REQUESTS = 64
 _MARGIN = 3  # By default a cache gets only part of what is free, so advice leaves room.
@@ -59,6 +60,14 @@ def shortfall(config: Config, setup: Setup, free: int) -> str | None:
         f"positions and {size(cache)} for its KV cache, but only {size(free)} of memory is free. "
         f"To make it fit, {', or '.join(fixes)}."
     )
+
+
+def predictor_crowds(config: Config, setup: Setup, free: int) -> bool:
+    """Whether it has a predictor that nobody asked for, and too little room for a context too."""
+    if not setup.predicts or config.speculative_config is not None:
+        return False
+    wanted = min(config.max_model_len or USEFUL_CONTEXT, setup.limits.max_model_len)
+    return bool(shortfall(config, setup, free)) or _longest(config, setup, free) < wanted
 
 
 def size_cache(

@@ -76,9 +76,9 @@ class Peers:
         self._rendezvous.least(0)
         return self._device.cache_budget(rehearse) // self._rendezvous.sharers
 
-    def least(self, pages: int) -> int:
-        """Workers must have equal caches: their limits, and so their buckets, follow from that."""
-        return self._rendezvous.least(pages)
+    def least(self, number: int) -> int:
+        """For what workers must agree on, such as their caches, which set their buckets."""
+        return self._rendezvous.least(number)
 
     def connect(self, parts: Parts) -> None:
         if self._tensor:

@@ -41,7 +41,10 @@ def _obstacle(config: Config, spec: ModelSpec, tensors: NamedTensors, blank: Par
         return "it works with neither --pipeline-parallel-size nor --compile"
     if not tensors.checkpoint.stored():  # Random weights, or they have yet to be downloaded.
         return None if config.speculative_config else "no weights are stored"
-    spec.predictor.build(trial := blank.borrower(lender=blank.borrower()))
+    try:
+        spec.predictor.build(trial := blank.borrower(lender=blank.borrower()))
+    except EngineError as error:
+        return str(error).rstrip(".")
     lacking = min((name for name in trial.names if name not in blank.stored), default=None)
     return lacking and f"the checkpoint lacks {lacking}"
 

@@ -72,6 +72,11 @@ class Setup:
     """The image encoder's attention, if the model has one."""
 
     @property
+    def predicts(self) -> bool:
+        """Whether its draft model is the checkpoint's own predictor."""
+        return self.models[-1].parts.lender is not None
+
+    @property
     def weights(self) -> list[Parts]:
         return [parts for built in self.models for parts in built.weights]
 
@@ -118,6 +123,7 @@ def build_setup(
     backends: Mapping[str, AttentionBackend],
     shard: Shard,
     choose_backend: Callable[..., AttentionChoice] = choose_attention,
+    may_predict: bool = True,
 ) -> Setup:
     checkpoints = [untie_if_stored_apart(checkpoint) for checkpoint in checkpoints]
     spec = model_spec(checkpoints[0])
@@ -147,7 +153,7 @@ def build_setup(
         scales = tensors.kv_scales() if config.kv_cache_dtype == "fp8" else {}
         parts = Parts(dtype, context, shard, ops.dtype == torch.float32, scales, tensors.shapes())
         each: list[tuple[ModelSpec, Parts, tuple[Output, ...]]] = [(spec, parts, ("logits",))]
-        if predictor := choose_predictor(config, device, spec, tensors, parts):
+        if may_predict and (predictor := choose_predictor(config, device, spec, tensors, parts)):
             own = parts.borrower(lender=parts)
             each = [
                 (spec, parts, ("logits", "hidden")),

@@ -49,7 +49,7 @@ def mixture(
     shared = config.count("n_shared_experts", 1, least=0)
 
     def layer(i: int) -> LayerSpec:
-        mlp = experts(config, i, shared) if i == len(layers) or sparse[i] else read.mlp(config, i)
+        mlp = experts(config, i, shared) if sparse[min(i, layers[-1])] else read.mlp(config, i)
         return read.layer(config, i, attention(i), mlp)
 
     extra = config.count("num_nextn_predict_layers", 1, least=0)
