@@ -49,6 +49,7 @@ def several(tiny_chat_llama, tmp_path_factory):
         "seer": save_tiny_vlm(folder / "seer", "idefics3"),
     }
     entries = {name: {"model": str(path)} for name, path in models.items()}
+    entries["seer"]["limit-mm-per-prompt"] = {"image": 1}
     (folder / "config.json").write_text(json.dumps({"models": entries}))
     with serve("--config", folder / "config.json", "--kv-cache-memory-bytes", "16M") as server:
         yield server

@@ -1,6 +1,9 @@
 """Sending, saving, editing and failing."""
 
+import random
+
 import pytest
+from PIL import Image
 from playwright.sync_api import expect
 
 from tests.support.dialects import KEY
@@ -96,6 +99,37 @@ def test_chats_are_saved_found_renamed_and_deleted_in_every_tab(chat, context, s
     expect(chat.answers).to_have_count(0)
 
 
+def test_an_open_edit_outlasts_a_change_of_model_and_can_drop_a_file(chat, says):
+    says("One.", "Two.")
+    file = {"name": "notes.txt", "mimeType": "text/plain", "buffer": b"Notes"}
+    chat.page.locator("#files").set_input_files(file)
+    expect(chat.button("Remove notes.txt")).to_be_visible()
+    chat.say("First")
+    chat.button("Edit").click()
+    chat.page.get_by_label("Edit message").fill("Better")
+    chat.page.get_by_label("Model").dispatch_event("change")
+    chat.button("Remove notes.txt").click()
+    chat.press("Save and send")
+    assert chat.sent == [("user", "Better")]
+    chat.press("Previous version")
+    expect(chat.questions).to_have_text(["First"])
+
+
+def test_two_tabs_take_turns_in_one_chat(chat, context, stage, says):
+    says("One.", "Two.")
+    other, held = ChatPage(context, stage.url), hold_next_request(chat)
+    chat.box.fill("First")
+    chat.button("Send").click()
+    other.list_chats().click()
+    other.say("Second")
+    expect(other.page.locator("#problem")).to_contain_text("Another tab is writing")
+    held[0].continue_()
+    expect(other.reply.get_by_role("button", name="Continue")).to_have_count(0)
+    expect(other.answers).to_have_text(["One."])
+    other.press("Send")
+    expect(chat.answers).to_have_text(["One.", "Two."])
+
+
 def test_a_full_context_drops_the_oldest_turns_and_says_so(chat, stage, says):
     each = len(stage.llm.get_tokenizer().encode("word " * 100)) / 100
     words = "word " * int(300 / each)  # The context holds three such turns.
@@ -164,6 +198,24 @@ def test_the_picker_offers_the_models_that_chat_and_one_takes_an_image(context, 
     chat.page.reload()
     expect(picker).to_have_value("seer")
     expect(chat.page.get_by_alt_text("circle.png")).to_have_js_property("naturalWidth", 320)
+
+
+def test_a_photo_larger_than_a_request_is_shrunk_and_older_ones_make_way(context, several):
+    chat = ChatPage(context, several.url)
+    noise = Image.frombytes("RGB", (4096, 600), random.Random(0).randbytes(4096 * 600 * 3))
+    photo = {"name": "photo.png", "mimeType": "image/png", "buffer": file_of(noise)}
+    assert len(photo["buffer"]) * 4 / 3 > 8 << 20
+    chat.page.get_by_label("Model").select_option("seer")
+    chat.set({"Most tokens in a reply": "1"})
+    chat.page.locator("#files").set_input_files(photo | {"buffer": b"torn"})
+    expect(chat.page.locator("#problem")).to_contain_text("photo.png is not an image")
+    for _ in range(2):
+        chat.page.locator("#files").set_input_files(photo)
+        expect(chat.button("Remove photo.png")).to_be_visible()
+        chat.say("What is it?")
+        expect(chat.reply.locator(".speed")).to_contain_text("first in")
+    expect(chat.reply).to_contain_text("did not see the first 2 messages")
+    expect(chat.page.get_by_alt_text("photo.png").last).to_have_js_property("naturalWidth", 2048)
 
 
 def test_files_are_attached_or_refused_by_name(chat, says):

@@ -61,6 +61,13 @@ def test_a_models_text_neither_runs_nor_fetches(chat, stage, says):
     assert chat.page.title() != "run"
 
 
+def test_an_equations_label_names_no_part_of_the_page(chat, says):
+    says(r"$$\begin{equation}a\label{send}\end{equation}$$ By $\eqref{send}$.")
+    chat.say("Prove it")
+    expect(chat.reply.locator("math, a")).to_have_count(2)
+    assert chat.reply.locator("[id], [href]").count() == 0
+
+
 def test_reasoning_is_folded_and_the_speed_is_shown(chat, stage):
     stage.says("Let me see.\n</think>\n\nIt is a rather long answer.")
     chat.say("Think")

@@ -7,7 +7,7 @@ const ADVICE = {
   invalid_api_key: "This server needs an API key. Enter it in Settings.",
   model_not_found: "The server no longer has this model. Choose another.",
   queue_full: "The server is busy. Retry in a moment.",
-  request_too_large: "This chat is larger than the server accepts. Use smaller files, or start a new chat.",
+  request_too_large: "This is more than the server accepts at once. Edit it to have fewer or smaller files.",
 };
 const UNREACHABLE = "The server cannot be reached. Check that it is running, then retry.";
 const BROKEN = "The connection closed before the reply ended.";

@@ -3,7 +3,7 @@
 // chat:    { version, id, title, updated, model, leaf, messages }
 // message: { parent, role, text, attachments?, reasoning?, model?, usage?, timing?, finish?, error?, skipped? }
 // `parent` and `leaf` index `messages`, and -1 is the root. A reply's `skipped` counts the first
-// messages of its branch that were not sent, since the model's context could not hold them.
+// messages of its branch that were not sent, since the server could not take so much.
 
 export const VERSION = 1;
 

@@ -13,6 +13,7 @@ import { deleteChat, loadChats, onChatChanged, saveChat } from "./store.js";
 const SAVE_EVERY = 1000; // Milliseconds of a reply that a closed tab may lose.
 const chats = new Map();
 const running = new Map(); // By chat id: the reply, and the AbortController that stops it.
+const elsewhere = new Map(); // By chat id: when another tab last saved a reply that it is writing.
 let current = newChat();
 
 function showList() {
@@ -31,7 +32,14 @@ function show() {
 }
 
 function save(chat) {
-  if (chats.get(chat.id) === chat) saveChat(chat); // Not if it has been deleted.
+  if (chats.get(chat.id) === chat) saveChat(chat, running.has(chat.id)); // Not if it has been deleted.
+}
+
+/** A tab saves a whole chat, so of two that changed it at once, one would lose its messages. */
+function mayChange(chat) {
+  const taken = Date.now() - (elsewhere.get(chat.id) ?? 0) < 5 * SAVE_EVERY; // That tab may have closed.
+  if (taken) showProblem("Another tab is writing a reply in this chat. Wait for it, or stop it there.");
+  return !taken;
 }
 
 async function write(chat, reply) {
@@ -65,7 +73,7 @@ function answer(parent) {
 }
 
 function send(text, attachments, parent = current.leaf) {
-  if (running.has(current.id) || !(text.trim() || attachments.length)) return false;
+  if (running.has(current.id) || !(text.trim() || attachments.length) || !mayChange(current)) return false;
   if (!chats.has(current.id)) history.pushState(null, "", `#${current.id}`);
   chats.set(current.id, current);
   addMessage(current, { parent, role: "user", text, attachments });
@@ -74,15 +82,17 @@ function send(text, attachments, parent = current.leaf) {
 }
 
 const actions = {
-  edit: (message, text) => send(text, message.attachments, message.parent),
-  retry: (reply) => answer(reply.parent),
-  resume: (reply) => write(current, reply),
+  edit: (message, text, attachments) => send(text, attachments, message.parent),
+  retry: (reply) => mayChange(current) && answer(reply.parent),
+  resume: (reply) => mayChange(current) && write(current, reply),
   choose(message) {
+    if (!mayChange(current)) return;
     chooseVersion(current, message);
     save(current);
     show();
   },
   rename(chat, title) {
+    if (!mayChange(chat)) return;
     chat.title = title || chat.title;
     save(chat);
     show();
@@ -119,8 +129,10 @@ $("about").parentElement.ontoggle = showAbout;
 $("search").oninput = showList;
 $("model").onchange = show;
 addEventListener("hashchange", openChat);
-onChatChanged((id, chat) => {
-  if (running.has(id)) return;
+onChatChanged((id, chat, writing) => {
+  if (chat && running.has(id)) return;
+  running.get(id)?.controller.abort();
+  elsewhere.set(id, writing ? Date.now() : 0);
   if (chat) chats.set(id, chat);
   else chats.delete(id);
   if (id !== current.id) return showList();

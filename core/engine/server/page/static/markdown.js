@@ -62,6 +62,10 @@ function build(html) {
     } catch {
       math.replaceChildren(element("code", {}, tex)); // It is not TeX that Temml reads.
     }
+    // \label{send} would take the id of the page's own button, and \ref{x} would leave the chat.
+    for (const name of ["id", "href"]) {
+      for (const node of math.querySelectorAll(`[${name}]`)) node.removeAttribute(name);
+    }
   }
   for (const pre of block.querySelectorAll("pre")) {
     const language = pre.firstChild.className.replace("language-", "");

@@ -5,6 +5,9 @@ import { branchTo, versionsOf } from "./chat.js";
 import { $, button, copyButton, element } from "./dom.js";
 import { showMarkdown } from "./markdown.js";
 
+const articles = new WeakMap(); // By message, as are those that are being edited:
+const editors = new WeakMap();
+
 const count = (n, noun) => `${n.toLocaleString()} ${noun}${n === 1 ? "" : "s"}`;
 
 function speedOf({ usage, timing, finish, error, model }, writing) {
@@ -32,16 +35,27 @@ function versionButtons(chat, message, actions, disabled) {
   ];
 }
 
-function openEditor(article, message, actions) {
+function openEditor(message, actions) {
   const box = element("textarea", { value: message.text, ariaLabel: "Edit message" });
-  const send = element("button.primary", {}, "Save and send");
-  const editor = element("form.editor", {}, box,
-    element("div.row", {}, button("Cancel", () => editor.replaceWith(article)), send));
+  const list = element("ul.attachments");
+  let kept;
+  function keep(files) {
+    kept = files;
+    list.replaceChildren(...attachmentItems(kept, (file) => keep(kept.filter((other) => other !== file))));
+  }
+  function close() {
+    editors.delete(message);
+    editor.replaceWith(articles.get(message));
+  }
+  const editor = element("form.editor", {}, list, box,
+    element("div.row", {}, button("Cancel", close), element("button.primary", {}, "Save and send")));
   editor.onsubmit = (event) => {
     event.preventDefault();
-    actions.edit(message, box.value);
+    if (actions.edit(message, box.value, kept)) close();
   };
-  article.replaceWith(editor);
+  keep(message.attachments);
+  editors.set(message, editor);
+  articles.get(message).replaceWith(editor);
   box.focus();
 }
 
@@ -52,8 +66,11 @@ function question(chat, message, actions, disabled) {
     element("div.actions", {},
       ...versionButtons(chat, message, actions, disabled),
       copyButton(message.text, "Copy message"),
-      button("Edit", () => openEditor(article, message, actions), { disabled })));
-  return article;
+      button("Edit", () => openEditor(message, actions), { disabled })));
+  articles.set(message, article);
+  const editor = editors.get(message);
+  if (editor) editor.querySelector(".primary").disabled = disabled;
+  return editor ?? article;
 }
 
 function answer(chat, reply, actions, writing) {
@@ -80,7 +97,7 @@ function fill(article, reply, writing) {
   const part = (selector) => article.querySelector(selector);
   part(".skipped").hidden = !reply.skipped;
   part(".skipped").textContent =
-    `The context is full, so the model did not see the first ${count(reply.skipped ?? 0, "message")}.`;
+    `The chat is too long, so the model did not see the first ${count(reply.skipped ?? 0, "message")}.`;
   part(".reasoning").hidden = !reply.reasoning;
   part(".reasoning summary").textContent = writing && !reply.text ? "Reasoning…" : "Reasoning";
   showMarkdown(part(".reasoning .markdown"), reply.reasoning);
@@ -100,10 +117,9 @@ export function scrollToEnd() {
   $("scroller").scrollTop = $("scroller").scrollHeight;
 }
 
-const articles = new WeakMap();
-
 /** `writing` is the reply that the model is writing, if any. */
 export function showMessages(chat, actions, writing) {
+  const focused = document.activeElement;
   following(() => {
     $("log").replaceChildren(...branchTo(chat, chat.leaf).map((message) => {
       if (message.role === "user") return question(chat, message, actions, Boolean(writing));
@@ -113,6 +129,7 @@ export function showMessages(chat, actions, writing) {
       return article;
     }));
   });
+  if (focused?.closest(".editor")) focused.focus({ preventScroll: true });
 }
 
 export function showProgress(reply) {

@@ -11,6 +11,10 @@ function laterStart(history, start) {
   return questions[Math.floor((questions.length - 1) / 2)] ?? -1;
 }
 
+/** Whether fewer messages might be accepted. The limit on images has no code of its own. */
+const isTooMuch = ({ code, message }) =>
+  ["context_length_exceeded", "request_too_large"].includes(code) || message.includes("--limit-mm-per-prompt.");
+
 async function stream(reply, history, signal, onChange) {
   const system = systemPrompt() ? [{ role: "system", content: systemPrompt() }] : [];
   const continuing = reply.text ? { continue_final_message: true, add_generation_prompt: false } : {};
@@ -45,7 +49,7 @@ export async function writeReply(chat, reply, signal, onChange) {
       return await stream(reply, history, signal, onChange);
     } catch (error) {
       if (signal.aborted) return;
-      const start = error.code === "context_length_exceeded" ? laterStart(history, reply.skipped) : -1;
+      const start = isTooMuch(error) ? laterStart(history, reply.skipped) : -1;
       if (start < 0) {
         if (!reply.usage) reply.skipped = skipped;
         reply.error = { message: error.message, detail: error.detail };

@@ -25,20 +25,22 @@ export async function loadChats() {
   return ((await attempt("read your chats", () => values(store))) ?? []).filter(known);
 }
 
-export async function saveChat(chat) {
+/** `writing`: this tab is writing a reply in it, and will save it again. */
+export async function saveChat(chat, writing) {
   await attempt("save this chat", () => set(chat.id, chat, store));
-  tabs.postMessage(chat.id);
+  tabs.postMessage({ id: chat.id, writing });
 }
 
 export async function deleteChat(chat) {
   await attempt("delete this chat", () => del(chat.id, store));
-  tabs.postMessage(chat.id);
+  tabs.postMessage({ id: chat.id, writing: false });
 }
 
-/** Calls back with the id of a chat that another tab changed, and the chat unless it was deleted. */
+/** Calls back with the id of a chat that another tab changed, the chat unless it was deleted, and
+ * whether that tab is still writing. */
 export function onChatChanged(callback) {
-  tabs.onmessage = async ({ data: id }) => {
+  tabs.onmessage = async ({ data: { id, writing } }) => {
     const chat = await get(id, store);
-    callback(id, known(chat) ? chat : null);
+    callback(id, known(chat) ? chat : null, writing);
   };
 }
