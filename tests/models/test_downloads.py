@@ -290,6 +290,11 @@ def quantisations(hub):
     hub.publish("a/b", files={name: name.encode() for name in (*PUBLISHED, ".gitattributes")})
 
 
+def find_text_only(name):
+    """To choose an image encoder, headers would be read, and those files have none."""
+    return find_checkpoint(Config(name, limit_mm_per_prompt={"image": 0}))
+
+
 @pytest.mark.parametrize(
     ("tag", "files"),
     [
@@ -304,16 +309,16 @@ def quantisations(hub):
     ],
 )
 def test_a_tag_downloads_only_its_own_files(hub, quantisations, monkeypatch, tag, files):
-    found = find_checkpoint(Config(f"a/b:{tag}")).weight_files()
+    found = find_text_only(f"a/b:{tag}").weight_files()
     assert [name for name in hub.sent if name in PUBLISHED] == files
     assert all(path.as_posix().endswith(name) for path, name in zip(found, files, strict=True))
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
-    assert find_checkpoint(Config(f"a/b:{tag}")).weight_files() == found
+    assert find_text_only(f"a/b:{tag}").weight_files() == found
 
 
 def test_a_cached_file_with_a_prefix_does_not_stand_in_for_the_plain_one(quantisations):
-    find_checkpoint(Config("a/b:UD-Q4_K_M"))
-    assert find_checkpoint(Config("a/b:Q4_K_M")).folder.name == "m-Q4_K_M.gguf"
+    find_text_only("a/b:UD-Q4_K_M")
+    assert find_text_only("a/b:Q4_K_M").folder.name == "m-Q4_K_M.gguf"
 
 
 ALL_TAGS = (
