@@ -5,7 +5,7 @@ from collections import Counter
 
 import pytest
 import torch
-from transformers.models.olmo2.modeling_olmo2 import Olmo2MLP
+from transformers.models.olmo2.modeling_olmo2 import Olmo2MLP, Olmo2RotaryEmbedding
 
 from engine import EngineError, SamplingParams
 from engine.graph.record import record_function
@@ -23,6 +23,12 @@ from tests.support.families import assert_matches, assert_parity, load_eagerly, 
 from tests.support.tier import make_checks_impossible, save_shrunken
 
 slow = pytest.mark.slow
+_GRANITE = {
+    "attention_multiplier": 1 / 128,
+    "embedding_multiplier": 12.0,
+    "residual_multiplier": 0.22,
+    "logits_scaling": 16.0,
+}
 
 
 @pytest.fixture(autouse=True)
@@ -85,6 +91,7 @@ def _in_place_through_a_view(x):
         (lambda x: torch.where(x > 0.1, x, 1 / (2 + x.abs())), None),
         (lambda x: x.unflatten(-1, (4, -1)).softmax(-1).flatten(-2) - x.clamp(-1, 1), None),
         (lambda x: x.flip(-1) + x.roll(3, -1), None),
+        (lambda x: torch.where(x > 0, x, 2 * x.expm1()), "may be infinite"),
         (lambda x: x * (1 + (x.abs().max().item() > 1e9)), "decides what to do"),
         (lambda x: x * (1 + (x.tolist() == [])), "decides what to do"),
     ],
@@ -102,6 +109,43 @@ def test_a_trace_that_is_wrong_is_not_used(olmo, monkeypatch):
     _, parts = build(olmo)
     assert parts.tier == "python"
     assert "the trace of a tiny model like it gives logprobs that differ" in parts.untraced
+
+
+@slow
+@pytest.mark.parametrize(
+    ("values", "rule"),
+    [
+        ({"model_type": "olmo", "clip_qkv": 8.0}, "clamp"),
+        ({"model_type": "granite", **_GRANITE}, "neg"),
+    ],
+)
+def test_neither_a_high_cap_nor_small_logits_hide_a_wrong_trace(monkeypatch, values, rule):
+    monkeypatch.setattr(rules.Elementwise, rule, lambda self, x, *_: x)
+    verdict = check.check(values["model_type"], values, may_trace=True)
+    assert "gives logprobs that differ" in str(verdict.untraced)
+
+
+@slow
+def test_what_begins_past_the_checked_positions_is_traced_or_refused(olmo, monkeypatch):
+    plain = Olmo2RotaryEmbedding.forward
+
+    def late(is_late):
+        def forward(self, x, position_ids):
+            gain = 1 + is_late(position_ids[..., None]).float()
+            return [each * gain for each in plain(self, x, position_ids)]
+
+        monkeypatch.setattr(Olmo2RotaryEmbedding, "forward", forward)
+
+    late(lambda places: places >= 100)
+    with tiny_llm(olmo) as llm:
+        assert "traced" in llm.notes["model code"]
+        prompt = {"prompt_token_ids": list(range(3, 113))}
+        [output] = llm.generate([prompt], SamplingParams(logprobs=3, max_tokens=3))
+    assert_matches(output, load_eagerly(olmo))
+
+    late(lambda places: places.max() >= 100)
+    with pytest.raises(EngineError, match="depends on the tokens beside it"):
+        tiny_llm(olmo)
 
 
 def test_a_model_whose_results_differ_is_refused_despite_the_flag(olmo, monkeypatch):

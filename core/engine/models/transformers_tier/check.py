@@ -35,7 +35,7 @@ from engine.plugin import AttentionSpec, Ops
 from engine.plugin.cache import TuningFile
 
 _VERSION = 1
-_TOLERANCE = 1e-3  # of a logprob
+_TOLERANCE = 1e-3  # Of a logprob. Less where a model scales its logits down, and its faults too.
 _MOST_PARAMETERS = 100_000_000
 # Each sequence's tokens in each step. One passes every shrunken window, and longrope's switch.
 _STEPS = ((19, 23, 14, 1, 1, 1), (7, 1, 1, 1, 1))
@@ -87,6 +87,7 @@ def _compare(name: str, values: Mapping[str, Any], may_trace: bool) -> Verdict:
         noise = torch.Generator().manual_seed(0)
         texts = [torch.randint(3, spec.vocab_size, (sum(own),), generator=noise) for own in _STEPS]
         theirs = torch.cat([reference(text[None], use_cache=False).logits[0] for text in texts])
+        tolerance = _TOLERANCE * min(float(theirs.std()), 1)
 
         def attempt(untraced: str | None) -> tuple[str | None, str | None]:
             """Why it ran from Python, and how its results differ."""
@@ -99,7 +100,7 @@ def _compare(name: str, values: Mapping[str, Any], may_trace: bool) -> Verdict:
                 return None, f"fails ({summary(error)})"
             gap = float((ours.log_softmax(-1) - theirs.log_softmax(-1)).abs().max())
             wrong = f"gives logprobs that differ from transformers' by {gap:.2g}"
-            return parts.untraced, None if gap <= _TOLERANCE else wrong
+            return parts.untraced, None if gap <= tolerance else wrong
 
         # Python's way is checked in any case: the trace of the real model may yet fail.
         if fault := attempt(_ASKED)[1]:

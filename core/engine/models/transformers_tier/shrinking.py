@@ -1,7 +1,7 @@
 """A config.json made tiny, with every kind of layer and every switch as it was. No torch.
 
 Heads keep their size, so all that describes RoPE stays true. Windows become short enough for a
-short prompt to cross them.
+short prompt to cross them, and caps low enough for random weights to reach them.
 """
 
 from collections.abc import Callable, Mapping
@@ -34,7 +34,7 @@ _GROUP = 8
 _LARGEST = 3e38  # in float32
 _SPECIAL_TOKENS = {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
 
-_AT_MOST = {  # By how a key ends. The first that fits counts.
+_AT_MOST: dict[tuple[str, ...], float] = {  # By how a key ends. The first that fits counts.
     ("vocab_size", "vocab_size_per_layer_input"): VOCABULARY,
     ("sliding_window", "window_size", "attention_chunk_size", "index_topk"): WINDOW,
     ("floor_scale",): 13,
@@ -53,6 +53,8 @@ _AT_MOST = {  # By how a key ends. The first that fits counts.
     ("swa_num_key_value_heads",): 4,  # transformers takes them to be twice the others.
     ("key_value_heads", "num_kv_heads", "num_attention_groups"): 2,
     ("num_attention_heads",): 4,
+    ("swiglu_limit", "swiglu_limits", "swiglu_limits_shared", "swiglu_limit_list", "clip_qkv"): 1.0,
+    ("softcapping", "softcap", "soft_cap", "logit_cap"): 2.0,
 }
 
 
@@ -96,7 +98,7 @@ def _capped(key: str, value: Any) -> Any:
         return [_capped(key, each) for each in value]
     if type(value) is float and value > _LARGEST:  # Some files spell infinity so.
         return _LARGEST
-    return min(value, most) if most and type(value) is int else deepcopy(value)
+    return min(value, most) if most and type(value) in (int, type(most)) else deepcopy(value)
 
 
 def _first(values: Values, keys: tuple[str, ...]) -> str | None:

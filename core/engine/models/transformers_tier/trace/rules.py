@@ -139,6 +139,8 @@ class Elementwise:
     bitwise_not = logical_not
 
     def where(self, condition: Addresses, a: Operand, b: Operand) -> Addresses:
+        if _may_overflow(self._graph, a) or _may_overflow(self._graph, b):  # Even times 0.
+            raise UntraceableError("chooses between values that may be infinite")
         return self.add(self.mul(condition, a), self.mul(self.logical_not(condition), b))
 
     def masked_fill(self, x: Addresses, mask: Addresses, value: Any) -> Addresses:
@@ -201,6 +203,21 @@ class AlongAxis:
             if vector is not None:
                 result = self._each.binary(kind, result, np.broadcast_to(vector, x.shape))
         return result
+
+
+def _may_overflow(graph: Graph, x: Operand) -> bool:
+    """Whether it grows with an uncapped exponential. A tiny model's values would not show it."""
+    pending, seen = [x], set[Node]()
+    while pending:
+        if not isinstance(each := pending.pop(), np.ndarray):
+            continue
+        for node in {node for node, _ in graph.owners(each)} - seen:
+            seen.add(node)
+            if node.op == "exp" and getattr(graph.owner(node.operands[0]), "op", None) != "min":
+                return True
+            if node.op in ("add", "sub", "mul", "neg"):
+                pending += node.operands
+    return False
 
 
 def _norm(graph: Graph, x: Addresses, weight: Any, bias: Any, how: tuple[float, bool]) -> Addresses:
