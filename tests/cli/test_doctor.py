@@ -5,7 +5,8 @@ import shutil
 import pytest
 
 from engine.cli import main
-from engine.plugin import Peaks
+from engine.executor import describe_setup
+from engine.plugin import Config, Peaks
 from tests.support.packages import run_engine
 from tests.support.template_kinds import KINDS
 from tests.support.tier import save_shrunken
@@ -107,6 +108,15 @@ def test_it_says_whether_transformers_code_is_traced(tmp_path, capfd, kind, word
     with pytest.raises(SystemExit, match="0"):
         main(["doctor", str(tmp_path), "--platform", "cpu"])
     assert words in capfd.readouterr().out
+
+
+def test_a_requests_cache_stops_growing_at_its_window(weightless, tmp_path):
+    values = json.loads((weightless / "config.json").read_text())
+    values |= {"architectures": ["MistralForCausalLM"], "max_position_embeddings": 8192}
+    (folder := tmp_path / "windowed").mkdir()
+    (folder / "config.json").write_text(json.dumps(values | {"sliding_window": 128}))
+    model = describe_setup(Config(str(folder), platform="cpu"))
+    assert 128 <= model.kv_bytes_per_request / model.kv_bytes_per_token <= 256
 
 
 def test_the_format_of_a_models_replies_is_shown(tiny_chat_llama, tmp_path, capfd):

@@ -96,8 +96,8 @@ def _model(model: Report) -> Iterator[list[str]]:
     yield ["native ops", ", ".join(model["native_ops"]) or "none"]
     yield ["decomposed ops", ", ".join(model["decomposed_ops"]) or "none"]
     yield ["reference ops", ", ".join(model["reference_ops"]) or "none"]
-    token, context = model["kv_bytes_per_token"], model["max_model_len"]
-    yield ["KV cache", f"{_size(token)} a token, {_size(token * context)} for {context:,} tokens"]
+    held, context = _size(model["kv_bytes_per_request"]), model["max_model_len"]
+    yield ["KV cache", f"{held} for one request of {context:,} tokens"]
     yield ["fits", f"{'yes' if model['fits'] else 'no'}: {_size(model['free_bytes'])} is free"]
     if speed := model["speed"]:
         about = "at most" if model["tier"] == "python" else "about"

@@ -53,6 +53,8 @@ class SetupReport:
     weight_bytes: int
     kv_bytes_per_token: int
     max_model_len: int
+    kv_bytes_per_request: int
+    """For one of that length. Windows and recurrent state stop growing."""
     free_bytes: int
     fits: bool
     shortfall: str | None
@@ -70,7 +72,7 @@ def describe_setup(config: Config, plugins: Plugins | None = None) -> SetupRepor
 
     from engine.plugin import COMPOSITES, PRIMITIVES
     from engine.plugin.ops import SAMPLING_OPS
-    from engine.worker.memory import predictor_crowds, shortfall
+    from engine.worker.memory import pages_for, predictor_crowds, shortfall
     from engine.worker.setup import build_setup
 
     with closing(choice.open()) as device:
@@ -95,6 +97,7 @@ def describe_setup(config: Config, plugins: Plugins | None = None) -> SetupRepor
             weight_bytes=setup.weight_bytes,
             kv_bytes_per_token=cache.page_bytes * kv_tables // cache.page_tokens,
             max_model_len=setup.limits.max_model_len,
+            kv_bytes_per_request=cache.page_bytes * pages_for(cache, setup.limits.max_model_len),
             free_bytes=free,
             fits=reason is None,
             shortfall=reason,
