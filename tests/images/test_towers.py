@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from unittest import mock
 
@@ -14,9 +15,12 @@ from engine import LLM, EngineError, RequestError, SamplingParams
 from engine.models.checkpoint.checkpoint import Checkpoint
 from engine.models.registry import model_spec
 from engine.plugin import Config
+from engine.runtime import loop_process
 from engine.worker import images
+from tests.executor.workers import workers
 from tests.images.test_parity import assert_same
 from tests.support.images import IMAGE_TOKEN_ID, noise, question
+from tests.support.server import wait_for
 from tests.support.tiny_tokenizer import tokenizer_json
 from tests.support.towers import CASES, CHATS, GREEDY, SMALL, TowerReference, save_tower
 
@@ -73,6 +77,23 @@ def test_preemption_and_eviction_change_no_bit(saved, case):
     with mock.patch.object(images, "_CACHE_BYTES", 0), LLM(saved(case), **settings) as llm:
         assert bits(llm.chat(chats, params)) == expected
         assert llm.stats().preemptions > 0
+
+
+@slow
+def test_a_step_that_encodes_an_image_may_outlast_the_timeout(saved, monkeypatch):
+    others = workers(module="engine.runtime.loop_child")
+    with LLM(saved("qwen3_vl"), loop_mode="process", **SMALL) as llm, ThreadPoolExecutor(1) as pool:
+        [child] = set(workers(module="engine.runtime.loop_child")) - set(others)
+        monkeypatch.setattr(loop_process, "_GRACE_SECONDS", -Config.worker_timeout)
+        monkeypatch.setattr(loop_process, "_POLL_SECONDS", 0.01)
+        monkeypatch.setattr("engine.executor.remote._TILE_PIXELS", 1)
+        child.suspend()
+        answer = pool.submit(llm.chat, CHATS[0], GREEDY)
+        wait_for(lambda: llm.stats().stalled_seconds > 0.2 or answer.done())
+        monkeypatch.undo()
+        child.resume()
+        assert answer.result()[0].finished
+        assert llm.stats().worker_restarts == 0
 
 
 @slow

@@ -7,10 +7,12 @@ import tempfile
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
 from dataclasses import asdict, replace
 from typing import Any, Protocol
+
+from numpy import ndarray
 
 from engine.executor.child_process import WorkerLostError
 from engine.executor.device_choice import count_sharers, place
@@ -22,6 +24,7 @@ from engine.plugin import Capacity, EngineError, Limits, Pending, StepOutput, St
 CLOSE_SECONDS = 3.0
 POLL_SECONDS = 0.25  # Between looks at `abandoned`, and at the other ranks.
 _LOAD_ALLOWANCE = 10  # Loading again may take this many times as long as it first did.
+_TILE_PIXELS = 1_000_000  # A step gets one more --worker-timeout for so many.
 
 
 class WorkerHandle(Protocol):
@@ -128,7 +131,8 @@ class RemoteExecutor(Executor):
             self._send(("complete", plan.kept_edits, plan.edits, plan.masks))
         else:
             self._send(("submit", plan))
-        self._unanswered.append(output := _RemoteOutput(self._read_output))
+        seconds = self.model.config.worker_timeout * patience_for(i.pixels for i in plan.images)
+        self._unanswered.append(output := _RemoteOutput(self._read_output, seconds))
         return output
 
     def submit_early(self, plan: StepPlan) -> None:
@@ -217,19 +221,25 @@ class RemoteExecutor(Executor):
         return [self._receive(rank, self._load_seconds) for rank in range(len(self._workers))]
 
     def _read_output(self) -> None:
-        value = self._receive(self._answering_rank, self.model.config.worker_timeout)
+        value = self._receive(self._answering_rank, self._unanswered[0].seconds)
         self._unanswered.popleft().value = value
 
 
 class _RemoteOutput:
-    def __init__(self, read_next: Callable[[], None]) -> None:
+    def __init__(self, read_next: Callable[[], None], seconds: float) -> None:
         self._read_next = read_next
+        self.seconds = seconds
         self.value: StepOutput | None = None
 
     def result(self) -> StepOutput:
         while self.value is None:
             self._read_next()
         return self.value
+
+
+def patience_for(tiles: Iterable[ndarray]) -> float:
+    """A factor for --worker-timeout. A tile is encoded in one step, however large it is."""
+    return 1 + max((math.prod(tile.shape[:2]) for tile in tiles), default=0) / _TILE_PIXELS
 
 
 def reload_seconds(model: ResolvedModel, began: float) -> float:

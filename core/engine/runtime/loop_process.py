@@ -21,7 +21,7 @@ from typing import Any
 
 from engine.executor import ResolvedModel, WorkerLostError
 from engine.executor.child_process import ChildProcess
-from engine.executor.remote import CLOSE_SECONDS, reload_seconds, too_slow
+from engine.executor.remote import CLOSE_SECONDS, patience_for, reload_seconds, too_slow
 from engine.executor.revisions import LocalFiles
 from engine.runtime import loop_child
 from engine.runtime.loop_child import FINAL, GROWING, CallReply, LoopOutput, SentGroup
@@ -100,8 +100,11 @@ class LoopProcess(Mailbox):
         limit = self._config.worker_timeout
         if self._config.distributed_executor_backend == "ray":
             limit *= 2  # The child's wait for a node may begin at the end of a long step.
-        if self._stats.busy_since and time.monotonic() - self._heard > limit + _GRACE_SECONDS:
-            raise too_slow(limit)
+        silence = time.monotonic() - self._heard - _GRACE_SECONDS
+        if self._stats.busy_since and silence > limit:
+            limit *= patience_for(i.pixels for seq in self._seqs.values() for i in seq.images)
+            if silence > limit:
+                raise too_slow(limit)
         ends = [self._bell, child.socket] if child else [self._bell]
         if self._bell in wait(ends, _POLL_SECONDS):
             self._bell.recv(4096)
