@@ -27,7 +27,7 @@ _GRANITE = {
     "attention_multiplier": 1 / 128,
     "embedding_multiplier": 12.0,
     "residual_multiplier": 0.22,
-    "logits_scaling": 16.0,
+    "logits_scaling": 100.0,
 }
 
 

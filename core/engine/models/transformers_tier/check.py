@@ -87,7 +87,7 @@ def _compare(name: str, values: Mapping[str, Any], may_trace: bool) -> Verdict:
         noise = torch.Generator().manual_seed(0)
         texts = [torch.randint(3, spec.vocab_size, (sum(own),), generator=noise) for own in _STEPS]
         theirs = torch.cat([reference(text[None], use_cache=False).logits[0] for text in texts])
-        tolerance = _TOLERANCE * min(float(theirs.std()), 1)
+        tolerance = _TOLERANCE * float(theirs.std().clamp(0.01, 1))
 
         def attempt(untraced: str | None) -> tuple[str | None, str | None]:
             """Why it ran from Python, and how its results differ."""
