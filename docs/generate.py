@@ -8,7 +8,7 @@ from pathlib import Path
 
 from docs.api_page import api_page
 from docs.cli_page import cli_page, vllm_page
-from docs.models_page import native_rows, survey_parts, transformers_lists
+from docs.models_page import native_rows, other_natives, survey_parts, transformers_lists
 from engine.cli.backends import backend_rows, describe_backends, priority_rows
 from engine.discovery import Plugins
 from engine.plugin.hookspecs import ENTRY_POINT_GROUP
@@ -40,7 +40,7 @@ def backends_page(plugins: Plugins) -> Iterator[Part]:
 
 def models_page() -> Iterator[Part]:
     yield from ("## Published configs", *survey_parts())
-    yield from ("## Native decoders", list(native_rows()))
+    yield from ("## Native decoders", list(native_rows()), other_natives())
     yield from ("## On transformers' code", *transformers_lists())
 
 

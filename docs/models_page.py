@@ -29,6 +29,12 @@ def native_rows() -> Iterator[list[str]]:
         yield [_code(names), ", ".join(dict.fromkeys(layers)), _code(features)]
 
 
+def other_natives() -> str:
+    """Those whose text model is in the table under another name, or that have their own tests."""
+    listed = "".join(row[0] for row in native_rows())
+    return f"Also: {_code([name for name in DECODERS if _code([name]) not in listed])}."
+
+
 def transformers_lists() -> Iterator[str]:
     from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
