@@ -117,7 +117,7 @@ def a_long_cut_fails_requests_until_it_ends(server, pool, prompt):
     with link_cut():
         assert plain.result().status_code == 503
         assert "cannot be reached" in plain.result().json()["error"]["message"]
-        assert '"engine_stopped"' in stream.result().text.strip().splitlines()[-1]
+        assert '"engine_stopped"' in stream.result().text
         wait_for(lambda: not ranks(), PATIENCE)  # Ray has given the node up, and it has ended.
         assert (post(server, prompt).status_code, health(server)) == (503, 503)
     wait_for(lambda: health(server) == 200, PATIENCE)

@@ -100,7 +100,8 @@ class Executor(ABC):
 
     def transfer(self, transfers: Transfers) -> StoreState:
         """What all of the workers have done."""
-        return reduce(StoreState.__and__, self.call("transfer", transfers))
+        states: list[StoreState] = self.call("transfer", transfers)
+        return reduce(StoreState.__and__, states)
 
     @abstractmethod
     def check(self) -> None:

@@ -98,9 +98,10 @@ class CpuAttention(Attention):
 
     def cache(self, layer: int) -> KvCache:
         spec = self.spec
-        shape = spec.num_kv_heads, spec.head_size
+        shape = self._format, spec.num_kv_heads, spec.head_size
         layout = self._keys_only, self._fp8, spec.compression, self._columns
-        return KvCache(*self._place(layer), self._format, *shape, *layout)
+        data, stride = self._place(layer)
+        return KvCache(data, stride, *shape, *layout)
 
     def context(self, layer: int) -> tuple[KvCache, Sequences, Scoring]:
         spec = self.spec

@@ -35,8 +35,8 @@ class Verdict:
 
     def read(self, head: Stored, read: ReadTensor) -> Tensor:
         tokens = [self.yes, -1 if self.no is None else self.no]
-        yes, no = replace(head, rows=tokens).read(read).float()
-        return (yes - no)[None]
+        rows = replace(head, rows=tokens).read(read).float()
+        return rows[:1] - rows[1:]
 
 
 @dataclass(frozen=True)

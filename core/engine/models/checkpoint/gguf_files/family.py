@@ -67,8 +67,8 @@ class GgufFamily:
             extra = {k: entry for k, entry in header.entries.items() if _layer(k) == layers}
             _attach_factors(extra)
             left |= extra
-            names = {**self.tensors, **_predictor_names(self.ends)}
-            scopes.append((f"blk.{layers}.", f"{self.layers}.{layers}.", names))
+            own = {**self.tensors, **_predictor_names(self.ends)}
+            scopes.append((f"blk.{layers}.", f"{self.layers}.{layers}.", own))
         found = {}
         for theirs, ours, names in [("", "", self.ends), *scopes]:
             for name, restore, entries in _take(left, theirs, names):
@@ -103,10 +103,10 @@ def _predictor_names(ends: Names) -> Names:
     """Its own norms are stored as the model's last one is."""
     final = ends["output_norm"]
     norms = {"enorm": "enorm", "hnorm": "hnorm", "shared_head_norm": "shared_head.norm"}
-    return {"nextn.eh_proj": "eh_proj"} | {
-        f"nextn.{theirs}": ours if isinstance(final, str) else (ours, final[1])
-        for theirs, ours in norms.items()
-    }
+    names: dict[str, Name] = {"nextn.eh_proj": "eh_proj"}
+    for theirs, ours in norms.items():
+        names[f"nextn.{theirs}"] = (ours, final[1]) if isinstance(final, tuple) else ours
+    return names
 
 
 def _layer(name: str) -> int:

@@ -76,7 +76,7 @@ def less_one(_: Settings, source: Source) -> Source:
 
 def first_less_second(_: Settings, source: Source) -> Source:
     """A reranker's one row, from the head's rows for "yes" and for "no"."""
-    _, inputs = _shape(source)
+    inputs = _shape(source)[1]
     return _computed(lambda rows: rows[0].float() - rows[1].float(), (1, inputs), source)
 
 
