@@ -69,7 +69,9 @@ def test_matches_dense_attention(machine, name, gpu, library, kv_dtype):
 def quick_writes(monkeypatch):
     """The interpreter is slow, and the kernel that writes has tests of its own."""
 
-    def write_pages(keys, values, slots, *pages):
+    def write_pages(keys, values, slots, key_pages, value_pages, compression):
+        assert compression == 1
+        pages = key_pages, value_pages
         size, live = pages[0].shape[1], slots >= 0
         for cache, new in zip(pages, (keys, keys if values is None else values), strict=True):
             cache[slots[live] // size, slots[live] % size] = new[live].to(cache.dtype)

@@ -274,7 +274,7 @@ def test_a_hub_file_is_fetched_once(llama, tmp_path, monkeypatch):
     repo = tmp_path / "models--some--model"
     (snapshot := repo / "snapshots" / ("0" * 40)).mkdir(parents=True)
 
-    def download(name, file, revision):
+    def download(name, file, **_):
         (repo / "refs").mkdir()
         (repo / "refs" / "main").write_text(snapshot.name)
         write_gguf(llama, snapshot / file, "Q4_0")
@@ -286,7 +286,8 @@ def test_a_hub_file_is_fetched_once(llama, tmp_path, monkeypatch):
     monkeypatch.setattr("huggingface_hub.hf_hub_download", download)
     monkeypatch.setattr("huggingface_hub.list_repo_files", lambda name, revision: files)
     for _ in range(2):
-        assert find_checkpoint(Config("some/model:Q4_0")).folder == snapshot / "m-Q4_0.gguf"
+        config = Config("some/model:Q4_0", limit_mm_per_prompt={"image": 0})
+        assert find_checkpoint(config).folder == snapshot / "m-Q4_0.gguf"
         files.clear()
 
 

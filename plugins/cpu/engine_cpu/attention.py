@@ -98,10 +98,9 @@ class CpuAttention(Attention):
 
     def cache(self, layer: int) -> KvCache:
         spec = self.spec
-        shape = self._format, spec.num_kv_heads, spec.head_size
-        layout = self._keys_only, self._fp8, spec.compression, self._columns
+        stored = self._format, spec.num_kv_heads, spec.head_size, self._keys_only, self._fp8
         data, stride = self._place(layer)
-        return KvCache(data, stride, *shape, *layout)
+        return KvCache(data, stride, *stored, spec.compression, self._columns)
 
     def context(self, layer: int) -> tuple[KvCache, Sequences, Scoring]:
         spec = self.spec

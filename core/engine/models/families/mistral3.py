@@ -7,11 +7,23 @@ from engine.models.families.multimodal import text_of
 from engine.models.families.rope import rope_settings
 from engine.models.hf_config import HfConfig
 
+_ROPE = {  # Of a config that says nothing of it.
+    "rope_type": "yarn",
+    "rope_theta": 1e6,
+    "factor": 16.0,
+    "original_max_position_embeddings": 16_384,
+    "mscale": 1.0,
+    "mscale_all_dim": 1.0,
+    "llama_4_scaling_beta": 0.1,
+}
+
 
 def ministral3(config: HfConfig) -> DecoderSpec:
     config = config.with_defaults(
         num_key_value_heads=8, head_dim=128, max_position_embeddings=262_144, rms_norm_eps=1e-5
     )
+    if not config.has("rope_scaling"):
+        config = config.with_defaults(rope_parameters=_ROPE)
     rope, window = rope_settings(config), config.count_or_none("sliding_window")
     strength = rope.amount("llama_4_scaling_beta")
     temperature = (
