@@ -48,7 +48,7 @@ def test_the_headline_comes_from_the_real_sizes(tmp_path):
     host = {"logical_cores": 2, "processor": "EPYC", "system": "Linux"}
     peaks = {"read_bytes_per_second": 3e10, "ops_per_second": 4e11}
     saved = results() | {"benchmark": "real_sizes", "date": "2026", "host": host, "peaks": peaks}
-    texts = report.blocks([saved], tmp_path)
+    texts = report.blocks([saved | {"rounds": 1}], tmp_path)
     assert "Qwen3-30B-A3B, 3 of 48 layers, Q4_K_M | 140 (1.4x) | -" in texts["headline"][0]
     assert "30 GB/s and 400 GOP/s" in texts["real_sizes"][-1].replace("\n", " ")
     speeds, footprints, _ = texts["real_sizes"]

@@ -152,7 +152,10 @@ def check(name, dtype, isa, kv_dtype=None):
     assert torch.equal(got, run(CpuBackend(), spec, small, isa, 3, LENGTHS[:1]))
 
 
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
+@pytest.mark.parametrize(
+    "dtype",
+    ["bfloat16", *(pytest.param(x, marks=pytest.mark.slow) for x in ("float32", "float16"))],
+)
 @pytest.mark.parametrize("name", SPECS)
 def test_it_matches_the_reference_with_the_same_bits_however_the_work_is_cut(name, dtype):
     check(name, dtype, SETS[0])

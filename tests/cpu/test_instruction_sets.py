@@ -27,7 +27,9 @@ needs_qemu = pytest.mark.skipif(
 
 
 @pytest.mark.parametrize("width", WIDTHS)
-@pytest.mark.parametrize("isa", HERE)
+@pytest.mark.parametrize(
+    "isa", [HERE[0], *(pytest.param(each, marks=pytest.mark.slow) for each in HERE[1:])]
+)
 def test_each_set_is_batch_invariant_and_agrees_with_the_portable_one(tiny_llama, isa, width):
     rng = np.random.default_rng(2)
     tokens, other = (rng.integers(300, size=length).tolist() for length in (600, 90))

@@ -12,7 +12,7 @@ from engine.models.builder.rows import Rows
 from engine.models.builder.shard import Shard, Share
 from engine.models.checkpoint.checkpoint import Checkpoint
 from engine.models.checkpoint.reader import Reader, stored_tensors
-from engine.models.checkpoint.stored import Stored
+from engine.models.checkpoint.stored import read_pieces
 from engine.models.layers.experts import Experts
 from engine.models.layers.router import ExpertRouter
 from engine.models.registry import model_spec
@@ -113,13 +113,14 @@ def test_a_rank_reads_and_holds_only_its_own_experts(tmp_path, monkeypatch):
 
 def test_a_rank_reads_and_holds_only_its_part_of_a_stack(tmp_path, monkeypatch):
     stored = load_file(save_tiny("gpt_oss", tmp_path) / "model.safetensors")
-    name, seen, read_pieces = "model.layers.1.mlp.experts.down_proj", {}, Stored.read_pieces
+    name, seen = "model.layers.1.mlp.experts.down_proj", {}
 
-    def noted(self, read):
-        seen[self.name] = read_pieces(self, read), read(self.name, self.shape)
-        return seen[self.name][0]
+    def noted(pieces, read):
+        found = read_pieces(pieces, read)
+        seen[pieces[0].name] = found, read(pieces[0].name, pieces[0].shape)
+        return found
 
-    monkeypatch.setattr(Stored, "read_pieces", noted)
+    monkeypatch.setattr("engine.models.weights.loading.read_pieces", noted)
     for rank, own in enumerate([[0], [1], [2, 3]]):
         assert torch.equal(loaded(tmp_path, rank, 3)["down"], stored[name][own].mT.flatten(0, 1))
         pieces, mapped = seen[name]  # A view reads nothing until it is packed.

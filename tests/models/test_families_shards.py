@@ -104,7 +104,7 @@ def whole(folder):
 
 @pytest.mark.parametrize(
     ("axis", "size"),
-    [("tensor", 3), ("context", 2), pytest.param("tensor", 2, marks=pytest.mark.slow)],
+    [("tensor", 3), *(pytest.param(x, 2, marks=pytest.mark.slow) for x in ("context", "tensor"))],
 )
 def test_workers_that_share_each_layer_give_the_same_logits(folder, whole, axis, size):
     if (folder.name, axis) == ("deepseek_v4", "context"):

@@ -119,7 +119,8 @@ def test_deepseek_chooses_the_experts_that_transformers_does(tmp_path, monkeypat
     monkeypatch.setattr(
         ExpertRouter, "build", lambda *given: routes.append(build(*given)) or routes[0]
     )
-    setup, _ = loaded(save_tiny(family, tmp_path), device, dtype="bfloat16")
+    settings = {"dtype": "bfloat16", "speculative_config": {"method": "none"}}
+    setup, _ = loaded(save_tiny(family, tmp_path), device, **settings)
     reference = AutoModelForCausalLM.from_pretrained(tmp_path, dtype="bfloat16")
     x = torch.randn(4000, 64, generator=torch.Generator().manual_seed(0)).bfloat16()
     with torch.no_grad():
@@ -175,6 +176,6 @@ def test_a_stored_head_is_tied_only_if_it_equals_the_embedding(tmp_path, family,
 def test_transformers_code_keeps_its_router_in_float32(tmp_path):
     sizes = {"n_routed_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
     tensors = load_file(save_random("glm4_moe", tmp_path, **sizes) / "model.safetensors")
-    setup, _ = loaded(tmp_path, Accelerator(), dtype="bfloat16")
+    setup, _ = loaded(tmp_path, Accelerator(), dtype="bfloat16", model_impl="transformers")
     gate = setup.models[0].model.module.model.layers[1].mlp.gate
     assert torch.equal(gate.weight, tensors["model.layers.1.mlp.gate.weight"])

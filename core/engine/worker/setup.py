@@ -6,7 +6,7 @@ from functools import partial
 
 import torch
 
-from engine.models.builder.parts import Output, Parts
+from engine.models.builder.parts import Parts
 from engine.models.builder.shard import Shard
 from engine.models.builder.spec import Model, ModelSpec
 from engine.models.checkpoint.checkpoint import Checkpoint
@@ -152,16 +152,12 @@ def build_setup(
         tensors = spec.tensors(checkpoint)
         scales = tensors.kv_scales() if config.kv_cache_dtype == "fp8" else {}
         parts = Parts(dtype, context, shard, ops.dtype == torch.float32, scales, tensors.shapes())
-        each: list[tuple[ModelSpec, Parts, tuple[Output, ...]]] = [(spec, parts, ("logits",))]
+        each = [(spec, parts)]
         if may_predict and (predictor := choose_predictor(config, device, spec, tensors, parts)):
-            own = parts.borrower(lender=parts)
-            each = [
-                (spec, parts, ("logits", "hidden")),
-                (predictor, own, ("logits", "last_hidden")),
-            ]
+            each.append((predictor, own := parts.borrower(lender=parts)))
+            parts.outputs, own.outputs = ("logits", "hidden"), ("logits", "last_hidden")
         models = []
-        for spec, parts, outputs in each:
-            parts.outputs = outputs
+        for spec, parts in each:
             models.append(BuiltModel(spec, tensors, parts, spec.build(parts)))
             _keep_stored_values(config, models[-1], device, ops)
         return models
