@@ -102,7 +102,7 @@ int main(int count, char** argv) {
                         heads(part(mixed, 0, n, queries, keys)),
                         heads(part(mixed, 0, n, queries + keys, keys)), ids, cache));
     run(k.attend(heads(q), cache, {starts, lengths, all},
-                 {.scale = 0.15f, .soft_cap = 2, .window = 70}, {}, {}, heads(attended)));
+                 {.scale = 0.15f, .soft_cap = 2, .window = 70}, {}, {}, {}, heads(attended)));
     run(k.copy(attended, {}, encoded));
     run(k.linear(encoded, gate_up, {.activation = Unary::silu, .gated = true}, inner));
     run(k.linear(inner, head, {}, out));
