@@ -133,7 +133,8 @@ def test_the_triton_kernels_leave_out_other_ranks_experts(interpreter, bias):
     from engine_triton.ops import TritonOps
 
     router, cpu = ExpertRouter("router", 5, 2), torch.device("cpu")
-    experts = Experts("experts", router, 32, "silu", None, bias, None, False, STACKS, "transposed")
+    stacked = {"matrices": STACKS, "layout": "transposed"}
+    experts = Experts("experts", router, 32, "silu", bias=bias, **stacked)
 
     def read(name, shape):
         return torch.randn(shape, generator=torch.Generator().manual_seed(len(name))) / 4
