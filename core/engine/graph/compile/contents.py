@@ -2,7 +2,6 @@
 whether it has changed."""
 
 import hashlib
-import re
 import sys
 from collections import OrderedDict, deque
 from collections.abc import Iterator, Mapping
@@ -14,12 +13,12 @@ from typing import Any
 from numpy import ndarray
 from torch import Tensor
 
+from engine.graph.digests import stable
 from engine.plugin import Attention, Communicator, Weight
 
 Operand = Tensor | Weight | Attention | Communicator
 """What compiled code takes by reference. All else that a model holds becomes part of the code."""
 
-_ADDRESS = re.compile(r" at 0x[0-9a-f]+")
 _SCALARS = (str, int, float, bool, bytes, type(None))
 
 
@@ -56,11 +55,6 @@ def contents_of(root: object) -> Contents:
                 queue.extend((f"{path}.{name}", part) for name, part in _parts(item))
         digest.update(f"{path}={text}\n".encode(errors="backslashreplace"))
     return Contents(operands, digest.hexdigest()[:20], frozenset(modules))
-
-
-def stable(text: str) -> str:
-    """Without the addresses of objects, which differ in every process."""
-    return _ADDRESS.sub("", text)
 
 
 def is_standard(module: str) -> bool:

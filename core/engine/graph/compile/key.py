@@ -1,22 +1,15 @@
 """The factors of the cache's key. A thing is in it unless it is known not to matter."""
 
-import hashlib
 import platform
 import sys
-import time
 from collections.abc import Iterable, Iterator
-from dataclasses import fields, is_dataclass
-from functools import cache
 from importlib.metadata import entry_points
-from pathlib import Path
-from types import ModuleType
-from typing import Any
 
-import psutil
 import torch
 
-from engine.graph.compile.contents import contents_of, is_standard, stable
+from engine.graph.compile.contents import contents_of, is_standard
 from engine.graph.compile.model_part import ModelPart
+from engine.graph.digests import settings_that_matter, source_digest
 from engine.plugin import Compiler, Config
 from engine.plugin.hookspecs import ENTRY_POINT_GROUP
 
@@ -47,15 +40,6 @@ def factors_of(config: Config, part: ModelPart, compiler: Compiler, device: str)
     }
 
 
-def settings_that_matter(settings: Any, prefix: str) -> Iterator[tuple[str, str]]:
-    for field in fields(settings):
-        name, value = f"{prefix}.{field.name}", getattr(settings, field.name)
-        if is_dataclass(value):
-            yield from settings_that_matter(value, name)
-        elif field.metadata.get("affects_code", True):
-            yield name, stable(str(value))
-
-
 def _packages(modules: Iterable[str]) -> Iterator[str]:
     """A function may use anything in its package, so all of that counts as its source."""
     for module in modules:
@@ -64,23 +48,3 @@ def _packages(modules: Iterable[str]) -> Iterator[str]:
             yield ".".join([top, *rest[:1]])
         elif top != "torch" and not is_standard(top):
             yield top if getattr(sys.modules.get(top), "__path__", None) else module
-
-
-@cache  # A file that changes later is not what this process runs.
-def source_digest(module: ModuleType | None, patterns: tuple[str, ...] = ("*.py",)) -> str:
-    digest, started = hashlib.sha256(), psutil.Process().create_time()
-    files = {
-        str(file.relative_to(folder)): file
-        for folder in getattr(module, "__path__", ())
-        for pattern in patterns
-        for file in Path(folder).rglob(pattern)
-    }
-    if not files and (single := getattr(module, "__file__", None)):
-        files = {"": Path(single)}
-    for name, file in sorted(files.items()):
-        if file.is_file():
-            digest.update(hashlib.sha256(file.read_bytes()).digest() + name.encode())
-            # It may have been imported before that change, so no other process may share the code.
-            if started < file.stat().st_mtime <= time.time():
-                digest.update(str(started).encode())
-    return digest.hexdigest()[:20]

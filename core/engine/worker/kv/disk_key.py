@@ -10,7 +10,7 @@ from importlib.metadata import PackageNotFoundError, entry_points, version
 
 import torch
 
-from engine.graph.compile.key import settings_that_matter, source_digest
+from engine.graph.digests import settings_that_matter, source_digest
 from engine.models.checkpoint.checkpoint import Checkpoint
 from engine.models.lora.peft_files import CONFIG, WEIGHTS, find_adapters
 from engine.plugin import Config, Device, Placement
