@@ -23,6 +23,7 @@ from tests.support.families import (
 )
 from tests.support.published import DEEPSEEK_BLOCKS, DEEPSEEK_INDEXER, DEEPSEEK_V4_BLOCKS
 from tests.support.routed_families import OLDER_KEYS, ROUTED_BLOCKS
+from tests.support.wrong_values import assert_wrong_values_are_only_refused
 
 SHAPE = {
     "vocab_size": 1000,
@@ -145,15 +146,8 @@ def test_a_value_that_is_not_implemented_is_refused_by_name(family, changes, mes
 
 @pytest.mark.parametrize("family", TINY_FAMILIES)
 def test_no_wrong_value_gives_anything_but_a_refusal(family):
-    values, refusals = tiny_config(family), []
-    for key in values:
-        for wrong in (None, "x", 0, -1, 0.5, [], [None], {"x": 1}):
-            try:
-                decoder_spec(values | {key: wrong})
-            except EngineError as error:
-                refusals.append(str(error))
-    assert refusals
-    assert all("config.json" in refusal for refusal in refusals)
+    values = tiny_config(family)
+    assert_wrong_values_are_only_refused(values, values)
 
 
 def rewrite(folder, rename=str, spare=(), config=dict):

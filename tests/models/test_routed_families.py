@@ -20,6 +20,7 @@ from tests.support.families import (
 )
 from tests.support.gguf_families import convert
 from tests.support.wrapped_families import STEP, save_kimi, save_step
+from tests.support.wrong_values import assert_wrong_values_are_only_refused
 
 DENSE = ["linear_attention", "mlp", "linear_attention", "full_attention"]
 VARIANTS = {
@@ -142,12 +143,4 @@ def test_a_value_that_is_not_implemented_is_refused_by_name(family, changes, mes
 
 
 def test_no_wrong_value_in_a_step_config_gives_anything_but_a_refusal():
-    values, refusals = STEP | {"architectures": ["Step3p5ForCausalLM"]}, []
-    for key in STEP:
-        for wrong in (None, "x", 0, -1, 0.5, [], [None], {"x": 1}):
-            try:
-                decoder_spec(values | {key: wrong})
-            except EngineError as error:
-                refusals.append(str(error))
-    assert refusals
-    assert all("config.json" in refusal for refusal in refusals)
+    assert_wrong_values_are_only_refused(STEP | {"architectures": ["Step3p5ForCausalLM"]}, STEP)
